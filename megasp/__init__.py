@@ -1,0 +1,8 @@
+"""A Megatron-style training engine in which the layout is only a choice about speed.
+
+The public names are those in an `__all__`. Modules that start with an underscore are internal.
+"""
+
+from megasp.config._base import ConfigError
+
+__all__ = ["ConfigError"]

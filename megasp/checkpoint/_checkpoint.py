@@ -1,0 +1,39 @@
+"""A checkpoint of any format, once it is open."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import Field
+
+from megasp.config._base import Section
+from megasp.config._model import ModelConfig
+from megasp.config._options import TokenizerConfig
+from megasp.model._init import WeightSource
+
+
+class Progress(Section):
+    """How far a run has come. With the seed, it fixes the data and the dropout of the next step."""
+
+    iteration: int = Field(default=0, ge=0)
+    consumed_samples: int = Field(default=0, ge=0)
+    updates: int = Field(default=0, ge=0)  # Steps that were not skipped, for Adam's bias correction.
+    updated_samples: int = Field(default=0, ge=0)  # Their samples, for the learning rate.
+    order_key: str = ""  # Identifies the order of the training samples.
+
+    def after_step(self, samples: int, skipped: bool) -> "Progress":
+        return Progress(
+            iteration=self.iteration + 1,
+            consumed_samples=self.consumed_samples + samples,
+            updates=self.updates + (not skipped),
+            updated_samples=self.updated_samples + (0 if skipped else samples),
+            order_key=self.order_key,
+        )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    model: ModelConfig
+    sources: dict[str, WeightSource]  # "weight", and Adam's moments if there is `progress`.
+    tokenizer: TokenizerConfig | None = None
+    progress: Progress | None = None

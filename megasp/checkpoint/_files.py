@@ -1,0 +1,74 @@
+"""Reading and writing safetensors files, and putting files safely on disk."""
+
+import os
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megasp.config._base import ConfigError
+
+
+class TensorFiles:
+    """Opens files on demand, and keeps the last few open."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.open = lru_cache(maxsize=16)(self._open)
+
+    def _open(self, name: str) -> Any:
+        try:
+            return safe_open(self._folder / name, "pt")
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"Cannot read {self._folder / name} ({error}). Copy it again.") from None
+
+    def read(self, name: str, key: str, slices: tuple[slice, ...]) -> Tensor:
+        try:
+            return self.open(name).get_slice(key)[slices]
+        except SafetensorError as error:
+            raise ConfigError(f"{self._folder / name} is damaged ({error}). Copy it again.") from None
+
+
+def in_shards(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
+    """Group host copies of `tensors`. Each group is emptied when the next is asked for."""
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for key, tensor in tensors:
+        if shard and size + tensor.nbytes > shard_bytes:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[key] = tensor.detach().to("cpu", copy=True).contiguous()
+        size += tensor.nbytes
+    if shard:
+        yield shard
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask.
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise ConfigError(f"Cannot write {path} ({error}). Check the disk's free space.") from None
+    path.chmod(mode)
+    sync(path)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content)
+    sync(path)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,3 @@
+"""Flags to configs, one file a command."""
+
+__all__: list[str] = []

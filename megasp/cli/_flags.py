@@ -1,0 +1,66 @@
+"""Flags made from config fields, so that each option is declared once."""
+
+import argparse
+import types
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from megasp.config._base import ConfigError, Section, did_you_mean, flag, validate
+
+S = TypeVar("S", bound=Section)
+
+
+class Parser(argparse.ArgumentParser):
+    """Its results hold only the flags that were given. Defaults and checks belong to the sections."""
+
+    def __init__(self, command: str, description: str | None, *sections: type[Section]) -> None:
+        usage = "%(prog)s FLAGS"
+        super().__init__(
+            f"megasp {command}", usage, description, allow_abbrev=False, argument_default=argparse.SUPPRESS
+        )
+        self.groups = {section: self.add_argument_group(section.__doc__) for section in sections}
+        for section, group in self.groups.items():
+            for name, field in section.model_fields.items():
+                if field.description and flag(name) not in self._option_string_actions:
+                    group.add_argument(flag(name), **_argument(field))
+
+    def given(self, argv: Sequence[str]) -> dict[str, Any]:
+        values, unknown = self.parse_known_args(argv)
+        if unknown:
+            word = unknown[0].split("=")[0]
+            if not word.startswith("-"):
+                raise ConfigError(f"{unknown[0]!r} follows no flag that takes a value. Remove it.")
+            hint = did_you_mean(word.replace("_", "-"), self._option_string_actions, cutoff=0.85)
+            raise ConfigError(f"{self.prog} does not support {word}.{hint or ' Remove it, or see --help.'}")
+        return vars(values)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See {self.prog} --help.")
+
+
+def fields_of(section: type[Section], given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in section.model_fields}
+
+
+def build(section: type[S], given: dict[str, Any]) -> S:
+    return validate(section, fields_of(section, given))
+
+
+def _argument(field: FieldInfo) -> dict[str, Any]:
+    kind = field.annotation
+    if get_origin(kind) in (Union, types.UnionType):
+        kind = get_args(kind)[0]  # The other is None.
+    text = (field.description or "").replace("%", "%%")
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction if field.default is None else "store_true", "help": text}
+    if isinstance(field.default, int | float | str):
+        text += f" (default: {field.default})"
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind), "help": text}
+    if get_origin(kind) is list:
+        return {"nargs": "+", "metavar": "WORD", "help": text}
+    if kind in (int, float):
+        return {"type": kind, "metavar": "N" if kind is int else "X", "help": text}
+    return {"metavar": "TEXT" if kind is str else "PATH", "help": text}

@@ -1,0 +1,54 @@
+"""Sample text from a checkpoint, in one process."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from pydantic import Field
+
+from megasp.checkpoint._open import open_checkpoint
+from megasp.cli._flags import Parser, build
+from megasp.config._base import ConfigError, Section
+from megasp.config._options import TokenizerConfig
+from megasp.data._tokenizers import build_tokenizer
+from megasp.model._generation import SamplingConfig, generate, whole_decoder
+from megasp.mpu._context import choose_device
+
+
+class _Request(Section):
+    """Model and prompt"""
+
+    load: str = Field(description="a megasp or Hugging Face folder, or a hub name")
+    prompt: str = Field(default="", description="the text to continue; none starts a new document")
+    device: Literal["cpu", "cuda"] | None = Field(default=None, description="default: cuda where there is one")
+    bf16: bool = Field(default=False, description="compute in bfloat16")
+
+
+def run(argv: Sequence[str]) -> None:
+    given = Parser("generate", __doc__, _Request, SamplingConfig, TokenizerConfig).given(argv)
+    request, sampling = build(_Request, given), build(SamplingConfig, given)
+    device, checkpoint = choose_device(request.device), open_checkpoint(request.load)
+    model, tokenizer = checkpoint.model, build_tokenizer(build(TokenizerConfig, given), checkpoint.tokenizer)
+    if tokenizer.vocab_size > model.vocab_size:
+        raise ConfigError(
+            f"The tokenizer has {tokenizer.vocab_size} ids, but the model has only {model.vocab_size}. "
+            "Use the tokenizer that it was trained with."
+        )
+    ids = tokenizer.encode(request.prompt)
+    if len(ids) > model.max_position_embeddings:
+        raise ConfigError(
+            f"--prompt has {len(ids)} tokens, but the model has {model.max_position_embeddings} positions. Shorten it."
+        )
+    prompt = list(ids) or [tokenizer.eod("An empty --prompt")]
+    decoder = whole_decoder(
+        model, checkpoint.sources["weight"], device, torch.bfloat16 if request.bf16 else torch.float32
+    )
+    for token in generate(decoder, prompt, sampling, tokenizer.vocab_size):
+        if token == tokenizer.eos:
+            break
+        ids.append(token)
+    else:
+        if len(prompt) + sampling.max_new_tokens - 1 > model.max_position_embeddings:
+            warnings.warn(f"The text stops at the model's {model.max_position_embeddings} positions.", stacklevel=1)
+    print(tokenizer.decode(ids))

@@ -1,0 +1,56 @@
+"""`megasp COMMAND`, and how every command ends on bad input."""
+
+import contextlib
+import os
+import sys
+import warnings
+import zlib
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from megasp.config._base import ConfigError, did_you_mean
+
+_COMMANDS = {
+    "train": "train a model; run it under torchrun for several ranks",
+    "preprocess": "turn text into Megatron's .bin and .idx",
+    "tokenizer": "train a SentencePiece model",
+    "convert": "convert a checkpoint from or to Hugging Face",
+    "generate": "sample text from a checkpoint",
+}
+_USAGE = "usage: megasp COMMAND FLAGS\n\n" + "\n".join(f"  {name:12}{job}" for name, job in _COMMANDS.items())
+
+
+def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
+    """Run `command`, or the one that `argv` starts with, and return the exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if command is None:
+        command, *words = words or ["--help"]
+    if command in ("-h", "--help"):
+        print(_USAGE)
+        return 0
+    try:
+        if command not in _COMMANDS:
+            raise ConfigError(f"There is no command {command!r}.{did_you_mean(command, _COMMANDS)}\n{_USAGE}")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _tell("warning", str(message))
+            import_module(f"megasp.cli._{command}").run(words)  # Late, because the text tools need no torch.
+    except (ConfigError, OSError) as error:
+        _tell("error", str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _tell(level: str, message: str) -> None:
+    """Print `message` once on a node, from whichever of its ranks comes to it first."""
+    # torchrun gives each rank a folder, inside one for the node's attempt.
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        topic = level if level == "error" else f"{level}-{zlib.crc32(message.encode())}"
+        with contextlib.suppress(OSError):
+            try:
+                (Path(error_file).parent.parent / f"megasp-{topic}").touch(exist_ok=False)
+            except FileExistsError:
+                return
+    print(f"megasp: {level}: {message}", file=sys.stderr, flush=True)

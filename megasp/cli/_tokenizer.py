@@ -1,0 +1,14 @@
+"""Train a SentencePiece model on JSON Lines or plain text."""
+
+from collections.abc import Sequence
+
+from megasp.cli._flags import Parser, build
+from megasp.data._corpus import CorpusConfig
+from megasp.data._train_tokenizer import TokenizerTrainingConfig, train_tokenizer
+
+
+def run(argv: Sequence[str]) -> None:
+    given = Parser("tokenizer", __doc__, CorpusConfig, TokenizerTrainingConfig).given(argv)
+    config = build(TokenizerTrainingConfig, given)
+    path = train_tokenizer(build(CorpusConfig, given), config)
+    print(f"wrote {config.vocab_size:,} ids: --tokenizer-type SentencePieceTokenizer --tokenizer-model {path}")

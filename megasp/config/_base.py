@@ -1,0 +1,70 @@
+"""What all options share: strict frozen models, and errors worded for people."""
+
+import difflib
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+Location = tuple[int | str, ...]
+
+
+class ConfigError(ValueError):
+    """A flag, layout or file that cannot work. The message names the cause and the fix."""
+
+
+class Section(BaseModel):
+    """A group of options."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+S = TypeVar("S", bound=Section)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def key_in(path: Path | str) -> Callable[[Location], str]:
+    """Name a place in a file, as in `layout.yaml: stages[0].tp`."""
+
+    def name(location: Location) -> str:
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+        return f"{path}: {key.lstrip('.')}" if key else str(path)
+
+    return name
+
+
+def validate(section: type[S], values: Any, name: Callable[[Location], str] | None = None) -> S:
+    """Build `section`, or report its first fault. `name` words the fault's place: a flag by default."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        place = name(error["loc"]) if name else " ".join(flag(str(part)) for part in error["loc"][:1])
+        if error["type"] == "value_error":
+            message = f"{place}: " * bool(place) + str(error["ctx"]["error"])
+        elif error["type"] == "missing":
+            message = f"{place} is required."
+        else:
+            rule = error["msg"].removeprefix("Input ")
+            message = f"{place} is {error['input']!r:.80}, but {rule[0].lower()}{rule[1:]}."
+        raise ConfigError(message) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}. Repair it or fetch it again.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} should hold a JSON object. Repair it or fetch it again.")
+    return content

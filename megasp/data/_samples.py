@@ -1,0 +1,118 @@
+"""Samples cut from shuffled documents, in Megatron's order."""
+
+import hashlib
+import uuid
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megasp.config._base import ConfigError
+
+
+class Documents(Protocol):
+    name: str
+    lengths: NDArray[np.int32]
+
+    def read(self, sequence: int, start: int, stop: int) -> NDArray[Any]: ...
+
+
+class MockDocuments:
+    """Megatron's mock data: documents that count 1, 2, 3... and end with the end-of-document id."""
+
+    name = "mock data"
+
+    def __init__(self, vocab_size: int, eod: int) -> None:
+        self._vocab_size, self._eod = vocab_size, eod
+        self.lengths = np.random.default_rng(0).integers(1, 4096, size=100_000, dtype=np.int32)
+
+    def read(self, sequence: int, start: int, stop: int) -> NDArray[Any]:
+        counts = np.arange(start, stop) + 1
+        return np.where(counts == self.lengths[sequence], self._eod, counts % self._vocab_size)
+
+
+def check_ids(tokens: NDArray[Any], vocab_size: int, source: str) -> None:
+    for extreme in (tokens.max(), tokens.min()):
+        if not 0 <= int(extreme) < vocab_size:
+            raise ConfigError(
+                f"{source} holds the id {extreme}, but the model has only {vocab_size} ids. "
+                "Train with the tokenizer that preprocessed this data."
+            )
+
+
+class DocumentSamples:
+    """At least `wanted` samples from the documents `ids`, or one epoch's if that is None.
+
+    The documents of all epochs are shuffled into one stream, which is cut every `seq_length` tokens,
+    and the cuts are shuffled again. A sample has one token more, for the last label.
+    """
+
+    def __init__(
+        self,
+        documents: Documents,
+        ids: range,
+        wanted: int | None,
+        seq_length: int,
+        seed: int,
+        vocab_size: int,
+        cache: Path | None,
+    ) -> None:
+        self._documents, self._ids, self._seq_length, self._seed = documents, ids, seq_length, seed
+        self._vocab_size, self._cache = vocab_size, cache
+        lengths = documents.lengths[ids.start : ids.stop]
+        tokens = int(lengths.sum(dtype=np.int64))
+        self._epochs = -(-((wanted or 0) * seq_length + 1) // tokens)
+        self._count = (self._epochs * tokens - 1) // seq_length
+        # A last epoch that is mostly left unread is shuffled apart, so that the others are read in full.
+        self._early = ((self._epochs - 1) * tokens - 1) // seq_length
+        last_is_partial = (wanted or 0) - self._early < int(0.8 * ((tokens - 1) // seq_length))
+        self._apart = self._epochs > 1 and last_is_partial
+        digest = hashlib.sha256(repr((ids, seq_length, seed, self._epochs, self._apart)).encode())
+        digest.update(lengths.data)
+        self.order_key = digest.hexdigest()[:32]  # Equal keys mean an equal order.
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> NDArray[np.int64]:
+        order, ends, shuffle = self._indices
+        position = int(shuffle[index]) * self._seq_length
+        stop, slot = position + self._seq_length + 1, int(ends.searchsorted(position, side="right"))
+        pieces = []
+        while position < stop:
+            document, end = int(order[slot]), int(ends[slot])
+            start = end - int(self._documents.lengths[document])
+            pieces.append(self._documents.read(document, position - start, min(stop, end) - start))
+            position, slot = end, slot + 1
+        sample = np.concatenate(pieces, dtype=np.int64)
+        check_ids(sample, self._vocab_size, self._documents.name)
+        return sample
+
+    @cached_property
+    def _indices(self) -> list[NDArray[Any]]:
+        """Built on first use by each rank that reads, so no rank waits for another or needs its disk."""
+        if self._cache is None:
+            return self._build()
+        paths = [self._cache / f"{self.order_key}-v1-{name}.npy" for name in ("order", "ends", "shuffle")]
+        if not all(path.exists() for path in paths):
+            self._cache.mkdir(parents=True, exist_ok=True)
+            for path, values in zip(paths, self._build(), strict=True):
+                draft = path.with_name(f"{uuid.uuid4().hex}.tmp.npy")
+                np.save(draft, values)
+                if path.exists():  # Another rank was faster, and may have mapped its file already.
+                    draft.unlink()
+                else:
+                    draft.replace(path)
+        return [np.asarray(np.load(path, mmap_mode="r")) for path in paths]
+
+    def _build(self) -> list[NDArray[Any]]:
+        """The documents in stream order, where each ends in the stream, and the order of the cuts."""
+        random = np.random.RandomState(self._seed)
+        order = np.tile(np.arange(self._ids.start, self._ids.stop, dtype=np.int32), self._epochs)
+        shuffle = np.arange(self._count, dtype=np.uint32 if self._count < 2**32 - 2 else np.int64)
+        for values, last_epoch in ((order, len(order) - len(self._ids)), (shuffle, max(self._early, 0))):
+            for part in np.split(values, [last_epoch] if self._apart else []):
+                random.shuffle(part)
+        return [order, self._documents.lengths[order].cumsum(dtype=np.int64), shuffle]

@@ -1,0 +1,3 @@
+"""The arithmetic between collectives. Nothing here communicates."""
+
+__all__: list[str] = []

@@ -1,0 +1,38 @@
+"""Sums into gradient buffers and over them, where CPU and CUDA need different calls."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type in which values of `dtype` are summed."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`, where `total` may be wider than its terms."""
+    if total.dtype == a.dtype:
+        total.addmm_(a, b)
+    elif total.is_cuda:
+        total.add_(torch.mm(a, b, out_dtype=total.dtype))
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype))
+
+
+def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:
+    """`total[index] += rows`, by the call that adds repeated indices in a fixed order on each device."""
+    if total.is_cuda:
+        total.index_put_((index,), rows.to(total.dtype), accumulate=True)
+    else:
+        total.index_add_(0, index, rows.to(total.dtype))
+
+
+def squared_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """The sum of all squares, in float64."""
+    if tensors[0].is_cuda:
+        norms = torch.stack(torch._foreach_norm(list(tensors)))
+    else:  # The CPU kernel keeps one running sum, which is 0.2% short after 30 million fp32 terms.
+        norms = torch.cat([torch.linalg.vector_norm(tensor, dim=-1).flatten() for tensor in tensors])
+    return norms.double().square().sum()

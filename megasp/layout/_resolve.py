@@ -1,0 +1,122 @@
+"""From what the user wrote to a complete layout, or to the reason why there is none."""
+
+from collections.abc import Sequence
+
+from megasp.config._base import ConfigError
+from megasp.config._layout_file import LayoutFile, StageSpec, read_layout_file
+from megasp.config._model import ModelConfig
+from megasp.config._options import ParallelConfig
+from megasp.layout._split import ranges_of
+from megasp.layout._stages import Layout, Stage
+
+
+def requested_layout(config: ParallelConfig) -> LayoutFile:
+    """The layout file, or the one that the uniform size flags stand for."""
+    tp, pp = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
+    if config.hetero_config is None:
+        return LayoutFile(stages=[StageSpec(tp=tp or 1)] * (pp or 1))
+    file = read_layout_file(config.hetero_config)
+    if tp and any(stage.tp != tp for stage in file.stages):
+        raise ConfigError(
+            f"--tensor-model-parallel-size {tp} contradicts {config.hetero_config}, whose stages have tp "
+            f"{[stage.tp for stage in file.stages]}. Drop the flag."
+        )
+    if pp and pp != len(file.stages):
+        raise ConfigError(
+            f"--pipeline-model-parallel-size {pp} contradicts {config.hetero_config}, which lists "
+            f"{len(file.stages)} stages. Drop the flag."
+        )
+    return file
+
+
+def resolve_layout(
+    specs: Sequence[StageSpec],
+    world_size: int | None,
+    sequence_parallel: bool = False,
+    model: ModelConfig | None = None,
+    seq_length: int = 1,
+) -> Layout:
+    """Fill in what `specs` leaves open. Without a model, only the ranks are laid out."""
+    replicas = _replica_counts(specs, world_size)
+    sizes = [spec.tp * dp for spec, dp in zip(specs, replicas, strict=True)]
+    counts = _layer_counts(specs, sizes, model, seq_length) if model else [0] * len(specs)
+    stages = []
+    for index, (spec, ranks, layers) in enumerate(zip(specs, ranges_of(sizes), ranges_of(counts), strict=True)):
+        sharded = sequence_parallel if spec.sequence_parallel is None else spec.sequence_parallel
+        last = index == len(specs) - 1
+        stages.append(Stage(index, ranks.start, spec.tp, replicas[index], sharded and spec.tp > 1, layers, last))
+        if model:
+            _check_work(stages[-1], model, seq_length)
+    return Layout(tuple(stages))
+
+
+def micro_batch_samples(layout: Layout, micro_batch_size: int) -> int:
+    """Samples in one pipeline micro-batch, over all the replicas of a stage."""
+    first, widest = layout.stages[0], max(layout.stages, key=lambda stage: stage.dp)
+    samples = micro_batch_size * first.dp
+    if samples < widest.dp:
+        raise ConfigError(
+            f"A micro-batch has too few samples ({micro_batch_size} times the first stage's dp of {first.dp}) "
+            f"for the {widest.dp} replicas of stages[{widest.index}]. "
+            f"Use a micro-batch size of at least {-(-widest.dp // first.dp)}."
+        )
+    return samples
+
+
+def _replica_counts(specs: Sequence[StageSpec], world_size: int | None) -> list[int]:
+    counts = [spec.dp or 1 for spec in specs]
+    needed = sum(spec.tp * dp for spec, dp in zip(specs, counts, strict=True))
+    if world_size in (None, needed):
+        return counts
+    fixed = any(spec.dp for spec in specs)
+    if not fixed and world_size % needed == 0:
+        return [world_size // needed] * len(specs)
+    terms = " + ".join(f"tp {s.tp}" + (f" x dp {s.dp}" if s.dp else "") for s in specs)
+    raise ConfigError(
+        f"The layout needs {needed} ranks ({terms}){'' if fixed else ' or a multiple of that'}, but the job "
+        f"has {world_size}. Launch it with torchrun --nproc-per-node {needed}, or change the sizes."
+    )
+
+
+def _layer_counts(specs: Sequence[StageSpec], sizes: list[int], model: ModelConfig, seq_length: int) -> list[int]:
+    middle = range(1, len(specs) - 1)
+    for index in middle:
+        if specs[index].layers == 0:
+            raise ConfigError(
+                f"stages[{index}].layers is 0, which leaves it no work: only the first and the last stage have "
+                "other work. Give it a layer, or remove it."
+            )
+    counts = [int(i in middle) if spec.layers is None else spec.layers for i, spec in enumerate(specs)]
+    open_stages = [index for index, spec in enumerate(specs) if spec.layers is None]
+    spare = model.num_layers - sum(counts)
+    if spare < 0 or (spare and not open_stages):
+        raise ConfigError(
+            f"The stages take {'at least ' * bool(open_stages)}{sum(counts)} layers "
+            f"({' + '.join(map(str, counts))}), but the model has {model.num_layers}. "
+            "Change the stages or their `layers`, or leave `layers` out to have them balanced."
+        )
+    extra = [0.0] * (len(specs) - 1) + [_head_cost_in_layers(model, seq_length)]
+    for _ in range(spare):  # Layers cost alike, so the greedy choice minimises the slowest stage.
+        counts[min(open_stages, key=lambda i: (counts[i] + 1 + extra[i]) / sizes[i])] += 1
+    return counts
+
+
+def _head_cost_in_layers(model: ModelConfig, seq_length: int) -> float:
+    """By multiplications for each token. Causal attention sees half the sequence, twice."""
+    queries, keys = (n * model.kv_channels for n in (model.num_attention_heads, model.num_query_groups))
+    linears = model.hidden_size * (2 * queries + 2 * keys + (2 + model.swiglu) * model.ffn_hidden_size)
+    return model.hidden_size * model.vocab_size / (linears + seq_length * queries)
+
+
+def _check_work(stage: Stage, model: ModelConfig, seq_length: int) -> None:
+    shared = {"tokens in a sample": seq_length}
+    if stage.layers:
+        shared |= {"attention heads": model.num_attention_heads, "MLP columns": model.ffn_hidden_size}
+    if stage.first or stage.last:
+        shared |= {"vocabulary rows": model.vocab_size}
+    for what, count in shared.items():
+        if stage.tp > count:
+            raise ConfigError(
+                f"stages[{stage.index}] has tp {stage.tp}, but there are only {count} {what} to share out. "
+                "Lower tp, or give the spare ranks to dp."
+            )

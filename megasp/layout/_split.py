@@ -1,0 +1,40 @@
+"""The one rule that shares out heads, columns, vocabulary rows, tokens and samples."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import cache
+from itertools import accumulate, pairwise
+
+Ranges = tuple[range, ...]
+
+# Alignment may cost the fullest rank this much more work than its exact share.
+_SLACK = Fraction(1, 32)
+
+
+def split(total: int, shares: int | Sequence[float], unit: int = 1) -> Ranges:
+    """Cut `range(total)` in proportion to `shares`, or into that many equal parts.
+
+    Remainders go to the largest fractions, and ties to the lowest rank. Edges fall on multiples of
+    `unit`, which is halved for as long as it would leave a rank empty or overloaded.
+    """
+    return _split(total, (1,) * shares if isinstance(shares, int) else tuple(shares), unit)
+
+
+@cache
+def _split(total: int, shares: tuple[float, ...], unit: int) -> Ranges:
+    whole = sum(map(Fraction, shares))
+    fractions = [Fraction(share) / whole for share in shares]
+    units = -(-total // unit)
+    counts = [int(units * fraction) for fraction in fractions]
+    by_remainder = sorted(range(len(shares)), key=lambda rank: counts[rank] - units * fractions[rank])
+    for rank in by_remainder[: units - sum(counts)]:
+        counts[rank] += 1
+    edges = [min(edge * unit, total) for edge in accumulate(counts, initial=0)]
+    parts = tuple(range(*pair) for pair in pairwise(edges))
+    fair = all(0 < len(part) <= total * f * (1 + _SLACK) for part, f in zip(parts, fractions, strict=True))
+    return parts if fair or unit == 1 else _split(total, shares, unit // 2)
+
+
+def ranges_of(sizes: Sequence[int]) -> Ranges:
+    """Lay `sizes` end to end."""
+    return tuple(range(*pair) for pair in pairwise(accumulate(sizes, initial=0)))

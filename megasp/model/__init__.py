@@ -1,0 +1,3 @@
+"""One decoder for GPT-2 and the Llama family."""
+
+__all__: list[str] = []

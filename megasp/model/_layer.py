@@ -1,0 +1,162 @@
+"""One transformer layer. Shapes: s tokens, b samples, h hidden size, t tensor ranks, d head size."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megasp.config._model import ModelConfig
+from megasp.kernels._provider import Kernels
+from megasp.kernels._random import DropoutMask, column_keys
+from megasp.kernels._regions import NormWeights, Rotation
+from megasp.layout._split import Ranges
+from megasp.layout._stages import Stage
+from megasp.layout._weights import Cut, Shard, shard_of
+from megasp.mpu._group import Group
+from megasp.mpu._layers import ColumnParallelLinear, RowParallelLinear
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What a rank's modules are built from. Their parameters start on the meta device."""
+
+    model: ModelConfig
+    stage: Stage
+    group: Group
+    device: torch.device
+    kernels: Kernels
+    seed: int
+
+    @property
+    def shard(self) -> Shard:
+        return shard_of(self.model, self.stage, self.group.rank)
+
+    def sharing(self, *cuts: Cut) -> dict[str, Any]:
+        """Arguments for a parallel layer whose shared axis is `cuts`, side by side."""
+        shards = [shard_of(self.model, self.stage, rank) for rank in range(self.group.size)]
+        return {
+            "shard_sizes": [sum(len(shard.indices(cut)) for cut in cuts) for shard in shards],
+            "sequence_parallel": self.stage.sequence_parallel,
+            "group": self.group,
+            "device": "meta",
+        }
+
+    def column(self, *cuts: Cut, bias: bool) -> ColumnParallelLinear:
+        sharing = self.sharing(*cuts)
+        return ColumnParallelLinear(self.model.hidden_size, sum(sharing["shard_sizes"]), bias=bias, **sharing)
+
+    def row(self, cut: Cut, bias: bool) -> RowParallelLinear:
+        sharing = self.sharing(cut)
+        sizes = sum(sharing["shard_sizes"]), self.model.hidden_size
+        return RowParallelLinear(*sizes, bias=bias, skip_bias_add=True, **sharing)
+
+
+@dataclass
+class KVCache:
+    """The keys and values of the positions so far, for generation."""
+
+    capacity: int
+    length: int = 0
+    layers: dict[nn.Module, Tensor] = field(default_factory=dict)
+
+    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self.layers:
+            self.layers[layer] = k.new_empty(2, self.capacity, *k.shape[1:])
+        keys, values = self.layers[layer][:, : self.length + len(k)]
+        keys[self.length :], values[self.length :] = k, v
+        return keys, values
+
+
+class Pass(NamedTuple):
+    """What the layers share in one forward pass."""
+
+    tokens: Ranges  # Each tensor rank's, under sequence parallelism.
+    rotation: Rotation | None
+    dropout_keys: Tensor | None  # For this rank's tokens. None turns hidden dropout off.
+    cache: KVCache | None
+
+
+class Norm(nn.Module):
+    def __init__(self, model: ModelConfig, size: int) -> None:
+        super().__init__()
+        self.epsilon = model.norm_epsilon
+        self.weight = nn.Parameter(torch.empty(size, device="meta"))
+        self.bias = nn.Parameter(torch.empty(size, device="meta")) if model.normalization == "LayerNorm" else None
+
+    def weights(self) -> NormWeights:
+        return NormWeights(self.weight, self.bias, self.epsilon)
+
+
+class DropoutSite:
+    def __init__(self, plan: Blueprint, name: str) -> None:
+        self._columns = column_keys(plan.seed, name, plan.model.hidden_size).to(plan.device)
+        self._rate = plan.model.hidden_dropout
+
+    def mask(self, current: Pass) -> DropoutMask | None:
+        keys = current.dropout_keys
+        return None if keys is None else DropoutMask(keys, self._columns, self._rate)
+
+
+class Attention(nn.Module):
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__()
+        model, shard = plan.model, plan.shard
+        self.config, self.kernels, self.kv_heads = model, plan.kernels, len(shard.kv_heads)
+        self.qkv = plan.column("queries", "keys", "keys", bias=model.qkv_bias)
+        if model.qk_layernorm:
+            self.q_norm, self.k_norm = Norm(model, model.kv_channels), Norm(model, model.kv_channels)
+        self.proj = plan.row("queries", bias=model.proj_bias)
+        # Attention kernels assume equal groups. Where this rank's are not, each head gets its own KV copy.
+        group = model.num_attention_heads // model.num_query_groups
+        reads = [head // group - shard.kv_heads.start for head in shard.heads]
+        equal = len({reads.count(kv_head) for kv_head in reads}) == 1
+        self.kv_of_head = None if equal else torch.tensor(reads, device=plan.device)
+
+    def forward(self, x: Tensor, current: Pass) -> Tensor:
+        qkv = self.qkv(x, current.tokens).unflatten(-1, (-1, self.config.kv_channels))  # [s, b, heads, d]
+        norms = (self.q_norm.weights(), self.k_norm.weights()) if self.config.qk_layernorm else None
+        q, k, v = self.kernels.split_heads(qkv, self.kv_heads, norms, current.rotation)
+        if current.cache is not None:
+            k, v = current.cache.extend(self, k, v)
+        if self.kv_of_head is not None:
+            k, v = k.index_select(2, self.kv_of_head), v.index_select(2, self.kv_of_head)
+        out = self.kernels.attention(q, k, v, self.config.attention_dropout if self.training else 0.0)
+        return self.proj(out.flatten(2), current.tokens)  # [s/t, b, h]
+
+
+class MLP(nn.Module):
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__()
+        self.config, self.kernels = plan.model, plan.kernels
+        cuts: list[Cut] = ["ffn", "ffn"] if plan.model.swiglu else ["ffn"]
+        self.up = plan.column(*cuts, bias=plan.model.mlp_bias)  # With SwiGLU: [gate; up].
+        self.down = plan.row("ffn", bias=plan.model.mlp_bias)
+
+    def forward(self, x: Tensor, current: Pass) -> Tensor:
+        x = self.up(x, current.tokens)  # [s/t, b, h] -> [s, b, ffn/t]
+        if self.config.swiglu:
+            x = self.kernels.swiglu(x)
+        else:
+            x = F.gelu(x, approximate="tanh" if self.config.tanh_gelu else "none")
+        return self.down(x, current.tokens)  # [s/t, b, h]
+
+
+class Layer(nn.Module):
+    def __init__(self, plan: Blueprint, number: int) -> None:
+        super().__init__()
+        self.kernels = plan.kernels
+        self.attention_norm = Norm(plan.model, plan.model.hidden_size)
+        self.attention = Attention(plan)
+        self.attention_dropout = DropoutSite(plan, f"layers.{number}.attention")
+        self.mlp_norm = Norm(plan.model, plan.model.hidden_size)
+        self.mlp = MLP(plan)
+        self.mlp_dropout = DropoutSite(plan, f"layers.{number}.mlp")
+
+    def forward(self, x: Tensor, current: Pass) -> Tensor:
+        branch = self.attention(self.kernels.norm(x, self.attention_norm.weights()), current)
+        x, normed = self.kernels.residual_norm(
+            x, branch, self.attention.proj.bias, self.attention_dropout.mask(current), self.mlp_norm.weights()
+        )
+        return self.kernels.residual(x, self.mlp(normed, current), self.mlp.down.bias, self.mlp_dropout.mask(current))

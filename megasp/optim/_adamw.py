@@ -1,0 +1,70 @@
+"""AdamW over the elements that this rank owns."""
+
+import torch
+from torch import Tensor
+
+from megasp.config._options import OptimizerConfig
+from megasp.kernels._products import squared_norm
+from megasp.layout._boxes import Piece
+from megasp.layout._owners import Role
+from megasp.model._init import WeightSource
+from megasp.optim._buffers import FlatBuffers, views
+
+
+class AdamW:
+    """`pieces`, `grads` and each list in `state` run in parallel."""
+
+    def __init__(self, config: OptimizerConfig, buffers: FlatBuffers) -> None:
+        self._config, self._buffers = config, buffers
+        owned = [part for part in buffers.ownership.parts if part.role is Role.HOME]
+        self.pieces = [Piece(part.name, part.box) for part in owned]
+        self.grads = views(buffers.grads, owned)
+        self._weights = views(buffers.weights, owned)
+        self._narrow = buffers.weights.dtype != buffers.grads.dtype
+        self.state = {
+            "weight": [torch.zeros_like(grad) for grad in self.grads] if self._narrow else self._weights,
+            "exp_avg": [torch.zeros_like(grad) for grad in self.grads],
+            "exp_avg_sq": [torch.zeros_like(grad) for grad in self.grads],
+        }
+
+    def load(self, sources: dict[str, WeightSource]) -> None:
+        """Fill the named kinds of state. Each rank reads only what it owns, and the rest is sent to it."""
+        for kind, source in sources.items():
+            for piece, tensor in zip(self.pieces, self.state[kind], strict=True):
+                tensor.copy_(source(*piece))
+        self._publish()
+
+    def pieces_by_kind(self) -> dict[str, list[tuple[Piece, Tensor]]]:
+        """What this rank adds to a checkpoint."""
+        return {kind: list(zip(self.pieces, tensors, strict=True)) for kind, tensors in self.state.items()}
+
+    def squared_grad_norm(self) -> Tensor:
+        return squared_norm(self.grads or [self._buffers.grads.new_zeros(1)])
+
+    def step(self, update: int, lr: float, scale: Tensor, norm: Tensor) -> None:
+        """Make update number `update` from the gradients times `scale`, whose global norm is `norm`.
+
+        If the norm is not finite, nothing changes. The device decides that, so the host does not wait.
+        """
+        config = self._config
+        if config.clip_grad:
+            scale = scale * (config.clip_grad / (norm + 1e-6)).clamp(max=1)
+        if self.grads:
+            torch._foreach_mul_(self.grads, scale.to(self.grads[0].dtype))
+        count = torch.full((), update, dtype=torch.float32, device=norm.device)
+        for axes, decay in ((1, 0.0), (2, config.weight_decay)):  # Norms and biases are the vectors.
+            chosen = [index for index, piece in enumerate(self.pieces) if len(piece.box) == axes]
+            if not chosen:
+                continue
+            grads, masters, first, second = ([ts[i] for i in chosen] for ts in (self.grads, *self.state.values()))
+            torch._fused_adamw_(
+                masters, grads, first, second, [], [count] * len(chosen),
+                lr=lr, beta1=config.adam_beta1, beta2=config.adam_beta2, eps=config.adam_eps, weight_decay=decay,
+                amsgrad=False, maximize=False, found_inf=(~norm.isfinite()).float(),
+            )  # fmt: skip
+        self._publish()
+
+    def _publish(self) -> None:
+        if self._narrow and self._weights:
+            torch._foreach_copy_(self._weights, self.state["weight"])
+        self._buffers.publish_weights()

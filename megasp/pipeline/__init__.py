@@ -1,0 +1,3 @@
+"""Schedules as lists of actions, and the executor that runs them."""
+
+__all__: list[str] = []

@@ -1,0 +1,41 @@
+"""Activations and their gradients on the way between two stages of any sizes."""
+
+import torch
+from torch import Tensor
+
+from megasp.layout._boxes import copy_route, shape_of
+from megasp.layout._stages import Stage
+from megasp.mpu._context import ParallelContext
+from megasp.mpu._group import Pending, rows
+from megasp.mpu._reshard import messages
+
+
+class Boundary:
+    """This rank's side of the boundary with the stage `other`, for logical tensors of `shape` [s, b, h]."""
+
+    def __init__(self, context: ParallelContext, other: Stage, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
+        seq_length, samples, hidden_size = shape
+        stage, rank = context.place.stage, context.world.rank
+        ours, theirs = stage.boundary(seq_length, samples), other.boundary(seq_length, samples)
+        # Both sides' boxes are disjoint, so the same transfers serve both directions.
+        self._transfers = copy_route(rank, ours, theirs).sends
+        self._context, self._dtype = context, dtype
+        self._tokens = stage.tokens(seq_length)
+        self._replicated = not stage.sequence_parallel
+        length, width = shape_of(ours[rank])
+        self._shape = (seq_length if self._replicated else length, width, hidden_size)
+
+    def exchange(self, send: Tensor | None, receive: bool) -> Pending[Tensor | None]:
+        arrival = torch.empty(self._shape, dtype=self._dtype, device=self._context.device) if receive else None
+        sends, receives = ([] if x is None else messages(self._transfers, [self._mine(x)]) for x in (send, arrival))
+        moving = self._context.world.exchange(sends, receives)
+
+        def finish() -> Tensor | None:
+            if arrival is not None and self._replicated:
+                self._context.tensor.all_gather(self._mine(arrival), self._tokens, out=arrival).wait()
+            return arrival
+
+        return Pending([moving], finish)
+
+    def _mine(self, x: Tensor) -> Tensor:
+        return rows(x, self._tokens[self._context.tensor.rank]) if self._replicated else x

@@ -1,0 +1,3 @@
+"""The training loop, evaluation and reports."""
+
+__all__: list[str] = []

@@ -1,0 +1,65 @@
+"""One rank's model, optimizer and pipeline, and the step that joins them."""
+
+import torch
+from torch import Tensor
+
+from megasp.checkpoint._checkpoint import Progress
+from megasp.data._datasets import Dataset
+from megasp.kernels._provider import Kernels
+from megasp.kernels._random import stream
+from megasp.layout._owners import BUCKET_SIZE, plan_ownership
+from megasp.model._decoder import Decoder
+from megasp.model._init import initial_weights
+from megasp.model._layer import Blueprint
+from megasp.mpu._context import ParallelContext
+from megasp.optim._adamw import AdamW
+from megasp.optim._buffers import FlatBuffers
+from megasp.pipeline._executor import Executor
+from megasp.pipeline._schedules import forward_only, one_f_one_b
+from megasp.training._batches import MicroBatches
+from megasp.training._job import Job
+
+
+class Engine:
+    def __init__(self, job: Job, context: ParallelContext, dtype: torch.dtype, bucket_size: int = BUCKET_SIZE) -> None:
+        options, stage = job.options, context.place.stage
+        self._job, self._context = job, context
+        self._position = stage.index, len(job.layout.stages)
+        kernels = Kernels(compiled=bool(options.device.compile))
+        self.decoder = Decoder(Blueprint(job.model, stage, context.tensor, context.device, kernels, options.run.seed))
+        ownership = plan_ownership(job.model, job.layout, context.world.rank, bucket_size)
+        self.buffers = FlatBuffers(self.decoder, ownership, context, dtype)
+        self.optimizer = AdamW(options.optimizer, self.buffers)
+        self.optimizer.load(
+            job.start.sources if job.start else {"weight": initial_weights(job.model, options.run.seed)}
+        )
+        shape = options.data.seq_length, job.micro_batch_samples, job.model.hidden_size
+        self._executor = Executor(self.decoder, context, shape, dtype)
+
+    def step(self, dataset: Dataset, progress: Progress, lr: float) -> Tensor:
+        """Train on the next global batch. Returns [loss, gradient norm], for which the host has not waited."""
+        job, world = self._job, self._context.world
+        numbers = range(progress.consumed_samples, progress.consumed_samples + job.global_batch_size)
+        if job.model.attention_dropout:  # It draws from torch's generator. Seeded here, that needs no saving.
+            torch.manual_seed(stream(job.options.run.seed, "attention", numbers.start, world.rank).integers(2**63))
+        batches = MicroBatches(job, self._context, dataset, numbers, dropout=True)
+        # No rank knows the count of scored tokens yet. Divide by all tokens now, and correct that below.
+        tokens = len(numbers) * job.options.data.seq_length
+        self.decoder.train()
+        self.buffers.grads.zero_()
+        totals = self._executor.run(one_f_one_b(*self._position, len(batches)), batches.__getitem__, 1 / tokens)
+        self.buffers.collect_gradients()
+        loss, scored, square = world.all_reduce(torch.cat([totals, self.optimizer.squared_grad_norm()[None]])).wait()
+        scored = scored.clamp(min=1)
+        norm = square.sqrt() * tokens / scored
+        self.optimizer.step(progress.updates + 1, lr, tokens / scored, norm)
+        return torch.stack([loss / scored, norm])
+
+    @torch.no_grad()
+    def evaluate(self, dataset: Dataset, numbers: range) -> float:
+        """The mean loss of the scored tokens in the samples `numbers`."""
+        batches = MicroBatches(self._job, self._context, dataset, numbers, dropout=False)
+        self.decoder.eval()
+        totals = self._executor.run(forward_only(*self._position, len(batches)), batches.__getitem__)
+        loss, scored = self._context.world.all_reduce(totals).wait().tolist()
+        return loss / max(scored, 1)

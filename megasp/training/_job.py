@@ -1,0 +1,99 @@
+"""Everything about a run that one process can work out and check before any group is made."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megasp.checkpoint._checkpoint import Checkpoint, Progress
+from megasp.config._base import ConfigError
+from megasp.config._model import ModelConfig
+from megasp.config._options import Options
+from megasp.data._datasets import Dataset, build_datasets
+from megasp.data._tokenizers import Tokenizer, build_tokenizer
+from megasp.layout._resolve import micro_batch_samples, requested_layout, resolve_layout
+from megasp.layout._stages import Layout
+from megasp.optim._rate import RateSchedule
+from megasp.training._start import find_start, resolve_model
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    model: ModelConfig
+    layout: Layout
+    tokenizer: Tokenizer
+    start: Checkpoint | None
+    progress: Progress  # At the start.
+    micro_batch_samples: int  # Over all the replicas of a stage.
+    global_batch_size: int
+    iterations: int
+    rate: RateSchedule | None  # None with --skip-train, like `train`.
+    train: Dataset | None
+    valid: Dataset | None
+    test: Dataset | None
+
+
+def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int | None) -> Job:
+    """`world_size` None takes the size from the layout."""
+    run, seq_length = options.run, options.data.seq_length
+    request = requested_layout(options.parallel)
+    _check_writable("--save", options.checkpoint.save, folder=True)
+    _check_writable("--data-cache-path", options.data.data_cache_path, folder=True)
+    _check_writable("--metrics-file", run.metrics_file, folder=False)
+    start = find_start(options.checkpoint)
+    tokenizer = build_tokenizer(options.tokenizer, start.tokenizer if start else None)
+    model = resolve_model(model_flags, start, options.checkpoint.use_checkpoint_args, tokenizer.vocab_size)
+    if seq_length > model.max_position_embeddings:
+        raise ConfigError(
+            f"--seq-length {seq_length} is above the model's {model.max_position_embeddings} positions. "
+            "Lower it, or raise --max-position-embeddings."
+        )
+    layout = resolve_layout(request.stages, world_size, options.parallel.sequence_parallel, model, seq_length)
+    micro_batch_size = request.micro_batch_size or run.micro_batch_size
+    if micro_batch_size is None:
+        raise ConfigError("--micro-batch-size is required.")
+    samples = micro_batch_samples(layout, micro_batch_size)
+    batch = run.global_batch_size or samples
+
+    progress = (start and start.progress) or Progress()
+    if run.train_samples:
+        iterations = progress.iteration + (run.train_samples - progress.consumed_samples) // batch
+        if run.train_samples < batch:
+            raise ConfigError(f"--train-samples {run.train_samples} is less than one batch of {batch}. Raise it.")
+    else:
+        iterations = run.train_iters or 0
+    # After a change of batch size, the run ends at another sample than iterations * batch.
+    run_samples = run.train_samples or max(
+        iterations * batch, progress.consumed_samples + (iterations - progress.iteration) * batch
+    )
+    held_out = run.eval_iters * batch
+    sizes = [0 if run.skip_train else run_samples, (iterations // run.eval_interval + 1) * held_out, held_out]
+    train, valid, test = build_datasets(options.data, sizes, tokenizer, model.vocab_size, run.seed)
+    if not ((valid or test) if run.skip_train else train):
+        wanted = "validation or test" if run.skip_train else "training"
+        raise ConfigError(f"--split {options.data.split} leaves no {wanted} data. Give it a share.")
+    if train:
+        if progress.order_key not in ("", train.samples.order_key):
+            warnings.warn(
+                "The samples are in another order than when the checkpoint was saved, so some will repeat and some "
+                "will be missed. The order depends on the data, --split, --seq-length, --seed and the number of "
+                "epochs that the run needs.",
+                stacklevel=1,
+            )
+        progress = progress.model_copy(update={"order_key": train.samples.order_key})
+    rate = RateSchedule(options.rate, batch, run_samples) if train else None
+    return Job(options, model, layout, tokenizer, start, progress, samples, batch, iterations, rate, train, valid, test)
+
+
+def _check_writable(option: str, path: Path | None, folder: bool) -> None:
+    """Find out now, not at the first save."""
+    if path is None:
+        return
+    nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
+    if nearest.is_dir() != (folder or nearest != path):
+        kind = "a folder" if nearest.is_dir() else "a file"
+        raise ConfigError(f"{option} {path} cannot be written, because {nearest} is {kind}. Choose another path.")
+    if not os.access(nearest, os.W_OK):
+        raise ConfigError(f"{option} {path} cannot be written, because {nearest} is read-only. Choose another path.")

@@ -1,0 +1,63 @@
+"""The training loop."""
+
+import math
+import time
+
+import torch
+
+from megasp.checkpoint._checkpoint import Progress
+from megasp.checkpoint._native import save
+from megasp.config._base import ConfigError
+from megasp.mpu._context import ParallelContext
+from megasp.training._engine import Engine
+from megasp.training._job import Job
+from megasp.training._report import Reporter, Step
+from megasp.training._summary import summary
+
+_MOST_SKIPS = 10  # In a row.
+
+
+def train(job: Job, context: ParallelContext) -> None:
+    run, saves, progress = job.options.run, job.options.checkpoint, job.progress
+    report = Reporter(job, context)
+    report.say(summary(job))
+    engine = Engine(job, context, torch.bfloat16 if job.options.device.bf16 else torch.float32)
+    skips = 0
+    while job.train and job.rate and progress.iteration < job.iterations:
+        started, lr = time.perf_counter(), job.rate(progress.updated_samples)
+        loss, grad_norm = engine.step(job.train, progress, lr).tolist()  # The one wait for the device.
+        skips = 0 if math.isfinite(grad_norm) else skips + 1
+        progress = progress.after_step(job.global_batch_size, skipped=skips > 0)
+        report.step(progress, Step(loss, grad_norm, lr, time.perf_counter() - started))
+        if skips == _MOST_SKIPS:
+            raise ConfigError(f"{skips} steps in a row had gradients that were not finite. Resume with a lower --lr.")
+
+        finished = progress.iteration == job.iterations
+        leaving = _due(progress, run.exit_interval) and not finished
+        if _due(progress, run.eval_interval) and not finished:
+            _validate(job, engine, report, progress)
+        if saves.save and (finished or leaving or _due(progress, saves.save_interval)):
+            state = engine.optimizer.pieces_by_kind()
+            folder = save(saves.save, job.model, job.tokenizer, progress, state, context.world, context.device)
+            report.say(f"saved iteration {progress.iteration} in {folder}")
+        if leaving:
+            report.say(f"exiting at iteration {progress.iteration}, as --exit-interval asks")
+            break
+    else:
+        _validate(job, engine, report, progress)
+        if job.test:
+            samples = range(run.eval_iters * job.global_batch_size)
+            report.evaluation(progress, "test", engine.evaluate(job.test, samples))
+    report.finish()
+
+
+def _due(progress: Progress, interval: int | None) -> bool:
+    return interval is not None and progress.iteration % interval == 0
+
+
+def _validate(job: Job, engine: Engine, report: Reporter, progress: Progress) -> None:
+    """Each validation reads the next samples. The iteration says which, so a resumed run reads the same."""
+    if job.valid:
+        run = job.options.run
+        count, earlier = (run.eval_iters * job.global_batch_size, max(progress.iteration - 1, 0) // run.eval_interval)
+        report.evaluation(progress, "valid", engine.evaluate(job.valid, range(earlier * count, (earlier + 1) * count)))

@@ -1,0 +1,91 @@
+"""The log and the metrics file. Every rank has the figures, and rank 0 writes them."""
+
+import json
+import math
+import resource
+import sys
+from datetime import datetime, timedelta
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+
+from megasp.checkpoint._checkpoint import Progress
+from megasp.mpu._context import ParallelContext
+from megasp.training._job import Job
+
+
+class Step(NamedTuple):
+    loss: float
+    grad_norm: float
+    lr: float
+    seconds: float
+
+
+class Reporter:
+    def __init__(self, job: Job, context: ParallelContext) -> None:
+        self._job, self._context = job, context
+        self._steps: list[Step] = []  # Since the last log line.
+
+    def say(self, text: str) -> None:
+        if self._context.world.rank == 0:
+            print(text, flush=True)
+
+    def step(self, progress: Progress, step: Step) -> None:
+        job = self._job
+        self._steps.append(step)
+        if not math.isfinite(step.grad_norm):
+            self.say(f"skipped iteration {progress.iteration}: its gradient norm is {step.grad_norm}")
+        if progress.iteration % job.options.run.log_interval and progress.iteration < job.iterations:
+            return
+        steps, self._steps = self._steps, []
+        losses = [step.loss for step in steps if math.isfinite(step.grad_norm)]
+        seconds = fmean(step.seconds for step in steps)
+        fields = {
+            "consumed samples": f"{progress.consumed_samples:12d}",
+            "elapsed time per iteration (ms)": f"{seconds * 1000:.1f}",
+            "learning rate": f"{step.lr:.6E}",
+            "global batch size": f"{job.global_batch_size:5d}",
+            "lm loss": f"{fmean(losses or [math.nan]):.6E}",
+            "loss scale": "1.0",
+            "grad norm": f"{step.grad_norm:.3f}",
+            "number of skipped iterations": f"{len(steps) - len(losses):3d}",
+            "number of nan iterations": f"{sum(not math.isfinite(step.loss) for step in steps):3d}",
+            "time left": timedelta(seconds=round(seconds * (job.iterations - progress.iteration))),
+        }
+        head = f" [{datetime.now():%Y-%m-%d %H:%M:%S}] iteration {progress.iteration:8d}/{job.iterations:8d} |"
+        self.say(head + "".join(f" {name}: {value} |" for name, value in fields.items()))
+        self._record(
+            iteration=progress.iteration,
+            loss=step.loss,
+            grad_norm=step.grad_norm,
+            lr=step.lr,
+            consumed_samples=progress.consumed_samples,
+            step_seconds=seconds,
+            tokens_per_second=job.global_batch_size * job.options.data.seq_length / seconds,
+        )
+
+    def evaluation(self, progress: Progress, split: str, loss: float) -> None:
+        name = "validation" if split == "valid" else split
+        self.say(
+            f" {name} loss at iteration {progress.iteration} | lm loss value: {loss:.6E} |"
+            f" lm loss PPL: {math.exp(min(loss, 20)):.6E} |"
+        )
+        self._record(iteration=progress.iteration, **{f"{split}_loss": loss})
+
+    def finish(self) -> None:
+        device = self._context.device
+        if device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(device)
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        self._record(peak_memory_bytes=self._context.world.all_gather_sizes(peak, device))
+
+    def _record(self, **row: Any) -> None:
+        path = self._job.options.run.metrics_file
+        if path and self._context.world.rank == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # JSON has no NaN or infinity.
+            row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+            with path.open("a") as file:
+                file.write(json.dumps(row) + "\n")

@@ -1,0 +1,60 @@
+"""What a job will do: printed at start-up, and all that `--dry-run` prints."""
+
+import math
+
+from megasp.layout._boxes import numel
+from megasp.layout._owners import Role, plan_buffer
+from megasp.layout._stages import Stage
+from megasp.layout._weights import model_weights, shard_of
+from megasp.training._job import Job
+
+_COLUMNS = ("stage", "ranks", "tp", "dp", "sequence parallel", "layers", "heads", "samples", "state per rank")
+
+
+def summary(job: Job) -> str:
+    parameters = sum(math.prod(weight.shape) for weight in model_weights(job.model).values())
+    micro_batches = -(-job.global_batch_size // job.micro_batch_samples)
+    origin = "random weights"
+    if job.start:
+        origin = f"{job.start.folder}" if job.start.progress else f"the weights in {job.start.folder}"
+    table = [_COLUMNS, *(_row(job, stage) for stage in job.layout.stages)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join(
+        [
+            f"{parameters:,} parameters in {'bf16' if job.options.device.bf16 else 'fp32'}, "
+            f"starting at iteration {job.progress.iteration} from {origin}",
+            f"each step takes {job.global_batch_size} samples of {job.options.data.seq_length} tokens, "
+            f"{job.micro_batch_samples} at a time (micro-batches: {micro_batches})",
+            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
+        ]
+    )
+
+
+def _row(job: Job, stage: Stage) -> tuple[str, ...]:
+    heads = [len(shard_of(job.model, stage, rank).heads) for rank in range(stage.tp)]
+    return (
+        str(stage.index),
+        _span(stage.ranks),
+        str(stage.tp),
+        str(stage.dp),
+        "yes" if stage.sequence_parallel else "no",
+        _span(stage.layers),
+        _shares(heads) if stage.layers else "-",
+        _shares([len(share) for share in stage.samples(job.micro_batch_samples)]),
+        f"{_state_bytes(job, stage) / 2**20:,.1f} MiB",
+    )
+
+
+def _state_bytes(job: Job, stage: Stage) -> int:
+    """Weights, gradients, masters and moments on the stage's first tensor rank, which holds the most."""
+    plan = plan_buffer(job.model, stage, 0)
+    owned = sum(numel(segment.box) for segment in plan.segments if segment.role is Role.HOME) // stage.dp
+    return plan.size * 6 + owned * 12 if job.options.device.bf16 else plan.size * 8 + owned * 8
+
+
+def _span(values: range) -> str:
+    return f"{values[0]}-{values[-1]}" if len(values) > 1 else "".join(map(str, values)) or "-"
+
+
+def _shares(counts: list[int]) -> str:
+    return str(counts[0]) if len(set(counts)) == 1 else f"{min(counts)} to {max(counts)}"
