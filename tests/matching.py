@@ -1,0 +1,62 @@
+"""What it means for a layout to match one process.
+
+In float64, the loss, the norm before clipping, every reassembled gradient and the weights agree to 1e-10 at
+each AdamW step. Every element has exactly one owner, and all its copies are bit-equal.
+"""
+
+import pytest
+import reference
+import torch
+from ranks import run_ranks
+from support import layout_flags, planned, random_data, save_weights, start_engine, words
+
+from megasp.layout._boxes import whole, within
+from megasp.optim._buffers import views
+
+TOLERANCE = 1e-10
+
+
+def assert_matches(folder, flags, stages, *, data=None, steps=3, collectives=False):
+    """`collectives` takes the calls that NCCL would, where gloo is otherwise given sends and receives."""
+    argv = [*words(flags, f"--train-iters {steps}"), *(data or random_data(folder)), *layout_flags(folder, stages)]
+    job = planned(argv)
+    weights = reference.random_weights(job.model)
+    argv += words("--finetune --load", save_weights(folder / "start", job.model, weights))
+    results = run_ranks(job.layout.world_size, _train, argv, steps, collectives)
+    expected = list(reference.train(job, weights, steps))
+    for step, (loss, norm, grads, new_weights) in enumerate(expected):
+        figures, owned, held = zip(*(result[step] for result in results), strict=True)
+        assert all(figure == figures[0] for figure in figures)
+        assert figures[0] == pytest.approx([loss, norm], rel=TOLERANCE, abs=TOLERANCE)
+        got = assemble(weights, owned, copies=False), assemble(weights, held, copies=True)
+        torch.testing.assert_close(got, (grads, new_weights), rtol=TOLERANCE, atol=TOLERANCE)
+    return expected
+
+
+def assemble(like, pieces_by_rank, copies):
+    """Whole tensors from the ranks' (name, box, values). Unless `copies`, no element may come twice."""
+    tensors = {name: torch.full_like(tensor, torch.nan) for name, tensor in like.items()}
+    for name, box, values in (piece for pieces in pieces_by_rank for piece in pieces):
+        place = tensors[name][within(box, whole(tensors[name].shape))]
+        seen = ~place.isnan()
+        assert torch.equal(place[seen], values[seen]) if copies else not seen.any(), name
+        place.copy_(values)
+    assert not any(tensor.isnan().any() for tensor in tensors.values())
+    return tensors
+
+
+def held_weights(engine):
+    segments = engine.buffers.ownership.buffer.segments
+    return [(s.name, s.box, v.clone()) for s, v in zip(segments, views(engine.buffers.weights, segments), strict=True)]
+
+
+def _train(argv, steps, collectives):
+    job, context, engine = start_engine(argv, bucket_size=700)  # Many buckets, with edges inside rows.
+    context.tensor.prefers_collectives = context.data.prefers_collectives = collectives
+    progress, history = job.progress, []
+    for _ in range(steps):
+        figures = engine.step(job.train, progress, job.options.rate.lr).tolist()
+        progress = progress.after_step(job.global_batch_size, skipped=False)
+        owned = [(*piece, g.clone()) for piece, g in zip(engine.optimizer.pieces, engine.optimizer.grads, strict=True)]
+        history.append((figures, owned, held_weights(engine)))
+    return history

@@ -1,0 +1,136 @@
+"""A plain one-process model, written from the definitions. It shares only the dropout masks with the engine."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from megasp.kernels._random import DropoutMask, column_keys, token_keys
+
+
+def random_weights(config, seed=0):
+    """Float64 weights, with norm gains and biases away from their defaults."""
+    hidden, ffn = config.hidden_size, config.ffn_hidden_size
+    queries, keys = config.num_attention_heads * config.kv_channels, config.num_query_groups * config.kv_channels
+    shapes = {"embedding.weight": (config.vocab_size, hidden)}
+
+    def add(name, shape, bias):
+        shapes[f"{name}.weight"] = shape
+        if bias:
+            shapes[f"{name}.bias"] = shape[:1]
+
+    centred = config.normalization == "LayerNorm"
+    if config.position_embedding_type == "learned_absolute":
+        add("positions", (config.max_position_embeddings, hidden), False)
+    for layer in (f"layers.{number}" for number in range(config.num_layers)):
+        add(f"{layer}.attention_norm", (hidden,), centred)
+        for name, rows in {"q": queries, "k": keys, "v": keys}.items():
+            add(f"{layer}.attention.{name}", (rows, hidden), config.qkv_bias)
+        for name in ("q_norm", "k_norm") if config.qk_layernorm else ():
+            add(f"{layer}.attention.{name}", (config.kv_channels,), centred)
+        add(f"{layer}.attention.proj", (hidden, queries), config.proj_bias)
+        add(f"{layer}.mlp_norm", (hidden,), centred)
+        for name in ("gate", "up") if config.swiglu else ("up",):
+            add(f"{layer}.mlp.{name}", (ffn, hidden), config.mlp_bias)
+        add(f"{layer}.mlp.down", (hidden, ffn), config.mlp_bias)
+    add("final_norm", (hidden,), centred)
+    if config.untie_embeddings_and_output_weights:
+        add("head", (config.vocab_size, hidden), False)
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: name.endswith("norm.weight") + 0.2 * torch.randn(shape, generator=generator, dtype=torch.float64)
+        for name, shape in shapes.items()
+    }
+
+
+def logits(config, weights, ids, dropout=lambda site, x: x):
+    """`ids` is [b, s]."""
+    length = ids.shape[1]
+
+    def linear(name, x):
+        return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
+
+    def norm(name, x):
+        if config.normalization == "LayerNorm":
+            x = x - x.mean(-1, keepdim=True)
+        x = x / (x.square().mean(-1, keepdim=True) + config.norm_epsilon).sqrt()
+        return x * weights[f"{name}.weight"] + weights.get(f"{name}.bias", 0)
+
+    def attention(name, x):
+        q, k, v = (linear(f"{name}.{p}", x).unflatten(-1, (-1, config.kv_channels)).transpose(1, 2) for p in "qkv")
+        if config.qk_layernorm:
+            q, k = norm(f"{name}.q_norm", q), norm(f"{name}.k_norm", k)
+        if config.position_embedding_type == "rope":
+            q, k = _rotate(config, q), _rotate(config, k)
+        k, v = (t.repeat_interleave(config.num_attention_heads // config.num_query_groups, 1) for t in (k, v))
+        scores = q @ k.mT / math.sqrt(config.kv_channels)
+        scores = scores.masked_fill(torch.ones(length, length).triu(1).bool(), -math.inf)
+        return linear(f"{name}.proj", (scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+    def mlp(name, x):
+        if config.swiglu:
+            return linear(f"{name}.down", F.silu(linear(f"{name}.gate", x)) * linear(f"{name}.up", x))
+        return linear(
+            f"{name}.down", F.gelu(linear(f"{name}.up", x), approximate="tanh" if config.tanh_gelu else "none")
+        )
+
+    x = weights["embedding.weight"][ids]
+    if config.position_embedding_type == "learned_absolute":
+        x = x + weights["positions.weight"][:length]
+    x = dropout("embedding", x)
+    for layer in (f"layers.{number}" for number in range(config.num_layers)):
+        x = x + dropout(f"{layer}.attention", attention(f"{layer}.attention", norm(f"{layer}.attention_norm", x)))
+        x = x + dropout(f"{layer}.mlp", mlp(f"{layer}.mlp", norm(f"{layer}.mlp_norm", x)))
+    return norm("final_norm", x) @ weights.get("head.weight", weights["embedding.weight"]).T
+
+
+def _rotate(config, x):
+    """Channels i and i + half are one complex number, which each position turns further."""
+    half = int(config.kv_channels * config.rotary_percent) // 2
+    frequencies = []
+    for pair in range(half):
+        frequency = config.rotary_base ** (-pair / half)
+        if config.use_rope_scaling:
+            turns = config.rope_original_context * frequency / (2 * math.pi)
+            stretched = frequency / config.rope_scaling_factor
+            edges = [config.rope_low_freq_factor, config.rope_high_freq_factor]
+            frequency = np.interp(turns, edges, [stretched, frequency])
+        frequencies.append(frequency)
+    angles = torch.arange(x.shape[2])[:, None] * torch.tensor(frequencies, dtype=torch.float64)
+    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles)
+    return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
+
+
+def mean_loss(config, weights, dataset, numbers, seed=None):
+    """With a `seed`, hidden dropout is on."""
+    ids, labels = (torch.tensor(np.stack(column)) for column in zip(*(dataset[n] for n in numbers), strict=True))
+
+    def dropout(site, x):
+        if seed is None or not config.hidden_dropout:
+            return x
+        keys = torch.tensor(np.stack([token_keys(seed, number, ids.shape[1]) for number in numbers]))
+        return DropoutMask(keys, column_keys(seed, site, config.hidden_size), config.hidden_dropout).apply(x)
+
+    total = F.cross_entropy(logits(config, weights, ids, dropout).flatten(0, 1), labels.flatten(), reduction="sum")
+    return total / max(1, (labels >= 0).sum())
+
+
+def train(job, weights, steps):
+    """Yield each step's loss, norm before clipping, clipped gradients and new weights."""
+    weights = {name: weight.clone().requires_grad_() for name, weight in weights.items()}
+    config, batch = job.options.optimizer, job.global_batch_size
+    groups = [
+        {"params": [w for w in weights.values() if w.ndim == 2], "weight_decay": config.weight_decay},
+        {"params": [w for w in weights.values() if w.ndim == 1], "weight_decay": 0.0},
+    ]
+    betas = config.adam_beta1, config.adam_beta2
+    optimizer = torch.optim.AdamW(groups, lr=job.options.rate.lr, betas=betas, eps=config.adam_eps)
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss = mean_loss(job.model, weights, job.train, range(step * batch, (step + 1) * batch), job.options.run.seed)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), config.clip_grad or math.inf)
+        optimizer.step()
+        grads = {name: weight.grad.clone() for name, weight in weights.items()}
+        yield loss.item(), norm.item(), grads, {name: weight.detach().clone() for name, weight in weights.items()}

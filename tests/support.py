@@ -1,0 +1,109 @@
+"""Small models, data and runs that many tests share."""
+
+import json
+import shlex
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+from ranks import run_ranks
+
+from megasp.checkpoint._native import save
+from megasp.checkpoint._open import open_checkpoint
+from megasp.cli._main import main
+from megasp.cli._train import job_from
+from megasp.data._indexed import IndexedWriter, token_type
+from megasp.layout._boxes import Piece, whole
+from megasp.layout._weights import model_weights
+from megasp.mpu._context import connect
+from megasp.mpu._group import Group
+from megasp.training._engine import Engine
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+VOCAB = 37
+
+# Nothing here divides evenly. Later flags win, so a test appends what it changes.
+GPT = f"""--num-layers 3 --hidden-size 20 --num-attention-heads 6 --kv-channels 4 --ffn-hidden-size 29
+--max-position-embeddings 16 --seq-length 11 --tokenizer-type NullTokenizer --vocab-size {VOCAB}
+--hidden-dropout 0 --attention-dropout 0 --micro-batch-size 2 --global-batch-size 7 --train-iters 3 --eval-iters 0
+--lr 1e-2 --lr-decay-style constant --adam-eps 1e-3 --weight-decay 0.1 --log-interval 1 --device cpu"""
+LLAMA = f"""{GPT} --group-query-attention --num-query-groups 2 --swiglu --normalization RMSNorm
+--position-embedding-type rope --disable-bias-linear"""
+UNTIED = "--untie-embeddings-and-output-weights"
+
+
+def words(*parts):
+    return [word for part in parts for word in (shlex.split(part) if isinstance(part, str) else [str(part)])]
+
+
+def write_documents(prefix, documents, vocab_size=VOCAB):
+    with closing(IndexedWriter(prefix, token_type(vocab_size))) as writer:
+        writer.add(np.concatenate(documents), [len(document) for document in documents])
+        writer.finish()
+    return prefix
+
+
+def random_data(folder, vocab_size=VOCAB):
+    """Flags for 60 documents of random ids."""
+    random = np.random.default_rng(0)
+    documents = [random.integers(vocab_size, size=length) for length in random.integers(1, 90, size=60)]
+    return words("--split 8,1,1 --data-path", write_documents(folder / "data", documents, vocab_size))
+
+
+def layout_flags(folder, stages):
+    """`stages` is a list, or inline YAML."""
+    stages = yaml.safe_load(stages) if isinstance(stages, str) else stages
+    path = folder / f"layout-{len(list(folder.glob('layout-*')))}.yaml"
+    path.write_text(yaml.safe_dump({"stages": stages}))
+    return words("--hetero-config", path)
+
+
+def planned(argv):
+    """The job, at the world size that its layout asks for."""
+    return job_from([*argv, "--dry-run"])
+
+
+def start_engine(argv, dtype=torch.float64, **options):
+    """On a rank: the job, the context and the engine."""
+    job = job_from(argv)
+    context = connect(job.layout, CPU)
+    return job, context, Engine(job, context, dtype, **options)
+
+
+def save_weights(folder, model, weights):
+    pieces = [(Piece(name, whole(weight.shape)), weight) for name, weight in weights.items()]
+    save(folder, model, None, None, {"weight": pieces}, Group(), CPU)
+    return folder
+
+
+def stored(folder):
+    """Every tensor of a checkpoint, whole, by (kind, name)."""
+    checkpoint = open_checkpoint(str(folder))
+    return {
+        (kind, name): read(name, whole(weight.shape))
+        for kind, read in checkpoint.sources.items()
+        for name, weight in model_weights(checkpoint.model).items()
+    }
+
+
+def train(argv):
+    """Run the training command on as many ranks as its layout asks for."""
+    world_size = planned(argv).layout.world_size
+    assert run_ranks(world_size, main, "train", argv) == [0] * world_size
+
+
+def metrics(path, key):
+    return [row[key] for row in map(json.loads, path.read_text().splitlines()) if key in row]
+
+
+def refusal(capsys, command, *parts):
+    """The message with which the command refuses its flags."""
+    capsys.readouterr()
+    assert main(command, [word for part in parts for word in (part if isinstance(part, list) else words(part))]) == 1
+    _, found, message = capsys.readouterr().err.partition("megasp: error: ")
+    assert found
+    assert message.count("\n") == 1
+    return message

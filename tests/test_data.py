@@ -1,0 +1,142 @@
+"""Token files and sample order, against megatron-core's."""
+
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import VOCAB, write_documents
+
+from megasp import ConfigError
+from megasp.config._options import DataConfig, TokenizerConfig
+from megasp.data._blend import block_counts
+from megasp.data._datasets import build_datasets
+from megasp.data._indexed import IndexedDataset
+from megasp.data._tokenizers import build_tokenizer
+
+
+def ours(sizes, pad=None, **options):
+    tokenizer = build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=VOCAB))
+    tokenizer.pad = pad
+    return build_datasets(DataConfig(**options), sizes, tokenizer, VOCAB, 77)
+
+
+def megatrons(sizes, seq_length, data_path=None, split=None, eod_mask_loss=False, pad=-1):
+    gpt = pytest.importorskip("megatron.core.datasets.gpt_dataset")
+    from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+    from megatron.core.datasets.utils import get_blend_from_list
+
+    config = gpt.GPTDatasetConfig(
+        random_seed=77,
+        sequence_length=seq_length,
+        blend=get_blend_from_list(data_path),
+        split=split,
+        tokenizer=SimpleNamespace(vocab_size=VOCAB, eod=VOCAB - 1, pad=pad, unique_identifiers={}),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=eod_mask_loss,
+        create_attention_mask=False,
+    )
+    kind = gpt.GPTDataset if data_path else gpt.MockGPTDataset
+    return BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
+
+
+def assert_same(our_splits, their_splits, limit=None):
+    for mine, theirs in zip(our_splits, their_splits, strict=True):
+        assert (mine is None) == (theirs is None)
+        if mine is not None:
+            assert len(mine) == len(theirs)
+            for index in range(limit or len(mine)):
+                (ids, labels), sample = mine[index], theirs[index]
+                assert ids.tolist() == sample["tokens"].tolist()
+                assert labels.tolist() == sample["labels"].where(sample["loss_mask"] > 0, -100).tolist()
+
+
+@pytest.fixture
+def corpora(tmp_path):
+    random = np.random.default_rng(1)
+    return [
+        str(write_documents(tmp_path / name, [random.integers(VOCAB, size=n) for n in random.integers(40, size=count)]))
+        for name, count in {"a": 101, "b": 57, "c": 230}.items()
+    ]
+
+
+@pytest.mark.parametrize("wanted", [5, 120, 130, 240, 260, 500])  # One to five epochs, the last apart or not.
+@pytest.mark.parametrize("split", ["80,15,5", "'9, 1'"])
+def test_one_dataset(corpora, wanted, split):
+    options = {"sizes": [wanted, 30, 4], "seq_length": 13, "data_path": corpora[:1], "split": split}
+    assert_same(ours(**options), megatrons(**options))
+
+
+@pytest.mark.parametrize("weights", [None, (0.3, 0.7, 0.11), (1, 1, 1), (5,)])
+def test_blends(corpora, weights):
+    data_path = [str(word) for pair in zip(weights, corpora, strict=False) for word in pair] if weights else corpora
+    options = {"sizes": [2500 if weights else 400, 30, 300], "seq_length": 13, "data_path": data_path, "split": "8,1,1"}
+    assert_same(ours(**options), megatrons(**options))
+
+
+@pytest.mark.parametrize("pad", [3, VOCAB - 1])
+def test_masks(corpora, pad):
+    options = {"sizes": [50, 1, 1], "seq_length": 13, "data_path": corpora[:1], "split": "1", "eod_mask_loss": True}
+    assert_same(ours(pad=pad, **options), megatrons(pad=pad, **options))
+
+
+def test_mock_data():
+    options = {"sizes": [50, 50, 50], "seq_length": 1500}
+    assert_same(ours(mock_data=True, **options), megatrons(**options), limit=20)
+
+
+@given(st.lists(st.floats(1e-5, 1) | st.integers(1, 4), min_size=1, max_size=12), st.integers(1, 30_000))
+def test_blend_counts_are_those_of_the_sequential_rule(shares, size):
+    helpers = pytest.importorskip("megatron.core.datasets.helpers")
+    weights, choices = np.array(shares) / np.sum(shares), np.zeros(size, np.int16)
+    helpers.build_blending_indices(choices, np.zeros(size, np.int64), weights, len(weights), size, False)
+    expected = [np.bincount(choices[:first], minlength=len(weights)) for first in range(0, size, 1024)]
+    assert np.array_equal(block_counts(weights, size), expected)
+
+
+@pytest.mark.parametrize("vocab_size", [65499, 65500])
+def test_files_are_megatrons_byte_for_byte(tmp_path, vocab_size):
+    indexed = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    documents = [np.array(document) for document in ([1, 65498, 3], [4], [5, 6])]
+    builder = indexed.IndexedDatasetBuilder(str(tmp_path / "theirs.bin"), indexed.DType.optimal_dtype(vocab_size))
+    for document in documents:
+        builder.add_item(torch.tensor(document))
+        builder.end_document()
+    builder.finalize(str(tmp_path / "theirs.idx"))
+    write_documents(tmp_path / "ours", documents, vocab_size)
+    for suffix in (".bin", ".idx"):
+        assert (tmp_path / f"ours{suffix}").read_bytes() == (tmp_path / f"theirs{suffix}").read_bytes()
+
+
+def test_offsets_past_4_gib(tmp_path):
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, 2, 3)
+    (tmp_path / "big.idx").write_bytes(header + struct.pack("<2i2q3q", 2**30 + 1, 2, 0, 2**32 + 4, 0, 1, 2))
+    with (tmp_path / "big.bin").open("wb") as file:  # Sparse.
+        file.seek(2**32 + 4)
+        file.write(struct.pack("<2i", 7, 8))
+    assert IndexedDataset(str(tmp_path / "big")).read(1, 0, 2).tolist() == [7, 8]
+
+
+def test_jobs_share_a_cache_and_write_nothing_beside_the_data(tmp_path, corpora):
+    def samples(cache):
+        dataset = ours([300, 0, 0], seq_length=13, data_path=corpora[:1], data_cache_path=cache)[0]
+        return [dataset[index][0].tolist() for index in range(300)]
+
+    before = set(tmp_path.iterdir())
+    expected = samples(None)
+    assert set(tmp_path.iterdir()) == before
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(samples, [tmp_path / "cache"] * 6)) == [expected] * 6
+    assert len(list((tmp_path / "cache").iterdir())) == 3
+
+
+def test_an_id_beyond_the_vocabulary_is_caught_wherever_it_lies(tmp_path):
+    prefix = write_documents(tmp_path / "data", [np.append(np.zeros(2**20), VOCAB)])
+    dataset = ours([1, 0, 0], seq_length=2**20, data_path=[str(prefix)], split="1")[0]
+    with pytest.raises(ConfigError, match="holds the id 37"):
+        dataset[0]

@@ -1,0 +1,118 @@
+"""The pure arithmetic: splits, boxes, stages and owners."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megasp.config._layout_file import StageSpec
+from megasp.config._model import ModelConfig
+from megasp.layout._boxes import copy_route, flat_boxes, numel, whole, within
+from megasp.layout._owners import Role, plan_ownership
+from megasp.layout._resolve import resolve_layout
+from megasp.layout._split import split
+from megasp.layout._weights import model_weights
+
+MODEL = ModelConfig(
+    num_layers=4,
+    hidden_size=512,
+    ffn_hidden_size=1408,
+    num_attention_heads=8,
+    num_query_groups=4,
+    swiglu=True,
+    vocab_size=8192,
+    max_position_embeddings=256,
+)
+
+
+def lay_out(stages, world_size=None, model=MODEL):
+    return resolve_layout([StageSpec(**stage) for stage in stages], world_size, True, model, 256)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "sizes"),
+    [
+        ((9, 2), [5, 4]),
+        ((37, 4), [10, 9, 9, 9]),
+        ((10, [2, 1]), [7, 3]),
+        ((10, [1, 2]), [3, 7]),
+        ((50257, 2, 128), [25216, 25041]),
+        ((1408, 2, 128), [704, 704]),
+        ((88, 2, 128), [44, 44]),
+        ((3, 3, 128), [1, 1, 1]),
+    ],
+)
+def test_split_examples(arguments, sizes):
+    assert [len(part) for part in split(*arguments)] == sizes
+
+
+@given(st.integers(0, 10**5), st.lists(st.integers(1, 9), min_size=1, max_size=9), st.sampled_from([1, 8, 128]))
+def test_split_covers_everything_fairly(total, shares, unit):
+    parts = split(total, shares, unit)
+    assert [part.start for part in parts] + [total] == [0] + [part.stop for part in parts]
+    for part, share in zip(parts, shares, strict=True):
+        exact = total * share / sum(shares)
+        assert len(part) <= max(exact + 1, exact * 1.04)
+        assert part or exact < 1
+
+
+@given(st.data(), st.integers(1, 6), st.integers(1, 6))
+def test_flat_boxes_cover_their_span_in_order(data, height, width):
+    start = data.draw(st.integers(0, height * width - 1))
+    span = range(start, data.draw(st.integers(start + 1, height * width)))
+    box, numbers = (range(3, 3 + height), range(5, 5 + width)), np.arange(height * width).reshape(height, width)
+    boxes = list(flat_boxes(box, span))
+    assert len(boxes) <= 3
+    assert [number for part in boxes for number in numbers[within(part, box)].flat] == list(span)
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3)), min_size=2, max_size=2), st.integers(4, 20))
+def test_each_element_crosses_a_boundary_once(sizes, seq_length):
+    stages = lay_out([{"tp": tp, "dp": dp} for tp, dp in sizes]).stages
+    sources, targets = (stage.boundary(seq_length, 5) for stage in stages)
+    numbers, crossed = np.arange(seq_length * 5).reshape(seq_length, 5), []
+    for rank, box in sources.items():
+        for peer, _, slices in copy_route(rank, sources, targets).sends:
+            sent = numbers[within(box, whole(numbers.shape))][slices]
+            (arrival,) = (t.slices for t in copy_route(peer, sources, targets).receives if t.peer == rank)
+            assert np.array_equal(sent, numbers[within(targets[peer], whole(numbers.shape))][arrival])
+            crossed += list(sent.flat)
+    assert sorted(crossed) == list(numbers.flat)
+
+
+def test_ranks_and_groups_of_unlike_stages():
+    layout = lay_out([{"tp": 2, "dp": 2}, {"dp": 2}])
+    places = [(p.stage.index, p.dp_rank, p.tp_rank) for p in map(layout.place, range(6))]
+    assert places == [(0, 0, 0), (0, 0, 1), (0, 1, 0), (0, 1, 1), (1, 0, 0), (1, 1, 0)]
+    assert [list(group) for group in layout.stages[0].data_groups()] == [[0, 2], [1, 3]]
+    assert layout.pipeline_groups() == [[0, 1, 4], [2, 3, 5]]
+
+
+def test_dp_fills_the_world_unless_a_stage_names_it():
+    assert [stage.dp for stage in lay_out([{"tp": 2}, {}], 9).stages] == [3, 3]
+    assert [stage.dp for stage in lay_out([{"tp": 2}, {"dp": 2}], 4).stages] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("stages", "counts"),
+    [
+        ([{}, {}], [3, 1]),  # The head costs 1.4 layers.
+        ([{}, {"tp": 4}], [1, 3]),
+        ([{"layers": 1}, {}, {}], [1, 2, 1]),
+        ([{}, {}, {}, {}, {}], [1, 1, 1, 1, 0]),
+    ],
+)
+def test_layers_are_balanced_by_cost_and_each_exists_once(stages, counts):
+    layout = lay_out(stages)
+    assert [len(stage.layers) for stage in layout.stages] == counts
+    assert [layer for stage in layout.stages for layer in stage.layers] == [0, 1, 2, 3]
+
+
+def test_optimizer_state_is_spread_over_the_replicas():
+    layout = lay_out([{"dp": 4}])
+    owned = [
+        sum(numel(part.box) for part in plan_ownership(MODEL, layout, rank).parts if part.role is Role.HOME)
+        for rank in range(4)
+    ]
+    assert sum(owned) == sum(np.prod(weight.shape) for weight in model_weights(MODEL).values())
+    assert max(owned) < 1.001 * min(owned)

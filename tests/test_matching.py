@@ -1,0 +1,186 @@
+"""Layouts against a plain one-process model. `matching.py` defines a match."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from matching import assemble, assert_matches, held_weights
+from ranks import run_ranks
+from support import (
+    GPT,
+    LLAMA,
+    UNTIED,
+    VOCAB,
+    layout_flags,
+    planned,
+    random_data,
+    save_weights,
+    start_engine,
+    words,
+    write_documents,
+)
+
+SP = "--sequence-parallel"
+MODELS = {"gpt": GPT, "llama": f"{LLAMA} {UNTIED}", "tied llama": f"{LLAMA} --qk-layernorm --add-qkv-bias"}
+UNLIKE = "[{tp: 2, dp: 2}, {tp: 3}]"
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("stages", "flags"),
+    [
+        ("[{}]", ""),
+        ("[{dp: 3}]", ""),
+        ("[{tp: 4}]", ""),
+        ("[{tp: 4}]", SP),
+        ("[{tp: 1}, {tp: 2}]", SP),
+        ("[{tp: 2}, {tp: 1}]", ""),
+        ("[{tp: 1}, {tp: 2}, {tp: 1}]", SP),
+        ("[{tp: 2, dp: 2}, {tp: 2, dp: 2}]", SP),
+        ("[{tp: 3, sequence_parallel: false}, {tp: 2, dp: 2}]", SP),
+        ("[{tp: 2, layers: 0}, {dp: 2, layers: 3}, {tp: 3, layers: 0}]", SP),
+    ],
+)
+def test_layouts(tmp_path, model, stages, flags):
+    assert_matches(tmp_path, f"{MODELS[model]} {flags}", stages)
+
+
+@pytest.mark.parametrize("flags", ["", SP])
+@pytest.mark.parametrize("norm", ["LayerNorm", "RMSNorm"])
+def test_norms_and_one_kv_head_are_summed_over_tensor_ranks(tmp_path, flags, norm):
+    assert_matches(tmp_path, f"{LLAMA} --num-query-groups 1 --qk-layernorm --normalization {norm} {flags}", "[{tp: 2}]")
+
+
+@pytest.mark.parametrize("flags", ["", SP])
+def test_equal_shards_by_the_collectives_that_nccl_takes(tmp_path, flags):
+    assert_matches(tmp_path, f"{GPT} --seq-length 12 {flags}", "[{tp: 2, dp: 2}, {tp: 3}]", collectives=True)
+
+
+def test_tied_copies_stay_equal_for_ten_steps(tmp_path):
+    assert_matches(tmp_path, f"{LLAMA} {SP}", "[{tp: 2, dp: 2}, {dp: 2}]", steps=10)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2, 6])
+@pytest.mark.parametrize("clip", [0, 0.1])
+def test_gradients_are_not_scaled_by_any_count(tmp_path, micro_batches, clip):
+    assert_matches(tmp_path, f"{GPT} {SP} --global-batch-size {4 * micro_batches} --clip-grad {clip}", UNLIKE)
+
+
+@pytest.mark.parametrize("flags", ["", SP])
+def test_hidden_dropout_does_not_depend_on_the_layout(tmp_path, flags):
+    assert_matches(tmp_path, f"{GPT} --hidden-dropout 0.3 {flags}", UNLIKE)
+
+
+@pytest.mark.parametrize("stages", ["[{dp: 4}]", "[{tp: 3}]", "[{}, {}]", UNLIKE])
+def test_the_loss_is_a_mean_over_scored_tokens(tmp_path, stages):
+    scored = [1, 3, 9, 16, 0, 0, 5, 0, 0, 0, 0, 0]  # In the second step some shards have none; in the third, all.
+    order = np.arange(len(scored), dtype=np.uint32)
+    np.random.RandomState(1234).shuffle(order)
+    samples = np.random.default_rng(0).integers(VOCAB - 1, size=(len(scored), 16))
+    for sample, count in zip(order, scored, strict=True):
+        samples[sample, count:] = VOCAB - 1
+    data = words("--split 1 --data-path", write_documents(tmp_path / "data", [np.append(samples, 0)]))
+    flags = f"{GPT} {SP} --seq-length 16 --eod-mask-loss --micro-batch-size 1 --global-batch-size 4"
+    dataset = planned(words(flags) + data).train
+    assert [(dataset[number][1] >= 0).sum() for number in range(len(scored))] == scored
+    history = assert_matches(tmp_path, flags, stages, data=data)
+    assert history[-1][:2] == (0, 0)
+
+
+def test_targets_at_each_edge_of_a_vocabulary_shard(tmp_path):
+    edges = np.random.default_rng(0).choice([0, 9, 10, 18, 19, 27, 28, 36], size=300)
+    data = words("--split 1 --data-path", write_documents(tmp_path / "data", [edges]))
+    assert_matches(tmp_path, GPT, "[{tp: 4}]", data=data)
+
+
+def _norm_of_ones(argv):
+    _, context, engine = start_engine(argv, bucket_size=700)
+    engine.buffers.grads.fill_(1)
+    return context.world.all_reduce(engine.optimizer.squared_grad_norm()).wait().item()
+
+
+def test_the_norm_counts_each_element_once(tmp_path):
+    argv = words(MODELS["tied llama"], "--mock-data") + layout_flags(tmp_path, "[{tp: 3, dp: 2}, {tp: 2}]")
+    count = sum(weight.numel() for weight in reference.random_weights(planned(argv).model).values())
+    assert run_ranks(8, _norm_of_ones, argv) == [pytest.approx(count, rel=1e-12)] * 8
+
+
+def _initial_weights(argv):
+    return held_weights(start_engine(argv)[2])
+
+
+def test_initial_weights_depend_on_the_seed_alone(tmp_path):
+    def initial(stages, seed=1234):
+        flags = f"--mock-data --hidden-size 300 --ffn-hidden-size 530 --seed {seed}"
+        argv = words(LLAMA, UNTIED, flags) + layout_flags(tmp_path, stages)
+        job = planned(argv)
+        held = run_ranks(job.layout.world_size, _initial_weights, argv)
+        return assemble(reference.random_weights(job.model), held, copies=True)
+
+    weights = initial("[{}]")
+    for stages in ("[{tp: 3}]", "[{dp: 2}, {tp: 2}]", UNLIKE):
+        torch.testing.assert_close(initial(stages), weights, rtol=0, atol=0)
+    matrices = [weight for weight in [*weights.values(), *initial("[{}]", seed=1).values()] if weight.ndim == 2]
+    assert len({weight[0, 0].item() for weight in matrices}) == len(matrices)
+    assert weights["layers.0.mlp.up.weight"].std() == pytest.approx(0.02, rel=0.01)
+    assert weights["layers.0.mlp.down.weight"].std() == pytest.approx(0.02 / 6**0.5, rel=0.01)
+    assert weights["final_norm.weight"].eq(1).all()
+
+
+def _evaluate(argv):
+    job, _, engine = start_engine(argv)
+    return engine.evaluate(job.valid, range(3, 8))
+
+
+def test_validation_of_five_samples_on_two_replicas_has_no_dropout(tmp_path):
+    flags = words(GPT, SP, "--eval-iters 1 --hidden-dropout 0.5 --attention-dropout 0.5")
+    argv = flags + random_data(tmp_path) + layout_flags(tmp_path, "[{dp: 2}, {tp: 2, dp: 2}]")
+    job = planned(argv)
+    weights = reference.random_weights(job.model)
+    argv += words("--load", save_weights(tmp_path / "start", job.model, weights))
+    expected = reference.mean_loss(job.model, weights, job.valid, range(3, 8)).item()
+    assert run_ranks(6, _evaluate, argv) == [pytest.approx(expected, rel=1e-10)] * 6
+
+
+@st.composite
+def cases(draw):
+    def number(low, high):
+        return draw(st.integers(low, high))
+
+    groups = number(1, 3)
+    heads = groups * number(1, 4)
+    stages, spare = [], 8
+    for later in reversed(range(number(1, 4))):
+        tp = number(1, min(heads, 4, spare - later))
+        dp = number(1, min(3, (spare - later) // tp))
+        stages.append({"tp": tp, "dp": dp, "sequence_parallel": draw(st.booleans())})
+        spare -= tp * dp
+    for index, stage in enumerate(stages):
+        stage["layers"] = number(int(0 < index < len(stages) - 1 or len(stages) == 1), 2)
+    stages[0]["layers"] += not any(stage["layers"] for stage in stages)
+    vocab = number(5, 70)
+    flags = f"""{GPT} --num-layers {sum(stage["layers"] for stage in stages)} --hidden-size {number(3, 24)}
+        --num-attention-heads {heads} --group-query-attention --num-query-groups {groups}
+        --kv-channels {4 * number(1, 2)} --ffn-hidden-size {number(4, 40)} --vocab-size {vocab}
+        --seq-length {number(4, 16)} --global-batch-size {number(1, 14)}
+        --micro-batch-size {-(-max(stage["dp"] for stage in stages) // stages[0]["dp"]) + number(0, 1)}"""
+    switches = [UNTIED, "--swiglu", "--normalization RMSNorm", "--qk-layernorm", "--disable-bias-linear"]
+    switches += ["--add-qkv-bias", "--hidden-dropout 0.2", "--eod-mask-loss", "--clip-grad 0"]
+    rope = "--position-embedding-type rope"
+    positions = ["", rope, f"{rope} --rotary-percent 0.5", f"{rope} --use-rope-scaling --rope-original-context 16"]
+    chosen = [switch for switch in switches if draw(st.booleans())] + [draw(st.sampled_from(positions))]
+    return " ".join([flags, *chosen]), stages, vocab, draw(st.booleans())
+
+
+@pytest.mark.timeout(1800)
+@settings(phases=[Phase.generate])  # Shrinking would start hundreds of worlds.
+@given(cases())
+def test_random_layouts_and_shapes(case):
+    flags, stages, vocab, collectives = case
+    with tempfile.TemporaryDirectory() as name:
+        assert_matches(Path(name), flags, stages, data=random_data(Path(name), vocab), collectives=collectives)

@@ -1,0 +1,179 @@
+"""`megasp.mpu` as a library, and the collectives under it."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from ranks import run_ranks
+from support import CPU, layout_flags
+from torch.testing import assert_close
+
+from megasp import ConfigError, mpu
+from megasp.layout._split import ranges_of
+from megasp.mpu._group import Group
+
+AXES = ("tensor_model", "pipeline_model", "data", "sequence", "context")
+
+
+def _axes(sizes, options):
+    with pytest.raises(ConfigError, match="initialize_model_parallel"):
+        mpu.get_data_parallel_rank()
+    mpu.initialize_model_parallel()
+    with pytest.raises(ConfigError, match="already"):
+        mpu.initialize_model_parallel()
+    mpu.destroy_model_parallel()
+    assert not mpu.model_parallel_is_initialized()
+    with pytest.raises(ConfigError, match="needs 7 ranks"):
+        mpu.initialize_model_parallel(7)
+    mpu.initialize_model_parallel(*sizes, **options)
+
+    def describe(axis):
+        group, rank, size = (getattr(mpu, f"get_{axis}_parallel_{what}")() for what in ("group", "rank", "world_size"))
+        return dist.get_process_group_ranks(group), rank, size
+
+    return [describe(axis) for axis in AXES]
+
+
+def test_groups_from_sizes_are_megatrons():
+    assert run_ranks(8, _axes, (2, 2), {})[5] == [
+        ([4, 5], 1, 2),
+        ([1, 5], 1, 2),
+        ([5, 7], 0, 2),
+        ([5], 0, 1),
+        ([5], 0, 1),
+    ]
+
+
+def test_groups_from_a_layout(tmp_path):
+    path = layout_flags(tmp_path, "[{tp: 2, dp: 2}, {dp: 2}]")[1]
+    ranks = run_ranks(6, _axes, (), {"hetero_config": path, "sequence_parallel": True})
+    assert ranks[3] == [([2, 3], 1, 2), ([2, 3, 5], 0, 2), ([1, 3], 1, 2), ([2, 3], 1, 2), ([3], 0, 1)]
+    assert ranks[4] == [([4], 0, 1), ([0, 1, 4], 1, 2), ([4, 5], 0, 2), ([4], 0, 1), ([4], 0, 1)]
+
+
+def _small_model(sequence_parallel):
+    mpu.initialize_model_parallel(dist.get_world_size())
+    torch.manual_seed(0)
+    options = {"sequence_parallel": sequence_parallel, "dtype": torch.float64, "init_std": 0.3}
+    layers = {
+        "embedding": mpu.VocabParallelEmbedding(37, 10, **options),
+        "up": mpu.ColumnParallelLinear(10, 13, **options),
+        "down": mpu.RowParallelLinear(13, 10, **options),
+        "head": mpu.ColumnParallelLinear(10, 37, bias=False, **options),
+        "side": mpu.ColumnParallelLinear(10, 5, gather_output=True, **options),
+    }
+    ids, target = torch.randint(37, (2, 7, 3))
+    target[0] = -100
+    x = layers["down"](layers["up"](layers["embedding"](ids)).tanh())
+    losses = mpu.vocab_parallel_cross_entropy(layers["head"](x), target)
+    (losses.sum() + layers["side"](x).cumsum(-1).square().sum()).backward()
+    tensors = {
+        f"{name}.{kind}": (parameter.detach(), parameter.grad)
+        for name, layer in layers.items()
+        for kind, parameter in layer.named_parameters()
+    }
+    return ids, target, losses.detach(), tensors
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_layers_and_loss_match_torch(sequence_parallel):
+    ((ids, target, _, alone),) = run_ranks(1, _small_model, sequence_parallel)
+    w = {name: weight.clone().requires_grad_() for name, (weight, _) in alone.items()}
+    x = F.linear(
+        F.linear(w["embedding.weight"][ids], w["up.weight"], w["up.bias"]).tanh(), w["down.weight"], w["down.bias"]
+    )
+    losses = F.cross_entropy(F.linear(x, w["head.weight"]).movedim(-1, 1), target, reduction="none")
+    (losses.sum() + F.linear(x, w["side.weight"], w["side.bias"]).cumsum(-1).square().sum()).backward()
+
+    ranks = run_ranks(3, _small_model, sequence_parallel)
+    for _, _, got, tensors in ranks:
+        assert_close(got, losses)
+        assert_close(tensors["down.bias"][1], w["down.bias"].grad)
+    for name in w.keys() - {"down.bias"}:
+        weight, grad = (torch.cat([rank[3][name][i] for rank in ranks], int(name == "down.weight")) for i in (0, 1))
+        assert torch.equal(weight, w[name])
+        assert_close(grad, w[name].grad)
+
+
+def test_loss_of_extreme_logits_and_its_gradient_in_bf16():
+    logits = torch.tensor([[9.0, 0, 0], [300, -300, 0]], dtype=torch.bfloat16, requires_grad=True)
+    exact, target = logits.detach().double().requires_grad_(), torch.tensor([0, 1])
+    losses = mpu.vocab_parallel_cross_entropy(logits, target, group=Group())
+    expected = F.cross_entropy(exact, target, reduction="none")
+    (losses.sum() + expected.sum()).backward()
+    assert_close(losses.double(), expected, rtol=0, atol=1e-5)
+    assert_close(logits.grad.double(), exact.grad, rtol=0.01, atol=1e-30)
+
+
+def test_a_layer_refuses_what_it_cannot_share():
+    with pytest.raises(ConfigError, match="cannot share 8 features"):
+        mpu.ColumnParallelLinear(4, 8, group=Group(), shard_sizes=[7])
+
+
+def _strided(sizes, collectives):
+    handle = dist.new_group([1, 2, 3])
+    if dist.get_rank() == 0:
+        return
+    group = Group(handle)
+    group.prefers_collectives = collectives
+    ranges, rank = ranges_of(sizes), group.rank
+    mine = slice(ranges[rank].start, ranges[rank].stop)
+
+    def transposed(scale):
+        return (scale * torch.arange(5.0 * sum(sizes))).view(5, -1).T
+
+    assert torch.equal(group.all_reduce(transposed(rank + 1)).wait(), transposed(6))
+    assert torch.equal(group.all_gather(transposed(1)[mine], ranges).wait(), transposed(1))
+    assert torch.equal(group.reduce_scatter(transposed(rank + 1), ranges).wait(), transposed(6)[mine])
+    assert torch.equal(group.stack(transposed(rank)), torch.stack([transposed(peer) for peer in range(3)]))
+    for add in (False, True):
+        arrivals = [transposed(10), transposed(20)[:, 1:3]]
+        sends = [((rank + 1) % 3, transposed(rank)), ((rank + 1) % 3, transposed(-rank)[:, 1:3])]
+        source = (rank - 1) % 3
+        group.exchange(sends, [(source, tensor) for tensor in arrivals], add).wait()
+        assert torch.equal(arrivals[0], transposed(10 * add + source))
+        assert torch.equal(arrivals[1], transposed(20 * add - source)[:, 1:3])
+    assert group.all_gather_json({"é": "x" * rank}, CPU) == [{"é": "x" * peer} for peer in range(3)]
+
+
+@pytest.mark.parametrize(("sizes", "collectives"), [([2, 2, 2], False), ([2, 2, 2], True), ([3, 0, 2], True)])
+def test_transposed_tensors_through_every_wrapper_in_a_group_without_rank_0(sizes, collectives):
+    run_ranks(4, _strided, sizes, collectives)
+
+
+def _reshard(source, target):
+    rank, values = dist.get_rank(), torch.arange(35.0).view(7, 5)
+
+    def part(boxes, tensor):
+        return tensor[tuple(slice(a.start, a.stop) for a in boxes[rank])] if rank in boxes else torch.empty(0)
+
+    x = part(source, values).requires_grad_()
+    y = mpu.reshard(x, source, target)
+    assert torch.equal(y, part(target, values))
+    y.backward(part(target, values + 100))
+    assert torch.equal(x.grad, part(source, values + 100))
+
+
+ROWS = {0: (range(4), range(5)), 1: (range(4, 7), range(5))}
+COLUMNS = {1: (range(7), range(1)), 2: (range(7), range(1, 3)), 3: (range(7), range(3, 5))}
+REPLICAS = dict.fromkeys([0, 2, 3], (range(7), range(5)))
+
+
+@pytest.mark.parametrize(("source", "target"), [(ROWS, COLUMNS), (REPLICAS, ROWS), (COLUMNS, REPLICAS)])
+def test_reshard_and_its_gradient(source, target):
+    run_ranks(4, _reshard, source, target)
+
+
+def _bad_reshards():
+    for source, target, message in [
+        ({0: (range(3),)}, {1: (range(4),)}, "No rank holds"),
+        ({0: (range(3),), 1: (range(2, 5),)}, {1: (range(4),)}, "overlap"),
+        ({0: (range(3),)}, {2: (range(3),)}, "names rank 2"),
+        ({0: (range(4),), 1: (range(4, 8),)}, {1: (range(3),)}, "has shape"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            mpu.reshard(torch.zeros(3), source, target)
+
+
+def test_reshard_refuses_bad_boxes_on_every_rank():
+    run_ranks(2, _bad_reshards)

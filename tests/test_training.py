@@ -1,0 +1,219 @@
+"""The training command: its reports, its options and its refusals."""
+
+import math
+import re
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from ranks import run_ranks
+from support import GPT, LLAMA, UNTIED, layout_flags, metrics, planned, random_data, refusal, stored, train, words
+from torch.testing import assert_close
+
+from megasp.cli._main import main
+from megasp.config._layout_file import read_layout_file
+from megasp.optim._buffers import FlatBuffers
+
+
+def test_the_log_and_the_metrics_file(tmp_path, capsys):
+    path = tmp_path / "new/metrics.jsonl"
+    flags = words(GPT, "--train-iters 5 --log-interval 2 --eval-iters 1 --eval-interval 2 --metrics-file", path)
+    assert main("train", flags + random_data(tmp_path)) == 0
+    assert re.search(
+        r"\] iteration        4/       5 \| consumed samples:           28 \| elapsed time per iteration \(ms\): [\d.]+ "
+        r"\| learning rate: 1.000000E-02 \| global batch size:     7 \| lm loss: 3.\d{6}E\+00 \| loss scale: 1.0 "
+        r"\| grad norm: \d.\d{3} \| number of skipped iterations:   0 \| number of nan iterations:   0 "
+        r"\| time left: 0:00:\d\d \|\n",
+        capsys.readouterr().out,
+    )
+    assert metrics(path, "consumed_samples") == [14, 28, 35]
+    assert metrics(path, "tokens_per_second") == pytest.approx([77 / s for s in metrics(path, "step_seconds")])
+    assert (len(set(metrics(path, "valid_loss"))), len(metrics(path, "test_loss"))) == (3, 1)
+    assert metrics(path, "peak_memory_bytes")[0][0] > 2**20
+
+
+def losses(folder, argv):
+    path = folder / f"{len(list(folder.glob('*.jsonl')))}.jsonl"
+    assert main("train", argv + words("--metrics-file", path)) == 0
+    return tuple(metrics(path, "loss"))
+
+
+def test_every_option_changes_the_losses(tmp_path):
+    rope, scaled = "--position-embedding-type rope", "--position-embedding-type rope --use-rope-scaling"
+    scaled += " --rope-original-context 16"
+    options = ["", UNTIED, "--swiglu", "--no-bias-gelu-fusion", "--disable-bias-linear", "--normalization RMSNorm"]
+    options += ["--disable-bias-linear --add-qkv-bias", "--qk-layernorm", "--norm-epsilon 1e-3", "--bf16"]
+    options += ["--group-query-attention", "--group-query-attention --num-query-groups 3", "--init-method-std 0.1"]
+    options += [rope, f"{rope} --rotary-base 7", f"{rope} --rotary-percent 0.5", scaled]
+    options += [f"{scaled} --rope-{name} 2" for name in ("scaling-factor", "low-freq-factor", "high-freq-factor")]
+    options += ["--hidden-dropout 0.1", "--attention-dropout 0.1", "--seed 1", "--eod-mask-loss", "--clip-grad 0.1"]
+    options += ["--weight-decay 1", "--adam-beta1 0.5", "--adam-beta2 0.5", "--adam-eps 1", "--lr-warmup-iters 1"]
+    data = random_data(tmp_path)
+    results = {losses(tmp_path, words(GPT, "--init-method-std 0.3", option) + data): option for option in options}
+    assert list(results.values()) == options
+
+
+def test_bf16_follows_fp32_and_its_masters_keep_small_updates(tmp_path):
+    argv = words(LLAMA, "--mock-data --sequence-parallel --train-iters 20") + layout_flags(
+        tmp_path, "[{tp: 2}, {dp: 2}]"
+    )
+    for name, flags in {"fp32": "", "bf16": "--bf16"}.items():
+        train(argv + words(flags, "--lr 1e-3 --metrics-file", tmp_path / f"{name}.jsonl", "--save", tmp_path / name))
+    exact, narrow = (metrics(tmp_path / f"{name}.jsonl", "loss") for name in ("fp32", "bf16"))
+    assert exact[-1] < exact[0] - 0.2
+    assert narrow == pytest.approx(exact, rel=2**-8)
+    # A step of 1e-3 is under half of bf16's spacing around 1.
+    assert stored(tmp_path / "bf16")["weight", "final_norm.weight"].mean() > 1.005
+
+
+@pytest.mark.timeout(900)
+def test_compiled_regions_give_the_same_run(tmp_path):
+    flags = "--qk-layernorm --add-qkv-bias --hidden-dropout 0.1 --sequence-parallel --tensor-model-parallel-size 2"
+    argv = words(LLAMA, flags, "--seq-length 12 --vocab-size 38") + random_data(tmp_path)
+    train(argv + words("--save", tmp_path / "eager"))
+    assert run_ranks(2, _compiled_graphs, argv + words("--compile --save", tmp_path / "compiled"), timeout=800) == [
+        6,
+        6,
+    ]
+    assert_close(stored(tmp_path / "compiled"), stored(tmp_path / "eager"), rtol=1e-4, atol=1e-6)
+
+
+def _compiled_graphs(argv):
+    from torch._dynamo.utils import counters
+
+    assert main("train", argv) == 0
+    return counters["stats"]["unique_graphs"]
+
+
+def _train_with_infinities(argv, bad_steps):
+    collect, steps = FlatBuffers.collect_gradients, iter(range(1, 100))
+
+    def spoil(buffers):
+        if next(steps) in bad_steps and dist.get_rank() == 2:
+            buffers.grads[0] = math.inf
+        collect(buffers)
+
+    with mock.patch.object(FlatBuffers, "collect_gradients", spoil):
+        return main("train", argv)
+
+
+def test_an_infinity_on_one_rank_skips_the_step_on_all_and_repeats_end_the_run(tmp_path):
+    flags = words(
+        GPT, "--mock-data --lr-decay-style linear --train-iters 40 --save-interval 1 --save", tmp_path / "run"
+    )
+    argv = flags + words("--metrics-file", tmp_path / "metrics.jsonl") + layout_flags(tmp_path, "[{tp: 2}, {}]")
+    assert run_ranks(3, _train_with_infinities, argv, {2, *range(4, 100)}) == [1, 1, 1]
+    assert_close(stored(tmp_path / "run/iter_0000002"), stored(tmp_path / "run/iter_0000001"), rtol=0, atol=0)
+    assert [norm is None for norm in metrics(tmp_path / "metrics.jsonl", "grad_norm")] == [False, True, False] + [
+        True
+    ] * 10
+    assert metrics(tmp_path / "metrics.jsonl", "lr")[:3] == pytest.approx([0.01, 0.00975, 0.00975])
+
+
+def test_a_dry_run_needs_none_of_the_ranks(capsys):
+    flags = "--mock-data --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --dry-run --world-size 64"
+    assert main("train", words(LLAMA, flags)) == 0
+    assert capsys.readouterr().out.splitlines()[-1].split()[:4] == ["1", "32-63", "4", "8"]
+
+
+def test_megatrons_defaults():
+    flags = """--num-layers 2 --hidden-size 4096 --num-attention-heads 32 --max-position-embeddings 8 --seq-length 8
+    --micro-batch-size 3 --train-samples 100 --lr 1 --mock-data --tokenizer-type NullTokenizer --vocab-size 9"""
+    job = planned(words(flags, "--world-size 2"))
+    assert (job.model.ffn_hidden_size, job.model.kv_channels, job.global_batch_size, job.iterations) == (
+        16384,
+        128,
+        6,
+        16,
+    )
+    assert planned(words(flags, "--swiglu")).model.ffn_hidden_size == 10880
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--sequence-paralel", "Did you mean --sequence-parallel?"),
+        ("--num-experts 8", "does not support --num-experts"),
+        ("--fp16", "does not support --fp16. Remove it"),
+        ("--hidden-size x", "--hidden-size: invalid int value"),
+        ("--hidden-size 0", "--hidden-size is 0, but should be greater than 0"),
+        ("--lr nan", "--lr is nan"),
+        ("--min-lr 1", "--min-lr 1.0 is above --lr"),
+        ("--lr-decay-style WSD", "--lr-wsd-decay-iters"),
+        ("--lr-decay-style cosine --lr-warmup-iters 3", "Shorten the warm-up"),
+        ("--train-samples 10", "--train-iters and --train-samples exclude each other"),
+        ("--num-query-groups 2", "goes with --group-query-attention"),
+        ("--group-query-attention --num-query-groups 4", "a divisor of"),
+        ("--rotary-base 5", "--rotary-base has no effect without --position-embedding-type rope"),
+        ("--position-embedding-type rope --kv-channels 5", "pairs of channels"),
+        ("--seq-length 17", "raise --max-position-embeddings"),
+        ("--tensor-model-parallel-size 2", "needs 2 ranks (tp 2) or a multiple of that, but the job has 1"),
+        ("--tensor-model-parallel-size 7 --dry-run", "only 6 attention heads"),
+        ("--pipeline-model-parallel-size 6 --dry-run", "at least 4 layers"),
+        ("--vocab-size 30", "holds the id 36, but the model has only 30 ids"),
+        ("--split 1000,1 --eval-iters 1", "leaves 0 validation tokens"),
+        ("--split 0,1", "leaves no training data"),
+        ("--split all", "up to three shares"),
+        ("--data-path {folder}/data.bin", "Did you mean {folder}/data?"),
+        ("--data-path 1 {folder}/data 2", "a weight above 0 before each prefix"),
+        ("--data-path {folder}/data {folder}/data --train-iters 999", "put a weight before each prefix"),
+        ("--save {folder}/data.bin/run", "data.bin is a file"),
+        ("--metrics-file {folder}", "is a folder"),
+        ("--load {folder}", "holds no checkpoint"),
+        ("--finetune", "--finetune needs a checkpoint"),
+        ("--tokenizer-type SentencePieceTokenizer --tokenizer-model {folder}/data.bin", "not a SentencePiece model"),
+        ("--hetero-config {folder}/none.yaml", "Cannot read the layout"),
+    ],
+)
+def test_flags_that_cannot_work(tmp_path, capsys, flags, message):
+    argv = words(GPT) + random_data(tmp_path) + words(flags.format(folder=tmp_path))
+    assert message.format(folder=tmp_path) in refusal(capsys, "train", argv)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--num-layers", "--hidden-size", "--num-attention-heads", "--lr", "--micro-batch-size"]
+)
+def test_a_missing_flag_is_named(capsys, flag):
+    assert f"{flag} is required" in refusal(capsys, "train", re.sub(rf"{flag} \S+", "", GPT), "--mock-data")
+
+
+def test_a_truncated_token_file(tmp_path, capsys):
+    data = random_data(tmp_path)
+    (tmp_path / "data.bin").write_bytes((tmp_path / "data.bin").read_bytes()[:100])
+    assert "data.bin has 100 bytes" in refusal(capsys, "train", GPT, data)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("", "", "stages is required"),
+        ("stages: []", "", "at least 1 item"),
+        ("- tp: 2", "", "expected `key: value` pairs"),
+        ("stages: [{tp:2}]", "", "stages[0]: unknown key 'tp:2'. Did you mean tp?"),
+        ("stages: [{}, {layer: 1}]", "", "stages[1]: unknown key 'layer'. Did you mean layers?"),
+        ("stages: [{tp: 0}]", "", "stages[0].tp is 0"),
+        ("stages: [{tp: yes}]", "", "stages[0].tp is True"),
+        ("stages:\n- tp: 2\n  tp: 1", "", "tp is given twice"),
+        ("stages: [{tp: 2", "", "not valid YAML"),
+        ("version: 2\nstages: [{}]", "", "version is 2"),
+        ("stages: [{layers: 1}, {layers: 1}]", "", "take 2 layers (1 + 1), but the model has 3"),
+        ("stages: [{}, {layers: 0}, {}]", "", "stages[1].layers is 0"),
+        ("stages: [{}, {dp: 5}]", "", "micro-batch size of at least 5"),
+        ("stages: [{tp: 2}, {dp: 2}]", "--world-size 8", "needs 4 ranks (tp 2 + tp 1 x dp 2), but the job has 8"),
+        ("stages: [{tp: 2}, {}]", "--tensor-model-parallel-size 2", "contradicts"),
+        ("stages: [{}, {}]", "--pipeline-model-parallel-size 1", "contradicts"),
+    ],
+)
+def test_layouts_that_cannot_work(tmp_path, capsys, text, flags, message):
+    (tmp_path / "layout.yaml").write_text(text)
+    assert message in refusal(
+        capsys, "train", GPT, flags, "--mock-data --dry-run --hetero-config", tmp_path / "layout.yaml"
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_layout_as_windows_saves_it(tmp_path, encoding):
+    text = "# Größe\r\nmicro_batch_size: 3\r\n\r\nstages:\r\n  - &big {tp: 2, layers: 1}\r\n  - {<<: *big, layers: 2}"
+    (tmp_path / "layout.yaml").write_bytes(text.encode(encoding))
+    assert [(s.tp, s.layers) for s in read_layout_file(tmp_path / "layout.yaml").stages] == [(2, 1), (2, 2)]
+    assert planned(words(GPT, "--mock-data --hetero-config", tmp_path / "layout.yaml")).micro_batch_samples == 3
