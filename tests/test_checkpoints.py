@@ -45,7 +45,7 @@ def history(folder):
 @pytest.fixture
 def saved(tmp_path):
     """The flags of a finished one-process run, and its folder."""
-    argv = words(LLAMA, "--rotary-base 500 --save-interval 2") + random_data(tmp_path)
+    argv = words(LLAMA, "--hidden-size 24 --rotary-base 500 --save-interval 2") + random_data(tmp_path)
     assert main("train", argv + saving_in(tmp_path / "run")) == 0
     return argv, tmp_path / "run"
 
@@ -146,7 +146,7 @@ def test_earlier_work_is_never_overwritten(tmp_path, saved, capsys):
 
 def test_a_model_that_does_not_fit_is_refused(tmp_path, saved, capsys):
     argv, folder = saved
-    default_base = words(LLAMA, "--mock-data --load", folder)
+    default_base = words(LLAMA, "--hidden-size 24 --mock-data --load", folder)
     assert "rotary_base is 500.0 there and 10000.0 here" in refusal(capsys, "train", default_base)
     for flags, message in {
         "--num-layers 2": "num_layers is 3 there and 2 here",

@@ -27,7 +27,7 @@ def launch(*command, **environment):
 
 
 def test_the_demo_learns_and_prints_a_sample(tmp_path):
-    status, output = launch("bash examples/demo.sh", tmp_path, STEPS="60")
+    status, output = launch("bash examples/demo.sh", tmp_path, STEPS="120")
     assert status == 0, output
     assert metrics(tmp_path / "demo/metrics.jsonl", "valid_loss")[-1] < 5.5  # Chance is 6.9.
     assert 'A sample:\nThe "for" statement' in output

@@ -53,9 +53,8 @@ def test_rotary_tables_stay_accurate_in_bf16():
 
 def test_the_norm_of_a_large_fp32_gradient_is_accurate():
     gradient = torch.randn(20_000, 512, generator=torch.Generator().manual_seed(0))
-    assert squared_norm([gradient, gradient[0]]) == pytest.approx(
-        gradient.double().square().sum() + gradient[0].square().sum(), rel=1e-7
-    )
+    exact = gradient.double().square().sum() + gradient[0].square().sum()
+    assert squared_norm([gradient, gradient[0]]).item() == pytest.approx(exact.item(), rel=1e-7)
 
 
 def test_bf16_products_are_summed_in_fp32():

@@ -20,7 +20,8 @@ def test_the_log_and_the_metrics_file(tmp_path, capsys):
     flags = words(GPT, "--train-iters 5 --log-interval 2 --eval-iters 1 --eval-interval 2 --metrics-file", path)
     assert main("train", flags + random_data(tmp_path)) == 0
     assert re.search(
-        r"\] iteration        4/       5 \| consumed samples:           28 \| elapsed time per iteration \(ms\): [\d.]+ "
+        r"\] iteration        4/       5 \| consumed samples:           28 "
+        r"\| elapsed time per iteration \(ms\): [\d.]+ "
         r"\| learning rate: 1.000000E-02 \| global batch size:     7 \| lm loss: 3.\d{6}E\+00 \| loss scale: 1.0 "
         r"\| grad norm: \d.\d{3} \| number of skipped iterations:   0 \| number of nan iterations:   0 "
         r"\| time left: 0:00:\d\d \|\n",

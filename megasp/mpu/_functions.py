@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megasp.kernels._products import add_product, add_rows
+from megasp.kernels._products import add_rows
 from megasp.layout._split import Ranges
 from megasp.mpu._group import Group, Pending, ready, rows
+from megasp.mpu._weight_gradients import weight_gradient
 
 
 def _gather(x: Tensor, group: Group, tokens: Ranges | None) -> Pending[Tensor]:
@@ -27,14 +28,43 @@ def _matrix(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def _weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
-    """Add into `weight.main_grad` where there is one. Otherwise the gradient goes to autograd."""
-    if not weight.requires_grad:
-        return None
-    if hasattr(weight, "main_grad"):
-        add_product(weight.main_grad, _matrix(grad).T, _matrix(x))
-        return None
-    return _matrix(grad).T @ _matrix(x)
+def _others(tokens: Ranges, rank: int) -> list[range]:
+    """The tokens before and after a rank's own."""
+    return [span for span in (range(tokens[rank].start), range(tokens[rank].stop, tokens[-1].stop)) if span]
+
+
+def _multiply(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is None:
+        torch.mm(_matrix(x), matrix, out=_matrix(out))
+    else:
+        torch.addmm(bias, _matrix(x), matrix, out=_matrix(out))
+
+
+def _gather_and_multiply(
+    x: Tensor, matrix: Tensor, bias: Tensor | None, group: Group, tokens: Ranges | None
+) -> tuple[Tensor, Tensor]:
+    """Return all of `x`, and its product. This rank's tokens are multiplied while the others' arrive."""
+    if tokens is None:
+        return x, F.linear(x, matrix.T, bias)
+    gathering = group.all_gather(x, tokens)
+    out = x.new_empty(tokens[-1].stop, *x.shape[1:-1], matrix.shape[1])
+    _multiply(x, matrix, bias, rows(out, tokens[group.rank]))
+    x = gathering.wait()
+    for span in _others(tokens, group.rank):
+        _multiply(rows(x, span), matrix, bias, rows(out, span))
+    return x, out
+
+
+def _multiply_and_sum(x: Tensor, matrix: Tensor, group: Group, tokens: Ranges | None) -> Tensor:
+    """The ranks' sum of `x @ matrix`. This rank's tokens are multiplied last, while the others' leave."""
+    if tokens is None:
+        return group.all_reduce(x @ matrix).wait()
+    partial = x.new_empty(*x.shape[:-1], matrix.shape[1])
+    for span in _others(tokens, group.rank):
+        _multiply(rows(x, span), matrix, None, rows(partial, span))
+    rows(partial, tokens[group.rank]).zero_()
+    summing = group.reduce_scatter(partial, tokens, in_place=True)
+    return (rows(x, tokens[group.rank]) @ matrix).add_(summing.wait())
 
 
 class ColumnLinear(torch.autograd.Function):
@@ -46,7 +76,7 @@ class ColumnLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight, ctx.group, ctx.tokens = weight, group, tokens
-        return F.linear(_gather(x, group, tokens).wait(), weight, bias)
+        return _gather_and_multiply(x, weight.T, bias, group, tokens)[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -55,7 +85,7 @@ class ColumnLinear(torch.autograd.Function):
         partial = grad @ ctx.weight
         x = gathering.wait()
         summing = _sum(partial, ctx.group, ctx.tokens)
-        weight_grad = _weight_gradient(ctx.weight, grad, x)
+        weight_grad = weight_gradient(ctx.weight, grad, x)
         bias_grad = _matrix(grad).sum(0) if ctx.needs_input_grad[2] else None
         return summing.wait(), weight_grad, bias_grad, None, None
 
@@ -67,12 +97,12 @@ class RowLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, group: Group, tokens: Ranges | None) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight, ctx.group, ctx.tokens = weight, group, tokens
-        return _sum(F.linear(x, weight), group, tokens).wait()
+        return _multiply_and_sum(x, weight.T, group, tokens)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad = _gather(grad, ctx.group, ctx.tokens).wait()
-        return grad @ ctx.weight, _weight_gradient(ctx.weight, grad, ctx.saved_tensors[0]), None, None
+        grad, input_grad = _gather_and_multiply(grad, ctx.weight, None, ctx.group, ctx.tokens)
+        return input_grad, weight_gradient(ctx.weight, grad, ctx.saved_tensors[0]), None, None
 
 
 class Lookup(torch.autograd.Function):

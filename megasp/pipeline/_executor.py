@@ -1,6 +1,7 @@
 """The one executor, which runs any list of actions."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -8,8 +9,9 @@ from torch import Tensor
 from megasp.model._decoder import Batch, Decoder
 from megasp.mpu._context import ParallelContext
 from megasp.mpu._group import Pending, ready
+from megasp.mpu._weight_gradients import Backlog
 from megasp.pipeline._boundary import Boundary
-from megasp.pipeline._schedules import Action, Backward, Compute, Exchange, Forward
+from megasp.pipeline._schedules import Action, Backward, Compute, Exchange, Forward, Weights
 
 
 class Executor:
@@ -19,6 +21,9 @@ class Executor:
         """`shape` is a whole micro-batch's [s, b, h]."""
         self._decoder, self._context = decoder, context
         self._stage = context.place.stage
+        self._backlog = Backlog()
+        for parameter in decoder.parameters():
+            parameter.backlog = self._backlog  # type: ignore[attr-defined]
         self._boundaries = {
             other.index: Boundary(context, other, shape, dtype)
             for other in context.layout.stages
@@ -32,13 +37,14 @@ class Executor:
         """
         stage = self._stage
         totals = torch.zeros(2, dtype=torch.float64, device=self._context.device)
-        arrived: dict[Compute, Tensor | None] = {}
+        arriving: dict[Compute, Pending[Tensor | None]] = {}
         leaving: dict[Compute, Tensor | None] = {}
         graphs: dict[int, tuple[Tensor | None, Tensor]] = {}
+        put_off: dict[int, list[Callable[[], None]]] = {a.micro_batch: [] for a in actions if isinstance(a, Weights)}
         in_flight: Pending[Tensor | None] = ready(None)
 
         def forward(action: Forward) -> None:
-            batch, x = batches(action.micro_batch), arrived.pop(action, None)
+            batch, x = batches(action.micro_batch), arriving.pop(action, ready(None)).wait()
             out = self._decoder(x if x is None else x.requires_grad_(), batch)
             if stage.last:
                 out = self._decoder.losses(out, batch.labels).sum(dtype=totals.dtype)
@@ -51,7 +57,9 @@ class Executor:
 
         def backward(action: Backward) -> None:
             x, out = graphs.pop(action.micro_batch)
-            out.backward(arrived.pop(action, None))
+            later = put_off.get(action.micro_batch)
+            with nullcontext() if later is None else self._backlog.holding(later):
+                out.backward(arriving.pop(action, ready(None)).wait())
             if x is not None:
                 leaving[action] = x.grad
 
@@ -61,10 +69,14 @@ class Executor:
                     forward(action)
                 case Backward():
                     backward(action)
-                case Exchange(peer, send, receive):
+                case Weights(micro_batch):
+                    products = put_off.pop(micro_batch)
+                    while products:
+                        products.pop()()
+                case Exchange(peer, send, receive):  # It goes on behind the actions that do not need it.
                     in_flight.wait()
                     in_flight = self._boundaries[peer].exchange(leaving.pop(send) if send else None, bool(receive))
-                    if receive:  # A send on its own goes on behind the next computation.
-                        arrived[receive], in_flight = in_flight.wait(), ready(None)
+                    if receive:
+                        arriving[receive], in_flight = in_flight, ready(None)
         in_flight.wait()
         return totals if self._context.tensor.rank == 0 else totals.zero_()

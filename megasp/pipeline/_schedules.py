@@ -13,6 +13,13 @@ class Backward:
     micro_batch: int
 
 
+@dataclass(frozen=True)
+class Weights:
+    """The linears' weight gradients. Where a list has this action, its `Backward` leaves them out."""
+
+    micro_batch: int
+
+
 Compute = Forward | Backward
 
 
@@ -25,7 +32,7 @@ class Exchange:
     receive: Compute | None = None
 
 
-Action = Compute | Exchange
+Action = Compute | Weights | Exchange
 
 
 def one_f_one_b(stage: int, stages: int, micro_batches: int) -> list[Action]:
@@ -34,6 +41,8 @@ def one_f_one_b(stage: int, stages: int, micro_batches: int) -> list[Action]:
     stage 0   F0 F1 F2       B0 F3 B1    B2    B3
     stage 1      F0 F1    B0 F2 B1 F3 B2    B3
     stage 2         F0 B0 F1 B1 F2 B2 F3 B3
+
+    A backward pass sends its input gradient first, and computes its weight gradients while that travels.
     """
     lead = stages - stage - 1
     order: list[Compute] = []
@@ -42,7 +51,12 @@ def one_f_one_b(stage: int, stages: int, micro_batches: int) -> list[Action]:
             order.append(Forward(step))
         if step >= lead:
             order.append(Backward(step - lead))
-    return _with_exchanges(order, stage, stages)
+    actions: list[Action] = []
+    for action in _with_exchanges(order, stage, stages):
+        actions.append(action)
+        if isinstance(action, Exchange) and isinstance(action.send, Backward):
+            actions.append(Weights(action.send.micro_batch))
+    return actions
 
 
 def forward_only(stage: int, stages: int, micro_batches: int) -> list[Action]:
@@ -53,7 +67,7 @@ def _with_exchanges(order: list[Compute], stage: int, stages: int) -> list[Actio
     """Receive before each computation and send after it.
 
     A send and the next receive share a batch when they have the same peer. Apart, both neighbours would
-    send first, and on NCCL a send waits for its receive.
+    send first, and on NCCL a send waits for its receive. But no batch waits for the answer to its own send.
     """
     actions: list[Action] = []
     for compute in order:
@@ -61,7 +75,11 @@ def _with_exchanges(order: list[Compute], stage: int, stages: int) -> list[Actio
         source, target = stage - direction, stage + direction
         if 0 <= source < stages:
             previous = actions[-1] if actions else None
-            if isinstance(previous, Exchange) and previous.peer == source:
+            if (
+                isinstance(previous, Exchange)
+                and previous.peer == source
+                and previous.send != Forward(compute.micro_batch)
+            ):
                 actions[-1] = Exchange(source, previous.send, compute)
             else:
                 actions.append(Exchange(source, receive=compute))

@@ -11,6 +11,7 @@ from megasp.config._base import ConfigError
 from megasp.mpu._context import ParallelContext
 from megasp.training._engine import Engine
 from megasp.training._job import Job
+from megasp.training._memory import keep_freed_memory
 from megasp.training._report import Reporter, Step
 from megasp.training._summary import summary
 
@@ -22,6 +23,7 @@ def train(job: Job, context: ParallelContext) -> None:
     report = Reporter(job, context)
     report.say(summary(job))
     engine = Engine(job, context, torch.bfloat16 if job.options.device.bf16 else torch.float32)
+    keep_freed_memory(context.device)
     skips = 0
     while job.train and job.rate and progress.iteration < job.iterations:
         started, lr = time.perf_counter(), job.rate(progress.updated_samples)

@@ -2,17 +2,14 @@
 
 import json
 import math
-import resource
-import sys
 from datetime import datetime, timedelta
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import torch
-
 from megasp.checkpoint._checkpoint import Progress
 from megasp.mpu._context import ParallelContext
 from megasp.training._job import Job
+from megasp.training._memory import peak_bytes
 
 
 class Step(NamedTuple):
@@ -75,11 +72,7 @@ class Reporter:
 
     def finish(self) -> None:
         device = self._context.device
-        if device.type == "cuda":
-            peak = torch.cuda.max_memory_allocated(device)
-        else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        self._record(peak_memory_bytes=self._context.world.all_gather_sizes(peak, device))
+        self._record(peak_memory_bytes=self._context.world.all_gather_sizes(peak_bytes(device), device))
 
     def _record(self, **row: Any) -> None:
         path = self._job.options.run.metrics_file
