@@ -1,7 +1,7 @@
 """Action lists under the rules of NCCL, which are stricter than gloo's."""
 
 from collections import deque
-from itertools import accumulate, product
+from itertools import accumulate, combinations, product
 
 import pytest
 
@@ -10,17 +10,20 @@ from megasp.pipeline._schedules import Backward, Exchange, Forward, forward_only
 
 def finishes(lists):
     """Transfers run in the order issued, a send waits for its receive, and a batch ends as one."""
-    queues = [deque(action for action in actions if isinstance(action, Exchange)) for actions in lists]
-    while any(queues):
-        for stage, queue in enumerate(queues):
-            if queue and queues[queue[0].peer]:
-                mine, theirs = queue[0], queues[queue[0].peer][0]
-                if theirs == Exchange(stage, send=mine.receive, receive=mine.send):
-                    queue.popleft()
-                    queues[mine.peer].popleft()
-                    break
-        else:
+
+    def transfers(stage, exchange):
+        both = {(stage, exchange.peer, exchange.send), (exchange.peer, stage, exchange.receive)}
+        return {transfer for transfer in both if transfer[2]}
+
+    queues = [deque(transfers(s, a) for a in actions if isinstance(a, Exchange)) for s, actions in enumerate(lists)]
+    while heads := [queue[0] for queue in queues if queue]:
+        met = {transfer for a, b in combinations(heads, 2) for transfer in a & b}
+        if not met:
             return False
+        for queue in filter(None, queues):
+            queue[0] -= met
+            if not queue[0]:
+                queue.popleft()
     return True
 
 

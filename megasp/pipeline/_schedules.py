@@ -67,7 +67,7 @@ def _with_exchanges(order: list[Compute], stage: int, stages: int) -> list[Actio
     """Receive before each computation and send after it.
 
     A send and the next receive share a batch when they have the same peer. Apart, both neighbours would
-    send first, and on NCCL a send waits for its receive. But no batch waits for the answer to its own send.
+    send first, and on NCCL a send waits for its receive.
     """
     actions: list[Action] = []
     for compute in order:
@@ -75,11 +75,7 @@ def _with_exchanges(order: list[Compute], stage: int, stages: int) -> list[Actio
         source, target = stage - direction, stage + direction
         if 0 <= source < stages:
             previous = actions[-1] if actions else None
-            if (
-                isinstance(previous, Exchange)
-                and previous.peer == source
-                and previous.send != Forward(compute.micro_batch)
-            ):
+            if isinstance(previous, Exchange) and previous.peer == source:
                 actions[-1] = Exchange(source, previous.send, compute)
             else:
                 actions.append(Exchange(source, receive=compute))
