@@ -44,6 +44,22 @@ def random_weights(config, seed=0):
     }
 
 
+def visible(samples, length, causal=True, window=None, starts=None):
+    """[sample, query, key]"""
+    position = torch.arange(length)
+    behind = position[:, None] - position
+    document = torch.stack([sum((position >= s for s in own), position * 0) for own in starts or [()] * samples])
+    seen = document[:, :, None] == document[:, None]
+    return seen & (behind >= (0 if causal else -length)) & (behind <= (length if window is None else window))
+
+
+def attend(q, k, v, seen):
+    """All [s, b, heads, d]."""
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("qbnd,kbnd->bnqk", q, k) / math.sqrt(q.shape[-1])
+    return torch.einsum("bnqk,kbnd->qbnd", scores.masked_fill(~seen[:, None], -math.inf).softmax(-1), v)
+
+
 def logits(config, weights, ids, dropout=lambda site, x: x):
     """`ids` is [b, s]."""
     length = ids.shape[1]
@@ -63,10 +79,8 @@ def logits(config, weights, ids, dropout=lambda site, x: x):
             q, k = norm(f"{name}.q_norm", q), norm(f"{name}.k_norm", k)
         if config.position_embedding_type == "rope":
             q, k = _rotate(config, q), _rotate(config, k)
-        k, v = (t.repeat_interleave(config.num_attention_heads // config.num_query_groups, 1) for t in (k, v))
-        scores = q @ k.mT / math.sqrt(config.kv_channels)
-        scores = scores.masked_fill(torch.ones(length, length).triu(1).bool(), -math.inf)
-        return linear(f"{name}.proj", (scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+        out = attend(*(t.movedim(2, 0) for t in (q, k, v)), visible(len(ids), length))
+        return linear(f"{name}.proj", out.transpose(0, 1).flatten(2))
 
     def mlp(name, x):
         if config.swiglu:

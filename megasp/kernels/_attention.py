@@ -1,16 +1,95 @@
-"""Causal attention over whole sequences."""
+"""Attention as a sum over tiles. Tensors are [s, b, n, d], and equal runs of query heads share a KV head."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megasp.kernels._products import wide
+from megasp.kernels._tile_kernels import TileKernel, Triple, tile_kernel
+from megasp.layout._tiles import Sight, Tile, tiles
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
-    """All [s, b, n, d]. Equal runs of query heads share a KV head, and the queries are the last positions."""
-    earlier, mask = len(k) - len(q), None
-    if earlier:
-        mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(earlier)
-    q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
-    grouped = q.shape[1] != k.shape[1]
-    out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=not earlier, enable_gqa=grouped)
-    return out.permute(2, 0, 1, 3)
+
+def attention(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.0) -> Tensor:
+    """The keys are a whole sequence, and the queries are its last positions."""
+    if q.is_cuda and len(q) == len(k) and sight == Sight(sight.causal):  # PyTorch picks the fastest kernel.
+        q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
+        grouped = q.shape[1] != k.shape[1]
+        out = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=sight.causal, enable_gqa=grouped)
+        return out.permute(2, 0, 1, 3)
+    return _Attention.apply(q, k, v, tiles([range(len(k) - len(q), len(k))], [range(len(k))], sight), dropout)
+
+
+def _part(x: Tensor, tile: Tile, rows: range) -> Tensor:
+    """[s, b, n, ...] -> [the tile's b, n, rows, ...]"""
+    return x[rows.start : rows.stop, tile.samples].movedim(0, 2)
+
+
+def _blocks(kernel: TileKernel, work: Sequence[Tile], q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tile, Triple]]:
+    for tile in work:
+        for block in kernel.cut(tile):
+            yield block, (_part(q, block, block.queries), _part(k, block, block.keys), _part(v, block, block.keys))
+
+
+class AttentionSum:
+    """The attention of `q` over keys that may come in several lots. They are merged in fp32 or wider."""
+
+    def __init__(self, q: Tensor, dropout: float) -> None:
+        self._q, self.kernel = q, tile_kernel(q, dropout)
+        self.out = q.new_zeros(q.shape, dtype=wide(q.dtype))
+        self.lse = self.out.new_full(q.shape[:-1], -torch.inf)
+        self.states: list[Any] = []  # One for each block.
+
+    def add(self, k: Tensor, v: Tensor, work: Sequence[Tile], alone: bool = False) -> None:
+        """`alone` promises that no query is in another tile, which saves the merging."""
+        for block, qkv in _blocks(self.kernel, work, self._q, k, v):
+            out, lse, state = self.kernel.forward(block, qkv)
+            self.states.append(state)
+            total, total_lse = _part(self.out, block, block.queries), _part(self.lse, block, block.queries)
+            if alone:
+                total.copy_(out)
+                total_lse.copy_(lse)
+            else:  # By the difference of the logarithms, so that nothing overflows.
+                total.lerp_(out.to(total.dtype), (lse - total_lse).sigmoid_().unsqueeze(-1))
+                total_lse.copy_(torch.logaddexp(total_lse, lse))
+
+
+class AttentionGradient:
+    """The backward pass of an `AttentionSum`, over the same lots in the same order."""
+
+    def __init__(
+        self, kernel: TileKernel, states: list[Any], q: Tensor, out: Tensor, lse: Tensor, grad: Tensor
+    ) -> None:
+        self._kernel, self._states, self._q, self._rows = kernel, iter(states), q, (out, lse, grad)
+        self.q_grad = q.new_zeros(q.shape, dtype=wide(q.dtype))
+
+    def add(self, k: Tensor, v: Tensor, work: Sequence[Tile]) -> Tensor:
+        """Add to `q_grad`, and return these keys' and values' terms as [2, s, b, n, d]."""
+        kv_grad = self.q_grad.new_zeros(2, *k.shape)
+        for block, qkv in _blocks(self._kernel, work, self._q, k, v):
+            out, lse, grad = (_part(x, block, block.queries) for x in self._rows)
+            terms = self._kernel.backward(block, qkv, out, lse, grad, next(self._states))
+            _part(self.q_grad, block, block.queries).add_(terms[0])
+            for total, term in zip(kv_grad, terms[1:], strict=True):
+                _part(total, block, block.keys).add_(term)
+        return kv_grad
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, work: list[Tile], dropout: float) -> Tensor:
+        total = AttentionSum(q, dropout)
+        total.add(k, v, work, alone=True)
+        out = total.out.to(q.dtype)
+        ctx.save_for_backward(k, v, q, out, total.lse)
+        ctx.work, ctx.kernel, ctx.states = work, total.kernel, total.states
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        k, v, q, out, lse = ctx.saved_tensors
+        total = AttentionGradient(ctx.kernel, ctx.states, q, out, lse, grad.contiguous())
+        k_grad, v_grad = total.add(k, v, ctx.work).to(k.dtype)
+        return total.q_grad.to(q.dtype), k_grad, v_grad, None, None

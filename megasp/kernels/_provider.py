@@ -5,20 +5,22 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from megasp.kernels import _attention, _regions
+from megasp.kernels import _attention, _by_hand, _regions
 
 Region = TypeVar("Region", bound=Callable[..., Any])
 
 
 class Kernels:
     def __init__(self, compiled: bool = False) -> None:
-        def region(function: Region) -> Region:
-            return cast(Region, torch.compile(function, fullgraph=True, dynamic=False)) if compiled else function
+        def region(definition: Region, by_hand: Region | None = None) -> Region:
+            if compiled:
+                return cast(Region, torch.compile(definition, fullgraph=True, dynamic=False))
+            return by_hand or definition
 
-        self.norm = region(_regions.norm)
+        self.norm = region(_regions.norm, _by_hand.norm)
         self.residual = region(_regions.residual)
-        self.residual_norm = region(_regions.residual_norm)
-        self.split_heads = region(_regions.split_heads)
-        self.swiglu = region(_regions.swiglu)
+        self.residual_norm = region(_regions.residual_norm, _by_hand.residual_norm)
+        self.split_heads = region(_regions.split_heads, _by_hand.split_heads)
+        self.swiglu = region(_regions.swiglu, _by_hand.swiglu)
         self.softmax = region(_regions.softmax)
-        self.attention = _attention.causal_attention
+        self.attention = _attention.attention

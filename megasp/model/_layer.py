@@ -13,6 +13,7 @@ from megasp.kernels._random import DropoutMask, column_keys
 from megasp.kernels._regions import NormWeights, Rotation
 from megasp.layout._split import Ranges
 from megasp.layout._stages import Stage
+from megasp.layout._tiles import Sight
 from megasp.layout._weights import Cut, Shard, shard_of
 from megasp.mpu._group import Group
 from megasp.mpu._layers import ColumnParallelLinear, RowParallelLinear
@@ -122,7 +123,7 @@ class Attention(nn.Module):
             k, v = current.cache.extend(self, k, v)
         if self.kv_of_head is not None:
             k, v = k.index_select(2, self.kv_of_head), v.index_select(2, self.kv_of_head)
-        out = self.kernels.attention(q, k, v, self.config.attention_dropout if self.training else 0.0)
+        out = self.kernels.attention(q, k, v, Sight(), self.config.attention_dropout if self.training else 0.0)
         return self.proj(out.flatten(2), current.tokens)  # [s/t, b, h]
 
 

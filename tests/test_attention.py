@@ -1,0 +1,68 @@
+"""Tiles and their kernels against attention with a whole mask."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import attend, visible
+from torch.testing import assert_close
+
+from megasp.kernels import _attention
+from megasp.kernels._attention import attention
+from megasp.kernels._tile_kernels import _Products
+from megasp.layout._tiles import Sight, tiles
+
+
+@st.composite
+def runs(draw):
+    edges = sorted(draw(st.lists(st.integers(0, 30), min_size=4, max_size=4)))
+    return [range(*edges[:2]), range(*edges[2:])]
+
+
+STARTS = st.lists(st.integers(1, 29), unique=True).map(lambda starts: tuple(sorted(starts)))
+SIGHTS = st.builds(Sight, st.booleans(), st.none() | st.integers(0, 12), st.none() | st.tuples(STARTS, STARTS))
+
+
+@given(runs(), runs(), SIGHTS, st.integers(1, 9))
+def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, sight, rows):
+    expected = visible(2, 30, *sight)[:, [*queries[0], *queries[1]]][:, :, [*keys[0], *keys[1]]]
+    covered = torch.zeros_like(expected, dtype=torch.int64)
+    for tile in (block for whole in tiles(queries, keys, sight) for block in whole.blocks(rows)):
+        distance = torch.arange(len(tile.keys)) - torch.arange(len(tile.queries))[:, None]
+        band = (tile.first <= distance) & (distance <= tile.last)
+        assert band.any(0).all()
+        assert band.any(1).all()
+        assert (tile.hides_earlier, tile.hides_later) == ((distance < tile.first).any(), (distance > tile.last).any())
+        covered[tile.samples, tile.queries.start : tile.queries.stop, tile.keys.start : tile.keys.stop] += band
+    assert torch.equal(covered, expected.long())
+
+
+def inputs(length):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(length, 2, n, 8, generator=generator).double().requires_grad_() for n in (4, 2, 2)]
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["flash", "products"])
+@pytest.mark.parametrize("length", [150, 1100])
+@pytest.mark.parametrize(
+    "sight", [Sight(), Sight(False), Sight(window=70), Sight(window=0), Sight(True, 100, ((1, 2, 140), ()))], ids=str
+)
+def test_outputs_and_gradients(monkeypatch, plain, length, sight):
+    if plain:
+        monkeypatch.setattr(_attention, "tile_kernel", lambda _, dropout: _Products(dropout))
+    qkv = inputs(length)
+    got, expected = attention(*qkv, sight), attend(*qkv, visible(2, length, *sight))
+    grad = torch.randn_like(got)
+    assert_close(*((out, torch.autograd.grad(out, qkv, grad)) for out in (got, expected)), rtol=1e-10, atol=1e-10)
+
+
+def test_dropout_keeps_the_mean_and_backward_draws_the_same_mask():
+    def dropped(*qkv):
+        torch.manual_seed(0)
+        return attention(*qkv, Sight(window=200), 0.25)
+
+    q, k, v = inputs(300)
+    sums = dropped(q * 0, k, torch.ones_like(v))[200:]
+    assert sums.mean().item() == pytest.approx(1, abs=0.005)
+    assert sums.std().item() == pytest.approx((1 / 3 / 201) ** 0.5, rel=0.1)
+    assert torch.autograd.gradcheck(dropped, (q, k, v), fast_mode=True)
