@@ -52,7 +52,7 @@ def held_weights(engine):
 
 def _train(argv, steps, collectives):
     job, context, engine = start_engine(argv, bucket_size=700)  # Many buckets, with edges inside rows.
-    context.tensor.prefers_collectives = context.data.prefers_collectives = collectives
+    context.tensor.prefers_collectives = context.copies.prefers_collectives = collectives
     progress, history = job.progress, []
     for _ in range(steps):
         figures = engine.step(job.train, progress, job.options.rate.lr).tolist()

@@ -60,9 +60,14 @@ def attend(q, k, v, seen):
     return torch.einsum("bnqk,kbnd->qbnd", scores.masked_fill(~seen[:, None], -math.inf).softmax(-1), v)
 
 
-def logits(config, weights, ids, dropout=lambda site, x: x):
-    """`ids` is [b, s]."""
-    length = ids.shape[1]
+def logits(config, weights, ids, dropout=lambda site, x: x, data=None):
+    """`ids` is [b, s]. With the `data` options, documents are packed. The last id ends one."""
+    length, eod = ids.shape[1], config.vocab_size - 1
+    starts = [[position for position in range(1, length) if sample[position - 1] == eod] for sample in ids.tolist()]
+    resets = starts if data and data.reset_position_ids else [[]] * len(ids)
+    positions = torch.tensor([[p - max(s for s in [0, *own] if s <= p) for p in range(length)] for own in resets])
+    window = config.window_size and config.window_size[0]
+    seen = visible(len(ids), length, True, window, starts if data and data.reset_attention_mask else None)
 
     def linear(name, x):
         return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
@@ -78,8 +83,8 @@ def logits(config, weights, ids, dropout=lambda site, x: x):
         if config.qk_layernorm:
             q, k = norm(f"{name}.q_norm", q), norm(f"{name}.k_norm", k)
         if config.position_embedding_type == "rope":
-            q, k = _rotate(config, q), _rotate(config, k)
-        out = attend(*(t.movedim(2, 0) for t in (q, k, v)), visible(len(ids), length))
+            q, k = _rotate(config, q, positions), _rotate(config, k, positions)
+        out = attend(*(t.movedim(2, 0) for t in (q, k, v)), seen)
         return linear(f"{name}.proj", out.transpose(0, 1).flatten(2))
 
     def mlp(name, x):
@@ -91,7 +96,7 @@ def logits(config, weights, ids, dropout=lambda site, x: x):
 
     x = weights["embedding.weight"][ids]
     if config.position_embedding_type == "learned_absolute":
-        x = x + weights["positions.weight"][:length]
+        x = x + weights["positions.weight"][positions]
     x = dropout("embedding", x)
     for layer in (f"layers.{number}" for number in range(config.num_layers)):
         x = x + dropout(f"{layer}.attention", attention(f"{layer}.attention", norm(f"{layer}.attention_norm", x)))
@@ -99,7 +104,7 @@ def logits(config, weights, ids, dropout=lambda site, x: x):
     return norm("final_norm", x) @ weights.get("head.weight", weights["embedding.weight"]).T
 
 
-def _rotate(config, x):
+def _rotate(config, x, positions):
     """Channels i and i + half are one complex number, which each position turns further."""
     half = int(config.kv_channels * config.rotary_percent) // 2
     frequencies = []
@@ -111,12 +116,12 @@ def _rotate(config, x):
             edges = [config.rope_low_freq_factor, config.rope_high_freq_factor]
             frequency = np.interp(turns, edges, [stretched, frequency])
         frequencies.append(frequency)
-    angles = torch.arange(x.shape[2])[:, None] * torch.tensor(frequencies, dtype=torch.float64)
+    angles = positions[:, None, :, None] * torch.tensor(frequencies, dtype=torch.float64)
     turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles)
     return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
 
 
-def mean_loss(config, weights, dataset, numbers, seed=None):
+def mean_loss(config, weights, dataset, numbers, seed=None, data=None):
     """With a `seed`, hidden dropout is on."""
     ids, labels = (torch.tensor(np.stack(column)) for column in zip(*(dataset[n] for n in numbers), strict=True))
 
@@ -126,7 +131,9 @@ def mean_loss(config, weights, dataset, numbers, seed=None):
         keys = torch.tensor(np.stack([token_keys(seed, number, ids.shape[1]) for number in numbers]))
         return DropoutMask(keys, column_keys(seed, site, config.hidden_size), config.hidden_dropout).apply(x)
 
-    total = F.cross_entropy(logits(config, weights, ids, dropout).flatten(0, 1), labels.flatten(), reduction="sum")
+    total = F.cross_entropy(
+        logits(config, weights, ids, dropout, data).flatten(0, 1), labels.flatten(), reduction="sum"
+    )
     return total / max(1, (labels >= 0).sum())
 
 
@@ -142,7 +149,8 @@ def train(job, weights, steps):
     optimizer = torch.optim.AdamW(groups, lr=job.options.rate.lr, betas=betas, eps=config.adam_eps)
     for step in range(steps):
         optimizer.zero_grad()
-        loss = mean_loss(job.model, weights, job.train, range(step * batch, (step + 1) * batch), job.options.run.seed)
+        numbers = range(step * batch, (step + 1) * batch)
+        loss = mean_loss(job.model, weights, job.train, numbers, job.options.run.seed, job.options.data)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(weights.values(), config.clip_grad or math.inf)
         optimizer.step()

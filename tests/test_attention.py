@@ -16,7 +16,7 @@ from megasp.layout._tiles import Sight, tiles
 @st.composite
 def runs(draw):
     edges = sorted(draw(st.lists(st.integers(0, 30), min_size=4, max_size=4)))
-    return [range(*edges[:2]), range(*edges[2:])]
+    return range(*edges[:2]), range(*edges[2:])
 
 
 STARTS = st.lists(st.integers(1, 29), unique=True).map(lambda starts: tuple(sorted(starts)))

@@ -11,6 +11,7 @@ from support import GPT, LLAMA, layout_flags, start_engine, words
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megasp.kernels._random import token_keys
+from megasp.layout._tiles import Sight
 from megasp.model._layer import Pass
 from megasp.model._rotary import rotation
 
@@ -36,9 +37,8 @@ def one_layer(flags):
     tokens = context.place.stage.tokens(64)
     length, model = len(tokens[context.tensor.rank]), job.model
     keys = torch.tensor(token_keys(0, 0, length))[:, None].repeat(1, 4, 1) if model.hidden_dropout else None
-    current = Pass(
-        tokens, rotation(model, range(64), context.device, torch.float32) if model.rotary_size else None, keys, None
-    )
+    turns = rotation(model, torch.arange(64)[:, None], torch.float32) if model.rotary_size else None
+    current = Pass(tokens, ((range(64),),), Sight(), turns, keys, None)
     x = torch.randn(length, 4, 128, requires_grad=True)
     return context, engine, lambda: engine.decoder.layers["0"](x, current)
 
@@ -99,4 +99,6 @@ def _host_reads(argv):
 
 def test_the_host_reads_no_tensor_inside_a_step(tmp_path):
     argv = words(GPT, "--mock-data --hidden-dropout 0.1 --attention-dropout 0.1 --eod-mask-loss --sequence-parallel")
-    assert run_ranks(6, _host_reads, argv + layout_flags(tmp_path, "[{tp: 2, dp: 2}, {tp: 2}]")) == [set()] * 6
+    argv += words("--reset-position-ids --reset-attention-mask")
+    argv += layout_flags(tmp_path, "[{tp: 2, dp: 2}, {cp: 2, layers: 1}, {cp: 2, cp_mode: ulysses, layers: 1}]")
+    assert run_ranks(8, _host_reads, argv) == [set()] * 8

@@ -30,6 +30,7 @@ FAMILIES = {
     "llama 3": ("llama", _LLAMA | {"head_dim": 16, "rope_scaling": _SCALING, "tie_word_embeddings": True}),
     "llama attention bias": ("llama", _LLAMA | {"attention_bias": True, "rms_norm_eps": 1e-2}),
     "llama mlp bias": ("llama", _LLAMA | {"mlp_bias": True}),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 5}),
     "qwen2": ("qwen2", _LLAMA),
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 8, "tie_word_embeddings": True}),
 }
@@ -58,7 +59,7 @@ def our_model(folder):
 
 def our_logits(folder):
     decoder = our_model(folder)
-    return decoder.logits(decoder(None, Batch(IDS.T, IDS.T)), 16).transpose(0, 1)
+    return decoder.logits(decoder(None, Batch(IDS.T, IDS.T, torch.arange(16)[:, None], 16)), 16).transpose(0, 1)
 
 
 def load_strictly(folder):
@@ -83,6 +84,7 @@ def test_import_and_export_give_their_logits(tmp_path, name):
     [
         (f"{GPT} --no-bias-gelu-fusion", "gpt2"),
         (f"{LLAMA} {UNTIED} --use-rope-scaling --rope-original-context 12", "llama"),
+        (f"{LLAMA} --window-size 3,0", "mistral"),
         (f"{LLAMA} --add-qkv-bias", "qwen2"),
         (f"{LLAMA} --qk-layernorm --kv-channels 8", "qwen3"),
     ],

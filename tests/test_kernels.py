@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import CPU, GPT, LLAMA, planned, start_engine, words
+from support import GPT, LLAMA, planned, start_engine, words
 from torch.utils.checkpoint import checkpoint
 
 from megasp.config._options import RateConfig
@@ -35,7 +35,7 @@ def test_dropout_keeps_the_mean_and_its_masks_are_uncorrelated():
 def test_recomputing_a_pass_with_dropout_is_bit_equal():
     _, _, engine = start_engine(words(GPT, "--mock-data --hidden-dropout 0.3"), torch.float32)
     ids = torch.arange(11)[:, None]
-    batch = Batch(ids, ids, torch.tensor(token_keys(0, 0, 11))[:, None])
+    batch = Batch(ids, ids, ids, 11, torch.tensor(token_keys(0, 0, 11))[:, None])
     engine.decoder(None, batch).square().sum().backward()
     direct = engine.buffers.grads.clone()
     engine.buffers.grads.zero_()
@@ -46,7 +46,7 @@ def test_recomputing_a_pass_with_dropout_is_bit_equal():
 
 def test_rotary_tables_stay_accurate_in_bf16():
     model = planned(words(LLAMA, "--mock-data --kv-channels 128")).model
-    cos, sin = rotation(model, range(32767, 32768), CPU, torch.bfloat16)
+    cos, sin = rotation(model, torch.tensor([[32767]]), torch.bfloat16)
     exact = np.exp(32767j * 10000.0 ** (-np.arange(64) / 64))
     assert np.abs(torch.complex(cos, sin).flatten().numpy() - exact).max() < 1e-6
 

@@ -1,5 +1,7 @@
 """The pure arithmetic: splits, boxes, stages and owners."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,10 +9,10 @@ from hypothesis import strategies as st
 
 from megasp.config._layout_file import StageSpec
 from megasp.config._model import ModelConfig
-from megasp.layout._boxes import copy_route, flat_boxes, numel, whole, within
+from megasp.layout._boxes import Piece, flat_boxes, numel, transfers, whole, within
 from megasp.layout._owners import Role, plan_ownership
 from megasp.layout._resolve import resolve_layout
-from megasp.layout._split import split
+from megasp.layout._split import split, zigzag
 from megasp.layout._weights import model_weights
 
 MODEL = ModelConfig(
@@ -66,25 +68,48 @@ def test_flat_boxes_cover_their_span_in_order(data, height, width):
     assert [number for part in boxes for number in numbers[within(part, box)].flat] == list(span)
 
 
-@given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3)), min_size=2, max_size=2), st.integers(4, 20))
-def test_each_element_crosses_a_boundary_once(sizes, seq_length):
-    stages = lay_out([{"tp": tp, "dp": dp} for tp, dp in sizes]).stages
-    sources, targets = (stage.boundary(seq_length, 5) for stage in stages)
-    numbers, crossed = np.arange(seq_length * 5).reshape(seq_length, 5), []
-    for rank, box in sources.items():
-        for peer, _, slices in copy_route(rank, sources, targets).sends:
-            sent = numbers[within(box, whole(numbers.shape))][slices]
-            (arrival,) = (t.slices for t in copy_route(peer, sources, targets).receives if t.peer == rank)
-            assert np.array_equal(sent, numbers[within(targets[peer], whole(numbers.shape))][arrival])
-            crossed += list(sent.flat)
-    assert sorted(crossed) == list(numbers.flat)
+SIZES = {"tp": st.integers(1, 3), "cp": st.integers(1, 3), "dp": st.integers(1, 3)}
+STAGES = st.fixed_dictionaries(SIZES | {"cp_mode": st.sampled_from(["ring", "ulysses"])})
+
+
+@given(STAGES, STAGES, st.integers(9, 30))
+def test_each_element_crosses_a_boundary_once(first, second, seq_length):
+    stages = resolve_layout([StageSpec(**first), StageSpec(**second)], None).stages
+    sources, targets = (
+        {rank: [Piece("", box) for box in boxes] for rank, boxes in stage.boundary(seq_length, 5).items()}
+        for stage in stages
+    )
+    numbers = np.arange(seq_length * 5).reshape(seq_length, 5)
+
+    def moved(ours, theirs):
+        messages = defaultdict(list)
+        for rank, pieces in ours.items():
+            for peer, piece, slices in transfers(pieces, theirs):
+                messages[frozenset((rank, peer))] += numbers[within(pieces[piece].box, whole(numbers.shape))][
+                    slices
+                ].flat
+        return messages
+
+    sent = moved(sources, targets)
+    assert sent == moved(targets, sources)
+    assert sorted(number for message in sent.values() for number in message) == list(numbers.flat)
+
+
+@given(st.integers(1, 9), st.integers(0, 500))
+def test_zigzag_deals_each_position_once_and_evens_out_causal_work(count, extra):
+    total = count + extra
+    held = [[position for run in runs for position in run] for runs in zigzag(total, count)]
+    assert sorted(position for positions in held for position in positions) == list(range(total))
+    assert all(positions == sorted(positions) for positions in held)
+    assert max(map(len, held)) - min(map(len, held)) <= 1
+    assert max(map(sum, held)) - min(map(sum, held)) <= (0 if total % (2 * count) == 0 else 2 * total)
 
 
 def test_ranks_and_groups_of_unlike_stages():
     layout = lay_out([{"tp": 2, "dp": 2}, {"dp": 2}])
     places = [(p.stage.index, p.dp_rank, p.tp_rank) for p in map(layout.place, range(6))]
     assert places == [(0, 0, 0), (0, 0, 1), (0, 1, 0), (0, 1, 1), (1, 0, 0), (1, 1, 0)]
-    assert [list(group) for group in layout.stages[0].data_groups()] == [[0, 2], [1, 3]]
+    assert layout.stages[0].groups("dp") == [[0, 2], [1, 3]]
     assert layout.pipeline_groups() == [[0, 1, 4], [2, 3, 5]]
 
 

@@ -76,7 +76,7 @@ def test_hidden_dropout_does_not_depend_on_the_layout(tmp_path, flags):
     assert_matches(tmp_path, f"{GPT} --hidden-dropout 0.3 {flags}", UNLIKE)
 
 
-@pytest.mark.parametrize("stages", ["[{dp: 4}]", "[{tp: 3}]", "[{}, {}]", UNLIKE])
+@pytest.mark.parametrize("stages", ["[{dp: 4}]", "[{tp: 3}]", "[{cp: 4}]", "[{}, {}]", UNLIKE])
 def test_the_loss_is_a_mean_over_scored_tokens(tmp_path, stages):
     scored = [1, 3, 9, 16, 0, 0, 5, 0, 0, 0, 0, 0]  # In the second step some shards have none; in the third, all.
     order = np.arange(len(scored), dtype=np.uint32)
@@ -157,20 +157,24 @@ def cases(draw):
     stages, spare = [], 8
     for later in reversed(range(number(1, 4))):
         tp = number(1, min(heads, 4, spare - later))
-        dp = number(1, min(3, (spare - later) // tp))
-        stages.append({"tp": tp, "dp": dp, "sequence_parallel": draw(st.booleans())})
-        spare -= tp * dp
+        mode = draw(st.sampled_from(["ring", "ulysses"]))
+        cp = number(1, min(4 if mode == "ring" else heads // tp, (spare - later) // tp))
+        dp = number(1, min(3, (spare - later) // (tp * cp)))
+        stages.append({"tp": tp, "cp": cp, "dp": dp, "cp_mode": mode, "sequence_parallel": draw(st.booleans())})
+        spare -= tp * cp * dp
     for index, stage in enumerate(stages):
         stage["layers"] = number(int(0 < index < len(stages) - 1 or len(stages) == 1), 2)
     stages[0]["layers"] += not any(stage["layers"] for stage in stages)
-    vocab = number(5, 70)
+    vocab = draw(st.integers(5, 9) | st.integers(10, 70))  # With few ids, documents end often.
     flags = f"""{GPT} --num-layers {sum(stage["layers"] for stage in stages)} --hidden-size {number(3, 24)}
         --num-attention-heads {heads} --group-query-attention --num-query-groups {groups}
         --kv-channels {4 * number(1, 2)} --ffn-hidden-size {number(4, 40)} --vocab-size {vocab}
-        --seq-length {number(4, 16)} --global-batch-size {number(1, 14)}
+        --seq-length {number(max(4, *(stage["tp"] * stage["cp"] for stage in stages)), 16)}
+        --global-batch-size {number(1, 14)}
         --micro-batch-size {-(-max(stage["dp"] for stage in stages) // stages[0]["dp"]) + number(0, 1)}"""
     switches = [UNTIED, "--swiglu", "--normalization RMSNorm", "--qk-layernorm", "--disable-bias-linear"]
     switches += ["--add-qkv-bias", "--hidden-dropout 0.2", "--eod-mask-loss", "--clip-grad 0"]
+    switches += ["--reset-position-ids", "--reset-attention-mask", f"--window-size {number(0, 9)},0"]
     rope = "--position-embedding-type rope"
     positions = ["", rope, f"{rope} --rotary-percent 0.5", f"{rope} --use-rope-scaling --rope-original-context 16"]
     chosen = [switch for switch in switches if draw(st.booleans())] + [draw(st.sampled_from(positions))]

@@ -51,6 +51,16 @@ def test_groups_from_a_layout(tmp_path):
     assert ranks[4] == [([4], 0, 1), ([0, 1, 4], 1, 2), ([4, 5], 0, 2), ([4], 0, 1), ([4], 0, 1)]
 
 
+def test_groups_with_context_parallelism():
+    assert run_ranks(8, _axes, (2,), {"context_parallel_size": 2, "sequence_parallel": True})[6] == [
+        ([6, 7], 0, 2),
+        ([6], 0, 1),
+        ([2, 6], 1, 2),
+        ([4, 5, 6, 7], 2, 4),
+        ([4, 6], 1, 2),
+    ]
+
+
 def _small_model(sequence_parallel):
     mpu.initialize_model_parallel(dist.get_world_size())
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Hugging Face's `config.json` to and from our model, for gpt2, llama, qwen2 and qwen3."""
+"""Hugging Face's `config.json` to and from our model, for gpt2, llama, mistral, qwen2 and qwen3."""
 
 import warnings
 from pathlib import Path
@@ -10,6 +10,7 @@ from megasp.config._model import ModelConfig
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
@@ -66,6 +67,9 @@ def import_config(config: dict[str, Any], path: Path | str) -> ModelConfig:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in ARCHITECTURES:
         raise ConfigError(f"{path}: model_type is {family!r}, but megasp converts {', '.join(ARCHITECTURES)}.")
+    window = config.get("sliding_window", 4096) if family == "mistral" else None  # It counts the token itself.
+    if window is not None and not (isinstance(window, int) and window > 0):
+        raise ConfigError(f"{path}: sliding_window is {window!r:.60}, but should be a number of tokens, or null.")
     # transformers 4 writes rope_theta and rope_scaling, and 5 writes rope_parameters.
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     config = {**config, "rope_type": rope.get("type"), **rope}
@@ -84,7 +88,7 @@ def import_config(config: dict[str, Any], path: Path | str) -> ModelConfig:
         if config.get("embd_pdrop", 0.1) != values["hidden_dropout"]:
             warnings.warn(f"{path}: megasp has one hidden dropout, so resid_pdrop replaces embd_pdrop.", stacklevel=1)
     else:
-        attention_bias = family != "qwen2" and config.get("attention_bias", False)
+        attention_bias = family in ("llama", "qwen3") and config.get("attention_bias", False)
         values |= {
             "position_embedding_type": "rope",
             "normalization": "RMSNorm",
@@ -94,6 +98,7 @@ def import_config(config: dict[str, Any], path: Path | str) -> ModelConfig:
             "proj_bias": attention_bias,
             "mlp_bias": family == "llama" and config.get("mlp_bias", False),
             "qk_layernorm": family == "qwen3",
+            "window_size": window and (window - 1, 0),
         }
         if family == "qwen3":
             values["kv_channels"] = config.get("head_dim", 128)
@@ -137,8 +142,10 @@ def _describe(model: ModelConfig, family: str) -> dict[str, Any]:
         activation = _TANH_GELUS[0] if model.tanh_gelu else "gelu"
         return config | {"activation_function": activation, "embd_pdrop": model.hidden_dropout}
     config["hidden_act"] = "silu"
-    if family != "qwen2":
+    if family in ("llama", "qwen3"):
         config["attention_bias"] = model.proj_bias
+    if family == "mistral":
+        config["sliding_window"] = None if model.window is None else model.window + 1
     if family == "llama":
         config["mlp_bias"] = model.mlp_bias
     if model.use_rope_scaling:  # In the form of transformers 4, which 5 reads too.

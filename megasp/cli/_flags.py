@@ -61,6 +61,8 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
         return {"choices": get_args(kind), "help": text}
     if get_origin(kind) is list:
         return {"nargs": "+", "metavar": "WORD", "help": text}
+    if get_origin(kind) is tuple:
+        return {"metavar": "N,N", "help": text}
     if kind in (int, float):
         return {"type": kind, "metavar": "N" if kind is int else "X", "help": text}
     return {"metavar": "TEXT" if kind is str else "PATH", "help": text}

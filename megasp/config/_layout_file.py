@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from megasp.config._base import ConfigError, Section, did_you_mean, key_in, validate
 
 ScheduleName = Literal["1f1b"]
+ContextMode = Literal["ulysses", "ring"]
 
 
 class _Keys(Section):
@@ -29,9 +30,11 @@ class StageSpec(_Keys):
     """One pipeline stage as the user wrote it. None leaves the choice to us."""
 
     tp: int = Field(default=1, gt=0, strict=True)
+    cp: int = Field(default=1, gt=0, strict=True)
     dp: int | None = Field(default=None, gt=0, strict=True)
     layers: int | None = Field(default=None, ge=0, strict=True)
     sequence_parallel: bool | None = None
+    cp_mode: ContextMode | None = None
 
 
 class LayoutFile(_Keys):

@@ -1,8 +1,9 @@
 """The model's definition. Checkpoints store it, so a new field needs a default that changes nothing."""
 
+import re
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from megasp.config._base import Section
 
@@ -55,6 +56,9 @@ class ModelConfig(Section):
     normalization: Literal["LayerNorm", "RMSNorm"] = Field(default="LayerNorm", description="kind of norm")
     norm_epsilon: float = Field(default=1e-5, gt=0, description="added to the norms' variance")
     qk_layernorm: bool = Field(default=False, description="normalise each query and key head")
+    window_size: tuple[int, int] | None = Field(
+        default=None, description="a sliding window: with N,0 a token sees itself and the N before it"
+    )
     untie_embeddings_and_output_weights: bool = Field(
         default=False, description="give the output head weights of its own"
     )
@@ -78,6 +82,11 @@ class ModelConfig(Section):
         """Channels of each head that are rotated."""
         return int(self.kv_channels * self.rotary_percent) if self.position_embedding_type == "rope" else 0
 
+    @property
+    def window(self) -> int | None:
+        """The most earlier tokens that a token sees."""
+        return self.window_size[0] if self.window_size else None
+
     def function(self) -> dict[str, Any]:
         """The fields that decide what a given set of weights computes."""
         unused = {"hidden_dropout", "attention_dropout", "init_method_std"}
@@ -90,6 +99,15 @@ class ModelConfig(Section):
         if not (self.rotary_size and self.use_rope_scaling):
             unused |= {name for name in type(self).model_fields if name.startswith("rope_")}
         return self.model_dump(exclude=unused)
+
+    @field_validator("window_size", mode="before")
+    @classmethod
+    def _read_window(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        if not (found := re.fullmatch(r"[(\[]? *(\d+) *, *0 *[)\]]?", str(value))):
+            raise ValueError(f"{value} is not a causal window. Write N,0 for a token and the N before it.")
+        return int(found[1]), 0
 
     @model_validator(mode="after")
     def _check(self) -> "ModelConfig":

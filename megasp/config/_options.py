@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, model_validator
 
 from megasp.config._base import Section, flag
-from megasp.config._layout_file import ScheduleName
+from megasp.config._layout_file import ContextMode, ScheduleName
 
 TokenizerType = Literal[
     "HuggingFaceTokenizer",
@@ -34,8 +34,31 @@ class ParallelConfig(Section):
     sequence_parallel: bool = Field(
         default=False, description="shard the sequence over the tensor ranks between the linears"
     )
+    context_parallel_size: int | None = Field(
+        default=None, gt=0, description="ranks that share each sample's tokens, in attention too (default: 1)"
+    )
+    cp_comm_type: Literal["p2p", "a2a"] | None = Field(
+        default=None, description="how they attend: p2p is ring attention (the default), and a2a is Ulysses"
+    )
+    ds_sequence_parallel_size: int | None = Field(
+        default=None, gt=0, description="DeepSpeed's name for --context-parallel-size with Ulysses"
+    )
     hetero_config: Path | None = Field(default=None, description="a YAML file that sizes each stage")
     pipeline_schedule: ScheduleName = Field(default="1f1b", description="order of a pipeline's work")
+
+    @property
+    def cp_mode(self) -> ContextMode:
+        return "ulysses" if self.cp_comm_type == "a2a" or self.ds_sequence_parallel_size else "ring"
+
+    @model_validator(mode="after")
+    def _check(self) -> "ParallelConfig":
+        size = self.ds_sequence_parallel_size
+        if size and (self.cp_comm_type == "p2p" or self.context_parallel_size not in (None, size)):
+            raise ValueError(
+                f"--ds-sequence-parallel-size {size} means --context-parallel-size {size} --cp-comm-type a2a, which "
+                "the other flags contradict. Keep one form."
+            )
+        return self
 
 
 class DeviceConfig(Section):
@@ -70,6 +93,8 @@ class DataConfig(Section):
     mock_data: bool = Field(default=False, description="train on generated tokens")
     split: str = Field(default="969,30,1", description="shares of training, validation and test documents")
     eod_mask_loss: bool = Field(default=False, description="do not score the token after a document's end")
+    reset_position_ids: bool = Field(default=False, description="count positions from each document's start")
+    reset_attention_mask: bool = Field(default=False, description="let a token see only its own document")
     data_cache_path: Path | None = Field(
         default=None, description="keep sample orders in this folder, where ranks share them"
     )

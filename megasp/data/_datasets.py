@@ -26,6 +26,7 @@ class Dataset:
     samples: DocumentSamples | Blend
     pad: int | None = None  # Never scored as a label.
     masked_input: int | None = None  # The label that follows it is not scored.
+    eod: int | None = None  # Ends a document, where packing needs to know.
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -40,6 +41,10 @@ class Dataset:
             labels[labels == self.pad] = UNSCORED
             ids[ids == self.pad] = 0
         return ids, labels
+
+    def starts(self, index: int) -> tuple[int, ...]:
+        """Where the sample's later documents start."""
+        return tuple((np.flatnonzero(self.samples[index % len(self)][:-2] == self.eod) + 1).tolist())
 
 
 def build_datasets(
@@ -56,6 +61,8 @@ def build_datasets(
         for file in files:  # A wrong tokenizer shows at once. Each sample is checked as it is read, too.
             check_ids(file.tokens[: 2**20], vocab_size, file.name)
     masked_input = tokenizer.eod("--eod-mask-loss") if config.eod_mask_loss else None
+    packing = "--reset-attention-mask" if config.reset_attention_mask else "--reset-position-ids"
+    eod = tokenizer.eod(packing) if config.reset_attention_mask or config.reset_position_ids else None
     pad = None if tokenizer.pad in (tokenizer.eos, tokenizer.bos) else tokenizer.pad
 
     def member(corpus: Documents, name: str, share: tuple[float, float], wanted: int | None) -> DocumentSamples:
@@ -86,7 +93,7 @@ def build_datasets(
 
     shares = _parse_split("1,1,1" if config.mock_data else config.split)
     return [
-        Dataset(samples(name, share, size), pad, masked_input) if size and share[0] < share[1] else None
+        Dataset(samples(name, share, size), pad, masked_input, eod) if size and share[0] < share[1] else None
         for name, share, size in zip(_SPLITS, shares, sizes, strict=True)
     ]
 

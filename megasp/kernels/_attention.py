@@ -1,5 +1,6 @@
 """Attention as a sum over tiles. Tensors are [s, b, n, d], and equal runs of query heads share a KV head."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,20 @@ def attention(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.
         grouped = q.shape[1] != k.shape[1]
         out = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=sight.causal, enable_gqa=grouped)
         return out.permute(2, 0, 1, 3)
-    return _Attention.apply(q, k, v, tiles([range(len(k) - len(q), len(k))], [range(len(k))], sight), dropout)
+    return _Attention.apply(q, k, v, tiles((range(len(k) - len(q), len(k)),), (range(len(k)),), sight), dropout)
+
+
+def equal_groups(x: Tensor, reads: Sequence[int], dim: int) -> Tensor:
+    """Kernels assume that all KV heads serve equally many queries. If `reads` has it otherwise, copy one for each."""
+    if len(set(Counter(reads).values())) == 1:
+        return x
+    return torch.cat([x.narrow(dim, head - reads[0], 1) for head in reads], dim)
+
+
+def sum_groups(grad: Tensor, reads: Sequence[int], dim: int) -> Tensor:
+    """The backward pass of `equal_groups`."""
+    sizes = list(Counter(reads).values())
+    return grad if len(set(sizes)) == 1 else torch.stack([part.sum(dim) for part in grad.split(sizes, dim)], dim)
 
 
 def _part(x: Tensor, tile: Tile, rows: range) -> Tensor:
@@ -79,7 +93,7 @@ class AttentionGradient:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, work: list[Tile], dropout: float) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, work: Sequence[Tile], dropout: float) -> Tensor:
         total = AttentionSum(q, dropout)
         total.add(k, v, work, alone=True)
         out = total.out.to(q.dtype)

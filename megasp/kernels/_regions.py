@@ -20,7 +20,7 @@ class NormWeights(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Both [s, 1, 1, rotated channels / 2], in fp32 or wider."""
+    """Both [s, b or 1, 1, rotated channels / 2], in fp32 or wider."""
 
     cos: Tensor
     sin: Tensor

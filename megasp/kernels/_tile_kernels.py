@@ -6,6 +6,7 @@ Backward takes the output and log-sum-exp of the queries' whole rows, and gives 
 
 import math
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -30,7 +31,14 @@ class TileKernel(Protocol):
 def tile_kernel(q: Tensor, dropout: float) -> TileKernel:
     if q.device.type == "cpu" and not dropout:
         return _CpuFlash()
+    if q.is_cuda and q.dtype != wide(q.dtype) and q.shape[-1] in range(8, 193, 8) and _has_flash(q.device):
+        return _CudaFlash(dropout)
     return _Products(dropout)
+
+
+@cache
+def _has_flash(device: torch.device) -> bool:
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _mask(tile: Tile, like: Tensor) -> Tensor | None:
@@ -60,6 +68,42 @@ class _CpuFlash:
     def _options(self, tile: Tile, like: Tensor) -> dict[str, Any]:
         causal = tile.last == 0 and not tile.hides_earlier
         return {"dropout_p": 0.0, "is_causal": causal, "attn_mask": None if causal else _mask(tile, like)}
+
+
+class _CudaFlash:
+    """It takes [b, s, n, d], and any band as a window around the diagonal that ends in the last key."""
+
+    def __init__(self, dropout: float) -> None:
+        self._dropout = dropout
+
+    def cut(self, tile: Tile) -> Iterable[Tile]:
+        # It caps a window's reach at the number of keys, so a block with a window gets no more queries than keys.
+        return tile.blocks(max(-tile.first, len(tile.keys))) if tile.hides_earlier else [tile]
+
+    def forward(self, tile: Tile, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        out, lse, *state, _ = torch.ops.aten._flash_attention_forward(
+            q, k, v, None, None, return_debug_mask=False, **self._options(tile)
+        )
+        return out.transpose(1, 2), lse, state
+
+    def backward(self, tile: Tile, qkv: Triple, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> Triple:
+        tensors = (x.transpose(1, 2) for x in (grad, *qkv, out))
+        q_grad, k_grad, v_grad = torch.ops.aten._flash_attention_backward(
+            *tensors, lse.contiguous(), None, None, rng_state=state[0], unused=state[1], **self._options(tile)
+        )
+        return q_grad.transpose(1, 2), k_grad.transpose(1, 2), v_grad.transpose(1, 2)
+
+    def _options(self, tile: Tile) -> dict[str, Any]:
+        queries, keys = len(tile.queries), len(tile.keys)
+        return {
+            "max_q": queries,
+            "max_k": keys,
+            "dropout_p": self._dropout,
+            "is_causal": False,
+            "window_size_left": keys - queries - tile.first if tile.hides_earlier else -1,
+            "window_size_right": tile.last - (keys - queries) if tile.hides_later else -1,
+        }
 
 
 class _Products:

@@ -1,6 +1,6 @@
 """The owner rule: every weight element has holders, and exactly one of them owns it.
 
-A rank keeps its weights in one flat buffer, laid out alike on all data replicas. Gradients reach
+A rank keeps its weights in one flat buffer, laid out alike on its data and context replicas. Gradients reach
 their owner in two hops, and new weights go back the same way:
 
 1. Between replicas. Each bucket of the buffer is reduce-scattered, so a rank is left with the sums
@@ -96,29 +96,29 @@ def plan_buffer(model: ModelConfig, stage: Stage, tp_rank: int, bucket_size: int
     for weight in stage_weights(model, stage):
         if weight.parameter not in offsets:
             if end - start >= bucket_size:
-                buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.dp)))
+                buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.copies)))
                 start = end = buckets[-1].stop
             offsets[weight.parameter] = end = _round_up(end, _ALIGNMENT)
         for box, role in _cells(weight, stage, shard, before):
             segments.append(Segment(weight.name, box, end, role))
             end += numel(box)
-    buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.dp)))
-    return BufferPlan(offsets, segments, buckets, stage.dp)
+    buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.copies)))
+    return BufferPlan(offsets, segments, buckets, stage.copies)
 
 
 def plan_ownership(model: ModelConfig, layout: Layout, rank: int, bucket_size: int = BUCKET_SIZE) -> Ownership:
-    stage, dp_rank, tp_rank = layout.place(rank)
+    stage, dp_rank, cp_rank, tp_rank = layout.place(rank)
     ends = {layout.stages[0], layout.stages[-1]}
     related = ends if model.tied and stage in ends else {stage}
     plans = {(s, t): plan_buffer(model, s, t, bucket_size) for s in related for t in range(s.tp)}
     shared = {part.name for plan in plans.values() for part in plan.segments if part.role is not Role.HOME}
     theirs = {
-        other.data_groups()[t][replica]: parts
+        other.ranks[replica * other.tp + t]: parts
         for (other, t), plan in plans.items()
         for replica, parts in enumerate(plan.parts(shared))
     }
     buffer = plans[stage, tp_rank]
-    mine = buffer.parts()[dp_rank]
+    mine = buffer.parts()[dp_rank * stage.cp + cp_rank]
 
     def between(my_roles: Sequence[Role], their_roles: Sequence[Role]) -> list[Transfer]:
         chosen = [index for index, part in enumerate(mine) if part.role in my_roles]

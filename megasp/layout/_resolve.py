@@ -2,25 +2,30 @@
 
 from collections.abc import Sequence
 
-from megasp.config._base import ConfigError
-from megasp.config._layout_file import LayoutFile, StageSpec, read_layout_file
+from megasp.config._base import ConfigError, flag
+from megasp.config._layout_file import ContextMode, LayoutFile, StageSpec, read_layout_file
 from megasp.config._model import ModelConfig
 from megasp.config._options import ParallelConfig
 from megasp.layout._split import ranges_of
 from megasp.layout._stages import Layout, Stage
 
+_SIZE_FLAGS = {"tensor_model_parallel_size": "tp", "context_parallel_size": "cp", "ds_sequence_parallel_size": "cp"}
+
 
 def requested_layout(config: ParallelConfig) -> LayoutFile:
     """The layout file, or the one that the uniform size flags stand for."""
     tp, pp = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
+    cp = config.context_parallel_size or config.ds_sequence_parallel_size
     if config.hetero_config is None:
-        return LayoutFile(stages=[StageSpec(tp=tp or 1)] * (pp or 1))
+        return LayoutFile(stages=[StageSpec(tp=tp or 1, cp=cp or 1)] * (pp or 1))
     file = read_layout_file(config.hetero_config)
-    if tp and any(stage.tp != tp for stage in file.stages):
-        raise ConfigError(
-            f"--tensor-model-parallel-size {tp} contradicts {config.hetero_config}, whose stages have tp "
-            f"{[stage.tp for stage in file.stages]}. Drop the flag."
-        )
+    for name, key in _SIZE_FLAGS.items():
+        size, sizes = getattr(config, name), [getattr(stage, key) for stage in file.stages]
+        if size and set(sizes) != {size}:
+            raise ConfigError(
+                f"{flag(name)} {size} contradicts {config.hetero_config}, whose stages have {key} {sizes}. "
+                "Drop the flag."
+            )
     if pp and pp != len(file.stages):
         raise ConfigError(
             f"--pipeline-model-parallel-size {pp} contradicts {config.hetero_config}, which lists "
@@ -35,16 +40,18 @@ def resolve_layout(
     sequence_parallel: bool = False,
     model: ModelConfig | None = None,
     seq_length: int = 1,
+    cp_mode: ContextMode = "ring",
 ) -> Layout:
     """Fill in what `specs` leaves open. Without a model, only the ranks are laid out."""
     replicas = _replica_counts(specs, world_size)
-    sizes = [spec.tp * dp for spec, dp in zip(specs, replicas, strict=True)]
+    sizes = [spec.tp * spec.cp * dp for spec, dp in zip(specs, replicas, strict=True)]
     counts = _layer_counts(specs, sizes, model, seq_length) if model else [0] * len(specs)
     stages = []
     for index, (spec, ranks, layers) in enumerate(zip(specs, ranges_of(sizes), ranges_of(counts), strict=True)):
         sharded = sequence_parallel if spec.sequence_parallel is None else spec.sequence_parallel
         last = index == len(specs) - 1
-        stages.append(Stage(index, ranks.start, spec.tp, replicas[index], sharded and spec.tp > 1, layers, last))
+        shape = spec.tp, spec.cp, replicas[index], spec.cp_mode or cp_mode, sharded and spec.tp > 1
+        stages.append(Stage(index, ranks.start, *shape, layers, last))
         if model:
             _check_work(stages[-1], model, seq_length)
     return Layout(tuple(stages))
@@ -65,13 +72,13 @@ def micro_batch_samples(layout: Layout, micro_batch_size: int) -> int:
 
 def _replica_counts(specs: Sequence[StageSpec], world_size: int | None) -> list[int]:
     counts = [spec.dp or 1 for spec in specs]
-    needed = sum(spec.tp * dp for spec, dp in zip(specs, counts, strict=True))
+    needed = sum(spec.tp * spec.cp * dp for spec, dp in zip(specs, counts, strict=True))
     if world_size in (None, needed):
         return counts
     fixed = any(spec.dp for spec in specs)
     if not fixed and world_size % needed == 0:
         return [world_size // needed] * len(specs)
-    terms = " + ".join(f"tp {s.tp}" + (f" x dp {s.dp}" if s.dp else "") for s in specs)
+    terms = " + ".join(f"tp {s.tp}" + f" x cp {s.cp}" * (s.cp > 1) + (f" x dp {s.dp}" if s.dp else "") for s in specs)
     raise ConfigError(
         f"The layout needs {needed} ranks ({terms}){'' if fixed else ' or a multiple of that'}, but the job "
         f"has {world_size}. Launch it with torchrun --nproc-per-node {needed}, or change the sizes."
@@ -120,3 +127,11 @@ def _check_work(stage: Stage, model: ModelConfig, seq_length: int) -> None:
                 f"stages[{stage.index}] has tp {stage.tp}, but there are only {count} {what} to share out. "
                 "Lower tp, or give the spare ranks to dp."
             )
+    ranks = f"stages[{stage.index}] has tp {stage.tp} x cp {stage.cp}"
+    if stage.tp * stage.cp > seq_length:
+        raise ConfigError(f"{ranks}, but a sample has only {seq_length} tokens to share out. Lower cp.")
+    if stage.layers and stage.cp_mode == "ulysses" and stage.tp * stage.cp > model.num_attention_heads:
+        raise ConfigError(
+            f"{ranks}, but Ulysses has only {model.num_attention_heads} attention heads to share out. "
+            "Lower cp, or use ring attention: `cp_mode: ring`, or --cp-comm-type p2p."
+        )

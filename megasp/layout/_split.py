@@ -38,3 +38,23 @@ def _split(total: int, shares: tuple[float, ...], unit: int) -> Ranges:
 def ranges_of(sizes: Sequence[int]) -> Ranges:
     """Lay `sizes` end to end."""
     return tuple(range(*pair) for pair in pairwise(accumulate(sizes, initial=0)))
+
+
+def zigzag(total: int, count: int) -> tuple[Ranges, ...]:
+    """Give each of `count` ranks a run from the front and its mirror from the back, which evens out causal work.
+
+    position   0  1  2  3  4  5  6  7  8  9  10
+    rank       0  0  1  1  2  2  2  1  1  0  0
+    """
+    sizes = [len(part) for part in split(total, count)]
+    runs = ranges_of([size - size // 2 for size in sizes[:-1]] + sizes[-1:] + [size // 2 for size in sizes[-2::-1]])
+    return tuple(tuple(run for run in dict.fromkeys((runs[rank], runs[-1 - rank])) if run) for rank in range(count))
+
+
+def rows_of(runs: Sequence[range], rows: range) -> Ranges:
+    """The positions in the rows `rows` of a tensor that holds `runs` end to end."""
+    firsts = accumulate(map(len, runs), initial=0)
+    parts = (
+        run[max(rows.start - first, 0) : max(rows.stop - first, 0)] for run, first in zip(runs, firsts, strict=False)
+    )
+    return tuple(filter(None, parts))

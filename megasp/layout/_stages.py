@@ -1,18 +1,21 @@
 """Stages and their ranks.
 
-Stages take consecutive ranks, with `tp` varying fastest. For `[{tp: 2, dp: 2}, {tp: 1, dp: 2}]`:
+Stages take consecutive ranks, with `tp` varying fastest, then `cp`. For `[{tp: 2, cp: 2}, {cp: 2, dp: 2}]`:
 
-    rank      0  1  2  3  4  5
-    stage     0  0  0  0  1  1
-    dp_rank   0  0  1  1  0  1
-    tp_rank   0  1  0  1  0  0
+    rank      0  1  2  3  4  5  6  7
+    stage     0  0  0  0  1  1  1  1
+    dp_rank   0  0  0  0  0  0  1  1
+    cp_rank   0  0  1  1  0  1  0  1
+    tp_rank   0  1  0  1  0  0  0  0
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from megasp.config._layout_file import ContextMode
 from megasp.layout._boxes import Box
-from megasp.layout._split import Ranges, split
+from megasp.layout._split import Ranges, rows_of, split, zigzag
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,9 @@ class Stage:
     index: int
     first_rank: int
     tp: int
+    cp: int
     dp: int
+    cp_mode: ContextMode
     sequence_parallel: bool
     layers: range
     last: bool
@@ -31,30 +36,50 @@ class Stage:
 
     @property
     def ranks(self) -> range:
-        return range(self.first_rank, self.first_rank + self.tp * self.dp)
+        return range(self.first_rank, self.first_rank + self.tp * self.copies)
 
-    def tensor_groups(self) -> list[range]:
-        return [self.ranks[replica * self.tp :][: self.tp] for replica in range(self.dp)]
+    @property
+    def copies(self) -> int:
+        """Ranks that hold the same weights."""
+        return self.cp * self.dp
 
-    def data_groups(self) -> list[range]:
-        return [self.ranks[tp_rank :: self.tp] for tp_rank in range(self.tp)]
+    def place(self, rank: int) -> "Place":
+        copy, tp_rank = divmod(rank - self.first_rank, self.tp)
+        return Place(self, *divmod(copy, self.cp), tp_rank)
 
-    def tokens(self, seq_length: int) -> Ranges:
-        """Each tensor rank's part of the sequence."""
-        return split(seq_length, self.tp)
+    def groups(self, *axes: Literal["dp", "cp", "tp"]) -> list[list[int]]:
+        """The groups of ranks that differ only along `axes`."""
+        groups = defaultdict(list)
+        for rank in self.ranks:
+            coordinates = zip(("dp", "cp", "tp"), self.place(rank)[1:], strict=True)
+            groups[tuple(value for axis, value in coordinates if axis not in axes)].append(rank)
+        return list(groups.values())
+
+    def positions(self, seq_length: int) -> tuple[Ranges, ...]:
+        """The runs of the sequence that each context rank holds."""
+        if self.cp_mode == "ring":
+            return zigzag(seq_length, self.cp)
+        return tuple((run,) for run in split(seq_length, self.cp))
+
+    def tokens(self, length: int) -> Ranges:
+        """Each tensor rank's part of a context rank's `length` tokens."""
+        return split(length, self.tp)
 
     def samples(self, count: int) -> Ranges:
         """Each replica's part of a micro-batch of `count` samples."""
         return split(count, self.dp)
 
-    def boundary(self, seq_length: int, samples: int) -> dict[int, Box]:
-        """The (token, sample) box that each rank sends and receives.
+    def boundary(self, seq_length: int, samples: int) -> dict[int, list[Box]]:
+        """The (position, sample) boxes that each rank sends and receives.
 
         Tensor ranks move disjoint tokens even without sequence parallelism, so that each element
         crosses a boundary once.
         """
-        tokens, shares = self.tokens(seq_length), self.samples(samples)
-        return {rank: (tokens[i % self.tp], shares[i // self.tp]) for i, rank in enumerate(self.ranks)}
+        parts = [
+            rows_of(runs, rows) for runs in self.positions(seq_length) for rows in self.tokens(sum(map(len, runs)))
+        ]
+        boxes: list[list[Box]] = [[(run, share) for run in part] for share in self.samples(samples) for part in parts]
+        return dict(zip(self.ranks, boxes, strict=True))
 
 
 class Place(NamedTuple):
@@ -62,6 +87,7 @@ class Place(NamedTuple):
 
     stage: Stage
     dp_rank: int
+    cp_rank: int
     tp_rank: int
 
 
@@ -74,8 +100,10 @@ class Layout:
         return self.stages[-1].ranks.stop
 
     def place(self, rank: int) -> Place:
-        stage = next(stage for stage in self.stages if rank in stage.ranks)
-        return Place(stage, *divmod(rank - stage.first_rank, stage.tp))
+        return next(stage for stage in self.stages if rank in stage.ranks).place(rank)
+
+    def groups(self, *axes: Literal["dp", "cp", "tp"]) -> list[list[int]]:
+        return [group for stage in self.stages for group in stage.groups(*axes)]
 
     def pipeline_groups(self) -> list[list[int]]:
         """Partition the world into as many groups as can each hold a rank of every stage."""

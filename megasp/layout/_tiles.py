@@ -5,10 +5,11 @@ along the diagonal. Tiles are trimmed, so every query of a tile sees a key, and 
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise, product
 from typing import NamedTuple
 
-from megasp.layout._split import ranges_of
+from megasp.layout._split import Ranges, ranges_of
 
 _UNLIMITED = 2**40
 
@@ -51,7 +52,8 @@ class Tile(NamedTuple):
             yield block.trimmed()
 
 
-def tiles(queries: Sequence[range], keys: Sequence[range], sight: Sight) -> list[Tile]:
+@lru_cache(maxsize=256)  # Every layer asks the same, forward and backward.
+def tiles(queries: Ranges, keys: Ranges, sight: Sight) -> Sequence[Tile]:
     """`queries` and `keys` are the runs of positions that two tensors hold, end to end."""
     by_samples = {(None, None): ()} if sight.starts is None else {(n, n + 1): s for n, s in enumerate(sight.starts)}
     first, last = -_UNLIMITED if sight.window is None else -sight.window, 0 if sight.causal else _UNLIMITED

@@ -1,12 +1,13 @@
 """One rank's part of the decoder. With one stage and one rank, it is the whole model."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megasp.layout._tiles import Sight
 from megasp.model._layer import Blueprint, DropoutSite, KVCache, Layer, Norm, Pass
 from megasp.model._rotary import rotation
 from megasp.mpu._group import rows
@@ -15,11 +16,14 @@ from megasp.mpu._loss import CrossEntropy
 
 
 class Batch(NamedTuple):
-    """One replica's samples of a micro-batch."""
+    """One replica's samples of a micro-batch, and one context rank's s tokens of them."""
 
     ids: Tensor  # [s, b]
     labels: Tensor  # [s, b], negative where a token does not count
+    positions: Tensor  # [s, b or 1]
+    seq_length: int  # Over all context ranks.
     dropout_keys: Tensor | None = None  # [s, b, 2]
+    starts: tuple[tuple[int, ...], ...] | None = None  # As in `Sight`.
 
 
 class Decoder(nn.Module):
@@ -41,7 +45,6 @@ class Decoder(nn.Module):
             self.head = plan.column("vocab", bias=False)
             if model.tied and stage.first:
                 self.head.weight = self.embedding.weight
-        self._rotation = lru_cache(maxsize=1)(rotation)
 
     def bind(self, memory: Callable[[str, torch.Size], Tensor]) -> None:
         """Make each parameter a view of `memory(name, shape)`."""
@@ -55,28 +58,28 @@ class Decoder(nn.Module):
         model, stage = self.plan.model, self.plan.stage
         tokens = stage.tokens(len(batch.ids))
         mine = tokens[self.plan.group.rank] if stage.sequence_parallel else range(len(batch.ids))
-        start = cache.length if cache else 0
         dtype = self.embedding.weight.dtype if x is None else x.dtype
-        positions = range(start, start + len(batch.ids))
         current = Pass(
             tokens=tokens,
-            rotation=self._rotation(model, positions, self.plan.device, dtype) if model.rotary_size else None,
+            runs=stage.positions(batch.seq_length),
+            sight=Sight(window=model.window, starts=batch.starts),
+            rotation=rotation(model, batch.positions, dtype) if model.rotary_size else None,
             dropout_keys=None if batch.dropout_keys is None else rows(batch.dropout_keys, mine),
             cache=cache,
         )
         if x is None:
-            x = self._embed(batch.ids, positions[mine.start : mine.stop], current)
+            x = self._embed(batch.ids, rows(batch.positions, mine), current)
         for layer in self.layers.values():
             x = layer(x, current)
         if cache:
-            cache.length = positions.stop
+            cache.length += len(batch.ids)
         assert x is not None
         return x
 
-    def _embed(self, ids: Tensor, positions: range, current: Pass) -> Tensor:
+    def _embed(self, ids: Tensor, positions: Tensor, current: Pass) -> Tensor:
         x, mask = self.embedding(ids, current.tokens), self.embedding_dropout.mask(current)
         if self.plan.model.position_embedding_type == "learned_absolute":
-            x = x + rows(self.positions["weight"], positions).unsqueeze(1)
+            x = x + F.embedding(positions, self.positions["weight"])
         return x if mask is None else mask.apply(x)
 
     def logits(self, x: Tensor, seq_length: int) -> Tensor:

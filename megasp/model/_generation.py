@@ -31,7 +31,7 @@ class SamplingConfig(Section):
 
 def whole_decoder(model: ModelConfig, source: WeightSource, device: torch.device, dtype: torch.dtype) -> Decoder:
     (stage,) = resolve_layout([StageSpec()], 1, model=model).stages
-    decoder = Decoder(Blueprint(model, stage, Group(), device, Kernels(), seed=0))
+    decoder = Decoder(Blueprint(model, stage, Group(), Group(), device, Kernels(), seed=0))
     weights = model_weights(model).values()
 
     def read(parameter: str, _: torch.Size) -> Tensor:
@@ -50,7 +50,8 @@ def generate(decoder: Decoder, prompt: Sequence[int], config: SamplingConfig, vo
     fresh = list(prompt)
     while cache.length + len(fresh) <= cache.capacity:
         ids = torch.tensor(fresh, device=decoder.plan.device).unsqueeze(1)
-        logits = decoder.logits(decoder(None, Batch(ids, ids), cache)[-1:], 1)
+        positions = torch.arange(cache.length, cache.length + len(ids), device=ids.device).unsqueeze(1)
+        logits = decoder.logits(decoder(None, Batch(ids, ids, positions, len(ids)), cache)[-1:], 1)
         fresh = [_sample(logits[0, 0, :vocab_size].double().cpu(), config, generator)]
         yield fresh[0]
 

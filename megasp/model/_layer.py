@@ -1,6 +1,7 @@
 """One transformer layer. Shapes: s tokens, b samples, h hidden size, t tensor ranks, d head size."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +12,14 @@ from megasp.config._model import ModelConfig
 from megasp.kernels._provider import Kernels
 from megasp.kernels._random import DropoutMask, column_keys
 from megasp.kernels._regions import NormWeights, Rotation
-from megasp.layout._split import Ranges
+from megasp.layout._split import Ranges, ranges_of
 from megasp.layout._stages import Stage
 from megasp.layout._tiles import Sight
 from megasp.layout._weights import Cut, Shard, shard_of
 from megasp.mpu._group import Group
 from megasp.mpu._layers import ColumnParallelLinear, RowParallelLinear
+from megasp.sequence._ring import Ring
+from megasp.sequence._ulysses import Ulysses
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,8 @@ class Blueprint:
 
     model: ModelConfig
     stage: Stage
-    group: Group
+    group: Group  # The tensor ranks.
+    cp: Group
     device: torch.device
     kernels: Kernels
     seed: int
@@ -74,6 +78,8 @@ class Pass(NamedTuple):
     """What the layers share in one forward pass."""
 
     tokens: Ranges  # Each tensor rank's, under sequence parallelism.
+    runs: tuple[Ranges, ...]  # Each context rank's positions.
+    sight: Sight
     rotation: Rotation | None
     dropout_keys: Tensor | None  # For this rank's tokens. None turns hidden dropout off.
     cache: KVCache | None
@@ -109,11 +115,9 @@ class Attention(nn.Module):
         if model.qk_layernorm:
             self.q_norm, self.k_norm = Norm(model, model.kv_channels), Norm(model, model.kv_channels)
         self.proj = plan.row("queries", bias=model.proj_bias)
-        # Attention kernels assume equal groups. Where this rank's are not, each head gets its own KV copy.
+        self.cp, self.ring = plan.cp, plan.stage.cp > 1 and plan.stage.cp_mode == "ring"
         group = model.num_attention_heads // model.num_query_groups
-        reads = [head // group - shard.kv_heads.start for head in shard.heads]
-        equal = len({reads.count(kv_head) for kv_head in reads}) == 1
-        self.kv_of_head = None if equal else torch.tensor(reads, device=plan.device)
+        self.reads = [head // group - shard.kv_heads.start for head in shard.heads]
 
     def forward(self, x: Tensor, current: Pass) -> Tensor:
         qkv = self.qkv(x, current.tokens).unflatten(-1, (-1, self.config.kv_channels))  # [s, b, heads, d]
@@ -121,9 +125,13 @@ class Attention(nn.Module):
         q, k, v = self.kernels.split_heads(qkv, self.kv_heads, norms, current.rotation)
         if current.cache is not None:
             k, v = current.cache.extend(self, k, v)
-        if self.kv_of_head is not None:
-            k, v = k.index_select(2, self.kv_of_head), v.index_select(2, self.kv_of_head)
-        out = self.kernels.attention(q, k, v, Sight(), self.config.attention_dropout if self.training else 0.0)
+        dropout = self.config.attention_dropout if self.training else 0.0
+        if self.ring:
+            out = Ring(self.cp, current.runs, self.reads, current.sight).attend(q, k, v, dropout)
+        else:  # On one context rank, Ulysses is plain attention.
+            tokens = ranges_of([sum(map(len, runs)) for runs in current.runs])
+            local = partial(self.kernels.attention, sight=current.sight, dropout=dropout)
+            out = Ulysses(self.cp, 2, 0, [tokens] * 3, self.reads).attend(local, q, k, v, overlap=True)
         return self.proj(out.flatten(2), current.tokens)  # [s/t, b, h]
 
 

@@ -3,21 +3,21 @@
 import math
 
 import torch
+from torch import Tensor
 
 from megasp.config._model import ModelConfig
 from megasp.kernels._products import wide
 from megasp.kernels._regions import Rotation
 
 
-def rotation(model: ModelConfig, positions: range, device: torch.device, dtype: torch.dtype) -> Rotation:
-    """Angles are computed in float64: fp32 would be off by 0.008 radians at position 131,072."""
-    size = model.rotary_size
+def rotation(model: ModelConfig, positions: Tensor, dtype: torch.dtype) -> Rotation:
+    """`positions` is [s, b or 1]. Angles are in float64: fp32 is off by 0.008 radians at position 131,072."""
+    size, device = model.rotary_size, positions.device
     frequencies = model.rotary_base ** (-torch.arange(0, size, 2, dtype=torch.float64, device=device) / size)
     if model.use_rope_scaling:
         low, high = model.rope_low_freq_factor, model.rope_high_freq_factor
         turns = model.rope_original_context * frequencies / (2 * math.pi)
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / model.rope_scaling_factor)
-    steps = torch.arange(positions.start, positions.stop, dtype=torch.float64, device=device)
-    angles = steps[:, None, None, None] * frequencies
+    angles = positions[:, :, None, None] * frequencies
     return Rotation(angles.cos().to(wide(dtype)), angles.sin().to(wide(dtype)))

@@ -12,14 +12,17 @@ from megasp.config._base import ConfigError
 from megasp.layout._stages import Layout, Place
 from megasp.mpu._group import Group
 
+_ALONE = Group()
+
 
 @dataclass(frozen=True)
 class ParallelContext:
     layout: Layout
     device: torch.device
-    world: Group  # Also carries the transfers between stages.
-    tensor: Group
-    data: Group
+    world: Group = _ALONE  # Also carries the transfers between stages.
+    tensor: Group = _ALONE
+    cp: Group = _ALONE
+    copies: Group = _ALONE  # The data and context replicas: the ranks that hold the same weights.
 
     @property
     def place(self) -> Place:
@@ -44,24 +47,45 @@ def choose_device(kind: str | None) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
-def connect(layout: Layout, device: torch.device, timeout: timedelta | None = None) -> ParallelContext:
-    """Join the other ranks, unless that is done already, and make the layout's groups."""
+def start_distributed() -> torch.device:
+    """For library users: start `torch.distributed` unless they have, and return the device that it works on."""
+    if dist.is_initialized():
+        on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
+        return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    device = choose_device(None)
+    if launched_world_size() == 1:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        _join(device, None)
+    return device
+
+
+def _join(device: torch.device, timeout: timedelta | None) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+
+
+def connect(layout: Layout, device: torch.device, timeout: timedelta | None = None) -> ParallelContext:
+    """Join the other ranks, unless that is done already, and make the layout's groups."""
     if not dist.is_initialized():
         if layout.world_size == 1:
-            return ParallelContext(layout, device, Group(), Group(), Group())
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+            return ParallelContext(layout, device)
+        _join(device, timeout)
     world = Group(dist.group.WORLD)
     world.barrier(device)
-    tensor = make_group((g for stage in layout.stages for g in stage.tensor_groups()), device, timeout)
-    data = make_group((g for stage in layout.stages for g in stage.data_groups()), device, timeout)
-    return ParallelContext(layout, device, world, tensor, data)
+    partitions = layout.groups("tp"), layout.groups("cp"), layout.groups("cp", "dp")
+    return ParallelContext(layout, device, world, *(make_group(groups, device, timeout) for groups in partitions))
 
 
-def make_group(partition: Iterable[Sequence[int]], device: torch.device, timeout: timedelta | None = None) -> Group:
+def make_group(
+    partition: Iterable[Sequence[int]],
+    device: torch.device,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+) -> Group:
     """Make every group of `partition`, as all ranks must, and return this rank's."""
-    handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout=timeout)
+    handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout, backend)
     group = Group(handle)
     group.barrier(device)  # On NCCL, a group's first operation must include all of its ranks.
     return group

@@ -4,13 +4,12 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from megasp.config._base import ConfigError, validate
 from megasp.config._options import ParallelConfig
 from megasp.layout._resolve import requested_layout, resolve_layout
-from megasp.mpu._context import choose_device, connect, launched_world_size, make_group
+from megasp.mpu._context import connect, launched_world_size, make_group, start_distributed
 from megasp.mpu._group import Group
 
 
@@ -27,6 +26,7 @@ def initialize_model_parallel(
     tensor_model_parallel_size: int | None = None,
     pipeline_model_parallel_size: int | None = None,
     *,
+    context_parallel_size: int | None = None,
     sequence_parallel: bool = False,
     hetero_config: str | os.PathLike[str] | None = None,
 ) -> None:
@@ -40,27 +40,22 @@ def initialize_model_parallel(
     options = {
         "tensor_model_parallel_size": tensor_model_parallel_size,
         "pipeline_model_parallel_size": pipeline_model_parallel_size,
+        "context_parallel_size": context_parallel_size,
         "hetero_config": hetero_config and Path(hetero_config),
     }
     request = requested_layout(validate(ParallelConfig, options, lambda place: str(place[0])))
     layout = resolve_layout(request.stages, launched_world_size(), sequence_parallel)
-    if not dist.is_initialized():
-        device = choose_device(None)
-        if layout.world_size == 1:  # The getters promise real groups, even without torchrun.
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    elif dist.get_backend() == "gloo":
-        device = torch.device("cpu")
-    else:
-        device = choose_device("cuda")
+    device = start_distributed()  # The getters promise real groups, even without torchrun.
     context = connect(layout, device)
     stage = context.place.stage
-    alone = make_group(([rank] for rank in range(layout.world_size)), device)
+    sequences = (g for s in layout.stages for g in (s.groups("cp", "tp") if s.sequence_parallel else s.groups("cp")))
     groups = {
         "tensor": context.tensor,
-        "data": context.data,
+        "data": make_group(layout.groups("dp"), device),
+        "data and context": context.copies,
         "pipeline": make_group(layout.pipeline_groups(), device),
-        "context": alone,
-        "sequence": context.tensor if stage.sequence_parallel else alone,
+        "context": context.cp,
+        "sequence": make_group(sequences, device),
     }
     for name, group in groups.items():
         assert group.handle is not None
@@ -92,6 +87,10 @@ def _axis(name: str) -> _Axis:
     return _axes[name]
 
 
+def _data(with_context_parallel: bool) -> _Axis:
+    return _axis("data and context" if with_context_parallel else "data")
+
+
 def get_tensor_model_parallel_group() -> dist.ProcessGroup:
     """The ranks that share each layer's weights."""
     return _axis("tensor").group
@@ -120,17 +119,17 @@ def get_pipeline_model_parallel_world_size() -> int:
     return _axis("pipeline").size
 
 
-def get_data_parallel_group() -> dist.ProcessGroup:
-    """The ranks that hold the same weights and read different samples."""
-    return _axis("data").group
+def get_data_parallel_group(with_context_parallel: bool = False) -> dist.ProcessGroup:
+    """The ranks that read different samples. With the context ranks, all that hold the same weights."""
+    return _data(with_context_parallel).group
 
 
-def get_data_parallel_rank() -> int:
-    return _axis("data").rank
+def get_data_parallel_rank(with_context_parallel: bool = False) -> int:
+    return _data(with_context_parallel).rank
 
 
-def get_data_parallel_world_size() -> int:
-    return _axis("data").size
+def get_data_parallel_world_size(with_context_parallel: bool = False) -> int:
+    return _data(with_context_parallel).size
 
 
 def get_sequence_parallel_group() -> dist.ProcessGroup:
@@ -147,7 +146,7 @@ def get_sequence_parallel_world_size() -> int:
 
 
 def get_context_parallel_group() -> dist.ProcessGroup:
-    """The ranks that share one sample's tokens inside attention: this rank alone."""
+    """The ranks that share one sample's tokens inside attention."""
     return _axis("context").group
 
 

@@ -46,17 +46,17 @@ class FlatBuffers:
         """Leave each element's whole gradient with its owner."""
         plan = self.ownership.buffer
         for bucket in plan.buckets:
-            self._context.data.reduce_scatter(rows(self.grads, bucket), plan.slices(bucket), in_place=True).wait()
+            self._context.copies.reduce_scatter(rows(self.grads, bucket), plan.slices(bucket), in_place=True).wait()
         self._move(self.ownership.collect, self._grad_parts, add=True)
 
     def publish_weights(self) -> None:
         """Copy each element from its owner to all its holders."""
         self._move(self.ownership.publish, self._weight_parts, add=False)
-        plan, data = self.ownership.buffer, self._context.data
+        plan, copies = self.ownership.buffer, self._context.copies
         gathers = []
         for bucket in plan.buckets:
             weights, slices = rows(self.weights, bucket), plan.slices(bucket)
-            gathers.append(data.all_gather(rows(weights, slices[data.rank]), slices, out=weights))
+            gathers.append(copies.all_gather(rows(weights, slices[copies.rank]), slices, out=weights))
         for gather in gathers:
             gather.wait()
 

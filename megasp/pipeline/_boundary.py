@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megasp.layout._boxes import copy_route, shape_of
+from megasp.layout._boxes import Piece, transfers
 from megasp.layout._stages import Stage
 from megasp.mpu._context import ParallelContext
 from megasp.mpu._group import Pending, rows
@@ -16,18 +16,22 @@ class Boundary:
     def __init__(self, context: ParallelContext, other: Stage, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
         seq_length, samples, hidden_size = shape
         stage, rank = context.place.stage, context.world.rank
-        ours, theirs = stage.boundary(seq_length, samples), other.boundary(seq_length, samples)
+        boxes = stage.boundary(seq_length, samples)[rank]
+        theirs = {peer: [Piece("", box) for box in held] for peer, held in other.boundary(seq_length, samples).items()}
         # Both sides' boxes are disjoint, so the same transfers serve both directions.
-        self._transfers = copy_route(rank, ours, theirs).sends
+        self._transfers = transfers([Piece("", box) for box in boxes], theirs)
+        self._runs = [len(run) for run, _ in boxes]
         self._context, self._dtype = context, dtype
-        self._tokens = stage.tokens(seq_length)
+        length = sum(map(len, stage.positions(seq_length)[context.place.cp_rank]))
+        self._tokens = stage.tokens(length)
         self._replicated = not stage.sequence_parallel
-        length, width = shape_of(ours[rank])
-        self._shape = (seq_length if self._replicated else length, width, hidden_size)
+        self._shape = (length if self._replicated else sum(self._runs), len(boxes[0][1]), hidden_size)
 
     def exchange(self, send: Tensor | None, receive: bool) -> Pending[Tensor | None]:
         arrival = torch.empty(self._shape, dtype=self._dtype, device=self._context.device) if receive else None
-        sends, receives = ([] if x is None else messages(self._transfers, [self._mine(x)]) for x in (send, arrival))
+        sends, receives = (
+            [] if x is None else messages(self._transfers, self._mine(x).split(self._runs)) for x in (send, arrival)
+        )
         moving = self._context.world.exchange(sends, receives)
 
         def finish() -> Tensor | None:

@@ -26,16 +26,33 @@ class MicroBatches:
         job, place = self._job, self._context.place
         first = self._numbers.start + micro_batch * job.micro_batch_samples
         numbers = [first + offset for offset in place.stage.samples(job.micro_batch_samples)[place.dp_rank]]
-        seq_length = job.options.data.seq_length
-        ids = np.zeros((seq_length, len(numbers)), np.int64)
+        data = job.options.data
+        ids = np.zeros((data.seq_length, len(numbers)), np.int64)
         labels = np.full_like(ids, UNSCORED)
+        starts: list[tuple[int, ...]] = [()] * len(numbers)
         for column, number in enumerate(numbers):
             if number in self._numbers and (place.stage.first or place.stage.last):
                 ids[:, column], labels[:, column] = self._dataset[number]
+            if number in self._numbers and self._dataset.eod is not None:
+                starts[column] = self._dataset.starts(number)
+        # Labels and positions are made for whole samples, and only then cut to this context rank's tokens.
+        runs = place.stage.positions(data.seq_length)[place.cp_rank]
+        mine = np.concatenate([np.arange(run.start, run.stop) for run in runs])
+        positions = mine[:, None]
+        if data.reset_position_ids:
+            positions = np.stack([mine - np.array((0, *s))[np.searchsorted(s, mine, "right")] for s in starts], axis=1)
         keys = None
         if self._dropout:
-            keys = self._upload(np.stack([token_keys(job.options.run.seed, n, seq_length) for n in numbers], axis=1))
-        return Batch(self._upload(ids), self._upload(labels), keys)
+            seed = job.options.run.seed
+            keys = self._upload(np.stack([token_keys(seed, n, data.seq_length)[mine] for n in numbers], axis=1))
+        return Batch(
+            ids=self._upload(ids[mine]),
+            labels=self._upload(labels[mine]),
+            positions=self._upload(positions),
+            seq_length=data.seq_length,
+            dropout_keys=keys,
+            starts=tuple(starts) if data.reset_attention_mask and any(starts) else None,
+        )
 
     def _upload(self, values: NDArray[np.int64]) -> Tensor:
         tensor, device = torch.from_numpy(values), self._context.device

@@ -26,7 +26,8 @@ class Engine:
         self._job, self._context = job, context
         self._position = stage.index, len(job.layout.stages)
         kernels = Kernels(compiled=bool(options.device.compile))
-        self.decoder = Decoder(Blueprint(job.model, stage, context.tensor, context.device, kernels, options.run.seed))
+        plan = Blueprint(job.model, stage, context.tensor, context.cp, context.device, kernels, options.run.seed)
+        self.decoder = Decoder(plan)
         ownership = plan_ownership(job.model, job.layout, context.world.rank, bucket_size)
         self.buffers = FlatBuffers(self.decoder, ownership, context, dtype)
         self.optimizer = AdamW(options.optimizer, self.buffers)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from megasp.checkpoint._checkpoint import Checkpoint, Progress
 from megasp.config._base import ConfigError
 from megasp.config._model import ModelConfig
@@ -34,6 +36,10 @@ class Job:
     valid: Dataset | None
     test: Dataset | None
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.options.device.bf16 else torch.float32
+
 
 def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int | None) -> Job:
     """`world_size` None takes the size from the layout."""
@@ -50,7 +56,8 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
             f"--seq-length {seq_length} is above the model's {model.max_position_embeddings} positions. "
             "Lower it, or raise --max-position-embeddings."
         )
-    layout = resolve_layout(request.stages, world_size, options.parallel.sequence_parallel, model, seq_length)
+    parallel = options.parallel
+    layout = resolve_layout(request.stages, world_size, parallel.sequence_parallel, model, seq_length, parallel.cp_mode)
     micro_batch_size = request.micro_batch_size or run.micro_batch_size
     if micro_batch_size is None:
         raise ConfigError("--micro-batch-size is required.")

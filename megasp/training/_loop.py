@@ -3,8 +3,6 @@
 import math
 import time
 
-import torch
-
 from megasp.checkpoint._checkpoint import Progress
 from megasp.checkpoint._native import save
 from megasp.config._base import ConfigError
@@ -22,7 +20,7 @@ def train(job: Job, context: ParallelContext) -> None:
     run, saves, progress = job.options.run, job.options.checkpoint, job.progress
     report = Reporter(job, context)
     report.say(summary(job))
-    engine = Engine(job, context, torch.bfloat16 if job.options.device.bf16 else torch.float32)
+    engine = Engine(job, context, job.dtype)
     keep_freed_memory(context.device)
     skips = 0
     while job.train and job.rate and progress.iteration < job.iterations:

@@ -8,7 +8,7 @@ from megasp.layout._stages import Stage
 from megasp.layout._weights import model_weights, shard_of
 from megasp.training._job import Job
 
-_COLUMNS = ("stage", "ranks", "tp", "dp", "sequence parallel", "layers", "heads", "samples", "state per rank")
+_COLUMNS = ("stage", "ranks", "tp", "cp", "dp", "sequence parallel", "layers", "heads", "samples", "state per rank")
 
 
 def summary(job: Job) -> str:
@@ -36,6 +36,7 @@ def _row(job: Job, stage: Stage) -> tuple[str, ...]:
         str(stage.index),
         _span(stage.ranks),
         str(stage.tp),
+        f"{stage.cp} {stage.cp_mode}" if stage.cp > 1 else "1",
         str(stage.dp),
         "yes" if stage.sequence_parallel else "no",
         _span(stage.layers),
@@ -48,7 +49,7 @@ def _row(job: Job, stage: Stage) -> tuple[str, ...]:
 def _state_bytes(job: Job, stage: Stage) -> int:
     """Weights, gradients, masters and moments on the stage's first tensor rank, which holds the most."""
     plan = plan_buffer(job.model, stage, 0)
-    owned = sum(numel(segment.box) for segment in plan.segments if segment.role is Role.HOME) // stage.dp
+    owned = sum(numel(segment.box) for segment in plan.segments if segment.role is Role.HOME) // stage.copies
     return plan.size * 6 + owned * 12 if job.options.device.bf16 else plan.size * 8 + owned * 8
 
 

@@ -1,0 +1,55 @@
+"""Sharding a sequence over ranks, for a model of your own. It needs nothing else of megasp set up.
+
+The names and signatures are XTuner's, and DeepSpeed's for `DistributedAttention`. No size has to divide.
+"""
+
+from megasp.sequence._attention import (
+    DistributedAttention,
+    post_process_for_sequence_parallel_attn,
+    pre_process_for_sequence_parallel_attn,
+    sequence_parallel_wrapper,
+)
+from megasp.sequence._collectives import (
+    all_to_all,
+    gather_for_sequence_parallel,
+    gather_forward_split_backward,
+    reduce_sequence_parallel_loss,
+    split_for_sequence_parallel,
+    split_forward_gather_backward,
+)
+from megasp.sequence._data import SequenceParallelSampler, pad_for_sequence_parallel
+from megasp.sequence._state import (
+    destroy_sequence_parallel,
+    get_data_parallel_group,
+    get_data_parallel_rank,
+    get_data_parallel_world_size,
+    get_sequence_parallel_group,
+    get_sequence_parallel_rank,
+    get_sequence_parallel_world_size,
+    init_sequence_parallel,
+    is_sequence_parallel_enabled,
+)
+
+__all__ = [
+    "DistributedAttention",
+    "SequenceParallelSampler",
+    "all_to_all",
+    "destroy_sequence_parallel",
+    "gather_for_sequence_parallel",
+    "gather_forward_split_backward",
+    "get_data_parallel_group",
+    "get_data_parallel_rank",
+    "get_data_parallel_world_size",
+    "get_sequence_parallel_group",
+    "get_sequence_parallel_rank",
+    "get_sequence_parallel_world_size",
+    "init_sequence_parallel",
+    "is_sequence_parallel_enabled",
+    "pad_for_sequence_parallel",
+    "post_process_for_sequence_parallel_attn",
+    "pre_process_for_sequence_parallel_attn",
+    "reduce_sequence_parallel_loss",
+    "sequence_parallel_wrapper",
+    "split_for_sequence_parallel",
+    "split_forward_gather_backward",
+]
