@@ -1,7 +1,10 @@
 """Small models, data and runs that many tests share."""
 
 import json
+import os
 import shlex
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -24,6 +27,7 @@ from megasp.training._engine import Engine
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 VOCAB = 37
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
 
 # Nothing here divides evenly. Later flags win, so a test appends what it changes.
 GPT = f"""--num-layers 3 --hidden-size 20 --num-attention-heads 6 --kv-channels 4 --ffn-hidden-size 29
@@ -93,6 +97,17 @@ def train(argv):
     """Run the training command on as many ranks as its layout asks for."""
     world_size = planned(argv).layout.world_size
     assert run_ranks(world_size, main, "train", argv) == [0] * world_size
+
+
+def launch(*command, **environment):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"} | environment
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(words(*command), cwd=ROOT, env=environment, **pipes) as process:
+        try:
+            output = process.communicate(timeout=280)[0]
+        finally:
+            process.terminate()  # torchrun passes this on to its ranks.
+    return process.returncode, output
 
 
 def metrics(path, key):

@@ -1,29 +1,14 @@
 """The commands as users launch them."""
 
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import transformers
-from support import GPT, ROOT, metrics, words
+from support import GPT, ROOT, TORCHRUN, launch, metrics
 
 from megasp.cli._main import main
-
-TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
-
-
-def launch(*command, **environment):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"} | environment
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(words(*command), cwd=ROOT, env=environment, **pipes) as process:
-        try:
-            output = process.communicate(timeout=280)[0]
-        finally:
-            process.terminate()  # torchrun passes this on to its ranks.
-    return process.returncode, output
 
 
 def test_the_demo_learns_and_prints_a_sample(tmp_path):
@@ -55,6 +40,12 @@ def test_under_torchrun_a_refusal_is_printed_once():
     assert "megasp/" not in output  # No traceback of ours.
 
 
+def test_the_benchmark_finds_that_cp_saves_memory():
+    status, output = launch(Path(sys.executable), TORCHRUN, 2, "tools/benchmark.py --seq-length 512 --rounds 1")
+    assert status == 0, output
+    assert len(re.findall(r"(ulysses|ring), cp 2 .* 0\.\d+\n", output)) == 2
+
+
 @pytest.mark.parametrize("script", ["preprocess_data", "train_tokenizer", "convert_checkpoint", "generate"])
 def test_each_tool_has_help(script):
     status, output = launch(Path(sys.executable), f"tools/{script}.py --help")
@@ -62,7 +53,7 @@ def test_each_tool_has_help(script):
 
 
 def test_the_docs_name_only_flags_that_exist(capsys):
-    for command in ("train", "preprocess", "tokenizer", "convert", "generate"):
+    for command in ("train", "preprocess", "tokenizer", "convert", "generate", "benchmark"):
         with pytest.raises(SystemExit):
             main(command, ["--help"])
     known = set(re.findall(r"--[a-z][\w-]+", capsys.readouterr().out))

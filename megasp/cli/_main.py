@@ -17,6 +17,7 @@ _COMMANDS = {
     "tokenizer": "train a SentencePiece model",
     "convert": "convert a checkpoint from or to Hugging Face",
     "generate": "sample text from a checkpoint",
+    "benchmark": "measure speed and memory; run it under torchrun",
 }
 _USAGE = "usage: megasp COMMAND FLAGS\n\n" + "\n".join(f"  {name:12}{job}" for name, job in _COMMANDS.items())
 

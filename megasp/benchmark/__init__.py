@@ -1,0 +1,3 @@
+"""Speed and memory, as ratios measured side by side in one run."""
+
+__all__: list[str] = []

@@ -1,0 +1,6 @@
+"""Measure speed and memory under torchrun. The same as `torchrun ... -m megasp benchmark`."""
+
+from megasp.cli._main import main
+
+if __name__ == "__main__":
+    raise SystemExit(main("benchmark"))
