@@ -56,6 +56,13 @@ def test_outputs_and_gradients(monkeypatch, plain, length, sight):
     assert_close(*((out, torch.autograd.grad(out, qkv, grad)) for out in (got, expected)), rtol=1e-10, atol=1e-10)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.bfloat16, 0.03)])
+def test_the_call_that_gpus_take_for_whole_sequences(dtype, tolerance):
+    qkv = [x.to(dtype) for x in inputs(20)]
+    expected = attend(*(x.double() for x in qkv), visible(2, 20))
+    assert_close(_attention.pytorch_attention(*qkv, True, 0.0).double(), expected, rtol=0, atol=tolerance)
+
+
 def test_dropout_keeps_the_mean_and_backward_draws_the_same_mask():
     def dropped(*qkv):
         torch.manual_seed(0)

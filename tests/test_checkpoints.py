@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -124,6 +125,27 @@ def test_a_resume_says_when_the_sample_order_changes(saved, capsys):
         assert ("another order" in capsys.readouterr().err) == changes
 
 
+def test_a_resume_keeps_the_batch_size_on_more_replicas(saved, capsys):
+    argv, folder = saved
+    where = argv.index("--global-batch-size")
+    unsized = argv[:where] + argv[where + 2 :] + saving_in(folder)
+    assert planned(unsized + words("--world-size 8")).global_batch_size == 7
+    assert main("train", unsized + words("--global-batch-size 8 --dry-run")) == 0
+    assert "trained with --global-batch-size 7" in capsys.readouterr().err
+
+
+def test_another_tokenizer_is_noticed(tmp_path, capsys):
+    for name, module in {"a": json, "b": shutil}.items():
+        flags = "--input-format text --vocab-size 400 --output-prefix"
+        assert main("tokenizer", words("--input", Path(module.__file__), flags, tmp_path / name)) == 0
+    argv = words(GPT, "--mock-data --vocab-size 400 --tokenizer-type SentencePieceTokenizer --tokenizer-model")
+    assert main("train", [*argv, str(tmp_path / "a.model"), *saving_in(tmp_path / "run")]) == 0
+    other = [*argv, *words(tmp_path / "b.model", "--load", tmp_path / "run")]
+    assert "tokenizer is not the one" in refusal(capsys, "train", other)
+    assert main("train", [*other, "--finetune"]) == 0
+    assert "warning: The tokenizer is not the one" in capsys.readouterr().err
+
+
 def test_a_failed_save_leaves_the_last_one_in_place(saved, capsys):
     argv, folder = saved
     argv, before = argv + saving_in(folder) + words("--train-iters 4"), stored(folder)
@@ -138,6 +160,7 @@ def test_earlier_work_is_never_overwritten(tmp_path, saved, capsys):
     argv, folder = saved
     for flags in (words(), words("--finetune --load", folder), words("--load", folder / "iter_0000002")):
         assert "already holds iter_0000003" in refusal(capsys, "train", argv, "--save", folder, flags)
+    assert "is one save" in refusal(capsys, "train", argv, saving_in(folder / "iter_0000003"))
     assert "not a folder" in refusal(capsys, "train", argv, "--load", tmp_path / "typo", "--save", tmp_path / "new")
     assert "not empty" in refusal(capsys, "convert", "--saver hf --load-dir", folder, "--save-dir", folder)
     (folder / "latest_checkpointed_iteration.txt").unlink()

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import reference
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
 from support import CPU, GPT, LLAMA, UNTIED, VOCAB, planned, refusal, save_weights, stored, words
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 from megasp.checkpoint import _hf
 from megasp.checkpoint._open import open_checkpoint
 from megasp.cli._main import main
+from megasp.data._tokenizers import build_tokenizer
 from megasp.model._decoder import Batch
 from megasp.model._generation import SamplingConfig, generate, whole_decoder
 
@@ -154,6 +156,24 @@ def test_greedy_text_is_theirs_up_to_the_last_position(tmp_path, capsys, name):
     assert main("generate", words(flags, "--load", tmp_path)) == 0
     assert len(ids) > 6
     assert capsys.readouterr().out.split() == list(map(str, ids))
+
+
+def test_a_prompt_gets_its_tokenizers_bos(tmp_path, capsys):
+    model = their_model(tmp_path, "llama")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCAB)}, "w1"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("w0 $A", special_tokens=[("w0", 0)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    for flag, prompt in {"": [0, 5], "--no-tokenizer-hf-include-special-tokens": [5]}.items():
+        assert main("generate", words("--temperature 0 --prompt w5 --max-new-tokens 3 --load", tmp_path, flag)) == 0
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=3, do_sample=False)[0, len(prompt) - 1 :]
+        assert capsys.readouterr().out.split() == [f"w{token}" for token in expected.tolist()]
+
+
+def test_a_gpt2_vocabulary_and_merges_are_a_folders_tokenizer(tmp_path):
+    their_model(tmp_path, "gpt2")
+    (tmp_path / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}')
+    (tmp_path / "merges.txt").write_text("a b")
+    assert build_tokenizer(open_checkpoint(str(tmp_path)).tokenizer).encode("aba") == [2, 0]
 
 
 def test_sampling_follows_temperature_top_k_and_top_p(tmp_path):

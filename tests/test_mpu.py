@@ -1,5 +1,7 @@
 """`megasp.mpu` as a library, and the collectives under it."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -113,6 +115,55 @@ def test_loss_of_extreme_logits_and_its_gradient_in_bf16():
     (losses.sum() + expected.sum()).backward()
     assert_close(losses.double(), expected, rtol=0, atol=1e-5)
     assert_close(logits.grad.double(), exact.grad, rtol=0.01, atol=1e-30)
+
+
+def _autocast(sequence_parallel):
+    mpu.initialize_model_parallel(2)
+    torch.manual_seed(0)
+    options = {"sequence_parallel": sequence_parallel, "init_std": 0.3}
+    model = torch.nn.Sequential(mpu.ColumnParallelLinear(8, 9, **options), mpu.RowParallelLinear(9, 8, **options))
+    exact, x = copy.deepcopy(model), torch.randn(4, 2, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = model(x)
+    assert out.dtype == torch.bfloat16
+    (out.sum() + exact(x).sum()).backward()
+    for got, expected in zip(model.parameters(), exact.parameters(), strict=True):
+        assert (got.grad - expected.grad).norm() < 0.02 * expected.grad.norm()
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_linears_follow_autocast(sequence_parallel):
+    run_ranks(2, _autocast, sequence_parallel)
+
+
+def _odd_losses():
+    mpu.initialize_model_parallel(2)
+    whole = torch.tensor([[1.0, 2, -torch.inf, -torch.inf], [0, 1, 2, 3]], requires_grad=True)
+    logits, target = whole.detach().chunk(2, 1)[dist.get_rank()].requires_grad_(), torch.tensor([1, 2])
+    losses, expected = (
+        mpu.vocab_parallel_cross_entropy(logits, target),
+        F.cross_entropy(whole, target, reduction="none"),
+    )
+    assert_close(losses, expected)
+    losses *= 2
+    (losses.sum() + 2 * expected.sum()).backward()
+    assert_close(logits.grad, whole.grad.chunk(2, 1)[dist.get_rank()])
+    assert mpu.vocab_parallel_cross_entropy(logits, torch.tensor([0, 4])).isnan().tolist() == [False, True]
+
+
+def test_masked_shards_and_targets_beyond_the_vocabulary():
+    run_ranks(2, _odd_losses)
+
+
+def _default_backend():
+    dist.destroy_process_group()
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    mpu.initialize_model_parallel()
+    return mpu.get_data_parallel_world_size()
+
+
+def test_a_process_group_that_names_no_backend():
+    assert run_ranks(1, _default_backend) == [1]
 
 
 def test_a_layer_refuses_what_it_cannot_share():

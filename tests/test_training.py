@@ -1,7 +1,9 @@
 """The training command: its reports, its options and its refusals."""
 
+import io
 import math
 import re
+from contextlib import redirect_stdout
 from unittest import mock
 
 import pytest
@@ -94,8 +96,8 @@ def _train_with_infinities(argv, bad_steps):
             buffers.grads[0] = math.inf
         collect(buffers)
 
-    with mock.patch.object(FlatBuffers, "collect_gradients", spoil):
-        return main("train", argv)
+    with mock.patch.object(FlatBuffers, "collect_gradients", spoil), redirect_stdout(io.StringIO()) as log:
+        return main("train", argv), re.findall(r"skipped iteration (\d+)", log.getvalue())
 
 
 def test_an_infinity_on_one_rank_skips_the_step_on_all_and_repeats_end_the_run(tmp_path):
@@ -103,12 +105,31 @@ def test_an_infinity_on_one_rank_skips_the_step_on_all_and_repeats_end_the_run(t
         GPT, "--mock-data --lr-decay-style linear --train-iters 40 --save-interval 1 --save", tmp_path / "run"
     )
     argv = flags + words("--metrics-file", tmp_path / "metrics.jsonl") + layout_flags(tmp_path, "[{tp: 2}, {}]")
-    assert run_ranks(3, _train_with_infinities, argv, {2, *range(4, 100)}) == [1, 1, 1]
-    assert_close(stored(tmp_path / "run/iter_0000002"), stored(tmp_path / "run/iter_0000001"), rtol=0, atol=0)
-    assert [norm is None for norm in metrics(tmp_path / "metrics.jsonl", "grad_norm")] == [False, True, False] + [
-        True
-    ] * 10
+    first, *others = run_ranks(3, _train_with_infinities, argv, {2, *range(4, 100)})
+    assert first == (1, [str(step) for step in (2, *range(4, 14))])
+    assert others == [(1, [])] * 2
+    assert sorted(path.name for path in tmp_path.glob("run/iter_*")) == ["iter_0000001", "iter_0000003"]
+    finite = [norm is not None for norm in metrics(tmp_path / "metrics.jsonl", "grad_norm")]
+    assert finite == [True, False, True] + [False] * 10
     assert metrics(tmp_path / "metrics.jsonl", "lr")[:3] == pytest.approx([0.01, 0.00975, 0.00975])
+
+
+def test_a_skipped_step_changes_nothing(tmp_path):
+    argv = words(GPT, "--mock-data --train-iters 2 --save-interval 1 --save", tmp_path)
+    ranks = run_ranks(3, _train_with_infinities, argv + layout_flags(tmp_path, "[{tp: 2}, {}]"), {2})
+    assert ranks[0] == (0, ["2"])
+    assert_close(stored(tmp_path / "iter_0000002"), stored(tmp_path / "iter_0000001"), rtol=0, atol=0)
+
+
+def test_a_run_that_ends_diverged_fails(tmp_path, capsys):
+    assert "diverged" in refusal(capsys, "train", GPT, "--mock-data --lr 1e30 --train-iters 4 --save", tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("flags", ["--exit-interval 2", "--split 9,1", "--vocab-file v.json", "--skip-train --save x"])
+def test_an_idle_flag_is_named(capsys, flags):
+    assert main("train", words(GPT, "--mock-data --dry-run --eval-iters 1", flags)) == 0
+    assert flags.split()[0] in capsys.readouterr().err
 
 
 def test_a_dry_run_needs_none_of_the_ranks(capsys):
@@ -135,6 +156,11 @@ def test_megatrons_defaults():
     [
         ("--sequence-paralel", "Did you mean --sequence-parallel?"),
         ("--num-experts 8", "does not support --num-experts"),
+        ("--num-experts 8 --no-sequence-parallel", "--num-experts, --no-sequence-parallel. Remove them"),
+        ("--no-sequence-parallel", "Remove it"),
+        ("--lr-wsd-decay-style cosine", "no effect without --lr-decay-style WSD"),
+        ("--save {folder}/a/b --metrics-file {folder}/a", "is a folder of --save"),
+        ("--ffn-hidden-size 10000000000000", "Out of memory"),
         ("--fp16", "does not support --fp16. Remove it"),
         ("--hidden-size x", "--hidden-size: invalid int value"),
         ("--hidden-size 0", "--hidden-size is 0, but should be greater than 0"),
@@ -193,6 +219,7 @@ def test_a_truncated_token_file(tmp_path, capsys):
         ("stages: [{tp:2}]", "", "stages[0]: unknown key 'tp:2'. Did you mean tp?"),
         ("stages: [{}, {layer: 1}]", "", "stages[1]: unknown key 'layer'. Did you mean layers?"),
         ("stages: [{tp: 0}]", "", "stages[0].tp is 0"),
+        ("stages: [{tp: '2'}]", "", "Remove the quotes"),
         ("stages: [{tp: yes}]", "", "stages[0].tp is True"),
         ("stages:\n- tp: 2\n  tp: 1", "", "tp is given twice"),
         ("stages: [{tp: 2", "", "not valid YAML"),

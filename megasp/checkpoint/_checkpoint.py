@@ -18,6 +18,7 @@ class Progress(Section):
     consumed_samples: int = Field(default=0, ge=0)
     updates: int = Field(default=0, ge=0)  # Steps that were not skipped, for Adam's bias correction.
     updated_samples: int = Field(default=0, ge=0)  # Their samples, for the learning rate.
+    batch_size: int = Field(default=0, ge=0)  # Of the last step.
     order_key: str = ""  # Identifies the order of the training samples.
 
     def after_step(self, samples: int, skipped: bool) -> "Progress":
@@ -26,6 +27,7 @@ class Progress(Section):
             consumed_samples=self.consumed_samples + samples,
             updates=self.updates + (not skipped),
             updated_samples=self.updated_samples + (0 if skipped else samples),
+            batch_size=samples,
             order_key=self.order_key,
         )
 

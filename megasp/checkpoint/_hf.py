@@ -116,6 +116,8 @@ def open_hf(folder: Path) -> Checkpoint:
         tokenizer = saved_tokenizer("HuggingFaceTokenizer", folder)
     elif (folder / "tokenizer.model").is_file():
         tokenizer = saved_tokenizer("SentencePieceTokenizer", folder)
+    elif (folder / "merges.txt").is_file() and not config["model_type"].startswith("qwen"):  # Qwen splits differently.
+        tokenizer = saved_tokenizer("GPT2BPETokenizer", folder)
     return Checkpoint(folder, model, {"weight": read}, tokenizer)
 
 

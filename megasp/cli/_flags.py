@@ -32,8 +32,18 @@ class Parser(argparse.ArgumentParser):
             word = unknown[0].split("=")[0]
             if not word.startswith("-"):
                 raise ConfigError(f"{unknown[0]!r} follows no flag that takes a value. Remove it.")
-            hint = did_you_mean(word.replace("_", "-"), self._option_string_actions, cutoff=0.85)
-            raise ConfigError(f"{self.prog} does not support {word}.{hint or ' Remove it, or see --help.'}")
+            words = list(dict.fromkeys([word, *(other.split("=")[0] for other in unknown if other.startswith("--"))]))
+            # A hint must not turn a flag into its opposite.
+            alike = [
+                name for name in self._option_string_actions if name.startswith("--no-") == word.startswith("--no-")
+            ]
+            hint = did_you_mean(word.replace("_", "-"), alike, cutoff=0.85)
+            advice = hint or f" Remove {'it' if len(words) == 1 else 'them'}, or see --help."
+            raise ConfigError(f"{self.prog} does not support {', '.join(words)}.{advice}")
+        if getattr(values, "output_prefix", "").endswith("/"):
+            raise ConfigError(
+                f"--output-prefix is a folder. Add the start of a name, as in {values.output_prefix}corpus."
+            )
         return vars(values)
 
     def error(self, message: str) -> NoReturn:

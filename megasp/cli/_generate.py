@@ -29,7 +29,10 @@ def run(argv: Sequence[str]) -> None:
     given = Parser("generate", __doc__, _Request, SamplingConfig, TokenizerConfig).given(argv)
     request, sampling = build(_Request, given), build(SamplingConfig, given)
     device, checkpoint = choose_device(request.device), open_checkpoint(request.load)
-    model, tokenizer = checkpoint.model, build_tokenizer(build(TokenizerConfig, given), checkpoint.tokenizer)
+    config = build(TokenizerConfig, given)
+    if config.tokenizer_hf_include_special_tokens is None:  # As `transformers` does for a prompt.
+        config = config.model_copy(update={"tokenizer_hf_include_special_tokens": True})
+    model, tokenizer = checkpoint.model, build_tokenizer(config, checkpoint.tokenizer)
     if tokenizer.vocab_size > model.vocab_size:
         raise ConfigError(
             f"The tokenizer has {tokenizer.vocab_size} ids, but the model has only {model.vocab_size}. "
@@ -51,4 +54,4 @@ def run(argv: Sequence[str]) -> None:
     else:
         if len(prompt) + sampling.max_new_tokens - 1 > model.max_position_embeddings:
             warnings.warn(f"The text stops at the model's {model.max_position_embeddings} positions.", stacklevel=1)
-    print(tokenizer.decode(ids))
+    print(tokenizer.decode(ids[1:] if ids[:1] == [tokenizer.bos] else ids))

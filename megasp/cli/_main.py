@@ -19,6 +19,7 @@ _COMMANDS = {
     "generate": "sample text from a checkpoint",
     "benchmark": "measure speed and memory; run it under torchrun",
 }
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 _USAGE = "usage: megasp COMMAND FLAGS\n\n" + "\n".join(f"  {name:12}{job}" for name, job in _COMMANDS.items())
 
 
@@ -39,6 +40,13 @@ def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
     except (ConfigError, OSError) as error:
         _tell("error", str(error))
         return 1
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY):
+            detail = str(error).partition("\n")[0]
+            _tell("error", f"Out of memory ({detail}). Use a smaller model, micro-batch or run, or more ranks.")
+        elif not ((marker := _marker("error")) and marker.exists()):  # If it does, this only follows from that.
+            raise
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0
@@ -46,12 +54,16 @@ def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
 
 def _tell(level: str, message: str) -> None:
     """Print `message` once on a node, from whichever of its ranks comes to it first."""
-    # torchrun gives each rank a folder, inside one for the node's attempt.
-    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        topic = level if level == "error" else f"{level}-{zlib.crc32(message.encode())}"
+    if marker := _marker(level if level == "error" else f"{level}-{zlib.crc32(message.encode())}"):
         with contextlib.suppress(OSError):
             try:
-                (Path(error_file).parent.parent / f"megasp-{topic}").touch(exist_ok=False)
+                marker.touch(exist_ok=False)
             except FileExistsError:
                 return
     print(f"megasp: {level}: {message}", file=sys.stderr, flush=True)
+
+
+def _marker(topic: str) -> Path | None:
+    """A file that a node's ranks share. torchrun gives each rank a folder, inside one for the node's attempt."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    return Path(error_file).parent.parent / f"megasp-{topic}" if error_file else None

@@ -57,6 +57,8 @@ def validate(section: type[S], values: Any, name: Callable[[Location], str] | No
         else:
             rule = error["msg"].removeprefix("Input ")
             message = f"{place} is {error['input']!r:.80}, but {rule[0].lower()}{rule[1:]}."
+            if error["type"] == "int_type" and str(error["input"]).isdecimal():
+                message += " Remove the quotes."
         raise ConfigError(message) from None
 
 

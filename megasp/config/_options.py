@@ -80,9 +80,16 @@ class TokenizerConfig(Section):
     vocab_file: Path | None = Field(default=None, description="GPT2BPETokenizer's vocab.json")
     merge_file: Path | None = Field(default=None, description="GPT2BPETokenizer's merges.txt")
     vocab_size: int | None = Field(default=None, gt=0, description="NullTokenizer's number of ids")
-    tokenizer_hf_include_special_tokens: bool = Field(
-        default=False, description="let a Hugging Face tokenizer add its own tokens, such as a leading BOS"
+    tokenizer_hf_include_special_tokens: bool | None = Field(
+        default=None,
+        description="let a Hugging Face tokenizer add its own tokens, such as a leading BOS (default: to prompts only)",
     )
+
+    @model_validator(mode="after")
+    def _check(self) -> "TokenizerConfig":
+        if self.tokenizer_hf_include_special_tokens and self.tokenizer_type not in (None, "HuggingFaceTokenizer"):
+            raise ValueError(f"--tokenizer-hf-include-special-tokens does nothing for {self.tokenizer_type}. Drop it.")
+        return self
 
 
 class DataConfig(Section):
@@ -146,6 +153,8 @@ class RateConfig(Section):
             raise ValueError(
                 "--lr-decay-style WSD goes with --lr-wsd-decay-iters or --lr-wsd-decay-samples. Give both or neither."
             )
+        if "lr_wsd_decay_style" in self.model_fields_set and self.lr_decay_style != "WSD":
+            raise ValueError("--lr-wsd-decay-style has no effect without --lr-decay-style WSD. Add that, or drop it.")
         for name in ("min_lr", "lr_warmup_init"):
             if self.lr is not None and getattr(self, name) > self.lr:
                 raise ValueError(f"{flag(name)} {getattr(self, name)} is above --lr {self.lr}. Lower it.")
@@ -159,7 +168,7 @@ class RunConfig(Section):
         default=None, gt=0, description="samples that a replica of the first stage takes at a time"
     )
     global_batch_size: int | None = Field(
-        default=None, gt=0, description="samples in a step (default: one micro-batch for each replica)"
+        default=None, gt=0, description="samples in a step (default: the resumed run's, or one micro-batch a replica)"
     )
     train_iters: int | None = Field(default=None, gt=0, description="steps in the whole run")
     train_samples: int | None = Field(default=None, gt=0, description="the same, in samples")

@@ -30,6 +30,8 @@ class CorpusConfig(Section):
     def _check(self) -> "CorpusConfig":
         if len(set(self.json_keys)) < len(self.json_keys):
             raise ValueError("--json-keys names a key twice. Name each once.")
+        if "text_documents" in self.model_fields_set and "text" not in map(self.format_of, self.input):
+            raise ValueError("--text-documents has no effect on JSON Lines. Drop it, or give --input-format text.")
         for path in self.input:
             if not path.exists() or path.is_dir():
                 raise ValueError(f"{path} is not a file. Check --input.")
@@ -92,7 +94,7 @@ def texts_of(record: Record, config: CorpusConfig) -> list[str]:
     if config.format_of(record.path) == "text":
         return [record.raw]
     try:
-        fields = json.loads(record.raw)
+        fields = json.loads(record.raw.removeprefix("\ufeff"))  # Files joined by `cat` keep their marks.
     except (ValueError, RecursionError) as error:
         raise ConfigError(
             f"{record.place} is not JSON ({getattr(error, 'msg', error)}). Each line must be one object, "

@@ -26,5 +26,5 @@ def local_folder(name: str, patterns: Sequence[str]) -> Path:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ConfigError(
             f"{name} is not a folder, and the Hugging Face hub did not give it ({reason}). "
-            "Check the name, the network and, for a gated model, HF_TOKEN."
+            "Check the path or, for a hub model, its name, the network and HF_TOKEN."
         ) from None

@@ -39,6 +39,8 @@ def preprocess(corpus: CorpusConfig, tokenizer: TokenizerConfig, config: Preproc
     """Write one dataset for each JSON key, or nothing if any line is bad."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # --workers is the number of cores in use.
     dtype = token_type(_tokenizer(tokenizer).vocab_size)
+    if tokenizer.vocab_size not in (None, size := _tokenizer(tokenizer).vocab_size):
+        raise ConfigError(f"--vocab-size is {tokenizer.vocab_size}, but this tokenizer has {size} ids. Drop the flag.")
     ending = [_tokenizer(tokenizer).eod("--append-eod")] if config.append_eod else []
     config.output_prefix.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:

@@ -105,7 +105,10 @@ class DocumentSamples:
                     draft.unlink()
                 else:
                     draft.replace(path)
-        return [np.asarray(np.load(path, mmap_mode="r")) for path in paths]
+        try:
+            return [np.asarray(np.load(path, mmap_mode="r")) for path in paths]
+        except (ValueError, EOFError):
+            raise ConfigError(f"The cached {self._cache / self.order_key}-* is damaged. Delete those files.") from None
 
     def _build(self) -> list[NDArray[Any]]:
         """The documents in stream order, where each ends in the stream, and the order of the cuts."""

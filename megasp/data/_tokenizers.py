@@ -1,6 +1,7 @@
 """Tokenizers. Each keeps its files' bytes, so that a checkpoint can carry them."""
 
 import json
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ HF_TOKENIZER_FILES = (
     "merges.txt",
     "tokenizer.model",
 )
+_PATHS: dict[str | None, tuple[str, ...]] = {"NullTokenizer": (), "GPT2BPETokenizer": ("vocab_file", "merge_file")}
 
 
 class Tokenizer(ABC):
@@ -168,6 +170,10 @@ def build_tokenizer(config: TokenizerConfig, fallback: TokenizerConfig | None = 
     """`fallback`, a checkpoint's tokenizer, serves if `config` names none."""
     if fallback and not (config.tokenizer_type or config.tokenizer_model or config.vocab_file):
         config = config.model_copy(update=fallback.model_dump(exclude_unset=True))
+    reads = _PATHS.get(config.tokenizer_type, ("tokenizer_model",))
+    for option in ("tokenizer_model", "vocab_file", "merge_file"):
+        if config.tokenizer_type and getattr(config, option) and option not in reads:
+            warnings.warn(f"{config.tokenizer_type} does not read {flag(option)}.", stacklevel=1)
     match config.tokenizer_type, config.tokenizer_model:
         case None, _:
             raise ConfigError(
@@ -183,7 +189,7 @@ def build_tokenizer(config: TokenizerConfig, fallback: TokenizerConfig | None = 
                 raise ConfigError("GPT2BPETokenizer needs --vocab-file and --merge-file.")
             return _GPT2(config.vocab_file, config.merge_file)
         case "HuggingFaceTokenizer", str(name):
-            return _HuggingFace(name, config.tokenizer_hf_include_special_tokens)
+            return _HuggingFace(name, bool(config.tokenizer_hf_include_special_tokens))
         case _, str(name):
             return _SentencePiece(Path(name))
     raise ConfigError(f"{config.tokenizer_type} needs --tokenizer-model.")
@@ -191,10 +197,10 @@ def build_tokenizer(config: TokenizerConfig, fallback: TokenizerConfig | None = 
 
 def saved_tokenizer(kind: TokenizerType, folder: Path, vocab_size: int | None = None) -> TokenizerConfig:
     """The options that rebuild a tokenizer from its `files`, written to `folder`."""
-    return TokenizerConfig(
-        tokenizer_type=kind,
-        tokenizer_model=str(folder if kind == "HuggingFaceTokenizer" else folder / "tokenizer.model"),
-        vocab_file=folder / "vocab.json",
-        merge_file=folder / "merges.txt",
-        vocab_size=vocab_size,
-    )
+    paths = {
+        "tokenizer_model": str(folder if kind == "HuggingFaceTokenizer" else folder / "tokenizer.model"),
+        "vocab_file": folder / "vocab.json",
+        "merge_file": folder / "merges.txt",
+    }
+    wanted = {option: paths[option] for option in _PATHS.get(kind, ("tokenizer_model",))}
+    return TokenizerConfig.model_validate({"tokenizer_type": kind, "vocab_size": vocab_size, **wanted})

@@ -16,11 +16,17 @@ from megasp.layout._tiles import Sight, Tile, tiles
 def attention(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.0) -> Tensor:
     """The keys are a whole sequence, and the queries are its last positions."""
     if q.is_cuda and len(q) == len(k) and sight == Sight(sight.causal):  # PyTorch picks the fastest kernel.
-        q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
-        grouped = q.shape[1] != k.shape[1]
-        out = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=sight.causal, enable_gqa=grouped)
-        return out.permute(2, 0, 1, 3)
+        return pytorch_attention(q, k, v, sight.causal, dropout)
     return _Attention.apply(q, k, v, tiles((range(len(k) - len(q), len(k)),), (range(len(k)),), sight), dropout)
+
+
+def pytorch_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tensor:
+    if q.dtype == wide(q.dtype):  # On a GPU, only the 16-bit fused kernels take grouped heads.
+        k, v = (x.unsqueeze(3).expand(-1, -1, -1, q.shape[2] // k.shape[2], -1).flatten(2, 3) for x in (k, v))
+    q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
+    grouped = q.shape[1] != k.shape[1]
+    out = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, enable_gqa=grouped)
+    return out.permute(2, 0, 1, 3)
 
 
 def equal_groups(x: Tensor, reads: Sequence[int], dim: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from megasp.config._base import Section
+from megasp.config._base import ConfigError, Section
 from megasp.config._layout_file import StageSpec
 from megasp.config._model import ModelConfig
 from megasp.kernels._provider import Kernels
@@ -57,6 +57,8 @@ def generate(decoder: Decoder, prompt: Sequence[int], config: SamplingConfig, vo
 
 
 def _sample(logits: Tensor, config: SamplingConfig, generator: torch.Generator) -> int:
+    if not logits.isfinite().all():
+        raise ConfigError("The model's logits are not finite, so its training has diverged. Load an earlier save.")
     if not config.temperature:
         return int(logits.argmax())
     best, ids = logits.topk(min(config.top_k or len(logits), len(logits)))

@@ -44,6 +44,7 @@ def _gather_and_multiply(
     x: Tensor, matrix: Tensor, bias: Tensor | None, group: Group, tokens: Ranges | None
 ) -> tuple[Tensor, Tensor]:
     """Return all of `x`, and its product. This rank's tokens are multiplied while the others' arrive."""
+    matrix, bias = matrix.to(x.dtype), None if bias is None else bias.to(x.dtype)
     if tokens is None:
         return x, F.linear(x, matrix.T, bias)
     gathering = group.all_gather(x, tokens)
@@ -57,6 +58,7 @@ def _gather_and_multiply(
 
 def _multiply_and_sum(x: Tensor, matrix: Tensor, group: Group, tokens: Ranges | None) -> Tensor:
     """The ranks' sum of `x @ matrix`. This rank's tokens are multiplied last, while the others' leave."""
+    matrix = matrix.to(x.dtype)
     if tokens is None:
         return group.all_reduce(x @ matrix).wait()
     partial = x.new_empty(*x.shape[:-1], matrix.shape[1])
@@ -82,7 +84,7 @@ class ColumnLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Each collective runs behind the product that follows it.
         gathering = _gather(ctx.saved_tensors[0], ctx.group, ctx.tokens)
-        partial = grad @ ctx.weight
+        partial = grad @ ctx.weight.to(grad.dtype)
         x = gathering.wait()
         summing = _sum(partial, ctx.group, ctx.tokens)
         weight_grad = weight_gradient(ctx.weight, grad, x)

@@ -46,7 +46,10 @@ class Group:
         self.handle = handle
         self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
         # gloo's own reduce-scatter takes two to four times as long as sends and receives.
-        self.prefers_collectives = handle is not None and dist.get_backend(handle) != "gloo"
+        self.prefers_collectives = handle is not None and "cpu:gloo" not in dist.get_backend_config(handle)
+
+    def __deepcopy__(self, _: object) -> "Group":
+        return self  # A copy of a layer works with the same ranks.
 
     def all_reduce(self, x: Tensor) -> Pending[Tensor]:
         """Sum `x` over the group, in place if it is contiguous."""

@@ -3,7 +3,8 @@
 Activations are [sequence, batch, features]. A layer keeps the part `shard` of its logical weight.
 Initial weights depend on `torch.manual_seed` alone, not on the size of the group.
 
-If a weight has a `main_grad` tensor, its gradient is added to that in place, and `grad` stays None.
+Under autocast, the linears multiply in its type. If a weight has a `main_grad` tensor, its gradient is added to
+that in place, and `grad` stays None.
 """
 
 from collections.abc import Sequence
@@ -23,6 +24,12 @@ from megasp.mpu._state import tensor_group
 
 AnyGroup = dist.ProcessGroup | Group | None
 Device = torch.device | str | None
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """The products take their type from the input."""
+    lower = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if lower else x
 
 
 class _ShardedWeight(nn.Module):
@@ -103,7 +110,7 @@ class ColumnParallelLinear(_ShardedWeight):
     def forward(self, x: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
         """`tokens` is each rank's range of the sequence. Giving it saves asking the ranks for their lengths."""
         ranges = self._tokens(tokens, len(x), sharded=True)
-        y = ColumnLinear.apply(x, self.weight, self.bias, self._group, ranges)
+        y = ColumnLinear.apply(_autocast(x), self.weight, self.bias, self._group, ranges)
         return GatherFeatures.apply(y, self._group, self._shards) if self.gather_output else y
 
 
@@ -111,7 +118,8 @@ class RowParallelLinear(_ShardedWeight):
     """A linear layer whose input features are shared out, as a `ColumnParallelLinear` leaves them.
 
     With `sequence_parallel`, the output is this rank's tokens. `skip_bias_add` leaves `bias` for the
-    caller to add, fused with what follows.
+    caller to add, fused with what follows. Under sequence parallelism, the caller then also sums its
+    gradient over the group, as for a norm.
     """
 
     def __init__(
@@ -135,10 +143,10 @@ class RowParallelLinear(_ShardedWeight):
     def forward(self, x: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
         """`tokens` is each rank's range of the output. By default, the first ranks take the remainder."""
         ranges = self._tokens(tokens, len(x))
-        y = RowLinear.apply(x, self.weight, self._group, ranges)
+        y = RowLinear.apply(_autocast(x), self.weight, self._group, ranges)
         if self.bias is None or self.skip_bias_add:
             return y
-        return y + (self.bias if ranges is None else SumGradient.apply(self.bias, self._group))
+        return y + (self.bias if ranges is None else SumGradient.apply(self.bias, self._group)).to(y.dtype)
 
 
 class VocabParallelEmbedding(_ShardedWeight):

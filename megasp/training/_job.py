@@ -1,9 +1,7 @@
 """Everything about a run that one process can work out and check before any group is made."""
 
-import os
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +15,8 @@ from megasp.data._tokenizers import Tokenizer, build_tokenizer
 from megasp.layout._resolve import micro_batch_samples, requested_layout, resolve_layout
 from megasp.layout._stages import Layout
 from megasp.optim._rate import RateSchedule
-from megasp.training._start import find_start, resolve_model
+from megasp.training._checks import check_flags
+from megasp.training._start import check_tokenizer, find_start, resolve_model
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,11 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
     """`world_size` None takes the size from the layout."""
     run, seq_length = options.run, options.data.seq_length
     request = requested_layout(options.parallel)
-    _check_writable("--save", options.checkpoint.save, folder=True)
-    _check_writable("--data-cache-path", options.data.data_cache_path, folder=True)
-    _check_writable("--metrics-file", run.metrics_file, folder=False)
+    check_flags(options)
     start = find_start(options.checkpoint)
     tokenizer = build_tokenizer(options.tokenizer, start.tokenizer if start else None)
+    if start:
+        check_tokenizer(tokenizer, start)
     model = resolve_model(model_flags, start, options.checkpoint.use_checkpoint_args, tokenizer.vocab_size)
     if seq_length > model.max_position_embeddings:
         raise ConfigError(
@@ -62,9 +61,14 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
     if micro_batch_size is None:
         raise ConfigError("--micro-batch-size is required.")
     samples = micro_batch_samples(layout, micro_batch_size)
-    batch = run.global_batch_size or samples
-
     progress = (start and start.progress) or Progress()
+    batch = run.global_batch_size or progress.batch_size or samples  # A new layout must not change the batch.
+    if progress.batch_size not in (0, batch) and not run.skip_train:
+        warnings.warn(
+            f"The checkpoint was trained with --global-batch-size {progress.batch_size}, not {batch}. The learning "
+            "rate follows the samples, so a warm-up or decay that is given in iterations moves.",
+            stacklevel=1,
+        )
     if run.train_samples:
         iterations = progress.iteration + (run.train_samples - progress.consumed_samples) // batch
         if run.train_samples < batch:
@@ -92,15 +96,3 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
         progress = progress.model_copy(update={"order_key": train.samples.order_key})
     rate = RateSchedule(options.rate, batch, run_samples) if train else None
     return Job(options, model, layout, tokenizer, start, progress, samples, batch, iterations, rate, train, valid, test)
-
-
-def _check_writable(option: str, path: Path | None, folder: bool) -> None:
-    """Find out now, not at the first save."""
-    if path is None:
-        return
-    nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
-    if nearest.is_dir() != (folder or nearest != path):
-        kind = "a folder" if nearest.is_dir() else "a file"
-        raise ConfigError(f"{option} {path} cannot be written, because {nearest} is {kind}. Choose another path.")
-    if not os.access(nearest, os.W_OK):
-        raise ConfigError(f"{option} {path} cannot be written, because {nearest} is read-only. Choose another path.")

@@ -22,6 +22,8 @@ def train(job: Job, context: ParallelContext) -> None:
     report.say(summary(job))
     engine = Engine(job, context, job.dtype)
     keep_freed_memory(context.device)
+    if job.train and progress.iteration >= job.iterations:
+        report.say(f"nothing is left to train: the run ends at iteration {job.iterations}")
     skips = 0
     while job.train and job.rate and progress.iteration < job.iterations:
         started, lr = time.perf_counter(), job.rate(progress.updated_samples)
@@ -29,14 +31,16 @@ def train(job: Job, context: ParallelContext) -> None:
         skips = 0 if math.isfinite(grad_norm) else skips + 1
         progress = progress.after_step(job.global_batch_size, skipped=skips > 0)
         report.step(progress, Step(loss, grad_norm, lr, time.perf_counter() - started))
-        if skips == _MOST_SKIPS:
-            raise ConfigError(f"{skips} steps in a row had gradients that were not finite. Resume with a lower --lr.")
-
         finished = progress.iteration == job.iterations
         leaving = _due(progress, run.exit_interval) and not finished
+        if skips == _MOST_SKIPS or ((finished or leaving) and skips > 1):
+            raise ConfigError(
+                f"The run has diverged: the gradients of its last {skips} steps were not finite. Start again with a "
+                "lower --lr, from scratch or with --load on an earlier iter_ folder and a new --save."
+            )
         if _due(progress, run.eval_interval) and not finished:
             _validate(job, engine, report, progress)
-        if saves.save and (finished or leaving or _due(progress, saves.save_interval)):
+        if saves.save and (finished or leaving or (_due(progress, saves.save_interval) and not skips)):
             state = engine.optimizer.pieces_by_kind()
             folder = save(saves.save, job.model, job.tokenizer, progress, state, context.world, context.device)
             report.say(f"saved iteration {progress.iteration} in {folder}")

@@ -1,20 +1,24 @@
 """Where a run starts from: which checkpoint, and which model."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 from megasp.checkpoint._checkpoint import Checkpoint
-from megasp.checkpoint._native import latest_iteration
+from megasp.checkpoint._native import INDEX, latest_iteration
 from megasp.checkpoint._open import holds_checkpoint, open_checkpoint
 from megasp.config._base import ConfigError, flag, validate
 from megasp.config._model import ModelConfig
 from megasp.config._options import CheckpointConfig
+from megasp.data._tokenizers import Tokenizer, build_tokenizer
 from megasp.layout._weights import model_weights
 
 
 def find_start(config: CheckpointConfig) -> Checkpoint | None:
     """The checkpoint to start from. It has `progress` and moments only if the run resumes."""
     name, weights_only = config.load, config.finetune
+    if config.save and (config.save / INDEX).is_file():
+        raise ConfigError(f"--save {config.save} is one save. Name the folder that holds the saves, or a new one.")
     if name and not holds_checkpoint(Path(name)):
         will_fill = config.save is not None and config.save.resolve() == Path(name).resolve()
         if will_fill and not config.pretrained_checkpoint and (config.finetune or config.use_checkpoint_args):
@@ -36,6 +40,19 @@ def find_start(config: CheckpointConfig) -> Checkpoint | None:
             f"give --load {config.save} without --finetune. Otherwise, save somewhere else."
         )
     return start
+
+
+def check_tokenizer(tokenizer: Tokenizer, start: Checkpoint) -> None:
+    """Compare what the ids mean, since one tokenizer can come in different files. NullTokenizer's mean anything."""
+    theirs = build_tokenizer(start.tokenizer) if start.tokenizer else tokenizer
+    if theirs.files == tokenizer.files or "NullTokenizer" in (theirs.kind, tokenizer.kind):
+        return
+    ids = range(min(theirs.vocab_size, tokenizer.vocab_size))
+    if theirs.decode(ids) != tokenizer.decode(ids):
+        fault = f"The tokenizer is not the one that {start.folder} was trained with."
+        if start.progress:
+            raise ConfigError(f"{fault} Drop the tokenizer flags to use that one, or start anew with --finetune.")
+        warnings.warn(fault, stacklevel=1)
 
 
 def resolve_model(given: dict[str, Any], start: Checkpoint | None, inherit: bool, tokenizer_size: int) -> ModelConfig:
@@ -60,11 +77,11 @@ def resolve_model(given: dict[str, Any], start: Checkpoint | None, inherit: bool
             + ("Use the checkpoint's own tokenizer." if start else "Drop --vocab-size, or raise it.")
         )
     if start:
-        _check_fit(model, start, given)
+        _check_fit(model, start, given, inherit)
     return model
 
 
-def _check_fit(model: ModelConfig, start: Checkpoint, given: dict[str, Any]) -> None:
+def _check_fit(model: ModelConfig, start: Checkpoint, given: dict[str, Any], inherit: bool) -> None:
     """A flag may change what the weights compute, but a default may not, and nothing may change their shapes."""
     ours, theirs = model.function(), start.model.function()
     shapes = [{name: weight.shape for name, weight in model_weights(m).items()} for m in (model, start.model)]
@@ -73,7 +90,7 @@ def _check_fit(model: ModelConfig, start: Checkpoint, given: dict[str, Any]) -> 
         differing = [name for name in differing if name not in given]
     if differing:
         details = "; ".join(f"{name} is {theirs[name]} there and {ours[name]} here" for name in differing)
+        advice = "Drop" if inherit else "Give --use-checkpoint-args, and drop"
         raise ConfigError(
-            f"The model does not match {start.folder}: {details}. "
-            "Give --use-checkpoint-args, and drop the flags that change the weights' shapes."
+            f"The model does not match {start.folder}: {details}. {advice} the flags that change the weights' shapes."
         )

@@ -1,0 +1,44 @@
+"""Faults that only several sections of flags together show, or that would otherwise show late."""
+
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import torch
+
+from megasp.config._base import ConfigError
+from megasp.config._options import Options
+
+
+def check_flags(options: Options) -> None:
+    run, data, save = options.run, options.data, options.checkpoint.save
+    _check_writable("--save", save, folder=True)
+    _check_writable("--data-cache-path", data.data_cache_path, folder=True)
+    _check_writable("--metrics-file", run.metrics_file, folder=False)
+    if save and run.metrics_file and save.resolve().is_relative_to(run.metrics_file.resolve()):
+        raise ConfigError(f"--metrics-file {run.metrics_file} is a folder of --save. Name a file.")
+    on_cpu = options.device.device == "cpu" or not torch.cuda.is_available()
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
+    if options.device.compile and on_cpu and not run.dry_run and not any(map(shutil.which, compilers)):
+        raise ConfigError(f"--compile on a CPU needs a C++ compiler, but there is no {compilers[0]}. Drop the flag.")
+    notes = {
+        "--exit-interval has no --save, so the run's weights will be lost.": run.exit_interval and not save,
+        "--skip-train saves nothing, so --save has no effect.": run.skip_train and save,
+        "--mock-data has its own split, so --split has no effect.": data.mock_data and "split" in data.model_fields_set,
+    }
+    for note, applies in notes.items():
+        if applies:
+            warnings.warn(note, stacklevel=1)
+
+
+def _check_writable(option: str, path: Path | None, folder: bool) -> None:
+    """Find out now, not at the first save."""
+    if path is None:
+        return
+    nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
+    if nearest.is_dir() != (folder or nearest != path):
+        kind = "a folder" if nearest.is_dir() else "a file"
+        raise ConfigError(f"{option} {path} cannot be written, because {nearest} is {kind}. Choose another path.")
+    if not os.access(nearest, os.W_OK):
+        raise ConfigError(f"{option} {path} cannot be written, because {nearest} is read-only. Choose another path.")
