@@ -29,9 +29,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 def sharded_attention(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, *, scaling: float, dropout: float, **_: Any
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, *, scaling: float, dropout: float, **more: Any
 ) -> tuple[Tensor, None]:
     """`transformers` makes no mask for an attention that it does not know. So pad samples only at their ends."""
+    if more.get("sliding_window") or more.get("softcap"):
+        raise ValueError("This model's attention has a window or a cap. Add that to causal_attention first.")
     return causal_attention(*(x.transpose(1, 2) for x in (q, k, v)), scale=scaling, dropout_p=dropout), None
 
 

@@ -1,5 +1,7 @@
 """Tiles and their kernels against attention with a whole mask."""
 
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +11,8 @@ from torch.testing import assert_close
 
 from megasp.kernels import _attention
 from megasp.kernels._attention import attention
-from megasp.kernels._tile_kernels import _Products
+from megasp.kernels._tile_kernels import _CudaFlash, _Products
+from megasp.layout._split import zigzag
 from megasp.layout._tiles import Sight, tiles
 
 
@@ -35,6 +38,24 @@ def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, sigh
         assert (tile.hides_earlier, tile.hides_later) == ((distance < tile.first).any(), (distance > tile.last).any())
         covered[tile.samples, tile.queries.start : tile.queries.stop, tile.keys.start : tile.keys.stop] += band
     assert torch.equal(covered, expected.long())
+
+
+@given(st.integers(1, 4), st.integers(4, 30), SIGHTS)
+def test_the_windows_given_to_flash_attention_are_the_tiles_bands(ranks, length, sight):
+    """By FlashAttention 2's rules: a reach of all the keys is unlimited, and one unlimited side reaches that far."""
+    kernel = _CudaFlash(0.0)
+    pairs = product(zigzag(length, ranks), repeat=2)
+    for block in (block for runs in pairs for tile in tiles(*runs, sight) for block in kernel.cut(tile)):
+        options, queries, keys = kernel._options(block), len(block.queries), len(block.keys)
+        reaches = options["window_size_left"], options["window_size_right"]
+        left, right = (reach if 0 <= reach < keys else None for reach in reaches)
+        distance = torch.arange(keys) - torch.arange(queries)[:, None]
+        band = (block.first <= distance) & (distance <= block.last)
+        if left is None and right is None:
+            assert band.all()
+        else:
+            left, right = (keys if reach is None else reach for reach in (left, right))
+            assert torch.equal(band, (keys - queries - left <= distance) & (distance <= keys - queries + right))
 
 
 def inputs(length):

@@ -132,6 +132,7 @@ def test_the_published_form_of_gpt2(tmp_path):
     ("change", "message"),
     [
         ({"model_type": "mixtral"}, "model_type is 'mixtral'"),
+        ({"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types mixes"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type is 'yarn'"),
         ({"use_sliding_window": True}, "use_sliding_window is True"),

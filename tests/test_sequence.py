@@ -1,5 +1,6 @@
 """`megasp.sequence`, as a library for other models."""
 
+import copy
 import itertools
 from unittest import mock
 
@@ -245,6 +246,44 @@ def test_the_asynchronous_path_computes_while_transfers_are_in_flight():
     assert run_ranks(2, _timeline) == [([0, 0, 3, 1, 1, 3], 0)] * 2
 
 
+def _rough_use():
+    sp.init_sequence_parallel(2)
+    torch.manual_seed(0)
+    whole = torch.randn(2, 300, 4, 64, dtype=torch.float64, requires_grad=True)
+    x = part(whole, 1)
+
+    def gathered(x):
+        return sp.gather_forward_split_backward(x, 1, grad_scale="up")
+
+    with torch.no_grad():
+        assert torch.equal(gathered(x), whole)
+    checkpoint(gathered, x, use_reentrant=True).sum().backward()
+    assert whole.grad.sum() == 2 * x.numel()
+
+    module = copy.deepcopy(sp.DistributedAttention(max_of, sp.get_sequence_parallel_group(), asynchronous=True))
+    for move, copies in ((sp.all_to_all, 1), (lambda x: sp.gather_for_sequence_parallel(x, 1), 2)):
+        (slope,) = torch.autograd.grad(move(x).pow(3).sum(), x, create_graph=True)
+        assert_close(torch.autograd.grad(slope.sum(), x)[0], 6 * copies * x)
+
+    for failing_call in range(2):
+        local = mock.Mock(side_effect=[torch.zeros(2, 300, 1, 64).double()] * failing_call + [MemoryError])
+        with pytest.raises(MemoryError):
+            sp.DistributedAttention(local, asynchronous=True)(x, x, x, 0)
+        assert torch.equal(module(x, x, x, 0), x)
+
+    class Model:
+        @sp.sequence_parallel_wrapper
+        def attend(self, q, k, v, scale):
+            return scale * (q + k + v).cumsum(1)
+
+    compiled = torch.compile(lambda x: Model().attend(x, v=x, k=x, scale=2).sin(), backend="eager")
+    assert_close(compiled(x), part(6 * whole.cumsum(1), 1).sin())
+
+
+def test_no_grad_second_derivatives_retries_copies_methods_and_compiling():
+    run_ranks(2, _rough_use, timeout=60)
+
+
 def _mistakes():
     sp.init_sequence_parallel(2)
     x, rank = torch.zeros(2, 3, 4, 5), dist.get_rank()
@@ -257,6 +296,10 @@ def _mistakes():
         (lambda: sp.gather_forward_split_backward(x.double() if rank else x, 0), "different types"),
         (lambda: sp.gather_forward_split_backward(x, 0, grad_scale=2), "'up', 'down' or None"),
         (lambda: sp.split_forward_gather_backward(x[rank:], 0), "same whole"),
+        (lambda: (sp.gather_forward_split_backward, sp.split_forward_gather_backward)[rank](x, 0), "different arg"),
+        (lambda: sp.all_to_all(x.clone().requires_grad_(rank == 1)), "with a gradient"),
+        (lambda: sp.DistributedAttention(max_of, gather_idx=9 * rank)(x, x, x, 1), "different arguments"),
+        (lambda: sp.DistributedAttention(max_of)(x, x, x, 0, x), "rotary_pos_emb must be"),
         (lambda: sp.all_to_all(x, None, 1, -3), "needs two axes"),
         (lambda: sp.all_to_all(x, None, 7, 1), "scatter_dim is 7"),
         (lambda: sp.all_to_all(x, 2, 1), "must be a process group"),

@@ -135,7 +135,7 @@ def test_an_idle_flag_is_named(capsys, flags):
 def test_a_dry_run_needs_none_of_the_ranks(capsys):
     flags = "--mock-data --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --dry-run --world-size 64"
     assert main("train", words(LLAMA, flags)) == 0
-    assert capsys.readouterr().out.splitlines()[-1].split()[:4] == ["1", "32-63", "4", "8"]
+    assert capsys.readouterr().out.splitlines()[-1].split()[:5] == ["1", "32-63", "4", "1", "8"]
 
 
 def test_megatrons_defaults():

@@ -70,6 +70,10 @@ def import_config(config: dict[str, Any], path: Path | str) -> ModelConfig:
     window = config.get("sliding_window", 4096) if family == "mistral" else None  # It counts the token itself.
     if window is not None and not (isinstance(window, int) and window > 0):
         raise ConfigError(f"{path}: sliding_window is {window!r:.60}, but should be a number of tokens, or null.")
+    if family == "mistral" and (kinds := set(config.get("layer_types") or ())):
+        if len(kinds) > 1:
+            raise ConfigError(f"{path}: layer_types mixes {' and '.join(sorted(kinds))}, which megasp lacks.")
+        window = None if kinds == {"full_attention"} else window
     # transformers 4 writes rope_theta and rope_scaling, and 5 writes rope_parameters.
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     config = {**config, "rope_type": rope.get("type"), **rope}
@@ -100,6 +104,8 @@ def import_config(config: dict[str, Any], path: Path | str) -> ModelConfig:
             "qk_layernorm": family == "qwen3",
             "window_size": window and (window - 1, 0),
         }
+        if family == "mistral":
+            values["num_query_groups"] = config.get("num_key_value_heads", 8)
         if family == "qwen3":
             values["kv_channels"] = config.get("head_dim", 128)
         if config.get("rope_type") == "llama3":

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from megasp.config._base import Section, flag
 from megasp.config._layout_file import ContextMode, ScheduleName
@@ -45,6 +45,11 @@ class ParallelConfig(Section):
     )
     hetero_config: Path | None = Field(default=None, description="a YAML file that sizes each stage")
     pipeline_schedule: ScheduleName = Field(default="1f1b", description="order of a pipeline's work")
+
+    @field_validator("ds_sequence_parallel_size")
+    @classmethod
+    def _one_is_off(cls, size: int | None) -> int | None:
+        return None if size == 1 else size
 
     @property
     def cp_mode(self) -> ContextMode:

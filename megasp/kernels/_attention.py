@@ -15,6 +15,8 @@ from megasp.layout._tiles import Sight, Tile, tiles
 
 def attention(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.0) -> Tensor:
     """The keys are a whole sequence, and the queries are its last positions."""
+    if sight.window is not None and sight.window >= len(k) - 1:
+        sight = sight._replace(window=None)
     if q.is_cuda and len(q) == len(k) and sight == Sight(sight.causal):  # PyTorch picks the fastest kernel.
         return pytorch_attention(q, k, v, sight.causal, dropout)
     return _Attention.apply(q, k, v, tiles((range(len(k) - len(q), len(k)),), (range(len(k)),), sight), dropout)

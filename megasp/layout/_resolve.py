@@ -26,6 +26,10 @@ def requested_layout(config: ParallelConfig) -> LayoutFile:
                 f"{flag(name)} {size} contradicts {config.hetero_config}, whose stages have {key} {sizes}. "
                 "Drop the flag."
             )
+    if config.ds_sequence_parallel_size and any(stage.cp_mode == "ring" for stage in file.stages):
+        raise ConfigError(
+            f"--ds-sequence-parallel-size means Ulysses, but {config.hetero_config} has `cp_mode: ring`. Drop the flag."
+        )
     if pp and pp != len(file.stages):
         raise ConfigError(
             f"--pipeline-model-parallel-size {pp} contradicts {config.hetero_config}, which lists "

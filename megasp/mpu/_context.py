@@ -48,7 +48,10 @@ def choose_device(kind: str | None) -> torch.device:
 
 
 def start_distributed() -> torch.device:
-    """For library users: start `torch.distributed` unless they have, and return the device that it works on."""
+    """For library users: start `torch.distributed` unless they have, and return the device that it works on.
+
+    Those who start NCCL themselves choose their GPU themselves, with `torch.cuda.set_device`.
+    """
     if dist.is_initialized():
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
         return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")

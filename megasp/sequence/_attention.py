@@ -1,5 +1,6 @@
 """Ulysses around an attention of the user's, causal or not."""
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -12,11 +13,12 @@ from megasp.config._base import ConfigError
 from megasp.layout._split import split
 from megasp.mpu._group import Group
 from megasp.sequence._collectives import all_to_all
-from megasp.sequence._shapes import axis, shards, two_axes
+from megasp.sequence._shapes import eager, shards, two_axes
 from megasp.sequence._state import group_of
 from megasp.sequence._ulysses import Ulysses
 
 
+@eager
 def pre_process_for_sequence_parallel_attn(
     query_states: Tensor,
     key_states: Tensor,
@@ -54,12 +56,22 @@ def sequence_parallel_wrapper(local_attn: Callable[..., Tensor]) -> Callable[...
     The result takes one more keyword, `training`. False skips the exchanges, for generation on whole sequences.
     """
 
+    signature = inspect.signature(local_attn)
+
+    @eager
     @wraps(local_attn)
-    def attention(query_states: Tensor, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        group, qkv = group_of(None), (query_states, key_states, value_states)
-        if not kwargs.pop("training", True) or group.size == 1:
-            return local_attn(*qkv, *args, **kwargs)
-        return _attend(_plan(group, qkv, 2, 1), lambda *lot: local_attn(*lot, *args, **kwargs), qkv, overlap=False)
+    def attention(*args: Any, training: bool = True, **kwargs: Any) -> Tensor:
+        group = group_of(None)
+        if not training or group.size == 1:
+            return local_attn(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        args, kwargs = call.args, call.kwargs
+        first = int(bool(args) and not isinstance(args[0], Tensor))  # A method's `self`.
+        before, qkv, after = args[:first], args[first : first + 3], args[first + 3 :]
+        if len(qkv) < 3 or not all(isinstance(x, Tensor) for x in qkv):
+            raise ConfigError("A wrapped attention must take the queries, keys and values as its first arguments.")
+        plan = _plan(group, qkv, 2, 1)
+        return _attend(plan, lambda *lot: local_attn(*before, *lot, *after, **kwargs), qkv, overlap=False)
 
     return attention
 
@@ -71,8 +83,8 @@ class DistributedAttention(nn.Module):
     are on the other of the first two, so the defaults serve both [s, b, heads, d] and [b, s, heads, d].
 
     With `asynchronous`, `local_attention` is called on half of a rank's heads at a time, while the other half
-    travels, forward and backward. Any `sp_stream` turns that on too. The stream itself is not used, because
-    `torch.distributed` runs transfers on its own.
+    travels, forward and backward. That takes two query heads on every rank, and no arguments that go by head.
+    Any `sp_stream` turns it on too. The stream itself is not used: `torch.distributed` runs transfers on its own.
     """
 
     def __init__(
@@ -87,9 +99,11 @@ class DistributedAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.local_attn = local_attention
-        self._group, self._scatter_idx, self._gather_idx = sequence_process_group, scatter_idx, gather_idx
+        self._group = None if sequence_process_group is None else group_of(sequence_process_group)
+        self._scatter_idx, self._gather_idx = scatter_idx, gather_idx
         self._overlap = asynchronous or sp_stream is not None
 
+    @eager
     def forward(
         self,
         query: Tensor,
@@ -101,13 +115,24 @@ class DistributedAttention(nn.Module):
         **kwargs: Any,
     ) -> Tensor:
         """`rotary_pos_emb` is the cosines and sines for the whole sequence, each [s, 1, 1, rotated channels]."""
+        token_dim = (
+            1 - batch_dim_idx if self._gather_idx in (batch_dim_idx, batch_dim_idx - query.ndim) else self._gather_idx
+        )
+        plan = _plan(
+            self._group or group_of(None),
+            (query, key, value),
+            self._scatter_idx,
+            token_dim,
+            self._overlap,
+            batch_dim_idx,
+        )
+        token_dim = plan.token_dim
         if batch_dim_idx not in (0, 1):
             raise ConfigError(
                 f"batch_dim_idx is {batch_dim_idx!r}, but must be 0 for [b, s, ...] or 1 for [s, b, ...]."
             )
-        token_dim = axis(query, self._gather_idx, "gather_idx")
-        token_dim = 1 - batch_dim_idx if token_dim == batch_dim_idx else token_dim
-        plan = _plan(group_of(self._group), (query, key, value), self._scatter_idx, token_dim, self._overlap)
+        if rotary_pos_emb is not None:
+            _check_tables(rotary_pos_emb, plan.tokens[0][-1].stop)
         if plan.head_dim == batch_dim_idx:
             raise ConfigError(f"scatter_idx and batch_dim_idx are both {batch_dim_idx}. Name the axis of heads.")
 
@@ -120,8 +145,8 @@ class DistributedAttention(nn.Module):
         return _attend(plan, local, (query, key, value), self._overlap)
 
 
-def _plan(group: Group, qkv: tuple[Tensor, ...], head_dim: int, token_dim: int, overlap: bool = False) -> Ulysses:
-    tokens = shards(group, qkv, token_dim, head_dim, overlap)
+def _plan(group: Group, qkv: tuple[Tensor, ...], head_dim: int, token_dim: int, *others: object) -> Ulysses:
+    tokens = shards(group, qkv, token_dim, "attention", head_dim, *others)
     axes = {two_axes(x, head_dim, token_dim) for x in qkv}
     head_dim, token_dim = min(axes)
     heads, kv_heads, value_heads = (x.shape[head_dim] for x in qkv)
@@ -145,13 +170,22 @@ def _attend(plan: Ulysses, local: Callable[..., Tensor], qkv: tuple[Tensor, ...]
         if shape != expected and not merged:
             raise ConfigError(
                 f"The local attention returned {shape}, but must return one tensor with the queries' axes, "
-                f"{expected}. Transpose its result back."
+                f"{expected}. Transpose its result back, and return nothing else."
             )
         return out.reshape(expected)
 
     q, k, v = qkv
     out = plan.attend(checked, q, k, v, overlap)
     return out.flatten(-2) if merged else out
+
+
+def _check_tables(tables: object, length: int) -> None:
+    shapes = [tuple(table.shape) for table in tables] if isinstance(tables, tuple | list) else []
+    if len(shapes) != 2 or any(len(shape) != 4 or shape[0] != length for shape in shapes):
+        raise ConfigError(
+            f"rotary_pos_emb must be None, or (cos, sin) for the whole sequence, each [{length}, 1, 1, channels]. "
+            f"It is {shapes or type(tables).__name__}. Arguments for the local attention come after it."
+        )
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from megasp.kernels._products import wide
 from megasp.layout._split import Ranges, split
 from megasp.mpu._group import Group
 from megasp.sequence._exchange import AllToAll, Cuts
-from megasp.sequence._shapes import axis, shards, two_axes
+from megasp.sequence._shapes import axis, eager, shards, two_axes
 from megasp.sequence._state import group_of
 
 GradScale = Literal["up", "down"] | None
@@ -34,6 +34,7 @@ def split_for_sequence_parallel(
     return _scaled(_take(input, group, dim, split(input.shape[dim], group.size)), group, grad_scale)
 
 
+@eager
 def gather_for_sequence_parallel(
     input: Tensor, dim: int, sp_group: dist.ProcessGroup | None = None, grad_scale: GradScale = None
 ) -> Tensor:
@@ -45,6 +46,7 @@ def gather_for_sequence_parallel(
     return _gather(input, dim, group_of(sp_group), grad_scale, _sum_and_take)
 
 
+@eager
 def split_forward_gather_backward(
     input: Tensor, dim: int, sp_group: dist.ProcessGroup | None = None, grad_scale: GradScale = None
 ) -> Tensor:
@@ -53,7 +55,7 @@ def split_forward_gather_backward(
     Under DDP, pass `grad_scale="down"`. `gather_forward_split_backward` says why.
     """
     group = group_of(sp_group)
-    (lengths,) = shards(group, [input], dim, grad_scale)
+    (lengths,) = shards(group, [input], dim, "split", grad_scale)
     if len(set(map(len, lengths))) > 1:
         raise ConfigError(f"The ranks' inputs have lengths {[len(n) for n in lengths]}. Give all the same whole.")
     dim = axis(input, dim)
@@ -61,6 +63,7 @@ def split_forward_gather_backward(
     return _scaled(_Pair.apply(input, _take, _join, group, dim, ranges), group, grad_scale)
 
 
+@eager
 def gather_forward_split_backward(
     input: Tensor, dim: int, sp_group: dist.ProcessGroup | None = None, grad_scale: GradScale = None
 ) -> Tensor:
@@ -76,6 +79,7 @@ def gather_forward_split_backward(
     return _gather(input, dim, group_of(sp_group), grad_scale, _take)
 
 
+@eager
 def all_to_all(
     input: Tensor,
     sp_group: dist.ProcessGroup | None = None,
@@ -89,7 +93,7 @@ def all_to_all(
     `gather_forward_split_backward`.
     """
     group = group_of(sp_group)
-    (gathered,) = shards(group, [input], gather_dim, scatter_dim, grad_scale)
+    (gathered,) = shards(group, [input], gather_dim, "all_to_all", scatter_dim, grad_scale)
     scatter_dim, gather_dim = two_axes(input, scatter_dim, gather_dim)
     input = _scaled(input, group, grad_scale)
     if group.size == 1:
@@ -98,6 +102,7 @@ def all_to_all(
     return journey.receive_lot(0, *journey.send_wholes(input))[0]
 
 
+@eager
 def reduce_sequence_parallel_loss(
     mean_loss: Tensor, loss_scale: Tensor | float, sp_group: dist.ProcessGroup | None = None
 ) -> Tensor:
@@ -109,23 +114,23 @@ def reduce_sequence_parallel_loss(
     gradients yourself, divide by its size.
 
     A rank with no scored tokens adds nothing, even if its mean is the NaN that `cross_entropy` gives for none.
+    If you divide by the count yourself, use `count.clamp(min=1)`: the gradient of 0/0 is NaN whatever follows it.
     """
     group = group_of(sp_group)
     count = torch.as_tensor(loss_scale, device=mean_loss.device).detach().to(wide(mean_loss.dtype))
-    if mean_loss.numel() != 1 or count.numel() != 1:
-        raise ConfigError(
-            f"mean_loss and loss_scale have shapes {tuple(mean_loss.shape)} and {tuple(count.shape)}. "
-            "Give one mean and one count."
-        )
-    count = count.reshape(mean_loss.shape)
-    own = mean_loss.where(count > 0, 0.0) * count
+    fits = mean_loss.numel() == count.numel() == 1
+    shapes = f"{tuple(mean_loss.shape)} and {tuple(count.shape)}"
+    count = count.sum()
+    own = mean_loss.sum().where(count > 0, 0.0) * count
     total, all_count = group.all_reduce(torch.stack([own.detach(), count])).wait()
+    if not fits:  # Only now, so that no other rank is left waiting in the sum.
+        raise ConfigError(f"mean_loss and loss_scale have shapes {shapes}. Give one mean and one count.")
     # The value is the total, and the gradient is that of this rank's term.
     return (total + (own - own.detach()) * group.size) / all_count.where(all_count > 0, 1.0)
 
 
 def _gather(x: Tensor, dim: int, group: Group, grad_scale: GradScale, back: _Move) -> Tensor:
-    (ranges,) = shards(group, [x], dim, grad_scale)
+    (ranges,) = shards(group, [x], dim, "gather", back is _take, grad_scale)
     return _Pair.apply(_scaled(x, group, grad_scale), _join, back, group, axis(x, dim), ranges)
 
 
@@ -147,20 +152,20 @@ class _Pair(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, there: _Move, back: _Move, *arguments: Any) -> Tensor:
-        ctx.back, ctx.arguments = back, arguments
+        ctx.way_back = back, there, *arguments
         out = there(x, *arguments)
         # Autograd forbids in-place work on a view that a function returns.
         return out.clone() if out.data_ptr() == x.data_ptr() else out.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.back(grad, *ctx.arguments), None, None, None, None, None
+        return _Pair.apply(grad, *ctx.way_back), None, None, None, None, None
 
 
 def _scaled(x: Tensor, group: Group, grad_scale: GradScale) -> Tensor:
     if grad_scale not in (None, "up", "down"):
         raise ConfigError(f"grad_scale is {grad_scale!r}, but must be 'up', 'down' or None.")
-    if grad_scale is None or not x.requires_grad:
+    if grad_scale is None or not (x.requires_grad and torch.is_grad_enabled()):
         return x
     x = x.clone()  # A hook on a view would be lost if the view were changed in place.
     x.register_hook(lambda grad: grad * group.size if grad_scale == "up" else grad / group.size)

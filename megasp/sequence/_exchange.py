@@ -55,6 +55,11 @@ class AllToAll:
     def receive_wholes(self, tickets: Tensors) -> Tensors:
         return _Step.apply(self._receive_wholes, self._send_wholes, *tickets)
 
+    def settle(self) -> None:
+        """Wait for all that is in flight. A transfer that is dropped would leave the group unusable."""
+        for lot in list(self._moving):
+            self._receive_lot(lot, ())
+
     def _send_wholes(self, wholes: Tensors) -> Tensors:
         for lot in self._lots:
             self._moving[lot] = []
@@ -77,9 +82,8 @@ class AllToAll:
             self._moving[lot].append(self._group.exchange(sends, receives, add=cuts.overlaps).then(whole))
         return [parts[0].new_empty(0)]
 
-    def _receive_wholes(self, tickets: Tensors) -> Tensors:
-        for lot in list(self._moving):
-            self._receive_lot(lot, tickets)
+    def _receive_wholes(self, _: Tensors) -> Tensors:
+        self.settle()
         wholes, self._wholes = self._wholes, ()
         return wholes
 
@@ -101,11 +105,11 @@ class _Step(torch.autograd.Function):
     def forward(
         ctx: Any, there: Callable[[Tensors], Tensors], back: Callable[[Tensors], Tensors], *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.back = back
+        ctx.way_back = back, there
         # Activation checkpointing stops its replay at the last saved tensor. This keeps that past every wait.
         ctx.save_for_backward(tensors[0].new_empty(0))
         return tuple(there(tensors))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.back(grads)
+        return None, None, *_Step.apply(*ctx.way_back, *grads)

@@ -1,8 +1,10 @@
 """Agreeing on shapes before data moves, so that shards may be unequal and a mistake stops every rank alike."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from megasp.config._base import ConfigError
@@ -10,14 +12,21 @@ from megasp.layout._split import Ranges, ranges_of
 from megasp.mpu._group import Group
 from megasp.sequence._state import compare_notes
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def eager(function: Function) -> Function:
+    """Keep `function` out of compiled graphs, which cannot hold shapes that come from other ranks."""
+    return cast(Function, torch._disable_dynamo(function))  # `torch.compiler.disable` would load the compiler now.
+
 
 def axis(x: Tensor, dim: int, name: str = "dim") -> int:
     """`dim`, counted from the front."""
-    if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
+    if not isinstance(dim, Integral) or not -x.ndim <= dim < x.ndim:
         raise ConfigError(
             f"{name} is {dim!r}, but a tensor of shape {tuple(x.shape)} has axes {-x.ndim} to {x.ndim - 1}."
         )
-    return dim % x.ndim
+    return int(dim) % x.ndim
 
 
 def two_axes(x: Tensor, scatter_dim: int, gather_dim: int) -> tuple[int, int]:
@@ -29,7 +38,8 @@ def two_axes(x: Tensor, scatter_dim: int, gather_dim: int) -> tuple[int, int]:
 
 def shards(group: Group, tensors: Sequence[Tensor], dim: int, *others: object) -> list[Ranges]:
     """For each tensor, the ranks' ranges along `dim`. All else, `others` included, must agree between ranks."""
-    note: list[Any] = [repr((dim, *others)), [str(x.dtype) for x in tensors], [list(x.shape) for x in tensors]]
+    kinds = [f"{x.dtype}{' with a gradient' * (x.requires_grad and torch.is_grad_enabled())}" for x in tensors]
+    note: list[Any] = [", ".join(map(str, (dim, *others))), kinds, [list(x.shape) for x in tensors]]
     notes = [note] if group.size == 1 else compare_notes(group, note, tensors[0].device)
     for field, what in enumerate(("arguments", "types")):
         if any(theirs[field] != note[field] for theirs in notes):

@@ -4,7 +4,8 @@ Query heads are split as evenly as they go, and a KV head goes only to the ranks
 `reads` gives each query head's KV head.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import torch
@@ -30,8 +31,11 @@ class Ulysses(NamedTuple):
             return local(q, *(equal_groups(x, self.reads, self.head_dim) for x in (k, v)))
         lots = self.lots(overlap)
         back = AllToAll(self.group, self.head_dim, self.token_dim, [Cuts(self.tokens[0], lots)])
-        tickets = [back.send_lot(lot, local(*qkv)) for lot, qkv in enumerate(self.scatter(lots, q, k, v))]
-        return back.receive_wholes(tickets)[0]
+        with closing(self.scatter(lots, q, k, v)) as arrivals:
+            try:
+                return back.receive_wholes([back.send_lot(lot, local(*qkv)) for lot, qkv in enumerate(arrivals)])[0]
+            finally:
+                back.settle()
 
     def lots(self, overlap: bool) -> list[Ranges]:
         """Each rank's query heads, in one lot or two."""
@@ -49,7 +53,7 @@ class Ulysses(NamedTuple):
             tuple(range(middle, span.stop) for span, middle in zip(heads, middles, strict=True)),
         ]
 
-    def scatter(self, lots: list[Ranges], q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    def scatter(self, lots: list[Ranges], q: Tensor, k: Tensor, v: Tensor) -> Generator[tuple[Tensor, ...], None, None]:
         """Yield each lot's queries, keys and values, with all tokens and in equal groups."""
         kv_lots = [tuple(range(self.reads[span[0]], self.reads[span[-1]] + 1) for span in lot) for lot in lots]
         if len(lots) == 2:  # A KV head that both lots read travels with the first.
@@ -62,7 +66,11 @@ class Ulysses(NamedTuple):
             if not kv_lots[lot][self.group.rank]:  # The empty ones stay in the graph, or backward would skip them.
                 kv = [torch.cat(pair, self.head_dim) for pair in zip(earlier, kv, strict=True)]
             earlier, reads = kv, [self.reads[head] for head in lots[lot][self.group.rank]]
-            yield q, *(equal_groups(x, reads, self.head_dim) for x in kv)
+            try:
+                yield q, *(equal_groups(x, reads, self.head_dim) for x in kv)
+            except GeneratorExit:
+                there.settle()
+                raise
 
     def _middle(self, heads: range) -> int:
         """Where to cut `heads` in two: between KV heads, unless all read the same one."""
