@@ -166,7 +166,8 @@ def cases(draw):
         stage["layers"] = number(int(0 < index < len(stages) - 1 or len(stages) == 1), 2)
     stages[0]["layers"] += not any(stage["layers"] for stage in stages)
     vocab = draw(st.integers(5, 9) | st.integers(10, 70))  # With few ids, documents end often.
-    flags = f"""{GPT} --num-layers {sum(stage["layers"] for stage in stages)} --hidden-size {number(3, 24)}
+    # A norm over fewer than 7 features can magnify rounding a millionfold in three steps, in the plain model too.
+    flags = f"""{GPT} --num-layers {sum(stage["layers"] for stage in stages)} --hidden-size {number(7, 24)}
         --num-attention-heads {heads} --group-query-attention --num-query-groups {groups}
         --kv-channels {4 * number(1, 2)} --ffn-hidden-size {number(4, 40)} --vocab-size {vocab}
         --seq-length {number(max(4, *(stage["tp"] * stage["cp"] for stage in stages)), 16)}
