@@ -9,6 +9,7 @@ import reference
 import torch
 from ranks import run_ranks
 from support import layout_flags, planned, random_data, save_weights, start_engine, words
+from torch.testing import assert_close
 
 from megasp.layout._boxes import whole, within
 from megasp.optim._buffers import views
@@ -28,8 +29,9 @@ def assert_matches(folder, flags, stages, *, data=None, steps=3, collectives=Fal
         figures, owned, held = zip(*(result[step] for result in results), strict=True)
         assert all(figure == figures[0] for figure in figures)
         assert figures[0] == pytest.approx([loss, norm], rel=TOLERANCE, abs=TOLERANCE)
-        got = assemble(weights, owned, copies=False), assemble(weights, held, copies=True)
-        torch.testing.assert_close(got, (grads, new_weights), rtol=TOLERANCE, atol=TOLERANCE)
+        assert_close(assemble(weights, owned, copies=False), grads, rtol=TOLERANCE, atol=TOLERANCE)
+        if held[0] is not None:
+            assert_close(assemble(weights, held, copies=True), new_weights, rtol=TOLERANCE, atol=TOLERANCE)
     return expected
 
 
@@ -46,6 +48,7 @@ def assemble(like, pieces_by_rank, copies):
 
 
 def held_weights(engine):
+    engine.buffers.wait_for_weights()
     segments = engine.buffers.ownership.buffer.segments
     return [(s.name, s.box, v.clone()) for s, v in zip(segments, views(engine.buffers.weights, segments), strict=True)]
 
@@ -58,5 +61,6 @@ def _train(argv, steps, collectives):
         figures = engine.step(job.train, progress, job.options.rate.lr).tolist()
         progress = progress.after_step(job.global_batch_size, skipped=False)
         owned = [(*piece, g.clone()) for piece, g in zip(engine.optimizer.pieces, engine.optimizer.grads, strict=True)]
-        history.append((figures, owned, held_weights(engine)))
+        # After the second step, the new weights are left to arrive behind the next forward pass.
+        history.append((figures, owned, held_weights(engine) if len(history) != 1 else None))
     return history

@@ -40,10 +40,15 @@ def test_under_torchrun_a_refusal_is_printed_once():
     assert "megasp/" not in output  # No traceback of ours.
 
 
-def test_the_benchmark_runs_both_modes():
-    status, output = launch(Path(sys.executable), TORCHRUN, 2, "tools/benchmark.py --seq-length 512 --rounds 1")
+def test_the_benchmark_runs_every_case_and_the_peers_losses_agree():
+    flags = "--cases single dp tp pp cp --rounds 1 --eager-peers --hidden-size 64 --ffn-hidden-size 96 --seq-length 32"
+    status, output = launch(
+        Path(sys.executable), TORCHRUN, 2, "tools/benchmark.py", flags, "--vocab-size 128 --lr 1e-2"
+    )
     assert status == 0, output
-    assert len(re.findall(r"(ulysses|ring), cp 2 ", output)) == 2
+    assert output.count("the losses agree") == 5
+    for name in ("plain PyTorch", "DDP", "DTensor", "pipelining, 1f1b", "pipelining, zbv", "Ulysses", "ring"):
+        assert re.search(rf"^{name} +\d", output, re.MULTILINE), name
 
 
 @pytest.mark.parametrize("script", ["preprocess_data", "train_tokenizer", "convert_checkpoint", "generate"])

@@ -33,7 +33,6 @@ from megasp.layout._tiles import Sight
 from megasp.mpu._group import Group
 from megasp.sequence._ring import Ring
 from megasp.sequence._ulysses import Ulysses
-from megasp.training._batches import MicroBatches
 
 MODES = ["ulysses", "ring"]
 PACKED = "--reset-position-ids --reset-attention-mask --eod-mask-loss"
@@ -77,9 +76,10 @@ def test_packing_and_windows(tmp_path, model, flags, stages):
 
 def _losses_by_position(argv):
     job, context, engine = start_engine(argv)
-    batch = MicroBatches(job, context, job.train, range(2), dropout=False)[0]
+    engine.batches.start(job.train, range(2), dropout=False)
+    batch = engine.batches.take()
     runs = context.place.stage.positions(batch.seq_length)[context.cp.rank]
-    losses = engine.decoder.losses(engine.decoder(None, batch), batch.labels).detach()
+    losses = engine.decoder.losses(engine.decoder(None, batch), batch.labels)[0]
     return dict(zip((position for run in runs for position in run), losses, strict=True))
 
 

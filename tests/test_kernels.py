@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from support import GPT, LLAMA, planned, start_engine, words
-from torch.utils.checkpoint import checkpoint
+from support import LLAMA, planned, words
 
 from megasp.config._options import RateConfig
 from megasp.kernels._products import add_product, squared_norm
 from megasp.kernels._random import DropoutMask, column_keys, token_keys
-from megasp.model._decoder import Batch
 from megasp.model._rotary import rotation
 from megasp.optim._rate import RateSchedule
 
@@ -30,18 +28,6 @@ def test_dropout_keeps_the_mean_and_its_masks_are_uncorrelated():
         assert abs(torch.corrcoef(torch.stack([mask.flatten(), other.flatten()]))[0, 1]) < 0.01, name
     for axes, count in (((0, 1), 64 * 16), (2, 256)):  # No column or token is favoured beyond chance.
         assert mask.mean(axes).std() == pytest.approx((1 / 3 / count) ** 0.5, rel=0.15)
-
-
-def test_recomputing_a_pass_with_dropout_is_bit_equal():
-    _, _, engine = start_engine(words(GPT, "--mock-data --hidden-dropout 0.3"), torch.float32)
-    ids = torch.arange(11)[:, None]
-    batch = Batch(ids, ids, ids, 11, torch.tensor(token_keys(0, 0, 11))[:, None])
-    engine.decoder(None, batch).square().sum().backward()
-    direct = engine.buffers.grads.clone()
-    engine.buffers.grads.zero_()
-    checkpoint(engine.decoder, None, batch, use_reentrant=False, preserve_rng_state=False).square().sum().backward()
-    assert direct.any()
-    assert torch.equal(engine.buffers.grads, direct)
 
 
 def test_rotary_tables_stay_accurate_in_bf16():

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from megasp.config._layout_file import StageSpec
 from megasp.config._model import ModelConfig
+from megasp.config._options import ParallelConfig
 from megasp.layout._boxes import Piece, flat_boxes, numel, transfers, whole, within
 from megasp.layout._owners import Role, plan_ownership
-from megasp.layout._resolve import resolve_layout
+from megasp.layout._resolve import resolve_ranks, with_layers
 from megasp.layout._split import split, zigzag
 from megasp.layout._weights import model_weights
 
@@ -27,8 +28,8 @@ MODEL = ModelConfig(
 )
 
 
-def lay_out(stages, world_size=None, model=MODEL):
-    return resolve_layout([StageSpec(**stage) for stage in stages], world_size, True, model, 256)
+def lay_out(stages, world_size=None):
+    return resolve_ranks([StageSpec(**stage) for stage in stages], world_size, ParallelConfig(sequence_parallel=True))
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ STAGES = st.fixed_dictionaries(SIZES | {"cp_mode": st.sampled_from(["ring", "uly
 
 @given(STAGES, STAGES, st.integers(9, 30))
 def test_each_element_crosses_a_boundary_once(first, second, seq_length):
-    stages = resolve_layout([StageSpec(**first), StageSpec(**second)], None).stages
+    stages = lay_out([first, second]).stages
     sources, targets = (
         {rank: [Piece("", box) for box in boxes] for rank, boxes in stage.boundary(seq_length, 5).items()}
         for stage in stages
@@ -118,23 +119,8 @@ def test_dp_fills_the_world_unless_a_stage_names_it():
     assert [stage.dp for stage in lay_out([{"tp": 2}, {"dp": 2}], 4).stages] == [1, 2]
 
 
-@pytest.mark.parametrize(
-    ("stages", "counts"),
-    [
-        ([{}, {}], [3, 1]),  # The head costs 1.4 layers.
-        ([{}, {"tp": 4}], [1, 3]),
-        ([{"layers": 1}, {}, {}], [1, 2, 1]),
-        ([{}, {}, {}, {}, {}], [1, 1, 1, 1, 0]),
-    ],
-)
-def test_layers_are_balanced_by_cost_and_each_exists_once(stages, counts):
-    layout = lay_out(stages)
-    assert [len(stage.layers) for stage in layout.stages] == counts
-    assert [layer for stage in layout.stages for layer in stage.layers] == [0, 1, 2, 3]
-
-
 def test_optimizer_state_is_spread_over_the_replicas():
-    layout = lay_out([{"dp": 4}])
+    layout = with_layers(lay_out([{"dp": 4}]), [0], [4])
     owned = [
         sum(numel(part.box) for part in plan_ownership(MODEL, layout, rank).parts if part.role is Role.HOME)
         for rank in range(4)

@@ -27,6 +27,7 @@ from support import (
 
 SP = "--sequence-parallel"
 MODELS = {"gpt": GPT, "llama": f"{LLAMA} {UNTIED}", "tied llama": f"{LLAMA} --qk-layernorm --add-qkv-bias"}
+SCHEDULES = ["1f1b", "interleaved", "zero-bubble", "zbv"]
 UNLIKE = "[{tp: 2, dp: 2}, {tp: 3}]"
 
 
@@ -48,6 +49,26 @@ UNLIKE = "[{tp: 2, dp: 2}, {tp: 3}]"
 )
 def test_layouts(tmp_path, model, stages, flags):
     assert_matches(tmp_path, f"{MODELS[model]} {flags}", stages)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(
+    ("stages", "flags"),
+    [
+        ("[{}]", ""),
+        ("[{tp: 2, dp: 2}, {cp: 2, cp_mode: ulysses}]", f"{SP} --global-batch-size 21"),
+        ("[{tp: 2, layers: 4}, {cp: 2, layers: 1}, {tp: 2, dp: 2, layers: 2}]", "--global-batch-size 15"),
+        ("[{dp: 2}, {tp: 2}, {}, {}]", f"{SP} --global-batch-size 5 --hidden-dropout 0.2"),
+    ],
+)
+def test_schedules_on_unlike_stages_with_tied_embeddings(tmp_path, schedule, stages, flags):
+    assert_matches(tmp_path, f"{GPT} --num-layers 7 --pipeline-schedule {schedule} {flags}", stages)
+
+
+@pytest.mark.parametrize("flags", ["", SP])
+def test_the_head_in_several_pieces(tmp_path, flags):
+    sizes = "--seq-length 101 --max-position-embeddings 101 --micro-batch-size 8 --global-batch-size 9 --num-layers 1"
+    assert_matches(tmp_path, f"{GPT} {sizes} --eod-mask-loss {flags}", "[{tp: 2}]")
 
 
 @pytest.mark.parametrize("flags", ["", SP])
@@ -162,8 +183,11 @@ def cases(draw):
         dp = number(1, min(3, (spare - later) // (tp * cp)))
         stages.append({"tp": tp, "cp": cp, "dp": dp, "cp_mode": mode, "sequence_parallel": draw(st.booleans())})
         spare -= tp * cp * dp
+    schedule = draw(st.sampled_from(SCHEDULES))
     for index, stage in enumerate(stages):
-        stage["layers"] = number(int(0 < index < len(stages) - 1 or len(stages) == 1), 2)
+        ends = (0,) if schedule == "zbv" else (0, len(stages) - 1)
+        stage["layers"] = number(int(index not in ends), 3)
+        stage["recompute"] = draw(st.sampled_from(["none", "selective", "full"]))
     stages[0]["layers"] += not any(stage["layers"] for stage in stages)
     vocab = draw(st.integers(5, 9) | st.integers(10, 70))  # With few ids, documents end often.
     # A norm over fewer than 7 features can magnify rounding a millionfold in three steps, in the plain model too.
@@ -171,7 +195,7 @@ def cases(draw):
         --num-attention-heads {heads} --group-query-attention --num-query-groups {groups}
         --kv-channels {4 * number(1, 2)} --ffn-hidden-size {number(4, 40)} --vocab-size {vocab}
         --seq-length {number(max(4, *(stage["tp"] * stage["cp"] for stage in stages)), 16)}
-        --global-batch-size {number(1, 14)}
+        --global-batch-size {number(1, 20)} --pipeline-schedule {schedule}
         --micro-batch-size {-(-max(stage["dp"] for stage in stages) // stages[0]["dp"]) + number(0, 1)}"""
     switches = [UNTIED, "--swiglu", "--normalization RMSNorm", "--qk-layernorm", "--disable-bias-linear"]
     switches += ["--add-qkv-bias", "--hidden-dropout 0.2", "--eod-mask-loss", "--clip-grad 0"]

@@ -1,40 +1,54 @@
-"""Measure the speed and memory of context parallelism on all of torchrun's ranks, beside one process.
+"""Time megasp beside PyTorch's own parallel trainers, on all of torchrun's ranks.
 
-The model is a small Llama on 8,192 tokens. Any training flag changes it, such as --seq-length or --bf16.
+The model is a small Llama. Any training flag changes it, such as --hidden-size, --seq-length or --bf16.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch.distributed as dist
 from pydantic import Field
 
-from megasp.benchmark._long_sequences import compare
+from megasp.benchmark._cases import Case, line_up, workload
+from megasp.benchmark._race import race
 from megasp.cli._flags import Parser, build
 from megasp.cli._train import parse
 from megasp.config._base import ConfigError, Section
-from megasp.mpu._context import launched_world_size
-from megasp.training._job import prepare_job
-
-_WORKLOAD = """--num-layers 2 --hidden-size 256 --num-attention-heads 8 --group-query-attention --num-query-groups 4
---swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --hidden-dropout 0
---attention-dropout 0 --untie-embeddings-and-output-weights --tokenizer-type NullTokenizer --vocab-size 1024 --mock-data
---seq-length 8192 --max-position-embeddings 16777216 --micro-batch-size 1 --train-iters 1 --eval-iters 0 --lr 0"""
+from megasp.mpu._context import choose_device, connect, launched_world_size
+from megasp.training._job import Job, prepare_job
 
 
 class _Benchmark(Section):
     """Benchmark"""
 
+    cases: list[Case] | None = Field(
+        default=None,
+        description="single, dp, tp or pp beside the peers (default: all); cp is long sequences beside one process",
+    )
     rounds: int = Field(default=7, gt=0, description="timed steps of each contender")
+    eager_peers: bool = Field(default=False, description="do not compile the peers, which starts faster")
 
 
 def run(argv: Sequence[str]) -> None:
     own, training = Parser("benchmark", __doc__, _Benchmark).parse_known_args(argv)
-    rounds, ranks = build(_Benchmark, vars(own)).rounds, launched_world_size()
-    if ranks == 1:
-        raise ConfigError("The benchmark needs several ranks. Launch it with torchrun --nproc-per-node 2.")
-    flags = [*_WORKLOAD.split(), *training]
-    modes = ([*flags, "--context-parallel-size", str(ranks), "--cp-comm-type", mode] for mode in ("a2a", "p2p"))
-    joined = dist.is_initialized()
-    compare(prepare_job(*parse(flags), 1), [prepare_job(*parse(mode), ranks) for mode in modes], rounds)
-    if not joined:
+    config, ranks, joined = build(_Benchmark, vars(own)), launched_world_size(), dist.is_initialized()
+    cases: list[Case] = config.cases or (["single", "dp", "tp", "pp"] if ranks > 1 else ["single"])
+    if ranks == 1 and cases != ["single"]:
+        raise ConfigError("These --cases need several ranks. Launch with torchrun --nproc-per-node 2.")
+
+    def plan(case: Case, flags: str, world_size: int) -> Job:
+        return prepare_job(*parse([*workload(case), *training, *flags.split()]), world_size)
+
+    first = plan(cases[0], "", ranks)
+    device = choose_device(first.options.device.device)
+    world = connect(first.layout, device).world
+    for case in cases:
+        job, field = line_up(case, partial(plan, case), world, device, compiled=not config.eager_peers)
+        results = race(job, field, world, device, config.rounds)
+        del field  # The next case needs the memory.
+        if world.rank == 0:
+            print(
+                f"\n{case}{f' {ranks}' * (case != 'single')}, medians of {config.rounds} rounds\n{results}", flush=True
+            )
+    if dist.is_initialized() and not joined:
         dist.destroy_process_group()

@@ -70,7 +70,7 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
     if get_origin(kind) is Literal:
         return {"choices": get_args(kind), "help": text}
     if get_origin(kind) is list:
-        return {"nargs": "+", "metavar": "WORD", "help": text}
+        return {"nargs": "+", "metavar": "N" if get_args(kind) == (int,) else "WORD", "help": text}
     if get_origin(kind) is tuple:
         return {"metavar": "N,N", "help": text}
     if kind in (int, float):

@@ -24,7 +24,15 @@ _SWITCHES: dict[str, tuple[str, dict[str, bool]]] = {
     ),
     "--add-qkv-bias": ("keep the biases of queries, keys and values", {"qkv_bias": True}),
 }
-_ALWAYS_ON = ("--use-distributed-optimizer", "--calculate-per-token-loss", "--use-mcore-models", "--use-flash-attn")
+_ALWAYS_ON = (
+    "--use-distributed-optimizer",
+    "--calculate-per-token-loss",
+    "--use-mcore-models",
+    "--use-flash-attn",
+    "--overlap-grad-reduce",
+    "--overlap-param-gather",
+    "--use-pytorch-profiler",
+)
 
 
 def parse(argv: Sequence[str]) -> tuple[Options, dict[str, Any]]:

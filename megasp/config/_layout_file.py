@@ -1,14 +1,15 @@
 """The file that `--hetero-config` names."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import Field, model_validator
 
 from megasp.config._base import ConfigError, Section, did_you_mean, key_in, validate
 
-ScheduleName = Literal["1f1b"]
+ScheduleName = Literal["1f1b", "interleaved", "zero-bubble", "zbv"]
+RecomputeKind = Literal["none", "selective", "full"]
 ContextMode = Literal["ulysses", "ring"]
 
 
@@ -33,8 +34,10 @@ class StageSpec(_Keys):
     cp: int = Field(default=1, gt=0, strict=True)
     dp: int | None = Field(default=None, gt=0, strict=True)
     layers: int | None = Field(default=None, ge=0, strict=True)
+    chunks: list[Annotated[int, Field(ge=0, strict=True)]] | None = Field(default=None, min_length=1)
     sequence_parallel: bool | None = None
     cp_mode: ContextMode | None = None
+    recompute: RecomputeKind | None = None
 
 
 class LayoutFile(_Keys):

@@ -44,7 +44,23 @@ class ParallelConfig(Section):
         default=None, gt=0, description="DeepSpeed's name for --context-parallel-size with Ulysses"
     )
     hetero_config: Path | None = Field(default=None, description="a YAML file that sizes each stage")
-    pipeline_schedule: ScheduleName = Field(default="1f1b", description="order of a pipeline's work")
+    pipeline_schedule: ScheduleName | None = Field(
+        default=None, description="order of a pipeline's work (default: zero-bubble where that is faster, else 1f1b)"
+    )
+    num_virtual_stages_per_pipeline_rank: int | None = Field(
+        default=None, gt=0, description="interleave this many chunks on each stage"
+    )
+    num_layers_per_virtual_pipeline_stage: int | None = Field(
+        default=None, gt=0, description="interleave chunks of this many layers"
+    )
+    recompute_granularity: Literal["selective", "full"] | None = Field(
+        default=None, description="save memory by computing again: norms and activations, or whole layers"
+    )
+    recompute_activations: bool = Field(default=False, description="the same as --recompute-granularity selective")
+    recompute_method: Literal["uniform", "block"] | None = Field(
+        default=None, description="full: all layers in runs of N (the default), or only a chunk's first N"
+    )
+    recompute_num_layers: int | None = Field(default=None, gt=0, description="that N (default: 1)")
 
     @field_validator("ds_sequence_parallel_size")
     @classmethod
@@ -57,6 +73,9 @@ class ParallelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "ParallelConfig":
+        _at_most_one(self, "num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage")
+        if self.recompute_activations and self.recompute_granularity == "full":
+            raise ValueError("--recompute-activations means selective, not --recompute-granularity full. Keep one.")
         size = self.ds_sequence_parallel_size
         if size and (self.cp_comm_type == "p2p" or self.context_parallel_size not in (None, size)):
             raise ValueError(
@@ -199,6 +218,28 @@ class RunConfig(Section):
         return self
 
 
+class TimingConfig(Section):
+    """Where time goes"""
+
+    log_throughput: bool = Field(default=False, description="log TFLOP/s and model FLOPs utilisation")
+    peak_tflops: float | None = Field(
+        default=None, gt=0, description="this node's rate for each device (default: its data sheet's, or measured)"
+    )
+    profile: bool = Field(default=False, description="write a Chrome trace of some steps")
+    profile_step_start: int = Field(default=10, ge=0, description="steps before the trace starts")
+    profile_step_end: int = Field(default=12, gt=0, description="steps before it ends")
+    profile_ranks: list[int] = Field(default=[0], description="the ranks to trace (default: 0)")
+    profile_dir: Path = Field(default=Path("profile"), description="folder for the traces (default: profile)")
+
+    @model_validator(mode="after")
+    def _check(self) -> "TimingConfig":
+        if self.profile and self.profile_step_end <= self.profile_step_start:
+            raise ValueError(f"--profile-step-end must be above --profile-step-start {self.profile_step_start}.")
+        if self.peak_tflops and not self.log_throughput:
+            raise ValueError("--peak-tflops has no effect without --log-throughput. Add that, or drop the flag.")
+        return self
+
+
 class CheckpointConfig(Section):
     """Checkpoints"""
 
@@ -231,4 +272,5 @@ class Options(Section):
     optimizer: OptimizerConfig
     rate: RateConfig
     run: RunConfig
+    timing: TimingConfig
     checkpoint: CheckpointConfig

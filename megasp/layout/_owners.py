@@ -108,7 +108,7 @@ def plan_buffer(model: ModelConfig, stage: Stage, tp_rank: int, bucket_size: int
 
 def plan_ownership(model: ModelConfig, layout: Layout, rank: int, bucket_size: int = BUCKET_SIZE) -> Ownership:
     stage, dp_rank, cp_rank, tp_rank = layout.place(rank)
-    ends = {layout.stages[0], layout.stages[-1]}
+    ends = {other for other in layout.stages if other.first or other.last}
     related = ends if model.tied and stage in ends else {stage}
     plans = {(s, t): plan_buffer(model, s, t, bucket_size) for s in related for t in range(s.tp)}
     shared = {part.name for plan in plans.values() for part in plan.segments if part.role is not Role.HOME}

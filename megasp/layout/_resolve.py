@@ -1,13 +1,14 @@
 """From what the user wrote to a complete layout, or to the reason why there is none."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from megasp.config._base import ConfigError, flag
-from megasp.config._layout_file import ContextMode, LayoutFile, StageSpec, read_layout_file
+from megasp.config._layout_file import LayoutFile, StageSpec, read_layout_file
 from megasp.config._model import ModelConfig
 from megasp.config._options import ParallelConfig
 from megasp.layout._split import ranges_of
-from megasp.layout._stages import Layout, Stage
+from megasp.layout._stages import Chunk, Layout, Recompute, Stage
 
 _SIZE_FLAGS = {"tensor_model_parallel_size": "tp", "context_parallel_size": "cp", "ds_sequence_parallel_size": "cp"}
 
@@ -38,27 +39,28 @@ def requested_layout(config: ParallelConfig) -> LayoutFile:
     return file
 
 
-def resolve_layout(
-    specs: Sequence[StageSpec],
-    world_size: int | None,
-    sequence_parallel: bool = False,
-    model: ModelConfig | None = None,
-    seq_length: int = 1,
-    cp_mode: ContextMode = "ring",
-) -> Layout:
-    """Fill in what `specs` leaves open. Without a model, only the ranks are laid out."""
+def resolve_ranks(specs: Sequence[StageSpec], world_size: int | None, config: ParallelConfig) -> Layout:
+    """The stages, without their layers. `config` fills in what `specs` leaves open."""
     replicas = _replica_counts(specs, world_size)
     sizes = [spec.tp * spec.cp * dp for spec, dp in zip(specs, replicas, strict=True)]
-    counts = _layer_counts(specs, sizes, model, seq_length) if model else [0] * len(specs)
+    kind = "selective" if config.recompute_activations else config.recompute_granularity or "none"
     stages = []
-    for index, (spec, ranks, layers) in enumerate(zip(specs, ranges_of(sizes), ranges_of(counts), strict=True)):
-        sharded = sequence_parallel if spec.sequence_parallel is None else spec.sequence_parallel
-        last = index == len(specs) - 1
-        shape = spec.tp, spec.cp, replicas[index], spec.cp_mode or cp_mode, sharded and spec.tp > 1
-        stages.append(Stage(index, ranks.start, *shape, layers, last))
-        if model:
-            _check_work(stages[-1], model, seq_length)
+    for index, (spec, ranks) in enumerate(zip(specs, ranges_of(sizes), strict=True)):
+        sharded = config.sequence_parallel if spec.sequence_parallel is None else spec.sequence_parallel
+        shape = spec.tp, spec.cp, replicas[index], spec.cp_mode or config.cp_mode, sharded and spec.tp > 1
+        how = config.recompute_method == "block", config.recompute_num_layers or 1
+        stages.append(Stage(index, ranks.start, *shape, Recompute(spec.recompute or kind, *how)))
+    if (config.recompute_method or config.recompute_num_layers) and all(s.recompute.kind != "full" for s in stages):
+        raise ConfigError(
+            "--recompute-method and --recompute-num-layers go with --recompute-granularity full. Add it, or drop them."
+        )
     return Layout(tuple(stages))
+
+
+def with_layers(layout: Layout, stage_of: Sequence[int], counts: Sequence[int]) -> Layout:
+    """Both lists are by chunk."""
+    chunks = [Chunk(n, stage_of[n], layers, n == len(counts) - 1) for n, layers in enumerate(ranges_of(counts))]
+    return Layout(tuple(replace(s, chunks=tuple(c for c in chunks if c.stage == s.index)) for s in layout.stages))
 
 
 def micro_batch_samples(layout: Layout, micro_batch_size: int) -> int:
@@ -89,37 +91,7 @@ def _replica_counts(specs: Sequence[StageSpec], world_size: int | None) -> list[
     )
 
 
-def _layer_counts(specs: Sequence[StageSpec], sizes: list[int], model: ModelConfig, seq_length: int) -> list[int]:
-    middle = range(1, len(specs) - 1)
-    for index in middle:
-        if specs[index].layers == 0:
-            raise ConfigError(
-                f"stages[{index}].layers is 0, which leaves it no work: only the first and the last stage have "
-                "other work. Give it a layer, or remove it."
-            )
-    counts = [int(i in middle) if spec.layers is None else spec.layers for i, spec in enumerate(specs)]
-    open_stages = [index for index, spec in enumerate(specs) if spec.layers is None]
-    spare = model.num_layers - sum(counts)
-    if spare < 0 or (spare and not open_stages):
-        raise ConfigError(
-            f"The stages take {'at least ' * bool(open_stages)}{sum(counts)} layers "
-            f"({' + '.join(map(str, counts))}), but the model has {model.num_layers}. "
-            "Change the stages or their `layers`, or leave `layers` out to have them balanced."
-        )
-    extra = [0.0] * (len(specs) - 1) + [_head_cost_in_layers(model, seq_length)]
-    for _ in range(spare):  # Layers cost alike, so the greedy choice minimises the slowest stage.
-        counts[min(open_stages, key=lambda i: (counts[i] + 1 + extra[i]) / sizes[i])] += 1
-    return counts
-
-
-def _head_cost_in_layers(model: ModelConfig, seq_length: int) -> float:
-    """By multiplications for each token. Causal attention sees half the sequence, twice."""
-    queries, keys = (n * model.kv_channels for n in (model.num_attention_heads, model.num_query_groups))
-    linears = model.hidden_size * (2 * queries + 2 * keys + (2 + model.swiglu) * model.ffn_hidden_size)
-    return model.hidden_size * model.vocab_size / (linears + seq_length * queries)
-
-
-def _check_work(stage: Stage, model: ModelConfig, seq_length: int) -> None:
+def check_work(stage: Stage, model: ModelConfig, seq_length: int) -> None:
     shared = {"tokens in a sample": seq_length}
     if stage.layers:
         shared |= {"attention heads": model.num_attention_heads, "MLP columns": model.ffn_hidden_size}

@@ -13,9 +13,31 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from megasp.config._layout_file import ContextMode
+from megasp.config._layout_file import ContextMode, RecomputeKind
 from megasp.layout._boxes import Box
 from megasp.layout._split import Ranges, rows_of, split, zigzag
+
+
+class Chunk(NamedTuple):
+    """A run of layers that a stage takes in one pass. The first has the embedding, and the last the output head."""
+
+    number: int  # In the model's order.
+    stage: int
+    layers: range
+    last: bool
+
+
+class Recompute(NamedTuple):
+    kind: RecomputeKind = "none"
+    block: bool = False  # With `full`: only a chunk's first `layers` layers, in place of all in runs of that many.
+    layers: int = 1
+
+    def replayed(self, layers: range) -> list[range]:
+        """The runs of a chunk's `layers` that keep only their input. They come first."""
+        if self.kind != "full":
+            return []
+        size, layers = (1, layers[: self.layers]) if self.block else (self.layers, layers)
+        return [layers[first : first + size] for first in range(0, len(layers), size)]
 
 
 @dataclass(frozen=True)
@@ -27,12 +49,22 @@ class Stage:
     dp: int
     cp_mode: ContextMode
     sequence_parallel: bool
-    layers: range
-    last: bool
+    recompute: Recompute
+    chunks: tuple[Chunk, ...] = ()
+
+    @property
+    def layers(self) -> list[int]:
+        return [layer for chunk in self.chunks for layer in chunk.layers]
 
     @property
     def first(self) -> bool:
+        """It holds the embedding."""
         return self.index == 0
+
+    @property
+    def last(self) -> bool:
+        """It holds the output head."""
+        return any(chunk.last for chunk in self.chunks)
 
     @property
     def ranks(self) -> range:
@@ -98,6 +130,10 @@ class Layout:
     @property
     def world_size(self) -> int:
         return self.stages[-1].ranks.stop
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return sorted((chunk for stage in self.stages for chunk in stage.chunks), key=lambda chunk: chunk.number)
 
     def place(self, rank: int) -> Place:
         return next(stage for stage in self.stages if rank in stage.ranks).place(rank)

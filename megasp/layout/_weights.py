@@ -1,6 +1,6 @@
 """The model's logical weights, and the box of each that a tensor rank holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -71,7 +71,7 @@ def stage_weights(model: ModelConfig, stage: Stage) -> list[Weight]:
     return list(_weights(model, stage.layers, stage.first, stage.last))
 
 
-def _weights(model: ModelConfig, layers: range, first: bool, last: bool) -> Iterator[Weight]:
+def _weights(model: ModelConfig, layers: Iterable[int], first: bool, last: bool) -> Iterator[Weight]:
     embedding = Weight(EMBEDDING, (model.vocab_size, model.hidden_size), "normal", EMBEDDING, "vocab")
     if first:
         yield embedding

@@ -1,18 +1,22 @@
 """One rank's part of the decoder. With one stage and one rank, it is the whole model."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megasp.layout._stages import Chunk
 from megasp.layout._tiles import Sight
 from megasp.model._layer import Blueprint, DropoutSite, KVCache, Layer, Norm, Pass
+from megasp.model._recompute import replayed
 from megasp.model._rotary import rotation
 from megasp.mpu._group import rows
+from megasp.mpu._head import head_losses
 from megasp.mpu._layers import VocabParallelEmbedding
-from megasp.mpu._loss import CrossEntropy
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class Batch(NamedTuple):
@@ -33,6 +37,7 @@ class Decoder(nn.Module):
         super().__init__()
         model, stage = plan.model, plan.stage
         self.plan = plan
+        self.before_use: Callable[[nn.Module], None] = lambda _: None  # Lets its weights arrive just in time.
         if stage.first:
             self.embedding = VocabParallelEmbedding(model.vocab_size, model.hidden_size, **plan.sharing("vocab"))
             self.embedding_dropout = DropoutSite(plan, "embedding")
@@ -53,8 +58,10 @@ class Decoder(nn.Module):
             module, _, attribute = name.rpartition(".")
             self.get_submodule(module).register_parameter(attribute, bound[old])
 
-    def forward(self, x: Tensor | None, batch: Batch, cache: KVCache | None = None) -> Tensor:
-        """Run this stage's layers on `x`, which is None on the first stage. Returns [s/t, b, h]."""
+    def forward(
+        self, x: Tensor | None, batch: Batch, cache: KVCache | None = None, chunk: Chunk | None = None
+    ) -> Tensor:
+        """Run a chunk, by default the stage's first, on `x`, which is None for the model's first. Gives [s/t, b, h]."""
         model, stage = self.plan.model, self.plan.stage
         tokens = stage.tokens(len(batch.ids))
         mine = tokens[self.plan.group.rank] if stage.sequence_parallel else range(len(batch.ids))
@@ -69,17 +76,25 @@ class Decoder(nn.Module):
         )
         if x is None:
             x = self._embed(batch.ids, rows(batch.positions, mine), current)
-        for layer in self.layers.values():
-            x = layer(x, current)
+        numbers = (chunk or stage.chunks[0]).layers
+        runs = stage.recompute.replayed(numbers) if torch.is_grad_enabled() else []
+        for run in runs:
+            x = replayed([self._use(self.layers[str(n)]) for n in run], x, current, model.attention_dropout > 0)
+        for number in numbers[sum(map(len, runs)) :]:
+            x = self._use(self.layers[str(number)])(x, current)
         if cache:
             cache.length += len(batch.ids)
         assert x is not None
         return x
 
+    def _use(self, module: Module) -> Module:
+        self.before_use(module)
+        return module
+
     def _embed(self, ids: Tensor, positions: Tensor, current: Pass) -> Tensor:
-        x, mask = self.embedding(ids, current.tokens), self.embedding_dropout.mask(current)
+        x, mask = self._use(self.embedding)(ids, current.tokens), self.embedding_dropout.mask(current)
         if self.plan.model.position_embedding_type == "learned_absolute":
-            x = x + F.embedding(positions, self.positions["weight"])
+            x = x + F.embedding(positions, self._use(self.positions)["weight"])
         return x if mask is None else mask.apply(x)
 
     def logits(self, x: Tensor, seq_length: int) -> Tensor:
@@ -87,7 +102,15 @@ class Decoder(nn.Module):
         x = self.plan.kernels.norm(x, self.final_norm.weights())
         return self.head(x, self.plan.stage.tokens(seq_length))
 
-    def losses(self, x: Tensor, labels: Tensor) -> Tensor:
-        """[s/t, b, h] -> [s, b], equal on all tensor ranks."""
-        logits = self.logits(x, len(labels))
-        return CrossEntropy.apply(logits, labels, self.head.shard.start, self.plan.group, self.plan.kernels.softmax)
+    def losses(self, x: Tensor, labels: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor, Tensor | None]:
+        """[s/t, b, h] -> [s, b], equal on all tensor ranks.
+
+        The head's own backward pass, for `scale` times their sum, is done here too. To go on with it, call `backward`
+        on the second result with the third.
+        """
+        plan, head = self.plan, self._use(self.head)
+        x = plan.kernels.norm(x, self._use(self.final_norm).weights())
+        tokens = plan.stage.tokens(len(labels)) if plan.stage.sequence_parallel else None
+        shard = head.shard.start, plan.group, tokens
+        losses, grad = head_losses(x, head.weight, labels, *shard, plan.kernels.softmax, scale)
+        return losses, x, grad

@@ -9,9 +9,10 @@ from torch import Tensor
 from megasp.config._base import ConfigError, Section
 from megasp.config._layout_file import StageSpec
 from megasp.config._model import ModelConfig
+from megasp.config._options import ParallelConfig
 from megasp.kernels._provider import Kernels
 from megasp.layout._boxes import whole
-from megasp.layout._resolve import resolve_layout
+from megasp.layout._resolve import resolve_ranks, with_layers
 from megasp.layout._weights import model_weights
 from megasp.model._decoder import Batch, Decoder
 from megasp.model._init import WeightSource
@@ -30,7 +31,7 @@ class SamplingConfig(Section):
 
 
 def whole_decoder(model: ModelConfig, source: WeightSource, device: torch.device, dtype: torch.dtype) -> Decoder:
-    (stage,) = resolve_layout([StageSpec()], 1, model=model).stages
+    (stage,) = with_layers(resolve_ranks([StageSpec()], 1, ParallelConfig()), [0], [model.num_layers]).stages
     decoder = Decoder(Blueprint(model, stage, Group(), Group(), device, Kernels(), seed=0))
     weights = model_weights(model).values()
 

@@ -1,5 +1,6 @@
 """One transformer layer. Shapes: s tokens, b samples, h hidden size, t tensor ranks, d head size."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from megasp.layout._split import Ranges, ranges_of
 from megasp.layout._stages import Stage
 from megasp.layout._tiles import Sight
 from megasp.layout._weights import Cut, Shard, shard_of
+from megasp.model._recompute import remade_by
 from megasp.mpu._group import Group
 from megasp.mpu._layers import ColumnParallelLinear, RowParallelLinear
 from megasp.sequence._ring import Ring
@@ -119,8 +121,9 @@ class Attention(nn.Module):
         group = model.num_attention_heads // model.num_query_groups
         self.reads = [head // group - shard.kv_heads.start for head in shard.heads]
 
-    def forward(self, x: Tensor, current: Pass) -> Tensor:
-        qkv = self.qkv(x, current.tokens).unflatten(-1, (-1, self.config.kv_channels))  # [s, b, heads, d]
+    def forward(self, qkv: Tensor, current: Pass) -> Tensor:
+        """Takes the output of `self.qkv`."""
+        qkv = qkv.unflatten(-1, (-1, self.config.kv_channels))  # [s, b, heads, d]
         norms = (self.q_norm.weights(), self.k_norm.weights()) if self.config.qk_layernorm else None
         q, k, v = self.kernels.split_heads(qkv, self.kv_heads, norms, current.rotation)
         if current.cache is not None:
@@ -138,24 +141,17 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, plan: Blueprint) -> None:
         super().__init__()
-        self.config, self.kernels = plan.model, plan.kernels
+        gelu = partial(F.gelu, approximate="tanh" if plan.model.tanh_gelu else "none")
+        self.activation: Callable[[Tensor], Tensor] = plan.kernels.swiglu if plan.model.swiglu else gelu
         cuts: list[Cut] = ["ffn", "ffn"] if plan.model.swiglu else ["ffn"]
         self.up = plan.column(*cuts, bias=plan.model.mlp_bias)  # With SwiGLU: [gate; up].
         self.down = plan.row("ffn", bias=plan.model.mlp_bias)
-
-    def forward(self, x: Tensor, current: Pass) -> Tensor:
-        x = self.up(x, current.tokens)  # [s/t, b, h] -> [s, b, ffn/t]
-        if self.config.swiglu:
-            x = self.kernels.swiglu(x)
-        else:
-            x = F.gelu(x, approximate="tanh" if self.config.tanh_gelu else "none")
-        return self.down(x, current.tokens)  # [s/t, b, h]
 
 
 class Layer(nn.Module):
     def __init__(self, plan: Blueprint, number: int) -> None:
         super().__init__()
-        self.kernels = plan.kernels
+        self.kernels, self.selective = plan.kernels, plan.stage.recompute.kind == "selective"
         self.attention_norm = Norm(plan.model, plan.model.hidden_size)
         self.attention = Attention(plan)
         self.attention_dropout = DropoutSite(plan, f"layers.{number}.attention")
@@ -164,8 +160,17 @@ class Layer(nn.Module):
         self.mlp_dropout = DropoutSite(plan, f"layers.{number}.mlp")
 
     def forward(self, x: Tensor, current: Pass) -> Tensor:
-        branch = self.attention(self.kernels.norm(x, self.attention_norm.weights()), current)
-        x, normed = self.kernels.residual_norm(
-            x, branch, self.attention.proj.bias, self.attention_dropout.mask(current), self.mlp_norm.weights()
-        )
-        return self.kernels.residual(x, self.mlp(normed, current), self.mlp.down.bias, self.mlp_dropout.mask(current))
+        kernels, attention, mlp = self.kernels, self.attention, self.mlp
+        first, second = self.attention_norm.weights(), self.mlp_norm.weights()
+
+        def linear(module: nn.Module, x: Tensor, make: Callable[[], Tensor]) -> Tensor:
+            with remade_by(make, self.selective):
+                return module(x, current.tokens)
+
+        qkv = linear(attention.qkv, kernels.norm(x, first), partial(kernels.norm, x, first))  # [s, b, heads * d / t]
+        branch, mask = attention(qkv, current), self.attention_dropout.mask(current)  # [s/t, b, h]
+        x, normed = kernels.residual_norm(x, branch, attention.proj.bias, mask, second)
+        wide = linear(mlp.up, normed, partial(kernels.norm, x, second))  # [s, b, ffn/t]
+        del qkv, branch, normed  # Backward may need none of them.
+        branch = linear(mlp.down, mlp.activation(wide), partial(mlp.activation, wide))  # [s/t, b, h]
+        return kernels.residual(x, branch, mlp.down.bias, self.mlp_dropout.mask(current))

@@ -1,7 +1,9 @@
 """A rank's device and groups."""
 
 import os
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from megasp.config._base import ConfigError
 from megasp.layout._stages import Layout, Place
 from megasp.mpu._group import Group
+from megasp.mpu._stopwatch import Stopwatch
 
 _ALONE = Group()
 
@@ -19,6 +22,8 @@ _ALONE = Group()
 class ParallelContext:
     layout: Layout
     device: torch.device
+    communication: Stopwatch  # Runs while this rank is held up by its own stage's ranks.
+    waiting: Stopwatch  # And by other stages.
     world: Group = _ALONE  # Also carries the transfers between stages.
     tensor: Group = _ALONE
     cp: Group = _ALONE
@@ -27,6 +32,10 @@ class ParallelContext:
     @property
     def place(self) -> Place:
         return self.layout.place(self.world.rank)
+
+
+def alone(layout: Layout, device: torch.device) -> ParallelContext:
+    return ParallelContext(layout, device, Stopwatch(device), Stopwatch(device))
 
 
 def launched_world_size() -> int:
@@ -63,22 +72,45 @@ def start_distributed() -> torch.device:
     return device
 
 
+@contextmanager
+def _patient_threads(device: torch.device) -> Iterator[None]:
+    """On a CPU rank, the socket threads that gloo starts inside wait for their turn on a core.
+
+    Otherwise each packet interrupts a matrix product. Threads inherit the scheduling policy of their maker.
+    """
+    if sys.platform != "linux" or device.type != "cpu" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):  # Some sandboxes forbid it, and it only tunes speed.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def _join(device: torch.device, timeout: timedelta | None) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    with _patient_threads(device):
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
 
 
 def connect(layout: Layout, device: torch.device, timeout: timedelta | None = None) -> ParallelContext:
     """Join the other ranks, unless that is done already, and make the layout's groups."""
     if not dist.is_initialized():
         if layout.world_size == 1:
-            return ParallelContext(layout, device)
+            return alone(layout, device)
         _join(device, timeout)
-    world = Group(dist.group.WORLD)
+    communication, waiting = Stopwatch(device), Stopwatch(device)
+    world = Group(dist.group.WORLD, waiting if len(layout.stages) > 1 else communication)
     world.barrier(device)
-    partitions = layout.groups("tp"), layout.groups("cp"), layout.groups("cp", "dp")
-    return ParallelContext(layout, device, world, *(make_group(groups, device, timeout) for groups in partitions))
+    groups = []
+    for partition in (layout.groups("tp"), layout.groups("cp"), layout.groups("cp", "dp")):
+        shared = [ranks for ranks in partition if len(ranks) > 1]  # A rank on its own needs no process group.
+        groups.append(Group(make_group(shared, device, timeout).handle if shared else None, communication))
+    return ParallelContext(layout, device, communication, waiting, world, *groups)
 
 
 def make_group(
@@ -88,7 +120,8 @@ def make_group(
     backend: str | None = None,
 ) -> Group:
     """Make every group of `partition`, as all ranks must, and return this rank's."""
-    handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout, backend)
+    with _patient_threads(device):
+        handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout, backend)
     group = Group(handle)
     group.barrier(device)  # On NCCL, a group's first operation must include all of its ranks.
     return group

@@ -13,7 +13,7 @@ from torch import Tensor
 from megasp.kernels._products import add_rows
 from megasp.layout._split import Ranges
 from megasp.mpu._group import Group, Pending, ready, rows
-from megasp.mpu._weight_gradients import weight_gradient
+from megasp.mpu._weight_gradients import count_term, weight_gradient
 
 
 def _gather(x: Tensor, group: Group, tokens: Ranges | None) -> Pending[Tensor]:
@@ -125,6 +125,7 @@ class Lookup(torch.autograd.Function):
         fused = hasattr(ctx.weight, "main_grad")
         total = ctx.weight.main_grad if fused else torch.zeros_like(ctx.weight)
         add_rows(total, index.flatten(), _matrix(grad))
+        count_term(ctx.weight)
         return None, None if fused else total, None, None, None
 
 

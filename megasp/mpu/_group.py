@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -10,9 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megasp.layout._split import Ranges, ranges_of
+from megasp.mpu._stopwatch import Stopwatch
 
 T = TypeVar("T")
 Message = tuple[int, Tensor]  # A peer's rank in the group, and the tensor to send or to fill.
+Timer = Callable[[], AbstractContextManager[object]]
 
 # torch 2.13 renames these two and deprecates the old names.
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -22,13 +25,16 @@ _REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_singl
 class Pending(Generic[T]):
     """Communication in flight. Until `wait` returns, leave its inputs alone and its outputs unread."""
 
-    def __init__(self, works: Sequence[Any], finish: Callable[[], T], keep: object = None) -> None:
-        self._works, self._finish, self._keep = works, finish, keep
+    def __init__(
+        self, works: Sequence[Any], finish: Callable[[], T], keep: object = None, timer: Timer = nullcontext
+    ) -> None:
+        self._works, self._finish, self._keep, self._timer = works, finish, keep, timer
 
     def wait(self) -> T:
-        for work in self._works:
-            work.wait()
-        return self._finish()
+        with self._timer():
+            for work in self._works:
+                work.wait()
+            return self._finish()
 
     def then(self, result: Tensor) -> "Pending[Tensor]":
         """The same communication, with `result` as its value."""
@@ -42,8 +48,9 @@ def ready(value: T) -> Pending[T]:
 class Group:
     """Some ranks, and the collectives between them. With no process group, it is this rank alone."""
 
-    def __init__(self, handle: dist.ProcessGroup | None = None) -> None:
+    def __init__(self, handle: dist.ProcessGroup | None = None, stopwatch: Stopwatch | None = None) -> None:
         self.handle = handle
+        self._timer: Timer = stopwatch.running if stopwatch else nullcontext
         self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
         # gloo's own reduce-scatter takes two to four times as long as sends and receives.
         self.prefers_collectives = handle is not None and "cpu:gloo" not in dist.get_backend_config(handle)
@@ -56,7 +63,7 @@ class Group:
         if self.size == 1:
             return ready(x)
         x = x.contiguous()
-        return Pending([dist.all_reduce(x, group=self.handle, async_op=True)], lambda: x)
+        return Pending([dist.all_reduce(x, group=self.handle, async_op=True)], lambda: x, timer=self._timer)
 
     def all_gather(self, x: Tensor, ranges: Ranges, out: Tensor | None = None) -> Pending[Tensor]:
         """Join the ranks' rows `ranges`. If given, `out` is contiguous, and `x` is this rank's rows of it."""
@@ -66,7 +73,7 @@ class Group:
         x = x.contiguous()
         if self._takes_collective(ranges):
             work = getattr(dist, _ALL_GATHER)(whole, x, group=self.handle, async_op=True)
-            return Pending([work], lambda: whole, keep=x)
+            return Pending([work], lambda: whole, x, self._timer)
         peers = [peer for peer in range(self.size) if out is None or peer != self.rank]
         receives = [(peer, rows(whole, ranges[peer])) for peer in peers]
         return self.exchange([(peer, x) for peer in peers], receives).then(whole)
@@ -80,7 +87,7 @@ class Group:
         if self._takes_collective(ranges):
             out = mine if in_place else torch.empty_like(mine)
             work = getattr(dist, _REDUCE_SCATTER)(out, x, group=self.handle, async_op=True)
-            return Pending([work], lambda: out, keep=x)
+            return Pending([work], lambda: out, x, self._timer)
         out = mine if in_place else mine.clone()
         peers = [peer for peer in range(self.size) if peer != self.rank]
         sends = [(peer, rows(x, ranges[peer])) for peer in peers]
@@ -112,7 +119,9 @@ class Group:
                 for tensor, piece in zip(tensors, pieces, strict=True):
                     (tensor.add_ if add else tensor.copy_)(piece.view(tensor.shape))
 
-        return Pending(dist.batch_isend_irecv(operations) if operations else [], unpack, keep=operations)
+        with self._timer():  # gloo copies what it can before it returns.
+            works = dist.batch_isend_irecv(operations) if operations else []
+        return Pending(works, unpack, operations, self._timer)
 
     def all_gather_json(self, value: Any, device: torch.device) -> list[Any]:
         """Every rank's `value`, with no pickling. It waits for the device, so keep it out of a step."""

@@ -1,6 +1,7 @@
 """Megatron-style set-up and getters for library users. The engine hands its groups down instead."""
 
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ import torch.distributed as dist
 
 from megasp.config._base import ConfigError, validate
 from megasp.config._options import ParallelConfig
-from megasp.layout._resolve import requested_layout, resolve_layout
-from megasp.mpu._context import connect, launched_world_size, make_group, start_distributed
+from megasp.layout._resolve import requested_layout, resolve_ranks
+from megasp.mpu._context import launched_world_size, make_group, start_distributed
 from megasp.mpu._group import Group
 
 
@@ -41,23 +42,25 @@ def initialize_model_parallel(
         "tensor_model_parallel_size": tensor_model_parallel_size,
         "pipeline_model_parallel_size": pipeline_model_parallel_size,
         "context_parallel_size": context_parallel_size,
+        "sequence_parallel": sequence_parallel,
         "hetero_config": hetero_config and Path(hetero_config),
     }
-    request = requested_layout(validate(ParallelConfig, options, lambda place: str(place[0])))
-    layout = resolve_layout(request.stages, launched_world_size(), sequence_parallel)
+    config = validate(ParallelConfig, options, lambda place: str(place[0]))
+    layout = resolve_ranks(requested_layout(config).stages, launched_world_size(), config)
     device = start_distributed()  # The getters promise real groups, even without torchrun.
-    context = connect(layout, device)
-    stage = context.place.stage
+    stage = layout.place(dist.get_rank()).stage
     sequences = (g for s in layout.stages for g in (s.groups("cp", "tp") if s.sequence_parallel else s.groups("cp")))
-    groups = {
-        "tensor": context.tensor,
-        "data": make_group(layout.groups("dp"), device),
-        "data and context": context.copies,
-        "pipeline": make_group(layout.pipeline_groups(), device),
-        "context": context.cp,
-        "sequence": make_group(sequences, device),
+    partitions: dict[str, Iterable[Sequence[int]]] = {
+        "tensor": layout.groups("tp"),
+        "context": layout.groups("cp"),
+        "data": layout.groups("dp"),
+        "data and context": layout.groups("cp", "dp"),
+        "pipeline": layout.pipeline_groups(),
+        "sequence": sequences,
     }
-    for name, group in groups.items():
+    Group(dist.group.WORLD).barrier(device)  # `reshard` may then use it with only some of its ranks.
+    for name, partition in partitions.items():
+        group = make_group(partition, device)
         assert group.handle is not None
         _axes[name] = _Axis(group.handle, group.rank, group.size)
     _axes["pipeline"] = _axes["pipeline"]._replace(rank=stage.index, size=len(layout.stages))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from torch import Tensor
 
@@ -38,5 +37,17 @@ def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
     grad, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
     if not hasattr(weight, "main_grad"):
         return grad.T @ x
-    getattr(weight, "backlog", Backlog()).submit(partial(add_product, weight.main_grad, grad.T, x.detach()))
+    x = x.detach()
+
+    def product() -> None:
+        add_product(weight.main_grad, grad.T, x)
+        count_term(weight)
+
+    getattr(weight, "backlog", Backlog()).submit(product)
     return None
+
+
+def count_term(weight: Tensor) -> None:
+    """Say that one more term has been added to `weight.main_grad`, if `weight.on_term` listens."""
+    if on_term := getattr(weight, "on_term", None):
+        on_term()

@@ -1,17 +1,23 @@
 """Flat weight and gradient buffers, and their two hops to and from the owners (see `layout/_owners.py`)."""
 
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megasp.kernels._products import wide
 from megasp.layout._boxes import Route, numel, shape_of
 from megasp.layout._owners import Ownership, Segment
 from megasp.model._decoder import Decoder
 from megasp.mpu._context import ParallelContext
-from megasp.mpu._group import rows
+from megasp.mpu._group import Pending, rows
 from megasp.mpu._reshard import messages
+from megasp.mpu._weight_gradients import count_term
+
+_SUMS_IN_FLIGHT = 2  # On gloo, each has a buffer for what arrives.
 
 
 def views(flat: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
@@ -23,9 +29,14 @@ def _move_to_main_grad(parameter: Tensor) -> None:
     if parameter.grad is not None:
         parameter.main_grad.add_(parameter.grad)  # type: ignore[attr-defined]
         parameter.grad = None
+        count_term(parameter)
 
 
 class FlatBuffers:
+    """A bucket's gradients start for their owners once its last term is in, behind the rest of the backward pass.
+    Its new weights come back behind the next forward pass. Replicas run the same actions, so they start in one order.
+    """
+
     def __init__(self, decoder: Decoder, ownership: Ownership, context: ParallelContext, dtype: torch.dtype) -> None:
         self.ownership, self._context = ownership, context
         plan = ownership.buffer
@@ -39,26 +50,55 @@ class FlatBuffers:
         for name, parameter in decoder.named_parameters():
             parameter.main_grad = window(self.grads, name, parameter.shape)  # type: ignore[attr-defined]
             parameter.register_post_accumulate_grad_hook(_move_to_main_grad)
+        starts = [bucket.start for bucket in plan.buckets]
+        self._bucket_of = {p: bisect_right(starts, plan.offsets[name]) - 1 for name, p in decoder.named_parameters()}
+        self._terms = [0] * len(starts)  # For each micro-batch. A tied weight gets two.
+        for _, parameter in decoder.named_parameters(remove_duplicate=False):
+            self._terms[self._bucket_of[parameter]] += 1
+            parameter.on_term = partial(self._count_term, self._bucket_of[parameter])  # type: ignore[attr-defined]
+        self._missing = [0] * len(starts)
+        self._summing: deque[Pending[Tensor]] = deque()
+        self._gathering: deque[Pending[Tensor]] = deque()  # The last buckets, in order.
+        decoder.before_use = self._wait_for
         self._weight_parts = views(self.weights, ownership.parts)
         self._grad_parts = views(self.grads, ownership.parts)
 
+    def start_step(self, micro_batches: int) -> None:
+        self.grads.zero_()
+        self._missing = [terms * micro_batches for terms in self._terms]
+
     def collect_gradients(self) -> None:
         """Leave each element's whole gradient with its owner."""
-        plan = self.ownership.buffer
-        for bucket in plan.buckets:
-            self._context.copies.reduce_scatter(rows(self.grads, bucket), plan.slices(bucket), in_place=True).wait()
+        assert not any(self._missing)
+        while self._summing:
+            self._summing.popleft().wait()
         self._move(self.ownership.collect, self._grad_parts, add=True)
 
     def publish_weights(self) -> None:
-        """Copy each element from its owner to all its holders."""
+        """Start copying each element from its owner to all its holders."""
         self._move(self.ownership.publish, self._weight_parts, add=False)
         plan, copies = self.ownership.buffer, self._context.copies
-        gathers = []
         for bucket in plan.buckets:
             weights, slices = rows(self.weights, bucket), plan.slices(bucket)
-            gathers.append(copies.all_gather(rows(weights, slices[copies.rank]), slices, out=weights))
-        for gather in gathers:
-            gather.wait()
+            self._gathering.append(copies.all_gather(rows(weights, slices[copies.rank]), slices, out=weights))
+
+    def wait_for_weights(self, buckets: int | None = None) -> None:
+        """Of the first `buckets` buckets, or of all."""
+        while len(self._gathering) > (0 if buckets is None else len(self._terms) - buckets):
+            self._gathering.popleft().wait()
+
+    def _wait_for(self, module: nn.Module) -> None:
+        if self._gathering:
+            self.wait_for_weights(1 + max(self._bucket_of[parameter] for parameter in module.parameters()))
+
+    def _count_term(self, index: int) -> None:
+        self._missing[index] -= 1
+        if self._missing[index] == 0:
+            plan, bucket = self.ownership.buffer, self.ownership.buffer.buckets[index]
+            if len(self._summing) == _SUMS_IN_FLIGHT:
+                self._summing.popleft().wait()
+            grads, slices = rows(self.grads, bucket), plan.slices(bucket)
+            self._summing.append(self._context.copies.reduce_scatter(grads, slices, in_place=True))
 
     def _move(self, route: Route, parts: list[Tensor], add: bool) -> None:
         self._context.world.exchange(messages(route.sends, parts), messages(route.receives, parts), add).wait()

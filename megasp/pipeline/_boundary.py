@@ -6,7 +6,7 @@ from torch import Tensor
 from megasp.layout._boxes import Piece, transfers
 from megasp.layout._stages import Stage
 from megasp.mpu._context import ParallelContext
-from megasp.mpu._group import Pending, rows
+from megasp.mpu._group import Message, Pending, rows
 from megasp.mpu._reshard import messages
 
 
@@ -27,19 +27,21 @@ class Boundary:
         self._replicated = not stage.sequence_parallel
         self._shape = (length if self._replicated else sum(self._runs), len(boxes[0][1]), hidden_size)
 
-    def exchange(self, send: Tensor | None, receive: bool) -> Pending[Tensor | None]:
-        arrival = torch.empty(self._shape, dtype=self._dtype, device=self._context.device) if receive else None
-        sends, receives = (
-            [] if x is None else messages(self._transfers, self._mine(x).split(self._runs)) for x in (send, arrival)
-        )
-        moving = self._context.world.exchange(sends, receives)
+    def send(self, x: Tensor) -> Pending[None]:
+        return self._context.world.exchange(self._messages(x), [])
 
-        def finish() -> Tensor | None:
-            if arrival is not None and self._replicated:
+    def receive(self) -> Pending[Tensor]:
+        arrival = torch.empty(self._shape, dtype=self._dtype, device=self._context.device)
+
+        def finish() -> Tensor:
+            if self._replicated:
                 self._context.tensor.all_gather(self._mine(arrival), self._tokens, out=arrival).wait()
             return arrival
 
-        return Pending([moving], finish)
+        return Pending([self._context.world.exchange([], self._messages(arrival))], finish)
+
+    def _messages(self, x: Tensor) -> list[Message]:
+        return messages(self._transfers, self._mine(x).split(self._runs))
 
     def _mine(self, x: Tensor) -> Tensor:
         return rows(x, self._tokens[self._context.tensor.rank]) if self._replicated else x

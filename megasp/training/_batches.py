@@ -1,8 +1,10 @@
 """A rank's share of each micro-batch. Which samples make a step does not depend on the layout."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from megasp.data._datasets import UNSCORED, Dataset
@@ -12,29 +14,52 @@ from megasp.mpu._context import ParallelContext
 from megasp.training._job import Job
 
 
+class _Place(NamedTuple):
+    """The micro-batch that starts at sample `first`, of a pass over the samples `numbers`."""
+
+    dataset: Dataset
+    numbers: range
+    first: int
+    dropout: bool
+
+
 class MicroBatches:
-    """The samples `numbers` of `dataset`. Unscored samples fill a short last micro-batch."""
+    """A thread reads one micro-batch ahead. Unscored samples fill a short last one."""
 
-    def __init__(self, job: Job, context: ParallelContext, dataset: Dataset, numbers: range, dropout: bool) -> None:
-        self._job, self._context, self._dataset, self._numbers = job, context, dataset, numbers
-        self._dropout = dropout and job.model.hidden_dropout > 0
+    def __init__(self, job: Job, context: ParallelContext) -> None:
+        self._job, self._context = job, context
+        self._reader = ThreadPoolExecutor(1, "megasp reader")
+        self._next: tuple[_Place, Future[Batch]] | None = None
 
-    def __len__(self) -> int:
-        return -(-len(self._numbers) // self._job.micro_batch_samples)
+    def start(self, dataset: Dataset, numbers: range, dropout: bool) -> int:
+        """Go to the samples `numbers`, and return how many micro-batches they make."""
+        place = _Place(dataset, numbers, numbers.start, dropout and self._job.model.hidden_dropout > 0)
+        if self._next is None or self._next[0] != place:
+            self._next = place, self._reader.submit(self._read, *place)
+        return -(-len(numbers) // self._job.micro_batch_samples)
 
-    def __getitem__(self, micro_batch: int) -> Batch:
+    def take(self) -> Batch:
+        assert self._next is not None
+        (dataset, numbers, first, dropout), reading = self._next
+        first += self._job.micro_batch_samples
+        if first not in numbers:  # The next step most likely takes the next samples.
+            numbers, first = range(numbers.stop, numbers.stop + len(numbers)), numbers.stop
+        place = _Place(dataset, numbers, first, dropout)
+        self._next = place, self._reader.submit(self._read, *place)
+        return Batch._make(self._upload(x) if isinstance(x, Tensor) else x for x in reading.result())
+
+    def _read(self, dataset: Dataset, scored: range, first: int, dropout: bool) -> Batch:
         job, place = self._job, self._context.place
-        first = self._numbers.start + micro_batch * job.micro_batch_samples
         numbers = [first + offset for offset in place.stage.samples(job.micro_batch_samples)[place.dp_rank]]
         data = job.options.data
         ids = np.zeros((data.seq_length, len(numbers)), np.int64)
         labels = np.full_like(ids, UNSCORED)
         starts: list[tuple[int, ...]] = [()] * len(numbers)
         for column, number in enumerate(numbers):
-            if number in self._numbers and (place.stage.first or place.stage.last):
-                ids[:, column], labels[:, column] = self._dataset[number]
-            if number in self._numbers and self._dataset.eod is not None:
-                starts[column] = self._dataset.starts(number)
+            if number in scored and (place.stage.first or place.stage.last):
+                ids[:, column], labels[:, column] = dataset[number]
+            if number in scored and dataset.eod is not None:
+                starts[column] = dataset.starts(number)
         # Labels and positions are made for whole samples, and only then cut to this context rank's tokens.
         runs = place.stage.positions(data.seq_length)[place.cp_rank]
         mine = np.concatenate([np.arange(run.start, run.stop) for run in runs])
@@ -42,19 +67,19 @@ class MicroBatches:
         if data.reset_position_ids:
             positions = np.stack([mine - np.array((0, *s))[np.searchsorted(s, mine, "right")] for s in starts], axis=1)
         keys = None
-        if self._dropout:
+        if dropout:
             seed = job.options.run.seed
-            keys = self._upload(np.stack([token_keys(seed, n, data.seq_length)[mine] for n in numbers], axis=1))
+            keys = torch.from_numpy(np.stack([token_keys(seed, n, data.seq_length)[mine] for n in numbers], axis=1))
         return Batch(
-            ids=self._upload(ids[mine]),
-            labels=self._upload(labels[mine]),
-            positions=self._upload(positions),
+            ids=torch.from_numpy(ids[mine]),
+            labels=torch.from_numpy(labels[mine]),
+            positions=torch.from_numpy(positions),
             seq_length=data.seq_length,
             dropout_keys=keys,
             starts=tuple(starts) if data.reset_attention_mask and any(starts) else None,
         )
 
-    def _upload(self, values: NDArray[np.int64]) -> Tensor:
-        tensor, device = torch.from_numpy(values), self._context.device
+    def _upload(self, tensor: Tensor) -> Tensor:
+        device = self._context.device
         # A copy from pageable memory would make the host wait for the device.
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from megasp.config._base import ConfigError
-from megasp.config._options import Options
+from megasp.config._options import Options, TimingConfig
 
 
 def check_flags(options: Options) -> None:
@@ -30,6 +30,20 @@ def check_flags(options: Options) -> None:
     for note, applies in notes.items():
         if applies:
             warnings.warn(note, stacklevel=1)
+
+
+def check_profile(config: TimingConfig, world_size: int, steps: range) -> None:
+    if not config.profile:
+        return
+    _check_writable("--profile-dir", config.profile_dir, folder=True)
+    if not all(0 <= rank < world_size for rank in config.profile_ranks):
+        raise ConfigError(f"--profile-ranks is {config.profile_ranks}, but the ranks are 0 to {world_size - 1}.")
+    if max(config.profile_step_start, steps.start) >= min(config.profile_step_end, steps.stop):
+        warnings.warn(
+            f"--profile traces nothing: this run takes steps {steps.start} to {steps.stop}. "
+            "Put --profile-step-start and --profile-step-end inside that.",
+            stacklevel=1,
+        )
 
 
 def _check_writable(option: str, path: Path | None, folder: bool) -> None:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from megasp.checkpoint._checkpoint import Progress
 from megasp.data._datasets import Dataset
@@ -15,7 +16,7 @@ from megasp.mpu._context import ParallelContext
 from megasp.optim._adamw import AdamW
 from megasp.optim._buffers import FlatBuffers
 from megasp.pipeline._executor import Executor
-from megasp.pipeline._schedules import forward_only, one_f_one_b
+from megasp.pipeline._plan import actions
 from megasp.training._batches import MicroBatches
 from megasp.training._job import Job
 
@@ -24,7 +25,7 @@ class Engine:
     def __init__(self, job: Job, context: ParallelContext, dtype: torch.dtype, bucket_size: int = BUCKET_SIZE) -> None:
         options, stage = job.options, context.place.stage
         self._job, self._context = job, context
-        self._position = stage.index, len(job.layout.stages)
+        self._stage, self.batches = stage.index, MicroBatches(job, context)
         kernels = Kernels(compiled=bool(options.device.compile))
         plan = Blueprint(job.model, stage, context.tensor, context.cp, context.device, kernels, options.run.seed)
         self.decoder = Decoder(plan)
@@ -43,24 +44,27 @@ class Engine:
         numbers = range(progress.consumed_samples, progress.consumed_samples + job.global_batch_size)
         if job.model.attention_dropout:  # It draws from torch's generator. Seeded here, that needs no saving.
             torch.manual_seed(stream(job.options.run.seed, "attention", numbers.start, world.rank).integers(2**63))
-        batches = MicroBatches(job, self._context, dataset, numbers, dropout=True)
+        count = self.batches.start(dataset, numbers, dropout=True)
         # No rank knows the count of scored tokens yet. Divide by all tokens now, and correct that below.
         tokens = len(numbers) * job.options.data.seq_length
         self.decoder.train()
-        self.buffers.grads.zero_()
-        totals = self._executor.run(one_f_one_b(*self._position, len(batches)), batches.__getitem__, 1 / tokens)
-        self.buffers.collect_gradients()
-        loss, scored, square = world.all_reduce(torch.cat([totals, self.optimizer.squared_grad_norm()[None]])).wait()
-        scored = scored.clamp(min=1)
-        norm = square.sqrt() * tokens / scored
-        self.optimizer.step(progress.updates + 1, lr, tokens / scored, norm)
+        self.buffers.start_step(count)
+        totals = self._executor.run(actions(job.pipeline, self._stage, count, True), self.batches.take, 1 / tokens)
+        with record_function("sum gradients"):
+            self.buffers.collect_gradients()
+            square = self.optimizer.squared_grad_norm()
+            loss, scored, square = world.all_reduce(torch.cat([totals, square[None]])).wait()
+        with record_function("update"):
+            scored = scored.clamp(min=1)
+            norm = square.sqrt() * tokens / scored
+            self.optimizer.step(progress.updates + 1, lr, tokens / scored, norm)
         return torch.stack([loss / scored, norm])
 
     @torch.no_grad()
     def evaluate(self, dataset: Dataset, numbers: range) -> float:
         """The mean loss of the scored tokens in the samples `numbers`."""
-        batches = MicroBatches(self._job, self._context, dataset, numbers, dropout=False)
+        count = self.batches.start(dataset, numbers, dropout=False)
         self.decoder.eval()
-        totals = self._executor.run(forward_only(*self._position, len(batches)), batches.__getitem__)
+        totals = self._executor.run(actions(self._job.pipeline, self._stage, count, False), self.batches.take)
         loss, scored = self._context.world.all_reduce(totals).wait().tolist()
         return loss / max(scored, 1)

@@ -12,10 +12,12 @@ from megasp.config._model import ModelConfig
 from megasp.config._options import Options
 from megasp.data._datasets import Dataset, build_datasets
 from megasp.data._tokenizers import Tokenizer, build_tokenizer
-from megasp.layout._resolve import micro_batch_samples, requested_layout, resolve_layout
+from megasp.layout._costs import Workload
+from megasp.layout._resolve import check_work, micro_batch_samples, requested_layout, resolve_ranks
 from megasp.layout._stages import Layout
 from megasp.optim._rate import RateSchedule
-from megasp.training._checks import check_flags
+from megasp.pipeline._plan import Pipeline, plan_pipeline
+from megasp.training._checks import check_flags, check_profile
 from megasp.training._start import check_tokenizer, find_start, resolve_model
 
 
@@ -23,7 +25,7 @@ from megasp.training._start import check_tokenizer, find_start, resolve_model
 class Job:
     options: Options
     model: ModelConfig
-    layout: Layout
+    pipeline: Pipeline
     tokenizer: Tokenizer
     start: Checkpoint | None
     progress: Progress  # At the start.
@@ -34,6 +36,10 @@ class Job:
     train: Dataset | None
     valid: Dataset | None
     test: Dataset | None
+
+    @property
+    def layout(self) -> Layout:
+        return self.pipeline.layout
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,12 +61,11 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
             f"--seq-length {seq_length} is above the model's {model.max_position_embeddings} positions. "
             "Lower it, or raise --max-position-embeddings."
         )
-    parallel = options.parallel
-    layout = resolve_layout(request.stages, world_size, parallel.sequence_parallel, model, seq_length, parallel.cp_mode)
+    ranks = resolve_ranks(request.stages, world_size, options.parallel)
     micro_batch_size = request.micro_batch_size or run.micro_batch_size
     if micro_batch_size is None:
         raise ConfigError("--micro-batch-size is required.")
-    samples = micro_batch_samples(layout, micro_batch_size)
+    samples = micro_batch_samples(ranks, micro_batch_size)
     progress = (start and start.progress) or Progress()
     batch = run.global_batch_size or progress.batch_size or samples  # A new layout must not change the batch.
     if progress.batch_size not in (0, batch) and not run.skip_train:
@@ -69,12 +74,17 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
             "rate follows the samples, so a warm-up or decay that is given in iterations moves.",
             stacklevel=1,
         )
+    workload = Workload(model, seq_length, samples, 2 if options.device.bf16 else 4)
+    pipeline = plan_pipeline(request, options.parallel, ranks, workload, -(-batch // samples))
+    for stage in pipeline.layout.stages:
+        check_work(stage, model, seq_length)
     if run.train_samples:
         iterations = progress.iteration + (run.train_samples - progress.consumed_samples) // batch
         if run.train_samples < batch:
             raise ConfigError(f"--train-samples {run.train_samples} is less than one batch of {batch}. Raise it.")
     else:
         iterations = run.train_iters or 0
+    check_profile(options.timing, ranks.world_size, range(progress.iteration, iterations))
     # After a change of batch size, the run ends at another sample than iterations * batch.
     run_samples = run.train_samples or max(
         iterations * batch, progress.consumed_samples + (iterations - progress.iteration) * batch
@@ -95,4 +105,6 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
             )
         progress = progress.model_copy(update={"order_key": train.samples.order_key})
     rate = RateSchedule(options.rate, batch, run_samples) if train else None
-    return Job(options, model, layout, tokenizer, start, progress, samples, batch, iterations, rate, train, valid, test)
+    return Job(
+        options, model, pipeline, tokenizer, start, progress, samples, batch, iterations, rate, train, valid, test
+    )

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import math
-import time
 
 from megasp.checkpoint._checkpoint import Progress
 from megasp.checkpoint._native import save
@@ -12,13 +11,15 @@ from megasp.training._job import Job
 from megasp.training._memory import keep_freed_memory
 from megasp.training._report import Reporter, Step
 from megasp.training._summary import summary
+from megasp.training._timing import Timing
 
 _MOST_SKIPS = 10  # In a row.
 
 
 def train(job: Job, context: ParallelContext) -> None:
     run, saves, progress = job.options.run, job.options.checkpoint, job.progress
-    report = Reporter(job, context)
+    timing = Timing(job, context)
+    report = Reporter(job, context, timing)
     report.say(summary(job))
     engine = Engine(job, context, job.dtype)
     keep_freed_memory(context.device)
@@ -26,11 +27,12 @@ def train(job: Job, context: ParallelContext) -> None:
         report.say(f"nothing is left to train: the run ends at iteration {job.iterations}")
     skips = 0
     while job.train and job.rate and progress.iteration < job.iterations:
-        started, lr = time.perf_counter(), job.rate(progress.updated_samples)
-        loss, grad_norm = engine.step(job.train, progress, lr).tolist()  # The one wait for the device.
+        lr = job.rate(progress.updated_samples)
+        with timing.step(progress.iteration):
+            loss, grad_norm = engine.step(job.train, progress, lr).tolist()  # The one wait for the device.
         skips = 0 if math.isfinite(grad_norm) else skips + 1
         progress = progress.after_step(job.global_batch_size, skipped=skips > 0)
-        report.step(progress, Step(loss, grad_norm, lr, time.perf_counter() - started))
+        report.step(progress, Step(loss, grad_norm, lr, timing.seconds))
         finished = progress.iteration == job.iterations
         leaving = _due(progress, run.exit_interval) and not finished
         if skips == _MOST_SKIPS or ((finished or leaving) and skips > 1):
@@ -52,6 +54,8 @@ def train(job: Job, context: ParallelContext) -> None:
         if job.test:
             samples = range(run.eval_iters * job.global_batch_size)
             report.evaluation(progress, "test", engine.evaluate(job.test, samples))
+    engine.buffers.wait_for_weights()
+    timing.write_trace()
     report.finish()
 
 

@@ -10,6 +10,7 @@ from megasp.checkpoint._checkpoint import Progress
 from megasp.mpu._context import ParallelContext
 from megasp.training._job import Job
 from megasp.training._memory import peak_bytes
+from megasp.training._timing import Timing, describe
 
 
 class Step(NamedTuple):
@@ -20,8 +21,8 @@ class Step(NamedTuple):
 
 
 class Reporter:
-    def __init__(self, job: Job, context: ParallelContext) -> None:
-        self._job, self._context = job, context
+    def __init__(self, job: Job, context: ParallelContext, timing: Timing) -> None:
+        self._job, self._context, self._timing = job, context, timing
         self._steps: list[Step] = []  # Since the last log line.
 
     def say(self, text: str) -> None:
@@ -38,9 +39,14 @@ class Reporter:
         steps, self._steps = self._steps, []
         losses = [step.loss for step in steps if math.isfinite(step.grad_norm)]
         seconds = fmean(step.seconds for step in steps)
+        rates, throughput = self._timing.throughput(seconds), {}
+        if rates:
+            throughput["throughput per GPU (TFLOP/s/GPU)"] = f"{rates['tflops_per_device']:.3g}"
+            throughput["model FLOPs utilisation"] = f"{rates['mfu']:.1%}"
         fields = {
             "consumed samples": f"{progress.consumed_samples:12d}",
             "elapsed time per iteration (ms)": f"{seconds * 1000:.1f}",
+            **throughput,
             "learning rate": f"{step.lr:.6E}",
             "global batch size": f"{job.global_batch_size:5d}",
             "lm loss": f"{fmean(losses or [math.nan]):.6E}",
@@ -60,6 +66,7 @@ class Reporter:
             consumed_samples=progress.consumed_samples,
             step_seconds=seconds,
             tokens_per_second=job.global_batch_size * job.options.data.seq_length / seconds,
+            **rates,
         )
 
     def evaluation(self, progress: Progress, split: str, loss: float) -> None:
@@ -72,7 +79,10 @@ class Reporter:
 
     def finish(self) -> None:
         device = self._context.device
-        self._record(peak_memory_bytes=self._context.world.all_gather_sizes(peak_bytes(device), device))
+        if shares := self._timing.shares():
+            self.say(describe(shares))
+        peaks = self._context.world.all_gather_sizes(peak_bytes(device), device)
+        self._record(peak_memory_bytes=peaks, stage_shares=shares)
 
     def _record(self, **row: Any) -> None:
         path = self._job.options.run.metrics_file

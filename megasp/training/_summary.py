@@ -1,6 +1,7 @@
 """What a job will do: printed at start-up, and all that `--dry-run` prints."""
 
 import math
+from collections.abc import Sequence
 
 from megasp.layout._boxes import numel
 from megasp.layout._owners import Role, plan_buffer
@@ -8,7 +9,20 @@ from megasp.layout._stages import Stage
 from megasp.layout._weights import model_weights, shard_of
 from megasp.training._job import Job
 
-_COLUMNS = ("stage", "ranks", "tp", "cp", "dp", "sequence parallel", "layers", "heads", "samples", "state per rank")
+_COLUMNS = (
+    "stage",
+    "ranks",
+    "tp",
+    "cp",
+    "dp",
+    "sequence parallel",
+    "layers",
+    "heads",
+    "samples",
+    "state",
+    "activations",
+    "idle",
+)
 
 
 def summary(job: Job) -> str:
@@ -17,17 +31,26 @@ def summary(job: Job) -> str:
     origin = "random weights"
     if job.start:
         origin = f"{job.start.folder}" if job.start.progress else f"the weights in {job.start.folder}"
-    table = [_COLUMNS, *(_row(job, stage) for stage in job.layout.stages)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    played = job.pipeline.timeline(micro_batches)
+    rows = [
+        (*_row(job, stage), f"{lane.peak_memory / 2**20:,.1f} MiB", f"{1 - lane.busy / played.time:.0%}")
+        for stage, lane in zip(job.layout.stages, played.lanes, strict=True)
+    ]
     return "\n".join(
         [
             f"{parameters:,} parameters in {'bf16' if job.options.device.bf16 else 'fp32'}, "
             f"starting at iteration {job.progress.iteration} from {origin}",
             f"each step takes {job.global_batch_size} samples of {job.options.data.seq_length} tokens, "
-            f"{job.micro_batch_samples} at a time (micro-batches: {micro_batches})",
-            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
+            f"{job.micro_batch_samples} at a time (micro-batches: {micro_batches}), by {job.pipeline.schedule}",
+            "memory is for each rank; activations and idle time are simulated",
+            table([_COLUMNS, *rows]),
         ]
     )
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _row(job: Job, stage: Stage) -> tuple[str, ...]:
@@ -39,7 +62,7 @@ def _row(job: Job, stage: Stage) -> tuple[str, ...]:
         f"{stage.cp} {stage.cp_mode}" if stage.cp > 1 else "1",
         str(stage.dp),
         "yes" if stage.sequence_parallel else "no",
-        _span(stage.layers),
+        ", ".join(_span(chunk.layers) for chunk in stage.chunks),
         _shares(heads) if stage.layers else "-",
         _shares([len(share) for share in stage.samples(job.micro_batch_samples)]),
         f"{_state_bytes(job, stage) / 2**20:,.1f} MiB",

@@ -1,0 +1,26 @@
+"""How fast a device can multiply matrices."""
+
+import time
+
+import torch
+
+# NVIDIA's data sheets: dense bf16 TFLOP/s. The first name that matches counts.
+_DATA_SHEETS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The data sheet's figure where we have one, as utilisation is usually quoted. Otherwise a measured one."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype == torch.bfloat16 else ""
+    return next((rate * 1e12 for key, rate in _DATA_SHEETS.items() if key in name), 0) or measured_flops(device, dtype)
+
+
+def measured_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.25) -> float:
+    """The rate of large square products, kept up for `seconds`."""
+    size = 8192 if device.type == "cuda" else 768
+    a, b, out = torch.linspace(-1, 1, 3 * size**2, device=device).to(dtype).view(3, size, size)
+    torch.mm(a, b, out=out)[0, 0].item()  # Reading a value waits for the device.
+    count, started = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < seconds:
+        torch.mm(a, b, out=out)[0, 0].item()
+        count += 1
+    return count * 2 * size**3 / elapsed

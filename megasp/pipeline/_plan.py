@@ -1,0 +1,119 @@
+"""Choosing the schedule and the layers' split by simulation. It is pure arithmetic, so all ranks choose alike."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import permutations
+
+from megasp.config._layout_file import LayoutFile, ScheduleName
+from megasp.config._options import ParallelConfig
+from megasp.layout._costs import Cost, Workload
+from megasp.layout._depth import Counts, Depth, plan_depth
+from megasp.layout._resolve import with_layers
+from megasp.layout._stages import Layout
+from megasp.pipeline._schedules import Action, pass_orders, puts_weights_off
+from megasp.pipeline._simulator import Room, Timeline, simulate
+
+_LEAST_GAPS = (0.5, 1.0, 0.0)  # No one rule for filling waits is best on all unequal stages.
+_SEARCH_PASSES = 150_000  # A search ends once it has simulated this many.
+
+
+def timeline(
+    schedule: ScheduleName,
+    stage_of: Sequence[int],
+    costs: Sequence[Cost],
+    micro_batches: int,
+    memory: Sequence[float],
+    least_gaps: Sequence[float] = _LEAST_GAPS,
+) -> Timeline:
+    """`memory` is how much each stage may fill by putting off weight gradients."""
+    orders = pass_orders(schedule, len(memory), len(costs) // len(memory), micro_batches)
+    if not puts_weights_off(schedule):
+        return simulate(orders, stage_of, costs, None)
+    tries = (simulate(orders, stage_of, costs, [Room(len(costs), most, gap) for most in memory]) for gap in least_gaps)
+    return min(tries, key=lambda tried: tried.time)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    layout: Layout
+    schedule: ScheduleName
+    workload: Workload
+
+    def timeline(self, micro_batches: int, least_gaps: Sequence[float] = _LEAST_GAPS) -> Timeline:
+        """Weight gradients are put off only while no stage needs more memory than the fullest does under 1F1B."""
+        stages, costs = self.layout.stages, self.workload.costs(self.layout)
+        state = [self.workload.state_bytes(stage) for stage in stages]
+        ahead = [min(micro_batches, len(stages) - stage.index) for stage in stages]
+        saved = [sum(costs[chunk.number].saved for chunk in stage.chunks) for stage in stages]
+        if len(costs) > len(stages):  # With two chunks, every stage holds as many micro-batches as 1F1B's first.
+            ahead = ahead[:1] * len(stages)
+        fullest = max(own + count * size for own, count, size in zip(state, ahead, saved, strict=True))
+        stage_of = [chunk.stage for chunk in self.layout.chunks]
+        return timeline(self.schedule, stage_of, costs, micro_batches, [fullest - own for own in state], least_gaps)
+
+
+@lru_cache(maxsize=4)
+def actions(pipeline: Pipeline, stage: int, micro_batches: int, training: bool) -> list[Action]:
+    if training:
+        return pipeline.timeline(micro_batches).actions(stage)
+    # At equal costs, no stage runs ahead and fills the next one's memory with inputs.
+    stages, chunks = len(pipeline.layout.stages), pipeline.layout.chunks
+    orders = pass_orders(pipeline.schedule, stages, len(chunks) // stages, micro_batches)
+    forwards = [[compute for compute in order if compute.kind == "forward"] for order in orders]
+    return simulate(forwards, [chunk.stage for chunk in chunks], [Cost(1, 1, 1)] * len(chunks), None).actions(stage)
+
+
+def plan_pipeline(
+    request: LayoutFile, config: ParallelConfig, ranks: Layout, workload: Workload, micro_batches: int
+) -> Pipeline:
+    """Give the stages of `ranks` their layers. With no schedule named, take `zero-bubble` where it is faster."""
+    virtual = config.num_layers_per_virtual_pipeline_stage or config.num_virtual_stages_per_pipeline_rank
+    named = request.pipeline_schedule or config.pipeline_schedule or ("interleaved" if virtual else None)
+    layers, sizes = workload.model.num_layers, [len(stage.ranks) for stage in ranks.stages]
+    depth = plan_depth(request.stages, named or "1f1b", config, layers)
+    counts = depth.balanced(layers, sizes, workload.head / (workload.linears + workload.attention))
+    fastest = _fastest(Pipeline(ranks, named or "zero-bubble", workload), depth, counts, micro_batches)
+    if named:
+        return fastest
+    plain = Pipeline(fastest.layout, "1f1b", workload)
+    return fastest if fastest.timeline(micro_batches).time < plain.timeline(micro_batches).time else plain
+
+
+def _fastest(blank: Pipeline, depth: Depth, counts: Counts, micro_batches: int) -> Pipeline:
+    """Move one layer at a time, for as long as that shortens the simulated step."""
+    budget, stages = _SEARCH_PASSES, len(depth.totals)
+    simulated = min(micro_batches, 4 * stages)
+
+    def pipeline(counts: Counts) -> Pipeline:
+        layout = with_layers(blank.layout, depth.stages, counts)
+        return Pipeline(layout, blank.schedule, blank.workload)
+
+    def judge(counts: Counts) -> tuple[int, list[int]]:
+        """The step's time, and each stage's work. Later micro-batches each add the busiest stage's work."""
+        played = pipeline(counts).timeline(simulated, _LEAST_GAPS[:1])
+        work = [lane.busy // simulated for lane in played.lanes]
+        return played.time + (micro_batches - simulated) * max(work), work
+
+    best, work = judge(counts)
+    improved = stages > 1
+    while improved:
+        improved = False
+        for moved in _moves(depth, counts, work):
+            budget -= 2 * len(counts) * simulated
+            if budget < 0:
+                break
+            time, moved_work = judge(moved)
+            if time < best:
+                counts, best, work, improved = moved, time, moved_work, True
+                break
+    return pipeline(counts)
+
+
+def _moves(depth: Depth, counts: Counts, work: Sequence[int]) -> Iterator[Counts]:
+    """The allowed moves of one layer, from busy stages to idle ones first."""
+    pairs = permutations(range(len(counts)), 2)
+    for source, target in sorted(pairs, key=lambda pair: work[depth.stages[pair[1]]] - work[depth.stages[pair[0]]]):
+        moved = tuple(count - (chunk == source) + (chunk == target) for chunk, count in enumerate(counts))
+        if depth.allows(moved):
+            yield moved
