@@ -71,11 +71,13 @@ class Largest(TorchDispatchMode):
         return out
 
 
-def test_whole_logits_never_exist():
-    job, _, engine = start_engine(words(LLAMA, SIZES, "--vocab-size 4000 --num-layers 1"), torch.float32)
+@pytest.mark.parametrize(("samples", "length", "piece"), [(4, 256, 256), (2, 150, 150)])
+def test_whole_logits_never_exist(samples, length, piece):
+    sizes = f"--micro-batch-size {samples} --seq-length {length} --vocab-size 4000 --num-layers 1"
+    job, _, engine = start_engine(words(LLAMA, SIZES, sizes), torch.float32)
     with Largest() as largest:
         engine.step(job.train, job.progress, 0.0)
-    assert largest.elements == 256 * 4000  # A quarter of the micro-batch's.
+    assert largest.elements == piece * 4000
 
 
 def _start_up(argv):

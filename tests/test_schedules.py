@@ -143,7 +143,9 @@ def test_bubbles_at_equal_costs(schedule, share):
     for stages in (2, 3, 4, 7, 8, 16):
         stage_of = owners(schedule, stages)
         for micro_batches in (2 * stages, 4 * stages) + (2 * stages + 1, 63) * (schedule != "interleaved"):
-            played = timeline(schedule, stage_of, [Cost(1, 1, 1)] * len(stage_of), micro_batches, [1e9] * stages)
+            played = timeline(
+                schedule, stage_of, [Cost(1, 1, 1)] * len(stage_of), micro_batches, [len(stage_of)] * stages
+            )
             bubble = played.time / played.lanes[0].busy - 1
             assert bubble == pytest.approx(share * (stages - 1) / micro_batches, rel=0.01)
             assert max(most_held(played.actions(stage)) for stage in range(stages)) <= len(stage_of)
@@ -176,6 +178,8 @@ def test_the_default_is_zero_bubble_where_it_is_faster_in_no_more_memory(tmp_pat
         fullest = [max(lane.peak_memory + own for lane, own in zip(t.lanes, state, strict=True)) for t in (ours, plain)]
         assert (chosen.schedule == "zero-bubble") == (ours.time < plain.time)
         assert fullest[0] <= fullest[1]
+        if "recompute" in stages:
+            assert [lane.peak_memory for lane in ours.lanes] == [lane.peak_memory for lane in plain.lanes]
     assert planned(words(GPT, WORKLOAD, "--pipeline-model-parallel-size 2")).pipeline.schedule == "zero-bubble"
 
 
@@ -201,7 +205,9 @@ def test_flags_and_keys_set_the_chunks(tmp_path, flags, stages, schedule, counts
 @pytest.mark.parametrize(
     ("flags", "stages", "message"),
     [
-        ("", "[{chunks: [1, 1]}, {}]", "Use --pipeline-schedule interleaved"),
+        ("--num-virtual-stages-per-pipeline-rank 9", "[{}, {}]", "only 3 layers"),
+        ("--profile-ranks 1", "[{}]", "no effect without --profile"),
+        ("--pipeline-schedule 1f1b", "[{chunks: [1, 1]}, {}]", "Use --pipeline-schedule interleaved"),
         ("--pipeline-schedule zbv --num-virtual-stages-per-pipeline-rank 3", "[{}, {}]", "the schedule zbv takes 2"),
         ("--num-layers-per-virtual-pipeline-stage 1", "[{}, {}]", "does not cut 3 layers"),
         ("--pipeline-schedule interleaved", "[{chunks: [1, 1]}, {chunks: [1]}]", "stages[1].chunks lists 1"),

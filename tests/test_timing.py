@@ -94,10 +94,14 @@ def test_throughput_counts_the_flops_of_a_plain_model(tmp_path, capsys):
 def test_a_trace_has_the_asked_steps_and_named_ranges(tmp_path):
     flags = "--pipeline-model-parallel-size 2 --profile --profile-step-start 1 --profile-step-end 2 --profile-ranks 1"
     train(words(GPT, flags, "--mock-data --log-throughput --profile-dir", tmp_path))
-    assert [path.name for path in tmp_path.iterdir()] == ["rank1.json"]
-    names = {event.get("name") for event in json.loads((tmp_path / "rank1.json").read_text())["traceEvents"]}
+    assert [path.name for path in tmp_path.iterdir()] == ["rank1-from-step2.json"]
+    names = {event.get("name") for event in json.loads((tmp_path / "rank1-from-step2.json").read_text())["traceEvents"]}
     assert {"iteration 2", "forward 3, chunk 1", "backward 0, chunk 1", "wait for input", "update"} <= names
     assert not {"iteration 1", "iteration 3"} & names
+
+
+def two_stages():
+    return planned(words(GPT, "--mock-data --pipeline-model-parallel-size 2")).pipeline
 
 
 def _train_with_a_slow_rank(argv):
@@ -118,7 +122,7 @@ def test_the_shares_show_who_waits_for_whom(tmp_path):
     assert first["waiting"] > second["waiting"]
     assert first["communication"] > second["communication"] >= 0
     assert second["compute"] > first["compute"] > 0
-    assert "the bottleneck is stage 1's compute" in describe([first, second])
+    assert "the bottleneck is stage 1's compute" in describe([first, second], two_stages())
 
 
 @pytest.mark.parametrize(
@@ -126,7 +130,7 @@ def test_the_shares_show_who_waits_for_whom(tmp_path):
 )
 def test_other_bottlenecks(shares, verdict):
     stages = [dict(zip(("compute", "communication", "waiting"), own, strict=True)) for own in ((0.4, 0, 0.6), shares)]
-    assert verdict in describe(stages)
+    assert verdict in describe(stages, two_stages())
 
 
 def test_a_dry_run_of_llama_70b_on_1024_unlike_ranks(tmp_path):

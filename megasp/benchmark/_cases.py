@@ -15,51 +15,51 @@ from megasp.training._job import Job
 
 Case = Literal["single", "dp", "tp", "pp", "cp"]
 
-_LLAMA = """--num-attention-heads 8 --group-query-attention --num-query-groups 4 --swiglu --normalization RMSNorm
---position-embedding-type rope --max-position-embeddings 16777216 --disable-bias-linear --hidden-dropout 0
---attention-dropout 0 --untie-embeddings-and-output-weights --tokenizer-type NullTokenizer --mock-data
---train-iters 1000 --eval-iters 0 --lr 3e-4"""
-_SHORT = """--num-layers 4 --hidden-size 512 --ffn-hidden-size 1408 --vocab-size 8192 --seq-length 256
---micro-batch-size 2 --global-batch-size 16"""
+_LLAMA = """--group-query-attention --swiglu --normalization RMSNorm --position-embedding-type rope
+--max-position-embeddings 16777216 --disable-bias-linear --hidden-dropout 0 --attention-dropout 0
+--untie-embeddings-and-output-weights --tokenizer-type NullTokenizer --mock-data --train-iters 1000 --eval-iters 0
+--lr 3e-4"""
+_SHORT = "--hidden-size 512 --ffn-hidden-size 1408 --vocab-size 8192 --seq-length 256 --micro-batch-size 2"
 _LONG = "--num-layers 2 --hidden-size 256 --vocab-size 1024 --seq-length 8192 --micro-batch-size 1"
 
 
-def workload(case: Case) -> list[str]:
-    return f"{_LLAMA} {_LONG if case == 'cp' else _SHORT}".split()
+def workload(case: Case, ranks: int) -> list[str]:
+    """From four ranks on, the model and the batch grow with the ranks, so that every case fits them."""
+    sizes = f"--num-attention-heads {max(8, 2 * ranks)} --num-query-groups {max(4, ranks)}"
+    grown = f"{_SHORT} --num-layers {max(4, 2 * ranks)} --global-batch-size {max(16, 4 * ranks)}"
+    return f"{_LLAMA} {sizes} {_LONG if case == 'cp' else grown}".split()
 
 
-def line_up(
-    case: Case, plan: Callable[[str, int], Job], world: Group, device: torch.device, compiled: bool
-) -> tuple[Job, list[Contender]]:
-    """`plan` makes the job from further flags and a number of ranks. `compiled` is for the peers."""
-    ranks = world.size
-    layouts = {
+def plan_case(case: Case, plan: Callable[[str, int], Job], ranks: int) -> list[Job]:
+    """Our job, and then the others'. `plan` makes one from further flags and a number of ranks."""
+    if case == "cp":
+        modes = (f"--context-parallel-size {ranks} --cp-comm-type {kind}" for kind in ("a2a", "p2p"))
+        return [plan("", 1), *(plan(mode, ranks) for mode in modes)]
+    flags = {
         "tp": f"--tensor-model-parallel-size {ranks} --sequence-parallel",
         "pp": f"--pipeline-model-parallel-size {ranks}",
-    }
-    if case in ("single", "cp"):
-        job = plan("", 1)
-        name = "megasp" if case == "single" else "one process"
-        field = [ours(name, job, alone(job.layout, device)) if world.rank == 0 else idle(name)]
-    else:
-        job = plan(layouts.get(case, ""), ranks)
-        field = [ours("megasp", job, connect(job.layout, device))]
-    if case == "cp":
-        for name, kind in {"Ulysses": "a2a", "ring": "p2p"}.items():
-            sharded = plan(f"--context-parallel-size {ranks} --cp-comm-type {kind}", ranks)
-            field.append(ours(name, sharded, connect(sharded.layout, device)))
-        return job, field
+    }.get(case, "")
+    job = plan(flags, 1 if case == "single" else ranks)
     _check_even(case, job, ranks)
-    if case == "single":
-        field.append(_peers.single(job, device, compiled) if world.rank == 0 else idle("plain PyTorch"))
-    elif case == "dp":
-        field.append(_peers.ddp(job, device, compiled))
-    elif case == "tp":
-        field.append(_peers.dtensor(job, device, compiled))
-    else:
-        jobs = [plan(f"{layouts['pp']} --pipeline-schedule {schedule}", ranks) for schedule in ("1f1b", "zbv")]
-        field += [_peers.pipeline(theirs, device, compiled) for theirs in jobs]
-    return job, field
+    if case == "pp":
+        return [job, *(plan(f"{flags} --pipeline-schedule {schedule}", ranks) for schedule in ("1f1b", "zbv"))]
+    return [job, job]
+
+
+def line_up(case: Case, jobs: list[Job], world: Group, device: torch.device, compiled: bool) -> list[Contender]:
+    """`compiled` is for the peers."""
+
+    def megasp(name: str, job: Job) -> Contender:
+        if job.layout.world_size > 1:
+            return ours(name, job, connect(job.layout, device))
+        return ours(name, job, alone(job.layout, device)) if world.rank == 0 else idle(name)
+
+    if case == "cp":
+        return [megasp(*pair) for pair in zip(("one process", "Ulysses", "ring"), jobs, strict=True)]
+    if case == "single" and world.rank > 0:
+        return [idle("megasp"), idle("peer")]
+    peer = {"single": _peers.single, "dp": _peers.ddp, "tp": _peers.dtensor, "pp": _peers.pipeline}[case]
+    return [megasp("megasp", jobs[0]), *(peer(job, device, compiled) for job in jobs[1:])]
 
 
 def _check_even(case: Case, job: Job, ranks: int) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 import torch.distributed as dist
 from pydantic import Field
 
-from megasp.benchmark._cases import Case, line_up, workload
+from megasp.benchmark._cases import Case, line_up, plan_case, workload
 from megasp.benchmark._race import race
 from megasp.cli._flags import Parser, build
 from megasp.cli._train import parse
@@ -37,14 +37,15 @@ def run(argv: Sequence[str]) -> None:
         raise ConfigError("These --cases need several ranks. Launch with torchrun --nproc-per-node 2.")
 
     def plan(case: Case, flags: str, world_size: int) -> Job:
-        return prepare_job(*parse([*workload(case), *training, *flags.split()]), world_size)
+        return prepare_job(*parse([*workload(case, ranks), *training, *flags.split()]), world_size)
 
+    plans = {case: plan_case(case, partial(plan, case), ranks) for case in cases}  # Refusals come before any timing.
     first = plan(cases[0], "", ranks)
     device = choose_device(first.options.device.device)
     world = connect(first.layout, device).world
-    for case in cases:
-        job, field = line_up(case, partial(plan, case), world, device, compiled=not config.eager_peers)
-        results = race(job, field, world, device, config.rounds)
+    for case, jobs in plans.items():
+        field = line_up(case, jobs, world, device, compiled=not config.eager_peers)
+        results = race(jobs[0], field, world, device, config.rounds)
         del field  # The next case needs the memory.
         if world.rank == 0:
             print(

@@ -235,6 +235,8 @@ class TimingConfig(Section):
     def _check(self) -> "TimingConfig":
         if self.profile and self.profile_step_end <= self.profile_step_start:
             raise ValueError(f"--profile-step-end must be above --profile-step-start {self.profile_step_start}.")
+        if not self.profile and (idle := sorted(name for name in self.model_fields_set if name.startswith("profile_"))):
+            raise ValueError(f"{flag(idle[0])} has no effect without --profile. Add that, or drop the flag.")
         if self.peak_tflops and not self.log_throughput:
             raise ValueError("--peak-tflops has no effect without --log-throughput. Add that, or drop the flag.")
         return self

@@ -71,10 +71,12 @@ def plan_depth(specs: Sequence[StageSpec], schedule: ScheduleName, config: Paral
     count, source = config.num_virtual_stages_per_pipeline_rank, "--num-virtual-stages-per-pipeline-rank"
     if size := config.num_layers_per_virtual_pipeline_stage:
         count, source = layers // (size * len(specs)), "--num-layers-per-virtual-pipeline-stage"
-        if layers % (size * len(specs)) or any(own not in (None, [size] * count) for own in lists):
+        agree = all(spec.chunks in (None, [size] * count) and spec.layers in (None, size * count) for spec in specs)
+        if layers % (size * len(specs)) or not agree:
             raise ConfigError(
                 f"{source} {size} does not cut {layers} layers into equally many chunks of that size on each of "
-                f"{len(specs)} stages. Use --num-virtual-stages-per-pipeline-rank, or `chunks` in a layout file."
+                f"{len(specs)} stages{'' if agree else ' as the layout file has them'}. "
+                "Use --num-virtual-stages-per-pipeline-rank, or `chunks` in a layout file."
             )
         lists = [[size] * count] * len(specs)
     for index, (spec, own) in enumerate(zip(specs, lists, strict=True)):
@@ -89,9 +91,11 @@ def plan_depth(specs: Sequence[StageSpec], schedule: ScheduleName, config: Paral
     usual = 2 if schedule in ("interleaved", "zbv") else 1
     if count not in (None, usual) and schedule != "interleaved":
         raise ConfigError(
-            f"{source} gives each stage {count} chunks, but the schedule {schedule} takes {usual}. "
+            f"{source} sets a stage's chunks to {count}, but the schedule {schedule} takes {usual}. "
             "Use --pipeline-schedule interleaved, or drop it."
         )
+    if count and count > max(usual, layers):
+        raise ConfigError(f"{source} sets a stage's chunks to {count}, but there are only {layers} layers. Lower it.")
     order = range(len(specs))
     stages = (*order, *reversed(order)) if schedule == "zbv" else (*order,) * (count or usual)
     fixed = tuple(own[chunk // len(specs)] if (own := lists[stage]) else None for chunk, stage in enumerate(stages))

@@ -1,4 +1,4 @@
-"""The output head, fused with the loss and with its own backward pass, so that whole logits never exist."""
+"""The output head, fused with the loss and with its own backward pass, a piece of the tokens at a time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from megasp.mpu._group import Group, rows
 from megasp.mpu._loss import CrossEntropy
 from megasp.mpu._weight_gradients import count_term
 
-_LEAST_TOKENS = 256
+_PIECE_TOKENS = 256
 
 
 def head_losses(
@@ -33,7 +33,7 @@ def head_losses(
     whole = x if tokens is None else group.all_gather(x, tokens).wait()
     inputs, targets = whole.flatten(0, 1), labels.flatten()
     # Each piece reads the weight twice and adds to its gradient, which takes many tokens to repay.
-    pieces = split(len(inputs), max(1, len(inputs) // max(_LEAST_TOKENS, x.shape[-1] // 2)))
+    pieces = split(len(inputs), -(-len(inputs) // max(_PIECE_TOKENS, x.shape[-1] // 4)))
     losses, x_grad = [], torch.empty_like(inputs)
     weight_term: Callable[[], None] | None = None
     for piece in pieces:

@@ -1,7 +1,8 @@
 """Choosing the schedule and the layers' split by simulation. It is pure arithmetic, so all ranks choose alike."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import permutations
 
@@ -39,6 +40,7 @@ class Pipeline:
     layout: Layout
     schedule: ScheduleName
     workload: Workload
+    frugal: bool = False  # A stage that recomputes in full is short of memory, and puts nothing off.
 
     def timeline(self, micro_batches: int, least_gaps: Sequence[float] = _LEAST_GAPS) -> Timeline:
         """Weight gradients are put off only while no stage needs more memory than the fullest does under 1F1B."""
@@ -50,7 +52,9 @@ class Pipeline:
             ahead = ahead[:1] * len(stages)
         fullest = max(own + count * size for own, count, size in zip(state, ahead, saved, strict=True))
         stage_of = [chunk.stage for chunk in self.layout.chunks]
-        return timeline(self.schedule, stage_of, costs, micro_batches, [fullest - own for own in state], least_gaps)
+        short = [self.frugal and stage.recompute.kind == "full" for stage in stages]
+        rooms = [0 if tight else fullest - own for own, tight in zip(state, short, strict=True)]
+        return timeline(self.schedule, stage_of, costs, micro_batches, rooms, least_gaps)
 
 
 @lru_cache(maxsize=4)
@@ -69,11 +73,19 @@ def plan_pipeline(
 ) -> Pipeline:
     """Give the stages of `ranks` their layers. With no schedule named, take `zero-bubble` where it is faster."""
     virtual = config.num_layers_per_virtual_pipeline_stage or config.num_virtual_stages_per_pipeline_rank
-    named = request.pipeline_schedule or config.pipeline_schedule or ("interleaved" if virtual else None)
+    chunked = virtual or any(spec.chunks for spec in request.stages)
+    named = request.pipeline_schedule or config.pipeline_schedule or ("interleaved" if chunked else None)
     layers, sizes = workload.model.num_layers, [len(stage.ranks) for stage in ranks.stages]
     depth = plan_depth(request.stages, named or "1f1b", config, layers)
     counts = depth.balanced(layers, sizes, workload.head / (workload.linears + workload.attention))
-    fastest = _fastest(Pipeline(ranks, named or "zero-bubble", workload), depth, counts, micro_batches)
+    fastest = _fastest(
+        Pipeline(ranks, named or "zero-bubble", workload, frugal=not named), depth, counts, micro_batches
+    )
+    if config.pipeline_schedule not in (None, named):
+        warnings.warn(f"The layout file's pipeline_schedule, {named}, wins over --pipeline-schedule.", stacklevel=1)
+    if named == "interleaved" and micro_batches % len(sizes):
+        fault = f"{micro_batches} micro-batches are no multiple of {len(sizes)} stages"
+        warnings.warn(f"{fault}, so interleaved gains less or nothing. Change the batch, or use zbv.", stacklevel=1)
     if named:
         return fastest
     plain = Pipeline(fastest.layout, "1f1b", workload)
@@ -86,8 +98,7 @@ def _fastest(blank: Pipeline, depth: Depth, counts: Counts, micro_batches: int) 
     simulated = min(micro_batches, 4 * stages)
 
     def pipeline(counts: Counts) -> Pipeline:
-        layout = with_layers(blank.layout, depth.stages, counts)
-        return Pipeline(layout, blank.schedule, blank.workload)
+        return replace(blank, layout=with_layers(blank.layout, depth.stages, counts))
 
     def judge(counts: Counts) -> tuple[int, list[int]]:
         """The step's time, and each stage's work. Later micro-batches each add the busiest stage's work."""

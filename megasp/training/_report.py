@@ -80,7 +80,7 @@ class Reporter:
     def finish(self) -> None:
         device = self._context.device
         if shares := self._timing.shares():
-            self.say(describe(shares))
+            self.say(describe(shares, self._job.pipeline))
         peaks = self._context.world.all_gather_sizes(peak_bytes(device), device)
         self._record(peak_memory_bytes=peaks, stage_shares=shares)
 

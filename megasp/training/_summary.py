@@ -19,6 +19,7 @@ _COLUMNS = (
     "layers",
     "heads",
     "samples",
+    "recompute",
     "state",
     "activations",
     "idle",
@@ -65,6 +66,7 @@ def _row(job: Job, stage: Stage) -> tuple[str, ...]:
         ", ".join(_span(chunk.layers) for chunk in stage.chunks),
         _shares(heads) if stage.layers else "-",
         _shares([len(share) for share in stage.samples(job.micro_batch_samples)]),
+        stage.recompute.kind,
         f"{_state_bytes(job, stage) / 2**20:,.1f} MiB",
     )
 

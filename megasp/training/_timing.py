@@ -9,6 +9,7 @@ import torch
 
 from megasp.kernels._ceiling import peak_flops
 from megasp.mpu._context import ParallelContext
+from megasp.pipeline._plan import Pipeline
 from megasp.training._job import Job
 from megasp.training._summary import table
 
@@ -19,6 +20,7 @@ class Timing:
         self._steps = 0
         self._totals = [0.0, 0.0, 0.0]  # Seconds in all, in communication, and waiting.
         self._profiler: torch.profiler.profile | None = None
+        self._traced_from = 0
         self.seconds = 0.0  # Of the last step.
         self._peak = 0.0
         if job.options.timing.log_throughput:
@@ -31,7 +33,7 @@ class Timing:
         config, watches = self._job.options.timing, (self._context.communication, self._context.waiting)
         traced = config.profile and self._context.world.rank in config.profile_ranks
         if traced and not self._profiler and iteration in range(config.profile_step_start, config.profile_step_end):
-            self._profiler = torch.profiler.profile()
+            self._profiler, self._traced_from = torch.profiler.profile(), iteration + 1
             self._profiler.start()
         for watch in watches:
             watch.arm()
@@ -48,7 +50,10 @@ class Timing:
 
     def write_trace(self) -> None:
         if self._profiler:
-            path = self._job.options.timing.profile_dir / f"rank{self._context.world.rank}.json"
+            path = (
+                self._job.options.timing.profile_dir
+                / f"rank{self._context.world.rank}-from-step{self._traced_from}.json"
+            )
             path.parent.mkdir(parents=True, exist_ok=True)
             self._profiler.stop()
             self._profiler.export_chrome_trace(str(path))
@@ -75,14 +80,16 @@ class Timing:
         return stages
 
 
-def describe(shares: list[dict[str, float]]) -> str:
+def describe(shares: list[dict[str, float]], pipeline: Pipeline) -> str:
     rows = [(str(index), *(f"{share:.0%}" for share in stage.values())) for index, stage in enumerate(shares)]
     index = min(range(len(shares)), key=lambda index: shares[index]["waiting"])  # The others wait for it.
-    slowest = shares[index]
+    slowest, stage = shares[index], pipeline.layout.stages[index]
+    shorter = "Lower its tp or cp, or keep them inside a node" if stage.tp * stage.cp > 1 else "Use a larger batch"
+    fuller = "Use more micro-batches" + ", or zbv" * (pipeline.schedule != "zbv")
     verdicts = {
         "compute": f"stage {index}'s compute" + ". Give it fewer layers or more ranks" * (len(shares) > 1),
-        "communication": f"communication inside stage {index}. Lower its tp or cp, or keep them inside a node",
-        "waiting": "the pipeline's bubble or links: even the busiest stage waits. Use more micro-batches, or zbv",
+        "communication": f"communication inside stage {index}. {shorter}",
+        "waiting": f"the pipeline's bubble or links: even the busiest stage waits. {fuller}",
     }
     # Compute is the work itself, so it is the answer only when neither loss is large.
     loss = max(("communication", "waiting"), key=slowest.__getitem__)
