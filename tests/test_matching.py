@@ -82,6 +82,10 @@ def test_equal_shards_by_the_collectives_that_nccl_takes(tmp_path, flags):
     assert_matches(tmp_path, f"{GPT} --seq-length 12 {flags}", "[{tp: 2, dp: 2}, {tp: 3}]", collectives=True)
 
 
+def test_weights_arrive_behind_the_forward_pass_by_those_collectives(tmp_path):
+    assert_matches(tmp_path, LLAMA, "[{dp: 2}]", collectives=True)
+
+
 def test_tied_copies_stay_equal_for_ten_steps(tmp_path):
     assert_matches(tmp_path, f"{LLAMA} {SP}", "[{tp: 2, dp: 2}, {dp: 2}]", steps=10)
 

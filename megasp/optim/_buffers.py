@@ -44,7 +44,8 @@ class FlatBuffers:
         self.grads = torch.zeros(plan.size, device=context.device, dtype=wide(dtype))
 
         def window(flat: Tensor, name: str, shape: torch.Size) -> Tensor:
-            return flat[plan.offsets[name] :][: shape.numel()].view(shape)
+            # `data` has its own version, or autograd would take a later bucket's arrival for a change of this weight.
+            return flat[plan.offsets[name] :][: shape.numel()].view(shape).data
 
         decoder.bind(lambda name, shape: window(self.weights, name, shape))
         for name, parameter in decoder.named_parameters():
