@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch.distributed.run
 import transformers
 from support import GPT, ROOT, TORCHRUN, launch, metrics
 
+from megasp.cli._commands import COMMANDS
 from megasp.cli._main import main
 
 
@@ -58,10 +60,12 @@ def test_each_tool_has_help(script):
 
 
 def test_the_docs_name_only_flags_that_exist(capsys):
-    for command in ("train", "preprocess", "tokenizer", "convert", "generate", "benchmark"):
+    for command in COMMANDS:
         with pytest.raises(SystemExit):
             main(command, ["--help"])
     known = set(re.findall(r"--[a-z][\w-]+", capsys.readouterr().out))
-    known |= {"--nproc-per-node", "--nnodes", "--rdzv-backend", "--rdzv-endpoint", "--hypothesis-profile"}
+    known |= {"--hypothesis-profile"}
+    known |= set(re.findall(r"--[a-z][\w-]+", torch.distributed.run.get_args_parser().format_help()))
+    known |= {"--no-build-isolation"}
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         assert set(re.findall(r"--[a-z][\w-]+", page.read_text())) <= known, page

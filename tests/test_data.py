@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import VOCAB, write_documents
 
 from megasp import ConfigError
-from megasp.config._options import DataConfig, TokenizerConfig
+from megasp.config._data import DataConfig, TokenizerConfig
 from megasp.data._blend import block_counts
 from megasp.data._datasets import build_datasets
 from megasp.data._indexed import IndexedDataset

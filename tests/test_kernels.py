@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import LLAMA, planned, words
 
-from megasp.config._options import RateConfig
+from megasp.config._optimizer import RateConfig
 from megasp.kernels._products import add_product, squared_norm
 from megasp.kernels._random import DropoutMask, column_keys, token_keys
 from megasp.model._rotary import rotation

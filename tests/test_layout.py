@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from megasp.config._layout_file import StageSpec
 from megasp.config._model import ModelConfig
-from megasp.config._options import ParallelConfig
+from megasp.config._parallel import ParallelConfig
 from megasp.layout._boxes import Piece, flat_boxes, numel, transfers, whole, within
 from megasp.layout._owners import Role, plan_ownership
 from megasp.layout._resolve import resolve_ranks, with_layers

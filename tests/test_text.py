@@ -10,7 +10,7 @@ import transformers
 from support import refusal, words
 
 from megasp.cli._main import main
-from megasp.config._options import TokenizerConfig
+from megasp.config._data import TokenizerConfig
 from megasp.data._indexed import IndexedDataset
 from megasp.data._tokenizers import build_tokenizer, saved_tokenizer
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from pydantic import Field
 
 from megasp.config._base import Section
+from megasp.config._data import TokenizerConfig
 from megasp.config._model import ModelConfig
-from megasp.config._options import TokenizerConfig
 from megasp.model._init import WeightSource
 
 

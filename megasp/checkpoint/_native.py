@@ -15,8 +15,8 @@ from torch import Tensor
 from megasp.checkpoint._checkpoint import Checkpoint, Progress
 from megasp.checkpoint._files import TensorFiles, in_shards, sync, write_bytes, write_tensors
 from megasp.config._base import ConfigError, Section, key_in, read_json, validate
+from megasp.config._data import TokenizerType
 from megasp.config._model import ModelConfig
-from megasp.config._options import TokenizerType
 from megasp.data._tokenizers import Tokenizer, saved_tokenizer
 from megasp.layout._boxes import Box, Piece, intersect, numel, shape_of, within
 from megasp.layout._weights import model_weights

@@ -12,7 +12,7 @@ from pydantic import Field
 from megasp.benchmark._cases import Case, line_up, plan_case, workload
 from megasp.benchmark._race import race
 from megasp.cli._flags import Parser, build
-from megasp.cli._train import parse
+from megasp.cli._train_flags import parse
 from megasp.config._base import ConfigError, Section
 from megasp.mpu._context import choose_device, connect, launched_world_size
 from megasp.training._job import Job, prepare_job

@@ -10,7 +10,7 @@ from pydantic import Field
 from megasp.checkpoint._open import open_checkpoint
 from megasp.cli._flags import Parser, build
 from megasp.config._base import ConfigError, Section
-from megasp.config._options import TokenizerConfig
+from megasp.config._data import TokenizerConfig
 from megasp.data._tokenizers import build_tokenizer
 from megasp.model._generation import SamplingConfig, generate, whole_decoder
 from megasp.mpu._context import choose_device

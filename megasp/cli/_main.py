@@ -9,18 +9,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
+from megasp.cli._commands import COMMANDS
 from megasp.config._base import ConfigError, did_you_mean
 
-_COMMANDS = {
-    "train": "train a model; run it under torchrun for several ranks",
-    "preprocess": "turn text into Megatron's .bin and .idx",
-    "tokenizer": "train a SentencePiece model",
-    "convert": "convert a checkpoint from or to Hugging Face",
-    "generate": "sample text from a checkpoint",
-    "benchmark": "measure speed and memory; run it under torchrun",
-}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
-_USAGE = "usage: megasp COMMAND FLAGS\n\n" + "\n".join(f"  {name:12}{job}" for name, job in _COMMANDS.items())
+_USAGE = "usage: megasp COMMAND FLAGS\n\n" + "\n".join(f"  {name:12}{job}" for name, job in COMMANDS.items())
 
 
 def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
@@ -32,8 +25,8 @@ def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
         print(_USAGE)
         return 0
     try:
-        if command not in _COMMANDS:
-            raise ConfigError(f"There is no command {command!r}.{did_you_mean(command, _COMMANDS)}\n{_USAGE}")
+        if command not in COMMANDS:
+            raise ConfigError(f"There is no command {command!r}.{did_you_mean(command, COMMANDS)}\n{_USAGE}")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell("warning", str(message))
             import_module(f"megasp.cli._{command}").run(words)  # Late, because the text tools need no torch.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from megasp.cli._flags import Parser, build
-from megasp.config._options import TokenizerConfig
+from megasp.config._data import TokenizerConfig
 from megasp.data._corpus import CorpusConfig
 from megasp.data._preprocess import PreprocessConfig, preprocess
 

@@ -28,6 +28,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def at_most_one(section: Section, *names: str) -> None:
+    given = [flag(name) for name in names if getattr(section, name)]
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} exclude each other. Keep one.")
+
+
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""

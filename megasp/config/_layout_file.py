@@ -38,6 +38,7 @@ class StageSpec(_Keys):
     sequence_parallel: bool | None = None
     cp_mode: ContextMode | None = None
     recompute: RecomputeKind | None = None
+    fp8: bool | None = None
 
 
 class LayoutFile(_Keys):

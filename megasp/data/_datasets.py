@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megasp.config._base import ConfigError
-from megasp.config._options import DataConfig
+from megasp.config._data import DataConfig
 from megasp.data._blend import Blend
 from megasp.data._indexed import IndexedDataset
 from megasp.data._samples import Documents, DocumentSamples, MockDocuments, check_ids

@@ -17,7 +17,7 @@ from pydantic import Field
 from tqdm import tqdm
 
 from megasp.config._base import ConfigError, Section
-from megasp.config._options import TokenizerConfig
+from megasp.config._data import TokenizerConfig
 from megasp.data._corpus import CorpusConfig, Record, read_records, texts_of
 from megasp.data._indexed import IndexedWriter, token_type
 from megasp.data._tokenizers import build_tokenizer

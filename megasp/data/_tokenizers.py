@@ -10,7 +10,7 @@ import sentencepiece
 import tokenizers
 
 from megasp.config._base import ConfigError, flag, read_json
-from megasp.config._options import TokenizerConfig, TokenizerType
+from megasp.config._data import TokenizerConfig, TokenizerType
 from megasp.data._hub import local_folder
 
 HF_TOKENIZER_FILES = (

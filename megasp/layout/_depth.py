@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from megasp.config._base import ConfigError
 from megasp.config._layout_file import ScheduleName, StageSpec
-from megasp.config._options import ParallelConfig
+from megasp.config._parallel import ParallelConfig
 from megasp.layout._split import split
 
 Counts = tuple[int, ...]  # Layers in each chunk, in the model's order.

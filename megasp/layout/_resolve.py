@@ -6,7 +6,7 @@ from dataclasses import replace
 from megasp.config._base import ConfigError, flag
 from megasp.config._layout_file import LayoutFile, StageSpec, read_layout_file
 from megasp.config._model import ModelConfig
-from megasp.config._options import ParallelConfig
+from megasp.config._parallel import ParallelConfig
 from megasp.layout._split import ranges_of
 from megasp.layout._stages import Chunk, Layout, Recompute, Stage
 
@@ -49,7 +49,7 @@ def resolve_ranks(specs: Sequence[StageSpec], world_size: int | None, config: Pa
         sharded = config.sequence_parallel if spec.sequence_parallel is None else spec.sequence_parallel
         shape = spec.tp, spec.cp, replicas[index], spec.cp_mode or config.cp_mode, sharded and spec.tp > 1
         how = config.recompute_method == "block", config.recompute_num_layers or 1
-        stages.append(Stage(index, ranks.start, *shape, Recompute(spec.recompute or kind, *how)))
+        stages.append(Stage(index, ranks.start, *shape, Recompute(spec.recompute or kind, *how), spec.fp8))
     if (config.recompute_method or config.recompute_num_layers) and all(s.recompute.kind != "full" for s in stages):
         raise ConfigError(
             "--recompute-method and --recompute-num-layers go with --recompute-granularity full. Add it, or drop them."
@@ -61,6 +61,16 @@ def with_layers(layout: Layout, stage_of: Sequence[int], counts: Sequence[int]) 
     """Both lists are by chunk."""
     chunks = [Chunk(n, stage_of[n], layers, n == len(counts) - 1) for n, layers in enumerate(ranges_of(counts))]
     return Layout(tuple(replace(s, chunks=tuple(c for c in chunks if c.stage == s.index)) for s in layout.stages))
+
+
+def resolve_batch(
+    request: LayoutFile, config: ParallelConfig, world_size: int | None, micro_batch_size: int | None
+) -> tuple[Layout, int]:
+    """The stages without their layers, and the samples in a micro-batch."""
+    ranks = resolve_ranks(request.stages, world_size, config)
+    if not (size := request.micro_batch_size or micro_batch_size):
+        raise ConfigError("--micro-batch-size is required.")
+    return ranks, micro_batch_samples(ranks, size)
 
 
 def micro_batch_samples(layout: Layout, micro_batch_size: int) -> int:

@@ -50,6 +50,7 @@ class Stage:
     cp_mode: ContextMode
     sequence_parallel: bool
     recompute: Recompute
+    fp8: bool | None = None  # None follows the flags.
     chunks: tuple[Chunk, ...] = ()
 
     @property

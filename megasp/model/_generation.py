@@ -9,7 +9,7 @@ from torch import Tensor
 from megasp.config._base import ConfigError, Section
 from megasp.config._layout_file import StageSpec
 from megasp.config._model import ModelConfig
-from megasp.config._options import ParallelConfig
+from megasp.config._parallel import ParallelConfig
 from megasp.kernels._provider import Kernels
 from megasp.layout._boxes import whole
 from megasp.layout._resolve import resolve_ranks, with_layers

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from megasp.config._base import ConfigError, validate
-from megasp.config._options import ParallelConfig
+from megasp.config._parallel import ParallelConfig
 from megasp.layout._resolve import requested_layout, resolve_ranks
 from megasp.mpu._context import launched_world_size, make_group, start_distributed
 from megasp.mpu._group import Group

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megasp.config._options import OptimizerConfig
+from megasp.config._optimizer import OptimizerConfig
 from megasp.kernels._products import squared_norm
 from megasp.layout._boxes import Piece
 from megasp.layout._owners import Role

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from megasp.config._base import ConfigError
-from megasp.config._options import RateConfig
+from megasp.config._optimizer import RateConfig
 
 # How much of the way from --min-lr to --lr is left, at a fraction x of the decay.
 _SHAPES: dict[str, Callable[[float], float]] = {

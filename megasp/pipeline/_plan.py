@@ -7,10 +7,10 @@ from functools import lru_cache
 from itertools import permutations
 
 from megasp.config._layout_file import LayoutFile, ScheduleName
-from megasp.config._options import ParallelConfig
+from megasp.config._parallel import ParallelConfig
 from megasp.layout._costs import Cost, Workload
 from megasp.layout._depth import Counts, Depth, plan_depth
-from megasp.layout._resolve import with_layers
+from megasp.layout._resolve import check_work, with_layers
 from megasp.layout._stages import Layout
 from megasp.pipeline._schedules import Action, pass_orders, puts_weights_off
 from megasp.pipeline._simulator import Room, Timeline, simulate
@@ -81,6 +81,8 @@ def plan_pipeline(
     fastest = _fastest(
         Pipeline(ranks, named or "zero-bubble", workload, frugal=not named), depth, counts, micro_batches
     )
+    for stage in fastest.layout.stages:
+        check_work(stage, workload.model, workload.seq_length)
     if config.pipeline_schedule not in (None, named):
         warnings.warn(f"The layout file's pipeline_schedule, {named}, wins over --pipeline-schedule.", stacklevel=1)
     if named == "interleaved" and micro_batches % len(sizes):

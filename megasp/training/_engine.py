@@ -1,5 +1,8 @@
 """One rank's model, optimizer and pipeline, and the step that joins them."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.profiler import record_function
@@ -21,6 +24,18 @@ from megasp.training._batches import MicroBatches
 from megasp.training._job import Job
 
 
+class Step(NamedTuple):
+    loss: float
+    grad_norm: float
+    lr: float
+    loss_scale: float = 1.0
+    rescaled: bool = False  # It was skipped to lower the loss scale, which is no sign of divergence.
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
 class Engine:
     def __init__(self, job: Job, context: ParallelContext, dtype: torch.dtype, bucket_size: int = BUCKET_SIZE) -> None:
         options, stage = job.options, context.place.stage
@@ -38,10 +53,24 @@ class Engine:
         shape = options.data.seq_length, job.micro_batch_samples, job.model.hidden_size
         self._executor = Executor(self.decoder, context, shape, dtype)
 
+    def describe(self) -> str:
+        """What computes on each stage. All ranks must call this."""
+        return f"kernels: PyTorch{', compiled' * bool(self._job.options.device.compile)}"
+
+    def advance(self, progress: Progress) -> tuple[Step, Progress]:
+        """Take the run's next step, and wait for the device once."""
+        job = self._job
+        assert job.train is not None
+        assert job.rate is not None
+        lr = job.rate(progress.updated_samples)
+        loss, grad_norm = self.step(job.train, progress, lr).tolist()
+        step = Step(loss, grad_norm, lr)
+        return step, progress.after_step(job.batch_size(progress), step.skipped)
+
     def step(self, dataset: Dataset, progress: Progress, lr: float) -> Tensor:
         """Train on the next global batch. Returns [loss, gradient norm], for which the host has not waited."""
         job, world = self._job, self._context.world
-        numbers = range(progress.consumed_samples, progress.consumed_samples + job.global_batch_size)
+        numbers = range(progress.consumed_samples, progress.consumed_samples + job.batch_size(progress))
         if job.model.attention_dropout:  # It draws from torch's generator. Seeded here, that needs no saving.
             torch.manual_seed(stream(job.options.run.seed, "attention", numbers.start, world.rank).integers(2**63))
         count = self.batches.start(dataset, numbers, dropout=True)

@@ -13,7 +13,7 @@ from megasp.config._options import Options
 from megasp.data._datasets import Dataset, build_datasets
 from megasp.data._tokenizers import Tokenizer, build_tokenizer
 from megasp.layout._costs import Workload
-from megasp.layout._resolve import check_work, micro_batch_samples, requested_layout, resolve_ranks
+from megasp.layout._resolve import requested_layout, resolve_batch
 from megasp.layout._stages import Layout
 from megasp.optim._rate import RateSchedule
 from megasp.pipeline._plan import Pipeline, plan_pipeline
@@ -43,7 +43,11 @@ class Job:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.options.device.bf16 else torch.float32
+        return getattr(torch, self.options.device.dtype_name)
+
+    def batch_size(self, progress: Progress) -> int:
+        """Samples in the step that follows `progress`."""
+        return self.global_batch_size
 
 
 def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int | None) -> Job:
@@ -61,11 +65,7 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
             f"--seq-length {seq_length} is above the model's {model.max_position_embeddings} positions. "
             "Lower it, or raise --max-position-embeddings."
         )
-    ranks = resolve_ranks(request.stages, world_size, options.parallel)
-    micro_batch_size = request.micro_batch_size or run.micro_batch_size
-    if micro_batch_size is None:
-        raise ConfigError("--micro-batch-size is required.")
-    samples = micro_batch_samples(ranks, micro_batch_size)
+    ranks, samples = resolve_batch(request, options.parallel, world_size, run.micro_batch_size)
     progress = (start and start.progress) or Progress()
     batch = run.global_batch_size or progress.batch_size or samples  # A new layout must not change the batch.
     if progress.batch_size not in (0, batch) and not run.skip_train:
@@ -74,10 +74,8 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
             "rate follows the samples, so a warm-up or decay that is given in iterations moves.",
             stacklevel=1,
         )
-    workload = Workload(model, seq_length, samples, 2 if options.device.bf16 else 4)
+    workload = Workload(model, seq_length, samples, options.device.element_bytes)
     pipeline = plan_pipeline(request, options.parallel, ranks, workload, -(-batch // samples))
-    for stage in pipeline.layout.stages:
-        check_work(stage, model, seq_length)
     if run.train_samples:
         iterations = progress.iteration + (run.train_samples - progress.consumed_samples) // batch
         if run.train_samples < batch:

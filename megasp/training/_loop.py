@@ -1,7 +1,5 @@
 """The training loop."""
 
-import math
-
 from megasp.checkpoint._checkpoint import Progress
 from megasp.checkpoint._native import save
 from megasp.config._base import ConfigError
@@ -9,7 +7,7 @@ from megasp.mpu._context import ParallelContext
 from megasp.training._engine import Engine
 from megasp.training._job import Job
 from megasp.training._memory import keep_freed_memory
-from megasp.training._report import Reporter, Step
+from megasp.training._report import Reporter
 from megasp.training._summary import summary
 from megasp.training._timing import Timing
 
@@ -22,17 +20,16 @@ def train(job: Job, context: ParallelContext) -> None:
     report = Reporter(job, context, timing)
     report.say(summary(job))
     engine = Engine(job, context, job.dtype)
+    report.say(engine.describe())
     keep_freed_memory(context.device)
     if job.train and progress.iteration >= job.iterations:
         report.say(f"nothing is left to train: the run ends at iteration {job.iterations}")
     skips = 0
     while job.train and job.rate and progress.iteration < job.iterations:
-        lr = job.rate(progress.updated_samples)
         with timing.step(progress.iteration):
-            loss, grad_norm = engine.step(job.train, progress, lr).tolist()  # The one wait for the device.
-        skips = 0 if math.isfinite(grad_norm) else skips + 1
-        progress = progress.after_step(job.global_batch_size, skipped=skips > 0)
-        report.step(progress, Step(loss, grad_norm, lr, timing.seconds))
+            step, progress = engine.advance(progress)
+        skips = skips + (not step.rescaled) if step.skipped else 0
+        report.step(progress, step, timing.seconds)
         finished = progress.iteration == job.iterations
         leaving = _due(progress, run.exit_interval) and not finished
         if skips == _MOST_SKIPS or ((finished or leaving) and skips > 1):

@@ -4,41 +4,40 @@ import json
 import math
 from datetime import datetime, timedelta
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from megasp.checkpoint._checkpoint import Progress
 from megasp.mpu._context import ParallelContext
+from megasp.training._engine import Step
 from megasp.training._job import Job
 from megasp.training._memory import peak_bytes
 from megasp.training._timing import Timing, describe
 
 
-class Step(NamedTuple):
-    loss: float
-    grad_norm: float
-    lr: float
-    seconds: float
-
-
 class Reporter:
     def __init__(self, job: Job, context: ParallelContext, timing: Timing) -> None:
         self._job, self._context, self._timing = job, context, timing
-        self._steps: list[Step] = []  # Since the last log line.
+        self._steps: list[tuple[Step, float]] = []  # Since the last log line.
 
     def say(self, text: str) -> None:
         if self._context.world.rank == 0:
             print(text, flush=True)
 
-    def step(self, progress: Progress, step: Step) -> None:
+    def step(self, progress: Progress, step: Step, seconds: float) -> None:
         job = self._job
-        self._steps.append(step)
-        if not math.isfinite(step.grad_norm):
-            self.say(f"skipped iteration {progress.iteration}: its gradient norm is {step.grad_norm}")
+        self._steps.append((step, seconds))
+        if step.skipped:
+            cause = (
+                f"the loss scale {step.loss_scale:g} overflowed"
+                if step.rescaled
+                else f"its gradient norm is {step.grad_norm}"
+            )
+            self.say(f"skipped iteration {progress.iteration}: {cause}")
         if progress.iteration % job.options.run.log_interval and progress.iteration < job.iterations:
             return
-        steps, self._steps = self._steps, []
-        losses = [step.loss for step in steps if math.isfinite(step.grad_norm)]
-        seconds = fmean(step.seconds for step in steps)
+        (steps, times), self._steps = zip(*self._steps, strict=True), []
+        losses = [step.loss for step in steps if not step.skipped]
+        seconds = fmean(times)
         rates, throughput = self._timing.throughput(seconds), {}
         if rates:
             throughput["throughput per GPU (TFLOP/s/GPU)"] = f"{rates['tflops_per_device']:.3g}"
@@ -50,7 +49,7 @@ class Reporter:
             "learning rate": f"{step.lr:.6E}",
             "global batch size": f"{job.global_batch_size:5d}",
             "lm loss": f"{fmean(losses or [math.nan]):.6E}",
-            "loss scale": "1.0",
+            "loss scale": f"{step.loss_scale:.1f}",
             "grad norm": f"{step.grad_norm:.3f}",
             "number of skipped iterations": f"{len(steps) - len(losses):3d}",
             "number of nan iterations": f"{sum(not math.isfinite(step.loss) for step in steps):3d}",

@@ -39,7 +39,7 @@ def summary(job: Job) -> str:
     ]
     return "\n".join(
         [
-            f"{parameters:,} parameters in {'bf16' if job.options.device.bf16 else 'fp32'}, "
+            f"{parameters:,} parameters in {job.options.device.dtype_name}, "
             f"starting at iteration {job.progress.iteration} from {origin}",
             f"each step takes {job.global_batch_size} samples of {job.options.data.seq_length} tokens, "
             f"{job.micro_batch_samples} at a time (micro-batches: {micro_batches}), by {job.pipeline.schedule}",
@@ -75,7 +75,7 @@ def _state_bytes(job: Job, stage: Stage) -> int:
     """Weights, gradients, masters and moments on the stage's first tensor rank, which holds the most."""
     plan = plan_buffer(job.model, stage, 0)
     owned = sum(numel(segment.box) for segment in plan.segments if segment.role is Role.HOME) // stage.copies
-    return plan.size * 6 + owned * 12 if job.options.device.bf16 else plan.size * 8 + owned * 8
+    return plan.size * 6 + owned * 12 if job.options.device.element_bytes == 2 else plan.size * 8 + owned * 8
 
 
 def _span(values: range) -> str:

@@ -1,0 +1,10 @@
+"""The commands. Each is the function `run` of the module `megasp.cli._NAME`."""
+
+COMMANDS = {
+    "train": "train a model; run it under torchrun for several ranks",
+    "preprocess": "turn text into Megatron's .bin and .idx",
+    "tokenizer": "train a SentencePiece model",
+    "convert": "convert a checkpoint from or to Hugging Face or Megatron",
+    "generate": "sample text from a checkpoint",
+    "benchmark": "measure speed and memory; run it under torchrun",
+}

@@ -1,0 +1,61 @@
+"""The flags for tokenizers and data."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from megasp.config._base import Section, at_most_one
+
+TokenizerType = Literal[
+    "HuggingFaceTokenizer",
+    "SentencePieceTokenizer",
+    "GPTSentencePieceTokenizer",
+    "Llama2Tokenizer",
+    "GPT2BPETokenizer",
+    "NullTokenizer",
+]
+
+
+class TokenizerConfig(Section):
+    """Tokenizer"""
+
+    tokenizer_type: TokenizerType | None = Field(default=None, description="kind of tokenizer")
+    tokenizer_model: str | None = Field(
+        default=None, description="a SentencePiece file, or a Hugging Face folder, tokenizer.json or hub name"
+    )
+    vocab_file: Path | None = Field(default=None, description="GPT2BPETokenizer's vocab.json")
+    merge_file: Path | None = Field(default=None, description="GPT2BPETokenizer's merges.txt")
+    vocab_size: int | None = Field(default=None, gt=0, description="NullTokenizer's number of ids")
+    tokenizer_hf_include_special_tokens: bool | None = Field(
+        default=None,
+        description="let a Hugging Face tokenizer add its own tokens, such as a leading BOS (default: to prompts only)",
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> "TokenizerConfig":
+        if self.tokenizer_hf_include_special_tokens and self.tokenizer_type not in (None, "HuggingFaceTokenizer"):
+            raise ValueError(f"--tokenizer-hf-include-special-tokens does nothing for {self.tokenizer_type}. Drop it.")
+        return self
+
+
+class DataConfig(Section):
+    """Data"""
+
+    seq_length: int = Field(gt=0, description="tokens in a sample")
+    data_path: list[str] = Field(default=[], description="PREFIX..., or WEIGHT PREFIX pairs to blend")
+    mock_data: bool = Field(default=False, description="train on generated tokens")
+    split: str = Field(default="969,30,1", description="shares of training, validation and test documents")
+    eod_mask_loss: bool = Field(default=False, description="do not score the token after a document's end")
+    reset_position_ids: bool = Field(default=False, description="count positions from each document's start")
+    reset_attention_mask: bool = Field(default=False, description="let a token see only its own document")
+    data_cache_path: Path | None = Field(
+        default=None, description="keep sample orders in this folder, where ranks share them"
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> "DataConfig":
+        at_most_one(self, "data_path", "mock_data")
+        if not (self.data_path or self.mock_data):
+            raise ValueError("There is nothing to train on. Give --data-path PREFIX or --mock-data.")
+        return self
