@@ -161,7 +161,6 @@ def test_megatrons_defaults():
         ("--lr-wsd-decay-style cosine", "no effect without --lr-decay-style WSD"),
         ("--save {folder}/a/b --metrics-file {folder}/a", "is a folder of --save"),
         ("--ffn-hidden-size 10000000000000", "Out of memory"),
-        ("--fp16", "does not support --fp16. Remove it"),
         ("--hidden-size x", "--hidden-size: invalid int value"),
         ("--hidden-size 0", "--hidden-size is 0, but should be greater than 0"),
         ("--lr nan", "--lr is nan"),

@@ -13,7 +13,7 @@ from megasp.cli._commands import COMMANDS
 from megasp.config._base import ConfigError, did_you_mean
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
-_USAGE = "usage: megasp COMMAND FLAGS\n\n" + "\n".join(f"  {name:12}{job}" for name, job in COMMANDS.items())
+_USAGE = "usage: megasp COMMAND FLAGS\n\n" + "\n".join(f"  {name:14}{job}" for name, job in COMMANDS.items())
 
 
 def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
@@ -29,7 +29,8 @@ def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
             raise ConfigError(f"There is no command {command!r}.{did_you_mean(command, COMMANDS)}\n{_USAGE}")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell("warning", str(message))
-            import_module(f"megasp.cli._{command}").run(words)  # Late, because the text tools need no torch.
+            # Imported late, because the text tools need no torch.
+            import_module("megasp.cli._" + command.replace("-", "_")).run(words)
     except (ConfigError, OSError) as error:
         _tell("error", str(error))
         return 1
