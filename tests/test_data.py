@@ -9,10 +9,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import VOCAB, write_documents
+from support import GPT, VOCAB, refusal, write_documents
 
 from megasp import ConfigError
-from megasp.config._data import DataConfig, TokenizerConfig
+from megasp.config._data import SPLIT_PATHS, DataConfig, TokenizerConfig
 from megasp.data._blend import block_counts
 from megasp.data._datasets import build_datasets
 from megasp.data._indexed import IndexedDataset
@@ -25,7 +25,7 @@ def ours(sizes, pad=None, **options):
     return build_datasets(DataConfig(**options), sizes, tokenizer, VOCAB, 77)
 
 
-def megatrons(sizes, seq_length, data_path=None, split=None, eod_mask_loss=False, pad=-1):
+def megatrons(sizes, seq_length, data_path=None, split=None, eod_mask_loss=False, pad=-1, **paths):
     gpt = pytest.importorskip("megatron.core.datasets.gpt_dataset")
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
     from megatron.core.datasets.utils import get_blend_from_list
@@ -34,6 +34,7 @@ def megatrons(sizes, seq_length, data_path=None, split=None, eod_mask_loss=False
         random_seed=77,
         sequence_length=seq_length,
         blend=get_blend_from_list(data_path),
+        blend_per_split=[get_blend_from_list(paths.get(name)) for name in SPLIT_PATHS] if paths else None,
         split=split,
         tokenizer=SimpleNamespace(vocab_size=VOCAB, eod=VOCAB - 1, pad=pad, unique_identifiers={}),
         reset_position_ids=False,
@@ -41,7 +42,7 @@ def megatrons(sizes, seq_length, data_path=None, split=None, eod_mask_loss=False
         eod_mask_loss=eod_mask_loss,
         create_attention_mask=False,
     )
-    kind = gpt.GPTDataset if data_path else gpt.MockGPTDataset
+    kind = gpt.GPTDataset if data_path or paths else gpt.MockGPTDataset
     return BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
 
 
@@ -66,7 +67,7 @@ def corpora(tmp_path):
 
 
 @pytest.mark.parametrize("wanted", [5, 120, 130, 240, 260, 500])  # One to five epochs, the last apart or not.
-@pytest.mark.parametrize("split", ["80,15,5", "'9, 1'"])
+@pytest.mark.parametrize("split", ["80,15,5", "'9, 1'"])  # Megatron's Llama script keeps the quotes.
 def test_one_dataset(corpora, wanted, split):
     options = {"sizes": [wanted, 30, 4], "seq_length": 13, "data_path": corpora[:1], "split": split}
     assert_same(ours(**options), megatrons(**options))
@@ -77,6 +78,43 @@ def test_blends(corpora, weights):
     data_path = [str(word) for pair in zip(weights, corpora, strict=False) for word in pair] if weights else corpora
     options = {"sizes": [2500 if weights else 400, 30, 300], "seq_length": 13, "data_path": data_path, "split": "8,1,1"}
     assert_same(ours(**options), megatrons(**options))
+
+
+@pytest.mark.parametrize(
+    "blends",
+    [
+        ("{0}", "{1}", "{2}"),
+        ("0.3 {0} 0.7 {2}", "{1} {0}", None),
+        ("{2} {1}", None, "2 {0} 1 {1}"),
+        ("5 {1}", "1 {0}", None),
+    ],
+)
+def test_a_blend_for_each_split(corpora, blends):
+    paths = {
+        name: [w.format(*corpora) for w in blend.split()]
+        for name, blend in zip(SPLIT_PATHS, blends, strict=True)
+        if blend
+    }
+    options = {"sizes": [400, 30, 300], "seq_length": 13, **paths}
+    assert_same(ours(**options), megatrons(**options))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--train-data-path {0} --data-path {0}", "--data-path and --train-data-path exclude each other"),
+        ("--valid-data-path {0} --mock-data", "--mock-data and --valid-data-path exclude each other"),
+        ("--train-data-path {0} --split 9,1", "Drop --split"),
+        ("--valid-data-path {0}", "Give --train-data-path"),
+        ("--train-data-path {0} --skip-train --eval-iters 1", "Give --valid-data-path"),
+        ("--train-data-path {0} --valid-data-path {0}.bin", "--valid-data-path takes the prefix"),
+        ("--train-data-path 1 {0} 2", "--train-data-path is '1"),
+        ("--train-data-path {0} {1} --train-iters 999", "--train-data-path without weights gives one epoch"),
+        ("--data-path {0} --split 999,1 --eval-iters 1", "leaves 0 validation tokens"),
+    ],
+)
+def test_data_flags_that_cannot_work(corpora, capsys, flags, message):
+    assert message in refusal(capsys, "train", GPT, flags.format(*corpora), "--dry-run")
 
 
 @pytest.mark.parametrize("pad", [3, VOCAB - 1])

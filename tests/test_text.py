@@ -69,6 +69,13 @@ def test_tokenizers_agree_with_their_libraries_and_survive_a_checkpoint(folder, 
             assert ours.decode(ours.encode(text)) == text
 
 
+def test_the_tokenizer_flags_of_megatrons_scripts(folder):
+    files = {"vocab_file": folder / "vocab.json", "merge_file": folder / "merges.txt"}
+    assert build_tokenizer(TokenizerConfig(**files)).kind == "GPT2BPETokenizer"
+    with pytest.warns(match="NullTokenizer does not read --tiktoken-pattern"):
+        build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=10, tiktoken_pattern="v2"))
+
+
 def test_special_tokens_are_added_on_request_and_a_saved_truncation_is_ignored(tmp_path):
     model = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 0, "a": 1, "</s>": 2}, unk_token="a"))
     model.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from megasp.config._base import Section, at_most_one
+from megasp.config._base import Section, at_most_one, flag
 
 TokenizerType = Literal[
     "HuggingFaceTokenizer",
@@ -15,18 +15,24 @@ TokenizerType = Literal[
     "GPT2BPETokenizer",
     "NullTokenizer",
 ]
+SPLIT_PATHS = ("train_data_path", "valid_data_path", "test_data_path")
 
 
 class TokenizerConfig(Section):
     """Tokenizer"""
 
-    tokenizer_type: TokenizerType | None = Field(default=None, description="kind of tokenizer")
+    tokenizer_type: TokenizerType | None = Field(
+        default=None, description="kind of tokenizer (default: GPT2BPETokenizer if its two files are given)"
+    )
     tokenizer_model: str | None = Field(
         default=None, description="a SentencePiece file, or a Hugging Face folder, tokenizer.json or hub name"
     )
     vocab_file: Path | None = Field(default=None, description="GPT2BPETokenizer's vocab.json")
     merge_file: Path | None = Field(default=None, description="GPT2BPETokenizer's merges.txt")
     vocab_size: int | None = Field(default=None, gt=0, description="NullTokenizer's number of ids")
+    tiktoken_pattern: Literal["v1", "v2"] | None = Field(
+        default=None, description="accepted for Megatron's scripts; as there, these kinds of tokenizer do not read it"
+    )
     tokenizer_hf_include_special_tokens: bool | None = Field(
         default=None,
         description="let a Hugging Face tokenizer add its own tokens, such as a leading BOS (default: to prompts only)",
@@ -44,6 +50,9 @@ class DataConfig(Section):
 
     seq_length: int = Field(gt=0, description="tokens in a sample")
     data_path: list[str] = Field(default=[], description="PREFIX..., or WEIGHT PREFIX pairs to blend")
+    train_data_path: list[str] = Field(default=[], description="the same, for training alone; replaces --split")
+    valid_data_path: list[str] = Field(default=[], description="the same, for validation alone")
+    test_data_path: list[str] = Field(default=[], description="the same, for the test alone")
     mock_data: bool = Field(default=False, description="train on generated tokens")
     split: str = Field(default="969,30,1", description="shares of training, validation and test documents")
     eod_mask_loss: bool = Field(default=False, description="do not score the token after a document's end")
@@ -55,7 +64,10 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "DataConfig":
-        at_most_one(self, "data_path", "mock_data")
-        if not (self.data_path or self.mock_data):
+        own = next((name for name in SPLIT_PATHS if getattr(self, name)), None)
+        at_most_one(self, "data_path", "mock_data", *filter(None, [own]))
+        if own and "split" in self.model_fields_set:
+            raise ValueError(f"--split divides --data-path, but {flag(own)} is used whole. Drop --split.")
+        if not (self.data_path or self.mock_data or own):
             raise ValueError("There is nothing to train on. Give --data-path PREFIX or --mock-data.")
         return self

@@ -18,12 +18,12 @@ _AGAIN = "Copy it again, or preprocess the text again."
 
 
 class IndexedDataset:
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, option: str = "--data-path") -> None:
         self.name = prefix
         index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
         for path in (index, data):
             if not path.is_file():
-                raise ConfigError(f"{path} does not exist. {_better_prefix(Path(prefix))}")
+                raise ConfigError(f"{path} does not exist. {_better_prefix(Path(prefix), option)}")
         with index.open("rb") as file:
             magic, version, code, count, documents = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
         if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
@@ -46,12 +46,12 @@ class IndexedDataset:
         return self.tokens[first + start : first + stop]
 
 
-def _better_prefix(given: Path) -> str:
+def _better_prefix(given: Path, option: str) -> str:
     stem = given.stem if given.suffix in (".bin", ".idx", ".jsonl", ".json", ".txt") else given.name
     folder, stem = (given, "") if given.is_dir() else (given.parent, stem)
     near = sorted(path.with_suffix("") for path in folder.glob("*.idx") if path.name.startswith(stem))
     hint = f" Did you mean {near[0]}?" if near and near[0] != given else ""
-    return f"--data-path takes the prefix of the .bin and .idx that `megasp preprocess` writes.{hint}"
+    return f"{option} takes the prefix of the .bin and .idx that `megasp preprocess` writes.{hint}"
 
 
 def token_type(vocab_size: int) -> np.dtype[Any]:

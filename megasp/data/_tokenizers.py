@@ -170,8 +170,10 @@ def build_tokenizer(config: TokenizerConfig, fallback: TokenizerConfig | None = 
     """`fallback`, a checkpoint's tokenizer, serves if `config` names none."""
     if fallback and not (config.tokenizer_type or config.tokenizer_model or config.vocab_file):
         config = config.model_copy(update=fallback.model_dump(exclude_unset=True))
+    if config.vocab_file and config.merge_file and not config.tokenizer_type:  # As in Megatron's GPT-3 script.
+        config = config.model_copy(update={"tokenizer_type": "GPT2BPETokenizer"})
     reads = _PATHS.get(config.tokenizer_type, ("tokenizer_model",))
-    for option in ("tokenizer_model", "vocab_file", "merge_file"):
+    for option in ("tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern"):
         if config.tokenizer_type and getattr(config, option) and option not in reads:
             warnings.warn(f"{config.tokenizer_type} does not read {flag(option)}.", stacklevel=1)
     match config.tokenizer_type, config.tokenizer_model:
