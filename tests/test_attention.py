@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from megasp.kernels import _attention
 from megasp.kernels._attention import attention
-from megasp.kernels._tile_kernels import _CudaFlash, _Products
+from megasp.kernels._tile_kernels import _CudaFlash
 from megasp.layout._split import zigzag
 from megasp.layout._tiles import Sight, tiles
 
@@ -63,16 +63,14 @@ def inputs(length):
     return [torch.randn(length, 2, n, 8, generator=generator).double().requires_grad_() for n in (4, 2, 2)]
 
 
-@pytest.mark.parametrize("plain", [False, True], ids=["flash", "products"])
+@pytest.mark.parametrize("backend", ["flash", "unfused"])
 @pytest.mark.parametrize("length", [150, 1100])
 @pytest.mark.parametrize(
     "sight", [Sight(), Sight(False), Sight(window=70), Sight(window=0), Sight(True, 100, ((1, 2, 140), ()))], ids=str
 )
-def test_outputs_and_gradients(monkeypatch, plain, length, sight):
-    if plain:
-        monkeypatch.setattr(_attention, "tile_kernel", lambda _, dropout: _Products(dropout))
+def test_outputs_and_gradients(backend, length, sight):
     qkv = inputs(length)
-    got, expected = attention(*qkv, sight), attend(*qkv, visible(2, length, *sight))
+    got, expected = attention(*qkv, sight, backend=backend), attend(*qkv, visible(2, length, *sight))
     grad = torch.randn_like(got)
     assert_close(*((out, torch.autograd.grad(out, qkv, grad)) for out in (got, expected)), rtol=1e-10, atol=1e-10)
 

@@ -9,6 +9,7 @@ from megasp.config._base import Section
 from megasp.config._data import TokenizerConfig
 from megasp.config._model import ModelConfig
 from megasp.model._init import WeightSource
+from megasp.optim._loss_scale import ScaleState
 
 
 class Progress(Section):
@@ -20,16 +21,17 @@ class Progress(Section):
     updated_samples: int = Field(default=0, ge=0)  # Their samples, for the learning rate.
     batch_size: int = Field(default=0, ge=0)  # Of the last step.
     order_key: str = ""  # Identifies the order of the training samples.
+    loss_scale: ScaleState | None = None  # Of a run with a dynamic one.
 
     def after_step(self, samples: int, skipped: bool) -> "Progress":
-        return Progress(
-            iteration=self.iteration + 1,
-            consumed_samples=self.consumed_samples + samples,
-            updates=self.updates + (not skipped),
-            updated_samples=self.updated_samples + (0 if skipped else samples),
-            batch_size=samples,
-            order_key=self.order_key,
-        )
+        moved = {
+            "iteration": self.iteration + 1,
+            "consumed_samples": self.consumed_samples + samples,
+            "updates": self.updates + (not skipped),
+            "updated_samples": self.updated_samples + (0 if skipped else samples),
+            "batch_size": samples,
+        }
+        return self.model_copy(update=moved)
 
 
 @dataclass(frozen=True)

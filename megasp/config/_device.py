@@ -2,9 +2,13 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from megasp.config._base import Section
+from megasp.config._base import Section, at_most_one, flag
+
+AttentionBackend = Literal["flash", "fused", "unfused", "local", "auto"]
+
+_DYNAMIC_SCALE = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
 
 
 class DeviceConfig(Section):
@@ -12,14 +16,41 @@ class DeviceConfig(Section):
 
     device: Literal["cpu", "cuda"] | None = Field(default=None, description="default: cuda where there is one")
     bf16: bool = Field(default=False, description="compute in bfloat16, with fp32 masters and gradients")
+    fp16: bool = Field(default=False, description="the same in float16, with a loss scale")
+    loss_scale: float | None = Field(default=None, gt=0, description="a fixed loss scale (default: a dynamic one)")
+    initial_loss_scale: float = Field(default=2.0**32, gt=0, description="where the dynamic scale starts")
+    min_loss_scale: float = Field(default=1.0, gt=0, description="its lowest value")
+    loss_scale_window: int = Field(default=1000, gt=0, description="steps without overflow after which it doubles")
+    hysteresis: int = Field(default=2, gt=0, description="overflows since it last grew, from which on each halves it")
+    attention_backend: AttentionBackend = Field(
+        default="auto", description="flash is FlashAttention, fused is cuDNN, and unfused and local are plain products"
+    )
     compile: bool | None = Field(default=None, description="torch.compile the regions between products (default: off)")
     distributed_timeout_minutes: float = Field(default=10, gt=0, description="longest wait for other ranks")
 
     @property
     def dtype_name(self) -> Literal["float32", "bfloat16", "float16"]:
         """Of weights and activations, as torch names it."""
-        return "bfloat16" if self.bf16 else "float32"
+        return "bfloat16" if self.bf16 else "float16" if self.fp16 else "float32"
 
     @property
     def element_bytes(self) -> int:
         return 4 if self.dtype_name == "float32" else 2
+
+    @model_validator(mode="after")
+    def _check(self) -> "DeviceConfig":
+        at_most_one(self, "bf16", "fp16")
+        self._needs(self.fp16, "--fp16", "loss_scale", *_DYNAMIC_SCALE)
+        if self.min_loss_scale > self.initial_loss_scale:
+            raise ValueError(f"--min-loss-scale is above --initial-loss-scale {self.initial_loss_scale:g}. Lower it.")
+        if self.loss_scale and (idle := self._changed(*_DYNAMIC_SCALE)):
+            raise ValueError(f"--loss-scale fixes the scale, so {idle} has no effect. Keep one.")
+        return self
+
+    def _changed(self, *names: str) -> str | None:
+        """The first of these flags that is not at its default."""
+        return next((flag(n) for n in names if getattr(self, n) != type(self).model_fields[n].default), None)
+
+    def _needs(self, present: object, needed: str, *names: str) -> None:
+        if not present and (idle := self._changed(*names)):
+            raise ValueError(f"{idle} has no effect without {needed}. Add that, or drop the flag.")

@@ -22,6 +22,8 @@ class RateConfig(Section):
 
     lr: float | None = Field(default=None, ge=0, description="peak rate")
     min_lr: float = Field(default=0.0, ge=0, description="rate at the end of the decay")
+    decoupled_lr: float | None = Field(default=None, ge=0, description="peak rate of the embedding and output weights")
+    decoupled_min_lr: float | None = Field(default=None, ge=0, description="their last rate (default: --min-lr)")
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = Field(
         default="linear", description="shape of the decay"
     )
@@ -48,7 +50,12 @@ class RateConfig(Section):
             )
         if "lr_wsd_decay_style" in self.model_fields_set and self.lr_decay_style != "WSD":
             raise ValueError("--lr-wsd-decay-style has no effect without --lr-decay-style WSD. Add that, or drop it.")
-        for name in ("min_lr", "lr_warmup_init"):
-            if self.lr is not None and getattr(self, name) > self.lr:
-                raise ValueError(f"{flag(name)} {getattr(self, name)} is above --lr {self.lr}. Lower it.")
+        if self.decoupled_min_lr is not None and self.decoupled_lr is None:
+            raise ValueError("--decoupled-min-lr has no effect without --decoupled-lr. Add that, or drop the flag.")
+        floor = "min_lr" if self.decoupled_min_lr is None else "decoupled_min_lr"
+        for peak, lowest in (("lr", "min_lr"), ("decoupled_lr", floor)):
+            for name in (lowest, "lr_warmup_init"):
+                low, high = getattr(self, name), getattr(self, peak)
+                if high is not None and low > high:
+                    raise ValueError(f"{flag(name)} {low} is above {flag(peak)} {high}. Lower it.")
         return self

@@ -8,18 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megasp.config._device import AttentionBackend
 from megasp.kernels._products import wide
 from megasp.kernels._tile_kernels import TileKernel, Triple, tile_kernel
 from megasp.layout._tiles import Sight, Tile, tiles
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.0) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.0, backend: AttentionBackend = "auto"
+) -> Tensor:
     """The keys are a whole sequence, and the queries are its last positions."""
     if sight.window is not None and sight.window >= len(k) - 1:
         sight = sight._replace(window=None)
     if q.is_cuda and len(q) == len(k) and sight == Sight(sight.causal):  # PyTorch picks the fastest kernel.
         return pytorch_attention(q, k, v, sight.causal, dropout)
-    return _Attention.apply(q, k, v, tiles((range(len(k) - len(q), len(k)),), (range(len(k)),), sight), dropout)
+    work = tiles((range(len(k) - len(q), len(k)),), (range(len(k)),), sight)
+    return _Attention.apply(q, k, v, work, dropout, backend)
 
 
 def pytorch_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tensor:
@@ -58,8 +62,8 @@ def _blocks(kernel: TileKernel, work: Sequence[Tile], q: Tensor, k: Tensor, v: T
 class AttentionSum:
     """The attention of `q` over keys that may come in several lots. They are merged in fp32 or wider."""
 
-    def __init__(self, q: Tensor, dropout: float) -> None:
-        self._q, self.kernel = q, tile_kernel(q, dropout)
+    def __init__(self, q: Tensor, dropout: float, backend: AttentionBackend = "auto") -> None:
+        self._q, self.kernel = q, tile_kernel(q, dropout, backend)
         self.out = q.new_zeros(q.shape, dtype=wide(q.dtype))
         self.lse = self.out.new_full(q.shape[:-1], -torch.inf)
         self.states: list[Any] = []  # One for each block.
@@ -101,8 +105,10 @@ class AttentionGradient:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, work: Sequence[Tile], dropout: float) -> Tensor:
-        total = AttentionSum(q, dropout)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, work: Sequence[Tile], dropout: float, backend: AttentionBackend
+    ) -> Tensor:
+        total = AttentionSum(q, dropout, backend)
         total.add(k, v, work, alone=True)
         out = total.out.to(q.dtype)
         ctx.save_for_backward(k, v, q, out, total.lse)
@@ -114,4 +120,4 @@ class _Attention(torch.autograd.Function):
         k, v, q, out, lse = ctx.saved_tensors
         total = AttentionGradient(ctx.kernel, ctx.states, q, out, lse, grad.contiguous())
         k_grad, v_grad = total.add(k, v, ctx.work).to(k.dtype)
-        return total.q_grad.to(q.dtype), k_grad, v_grad, None, None
+        return total.q_grad.to(q.dtype), k_grad, v_grad, None, None, None

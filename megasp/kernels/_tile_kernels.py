@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from megasp.config._device import AttentionBackend
 from megasp.kernels._products import wide
 from megasp.layout._tiles import Tile
 
@@ -28,7 +29,9 @@ class TileKernel(Protocol):
     def backward(self, tile: Tile, qkv: Triple, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> Triple: ...
 
 
-def tile_kernel(q: Tensor, dropout: float) -> TileKernel:
+def tile_kernel(q: Tensor, dropout: float, backend: AttentionBackend) -> TileKernel:
+    if backend in ("unfused", "local"):
+        return _Products(dropout)
     if q.device.type == "cpu" and not dropout:
         return _CpuFlash()
     if q.is_cuda and q.dtype != wide(q.dtype) and q.shape[-1] in range(8, 193, 8) and _has_flash(q.device):

@@ -1,5 +1,7 @@
 """AdamW over the elements that this rank owns."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,11 @@ from megasp.config._optimizer import OptimizerConfig
 from megasp.kernels._products import squared_norm
 from megasp.layout._boxes import Piece
 from megasp.layout._owners import Role
+from megasp.layout._weights import EMBEDDING
 from megasp.model._init import WeightSource
 from megasp.optim._buffers import FlatBuffers, views
+
+_DECOUPLED = (EMBEDDING, "head.weight")
 
 
 class AdamW:
@@ -41,7 +46,7 @@ class AdamW:
     def squared_grad_norm(self) -> Tensor:
         return squared_norm(self.grads or [self._buffers.grads.new_zeros(1)])
 
-    def step(self, update: int, lr: float, scale: Tensor, norm: Tensor) -> None:
+    def step(self, update: int, lr: float, scale: Tensor, norm: Tensor, decoupled_lr: float | None = None) -> None:
         """Make update number `update` from the gradients times `scale`, whose global norm is `norm`.
 
         If the norm is not finite, nothing changes. The device decides that, so the host does not wait.
@@ -52,14 +57,15 @@ class AdamW:
         if self.grads:
             torch._foreach_mul_(self.grads, scale.to(self.grads[0].dtype))
         count = torch.full((), update, dtype=torch.float32, device=norm.device)
-        for axes, decay in ((1, 0.0), (2, config.weight_decay)):  # Norms and biases are the vectors.
-            chosen = [index for index, piece in enumerate(self.pieces) if len(piece.box) == axes]
-            if not chosen:
-                continue
+        alike = defaultdict(list)
+        for index, (name, box) in enumerate(self.pieces):
+            rate = decoupled_lr if decoupled_lr is not None and name in _DECOUPLED else lr
+            alike[rate, config.weight_decay if len(box) > 1 else 0.0].append(index)  # Norms and biases are vectors.
+        for (rate, decay), chosen in alike.items():
             grads, masters, first, second = ([ts[i] for i in chosen] for ts in (self.grads, *self.state.values()))
             torch._fused_adamw_(
                 masters, grads, first, second, [], [count] * len(chosen),
-                lr=lr, beta1=config.adam_beta1, beta2=config.adam_beta2, eps=config.adam_eps, weight_decay=decay,
+                lr=rate, beta1=config.adam_beta1, beta2=config.adam_beta2, eps=config.adam_eps, weight_decay=decay,
                 amsgrad=False, maximize=False, found_inf=(~norm.isfinite()).float(),
             )  # fmt: skip
         self._publish()

@@ -36,17 +36,25 @@ class RateSchedule:
 
     def __call__(self, samples: int) -> float:
         """The rate for the step that follows `samples` samples."""
+        return self._between(self._peak, self._config.min_lr, samples)
+
+    def decoupled(self, samples: int) -> float | None:
+        """The same for the embedding and output weights, if they have a rate of their own."""
+        peak, floor = self._config.decoupled_lr, self._config.decoupled_min_lr
+        return None if peak is None else self._between(peak, self._config.min_lr if floor is None else floor, samples)
+
+    def _between(self, peak: float, floor: float, samples: int) -> float:
         config, style = self._config, self._config.lr_decay_style
         if self._warmup and samples <= self._warmup:
-            return config.lr_warmup_init + (self._peak - config.lr_warmup_init) * samples / self._warmup
+            return config.lr_warmup_init + (peak - config.lr_warmup_init) * samples / self._warmup
         if style == "constant":
-            return self._peak
+            return peak
         if samples > self._end:
-            return config.min_lr
+            return floor
         if style == "inverse-square-root":
-            return max(config.min_lr, self._peak * math.sqrt(max(self._warmup, 1) / max(samples, 1)))
+            return max(floor, peak * math.sqrt(max(self._warmup, 1) / max(samples, 1)))
         if style == "WSD":
             left = _SHAPES[config.lr_wsd_decay_style](max(0, samples - self._end + self._tail) / self._tail)
         else:
             left = _SHAPES[style]((samples - self._warmup) / (self._end - self._warmup))
-        return config.min_lr + left * (self._peak - config.min_lr)
+        return floor + left * (peak - floor)

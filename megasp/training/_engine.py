@@ -18,6 +18,7 @@ from megasp.model._layer import Blueprint
 from megasp.mpu._context import ParallelContext
 from megasp.optim._adamw import AdamW
 from megasp.optim._buffers import FlatBuffers
+from megasp.optim._loss_scale import LossScale
 from megasp.pipeline._executor import Executor
 from megasp.pipeline._plan import actions
 from megasp.training._batches import MicroBatches
@@ -41,12 +42,13 @@ class Engine:
         options, stage = job.options, context.place.stage
         self._job, self._context = job, context
         self._stage, self.batches = stage.index, MicroBatches(job, context)
-        kernels = Kernels(compiled=bool(options.device.compile))
+        kernels = Kernels(compiled=bool(options.device.compile), backend=options.device.attention_backend)
         plan = Blueprint(job.model, stage, context.tensor, context.cp, context.device, kernels, options.run.seed)
         self.decoder = Decoder(plan)
         ownership = plan_ownership(job.model, job.layout, context.world.rank, bucket_size)
         self.buffers = FlatBuffers(self.decoder, ownership, context, dtype)
         self.optimizer = AdamW(options.optimizer, self.buffers)
+        self._loss_scale = LossScale(options.device)
         self.optimizer.load(
             job.start.sources if job.start else {"weight": initial_weights(job.model, options.run.seed)}
         )
@@ -62,12 +64,15 @@ class Engine:
         job = self._job
         assert job.train is not None
         assert job.rate is not None
-        lr = job.rate(progress.updated_samples)
-        loss, grad_norm = self.step(job.train, progress, lr).tolist()
-        step = Step(loss, grad_norm, lr)
+        lr, scaling, state = job.rate(progress.updated_samples), self._loss_scale, progress.loss_scale
+        loss, grad_norm = self.step(job.train, progress, lr, job.rate.decoupled(progress.updated_samples)).tolist()
+        # No scale mends a loss that is itself not finite.
+        rescaled = not math.isfinite(grad_norm) and math.isfinite(loss) and scaling.can_fall(state)
+        step = Step(loss, grad_norm, lr, scaling.value(state), rescaled)
+        progress = progress.model_copy(update={"loss_scale": scaling.after(state, step.skipped)})
         return step, progress.after_step(job.batch_size(progress), step.skipped)
 
-    def step(self, dataset: Dataset, progress: Progress, lr: float) -> Tensor:
+    def step(self, dataset: Dataset, progress: Progress, lr: float, decoupled_lr: float | None = None) -> Tensor:
         """Train on the next global batch. Returns [loss, gradient norm], for which the host has not waited."""
         job, world = self._job, self._context.world
         numbers = range(progress.consumed_samples, progress.consumed_samples + job.batch_size(progress))
@@ -75,18 +80,18 @@ class Engine:
             torch.manual_seed(stream(job.options.run.seed, "attention", numbers.start, world.rank).integers(2**63))
         count = self.batches.start(dataset, numbers, dropout=True)
         # No rank knows the count of scored tokens yet. Divide by all tokens now, and correct that below.
-        tokens = len(numbers) * job.options.data.seq_length
+        divisor = len(numbers) * job.options.data.seq_length / self._loss_scale.value(progress.loss_scale)
         self.decoder.train()
         self.buffers.start_step(count)
-        totals = self._executor.run(actions(job.pipeline, self._stage, count, True), self.batches.take, 1 / tokens)
+        totals = self._executor.run(actions(job.pipeline, self._stage, count, True), self.batches.take, 1 / divisor)
         with record_function("sum gradients"):
             self.buffers.collect_gradients()
             square = self.optimizer.squared_grad_norm()
             loss, scored, square = world.all_reduce(torch.cat([totals, square[None]])).wait()
         with record_function("update"):
             scored = scored.clamp(min=1)
-            norm = square.sqrt() * tokens / scored
-            self.optimizer.step(progress.updates + 1, lr, tokens / scored, norm)
+            norm = square.sqrt() * divisor / scored
+            self.optimizer.step(progress.updates + 1, lr, divisor / scored, norm, decoupled_lr)
         return torch.stack([loss / scored, norm])
 
     @torch.no_grad()
