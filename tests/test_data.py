@@ -1,21 +1,28 @@
 """Token files and sample order, against megatron-core's."""
 
+import os
+import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from support import GPT, VOCAB, refusal, write_documents
+from ranks import run_ranks
+from support import GPT, VOCAB, refusal, words, write_documents
 
 from megasp import ConfigError
+from megasp.cli._main import main
 from megasp.config._data import SPLIT_PATHS, DataConfig, TokenizerConfig
 from megasp.data._blend import block_counts
 from megasp.data._datasets import build_datasets
-from megasp.data._indexed import IndexedDataset
+from megasp.data._indexed import IndexedDataset, IndexedWriter
 from megasp.data._tokenizers import build_tokenizer
 
 
@@ -158,6 +165,67 @@ def test_offsets_past_4_gib(tmp_path):
         file.seek(2**32 + 4)
         file.write(struct.pack("<2i", 7, 8))
     assert IndexedDataset(str(tmp_path / "big")).read(1, 0, 2).tolist() == [7, 8]
+
+
+def test_offsets_past_4_gib_are_written(tmp_path):
+    with closing(IndexedWriter(tmp_path / "big", np.dtype("<i4"))) as writer:
+        writer.add([], np.array([2**30 + 1, 2**31 - 1], np.int32))
+        writer.add([], [2])
+        writer.finish()
+    assert struct.unpack_from("<3q", (tmp_path / "big.idx").read_bytes(), 46) == (0, 2**32 + 4, 3 * 2**32)
+
+
+def test_samples_past_2_to_the_32_tokens(tmp_path):
+    """Each document is a hole in a sparse file, and then its own number."""
+    length, count = 2**20, 4100
+    with closing(IndexedWriter(tmp_path / "big", np.dtype("u1"))) as writer:
+        writer.add([], [length] * count)
+        writer.finish()
+    with (tmp_path / "big.bin").open("wb") as file:
+        for document in range(count):
+            file.seek((document + 1) * length - 1)
+            file.write(bytes([document % VOCAB]))
+    options = {"sizes": [1, 0, 0], "seq_length": length, "data_path": [str(tmp_path / "big")], "split": "1"}
+    mine, theirs = ours(**options)[0], megatrons(**options)[0]
+    assert len(mine) == len(theirs)
+    for index in np.argsort(theirs.shuffle_index)[-3:]:  # The ends of the stream.
+        assert mine[index][0][-1] == theirs[index]["tokens"][-1]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "change", "message"),
+    [
+        (".bin", lambda content: content[:-1], "but its index needs"),
+        (".bin", lambda content: content * 2, "but its index needs"),
+        (".idx", lambda content: content[:-1], "is cut short"),
+        (".idx", lambda content: b"", "is not a Megatron index"),
+        (".idx", lambda content: content[:34] + bytes(40) + content[74:], "lengths and offsets disagree"),
+    ],
+)
+def test_damaged_token_files(corpora, suffix, change, message):
+    path = Path(corpora[0] + suffix)
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(ConfigError, match=f"a{suffix}.*{message}"):
+        IndexedDataset(corpora[0])
+
+
+def _train_on_own_disk(folders, argv):
+    os.chdir(folders[dist.get_rank()])
+    return main("train", argv)
+
+
+@pytest.mark.parametrize("cache", ["", "--data-cache-path cache"])
+def test_ranks_need_no_shared_disk_and_only_read_the_data_folder(tmp_path, cache):
+    nodes = [tmp_path / "first", tmp_path / "second"]
+    for node in nodes:
+        write_documents(node / "data/tokens", np.random.default_rng(0).integers(VOCAB, size=(20, 30)))
+        (node / "data").chmod(0o555)
+    flags = re.sub(r"--data-cache-path \S+", "", GPT)
+    argv = words(flags, cache, "--data-path data/tokens --split 1 --train-iters 1")
+    assert run_ranks(2, _train_on_own_disk, nodes, argv) == [0, 0]
+    for node in nodes:  # The mode does not stop root, so look as well.
+        assert sorted(path.name for path in (node / "data").iterdir()) == ["tokens.bin", "tokens.idx"]
+        assert len(list(node.glob("cache/*"))) == (3 if cache else 0)
 
 
 def test_jobs_share_a_cache_and_write_nothing_beside_the_data(tmp_path, corpora):

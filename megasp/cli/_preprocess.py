@@ -11,4 +11,4 @@ from megasp.data._preprocess import PreprocessConfig, preprocess
 def run(argv: Sequence[str]) -> None:
     given = Parser("preprocess", __doc__, CorpusConfig, TokenizerConfig, PreprocessConfig).given(argv)
     for data in preprocess(build(CorpusConfig, given), build(TokenizerConfig, given), build(PreprocessConfig, given)):
-        print(f"wrote {len(data.lengths):,} documents and {sum(data.lengths):,} tokens: --data-path {data.prefix}")
+        print(data.summary)

@@ -1,114 +1,207 @@
-"""Documents from JSON Lines and from plain text."""
+"""Documents from JSON Lines, plain text and Parquet."""
 
+import glob
+import io
 import json
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from megasp.config._base import ConfigError, Section, did_you_mean
+from megasp.data._archives import check_extra, compression_of, decompressed, parquet_rows
 
-_FORMATS = {".jsonl": "jsonl", ".json": "jsonl", ".ndjson": "jsonl", ".txt": "text", ".text": "text", ".md": "text"}
+MAX_CHARACTERS = 100_000_000  # In a line or a document. The longest novels have a tenth of that.
+_CHUNK_CHARACTERS = 2**18
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".txt", ".text", ".md"), "text"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+_Record = tuple[int, Any]  # The number of a document's first line, and its text. In Parquet: of its row, and the row.
 
 
 class CorpusConfig(Section):
     """Input"""
 
-    input: list[Path] = Field(description="UTF-8 files: JSON Lines, or plain text")
-    input_format: Literal["jsonl", "text"] | None = Field(default=None, description="default: by the suffix")
-    json_keys: list[str] = Field(default=["text"], description="the fields that hold a JSON line's text")
+    input: list[Path] = Field(
+        description="files or patterns: UTF-8 JSON Lines or text, also as .gz or .zst; or Parquet"
+    )
+    input_format: Literal["jsonl", "text", "parquet"] | None = Field(default=None, description="default: by the suffix")
+    json_keys: list[str] = Field(default=["text"], description="the JSON fields or Parquet columns that hold text")
     text_documents: Literal["paragraph", "line", "file"] = Field(
         default="paragraph", description="what makes one document of plain text; blank lines end paragraphs"
     )
 
     def format_of(self, path: Path) -> str | None:
-        return self.input_format or _FORMATS.get(path.suffix.lower())
+        return self.input_format or _FORMATS.get(
+            (path.with_suffix("") if compression_of(path) else path).suffix.lower()
+        )
+
+    def no_text(self) -> ConfigError:
+        return ConfigError(f"There is no text in {', '.join(map(str, self.input)):.200}. Check --input.")
+
+    @field_validator("input")
+    @classmethod
+    def _expand(cls, paths: list[Path]) -> list[Path]:
+        """A quoted pattern can name more files than a command line holds."""
+        matches = ([] if path.exists() else sorted(glob.glob(str(path), recursive=True)) for path in paths)  # noqa: PTH207
+        return [Path(name) for path, names in zip(paths, matches, strict=True) for name in names or [str(path)]]
 
     @model_validator(mode="after")
     def _check(self) -> "CorpusConfig":
         if len(set(self.json_keys)) < len(self.json_keys):
             raise ValueError("--json-keys names a key twice. Name each once.")
-        if "text_documents" in self.model_fields_set and "text" not in map(self.format_of, self.input):
-            raise ValueError("--text-documents has no effect on JSON Lines. Drop it, or give --input-format text.")
         for path in self.input:
-            if not path.exists() or path.is_dir():
+            if path.is_dir():
+                raise ValueError(f"{path} is a folder. Give --input its files, as in '{path / '*.jsonl'}'.")
+            if not path.exists():
                 raise ValueError(f"{path} is not a file. Check --input.")
-            if self.format_of(path) is None:
+            kind = self.format_of(path)
+            if kind is None:
                 raise ValueError(
-                    f"The name {path} does not say what it holds. If it is uncompressed UTF-8, give "
-                    "--input-format jsonl or --input-format text."
+                    f"The name {path} does not say what it holds. Give --input-format jsonl, text or parquet. "
+                    "Of archives, only .gz and .zst of a single file are read: unpack any other."
                 )
-            if self.format_of(path) == "text" and len(self.json_keys) > 1:
+            if kind == "text" and len(self.json_keys) > 1:
                 raise ValueError(f"{path} is plain text, which cannot fill several --json-keys. Keep one key.")
+            check_extra(kind, path)
+            check_extra(None if kind == "parquet" else compression_of(path), path)
+        if "text_documents" in self.model_fields_set and "text" not in map(self.format_of, self.input):
+            raise ValueError("--text-documents acts on plain text alone. Drop it, or give --input-format text.")
         return self
 
 
-class Record(NamedTuple):
-    """One document as the file has it. Workers parse it, which is the slower half."""
+class Chunk(NamedTuple):
+    """Some documents as one file has them. Workers parse them, which is the slower half."""
 
     path: Path
-    line: int
-    raw: str
+    kind: str | None
+    keys: list[str]
+    records: list[_Record]
 
-    @property
-    def place(self) -> str:
-        return f"{self.path}, line {self.line}"
+    def place(self, number: int) -> str:
+        return f"{self.path}, {'row' if self.kind == 'parquet' else 'line'} {number}"
 
-
-def read_records(config: CorpusConfig, advance: Callable[[int], object] = lambda _: None) -> Iterator[Record]:
-    """`advance` is told how many bytes have been read."""
-    for path in config.input:
-        unit = "line" if config.format_of(path) == "jsonl" else config.text_documents
-        # Bad bytes pass as surrogates, so that the check below can name their line.
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            lines = _checked_lines(path, file, advance)
-            if unit == "line":
-                documents: Iterable[list[tuple[int, str]]] = ([line] for line in lines)
-            elif unit == "paragraph":
-                documents = (list(run) for _, run in groupby(lines, key=lambda line: line[1].isspace()))
+    def documents(self) -> Iterator[tuple[int, list[str]]]:
+        """Each document's number, and its text for each key."""
+        for number, content in self.records:
+            if self.kind == "text":
+                yield number, [content]
             else:
-                documents = [list(lines)]
-            for document in documents:
-                text = "".join(line for _, line in document).strip("\n")
-                if text.strip():
-                    yield Record(path, document[0][0], text)
+                fields = self._parse(number, content) if self.kind == "jsonl" else content
+                yield number, [self._text(number, fields, key) for key in self.keys]
 
+    def _parse(self, number: int, line: str) -> dict[str, Any]:
+        try:
+            fields = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(
+                f"{self.place(number)} is not JSON ({getattr(error, 'msg', error)}). Each line must be one object, "
+                'such as {"text": "..."}. For plain text, give --input-format text.'
+            ) from None
+        if not isinstance(fields, dict):
+            raise ConfigError(
+                f'{self.place(number)} is not a JSON object. Each line must be one, such as {{"text": "..."}}.'
+            )
+        return fields
 
-def _checked_lines(path: Path, file: Iterable[str], advance: Callable[[int], object]) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(file, start=1):
-        advance(len(_utf8(line, f"{path}, line {number}")))
-        yield number, line
-
-
-def _utf8(text: str, place: str) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError:
-        raise ConfigError(f"{place} is not valid UTF-8. Repair it, or save the file as UTF-8.") from None
-
-
-def texts_of(record: Record, config: CorpusConfig) -> list[str]:
-    """The record's text for each of the JSON keys."""
-    if config.format_of(record.path) == "text":
-        return [record.raw]
-    try:
-        fields = json.loads(record.raw.removeprefix("\ufeff"))  # Files joined by `cat` keep their marks.
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(
-            f"{record.place} is not JSON ({getattr(error, 'msg', error)}). Each line must be one object, "
-            'such as {"text": "..."}. For plain text, give --input-format text.'
-        ) from None
-    if not isinstance(fields, dict):
-        raise ConfigError(f'{record.place} is not a JSON object. Each line must be one, such as {{"text": "..."}}.')
-    for key in config.json_keys:
+    def _text(self, number: int, fields: dict[str, Any], key: str) -> str:
         if key not in fields:
             raise ConfigError(
-                f"{record.place} has no key {key!r}, only {list(fields)!r:.200}.{did_you_mean(key, fields)} "
+                f"{self.place(number)} has no key {key!r}, only {list(fields)!r:.200}.{did_you_mean(key, fields)} "
                 "Name the text's key with --json-keys."
             )
-        if not isinstance(fields[key], str):
-            raise ConfigError(f"{record.place}: {key!r} is {json.dumps(fields[key]):.40}, but must be a string.")
-        _utf8(fields[key], record.place)
-    return [fields[key] for key in config.json_keys]
+        if not isinstance(text := fields[key], str):
+            raise ConfigError(
+                f"{self.place(number)}: {key!r} is {json.dumps(text, default=repr):.40}, but must be a string."
+            )
+        if len(text) > MAX_CHARACTERS:
+            raise _too_long(self.place(number), "Split it into several documents.")
+        if not _is_unicode(text):
+            raise ConfigError(f"{self.place(number)} is not valid UTF-8: it escapes half a character. Repair it.")
+        return text
+
+
+def read_chunks(config: CorpusConfig, advance: Callable[[int], object] = lambda _: None) -> Iterator[Chunk]:
+    """`advance` is told how many of the files' bytes have been read."""
+    for path in config.input:
+        kind, keys, told = config.format_of(path), config.json_keys, 0
+        with path.open("rb") as file:
+            records: Iterable[_Record]
+            if kind == "parquet":
+                records = enumerate(parquet_rows(path, file, keys), start=1)
+            elif kind == "jsonl" or config.text_documents == "line":
+                records = ((number, line.rstrip("\n")) for number, line in _lines(path, file) if line.strip())
+            else:
+                records = _passages(path, _lines(path, file), whole=config.text_documents == "file")
+            for batch in _batches(records):
+                yield Chunk(path, kind, keys, batch)
+                if file.seekable() and (position := file.tell()) > told:
+                    advance(position - told)
+                    told = position
+        advance(max(0, path.stat().st_size - told))
+
+
+def _batches(records: Iterable[_Record]) -> Iterator[list[_Record]]:
+    batch, size = [], 0
+    for number, content in records:
+        batch.append((number, content))
+        size += len(content) if isinstance(content, str) else sum(len(str(cell)) + 1 for cell in content.values())
+        if size >= _CHUNK_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, str]]:
+    with decompressed(path, file) as content:
+        # Bad bytes pass as surrogates, so that the check below can name their line.
+        text = io.TextIOWrapper(content, "utf-8", errors="surrogateescape")
+        try:
+            for number, line in enumerate(iter(partial(text.readline, MAX_CHARACTERS + 1), ""), start=1):
+                if len(line) > MAX_CHARACTERS:
+                    raise _too_long(f"{path}, line {number}", "Put each document on a line of its own.")
+                if "\0" in line or not _is_unicode(line):
+                    raise ConfigError(
+                        f"{path}, line {number} is not valid UTF-8 text. Repair it, or save the file as UTF-8. "
+                        "A compressed file's name must end in .gz or .zst."
+                    )
+                yield number, line.removeprefix("\ufeff")  # On any line: files joined by `cat` keep their marks.
+        finally:
+            if not text.closed:
+                text.detach()  # The file is the caller's to close.
+
+
+def _passages(path: Path, lines: Iterable[tuple[int, str]], whole: bool) -> Iterator[_Record]:
+    """Paragraphs, or the `whole` file as one."""
+    passage: list[str] = []
+    first = size = 0
+    for number, line in lines:
+        if line.strip() or (whole and passage):
+            if not passage:
+                first, size = number, 0
+            passage.append(line)
+            if (size := size + len(line)) > MAX_CHARACTERS:
+                raise _too_long(f"{path}: the document from line {first}", "Split it, or give --text-documents line.")
+        elif passage:
+            yield first, "".join(passage).rstrip("\n")
+            passage = []
+    while passage and not passage[-1].strip():
+        passage.pop()
+    if passage:
+        yield first, "".join(passage).rstrip("\n")
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _too_long(place: str, fix: str) -> ConfigError:
+    return ConfigError(f"{place} is longer than the limit of {MAX_CHARACTERS:,} characters. {fix}")

@@ -1,19 +1,22 @@
 """Megatron's token files: `PREFIX.bin` holds the tokens, and `PREFIX.idx` says where each sequence lies."""
 
 import os
+import shutil
 import struct
-from array import array
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from megasp.config._base import ConfigError
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, documents + 1.
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_BLOCK = 2**20  # Numbers copied at a time.
 _AGAIN = "Copy it again, or preprocess the text again."
 
 
@@ -33,11 +36,14 @@ class IndexedDataset:
         raw = np.asarray(np.memmap(index, mode="r"))[_HEADER.size :]
         self.lengths: NDArray[np.int32] = raw[: 4 * count].view("<i4")
         self._offsets = raw[4 * count : 12 * count].view("<i8")
+        self.boundaries = raw[12 * count : 12 * count + 8 * documents].view("<i8")  # Of documents, in sequences.
         dtype = np.dtype(_TYPES[code])
-        size = int(self._offsets[-1]) + int(self.lengths[-1]) * dtype.itemsize if count else 0
+        size = int(self.lengths.sum(dtype=np.int64)) * dtype.itemsize
+        if count and size != int(self._offsets[-1]) + int(self.lengths[-1]) * dtype.itemsize:
+            raise ConfigError(f"{index} is damaged: its lengths and offsets disagree. {_AGAIN}")
         if not size:
             raise ConfigError(f"{data} holds no tokens. Check the text that it was made from.")
-        if data.stat().st_size < size:
+        if data.stat().st_size != size:
             raise ConfigError(f"{data} has {data.stat().st_size} bytes, but its index needs {size}. {_AGAIN}")
         self.tokens = np.asarray(np.memmap(data, dtype, "r", shape=size // dtype.itemsize))
 
@@ -59,33 +65,69 @@ def token_type(vocab_size: int) -> np.dtype[Any]:
 
 
 class IndexedWriter:
-    """Writes one sequence for each document. The files get their names only in `finish`."""
+    """Writes in flat memory. The files get their names only in `finish`."""
 
     def __init__(self, prefix: Path, dtype: np.dtype[Any]) -> None:
         self.prefix, self._dtype = prefix, dtype
-        self.lengths = array("i")
+        self.tokens = self.documents = self._sequences = 0
+        prefix.parent.mkdir(parents=True, exist_ok=True)
         self._drafts = {suffix: Path(f"{prefix}{suffix}.{os.getpid()}.tmp") for suffix in (".bin", ".idx")}
-        self._file = self._drafts[".bin"].open("wb")
+        with ExitStack() as stack:
+            for draft in self._drafts.values():
+                stack.callback(draft.unlink, missing_ok=True)
+            self._data, self._index = (stack.enter_context(draft.open("wb")) for draft in self._drafts.values())
+            # The index is three arrays. The lengths go straight in, and the other two wait here.
+            self._offsets = stack.enter_context(tempfile.TemporaryFile(dir=prefix.parent))
+            self._boundaries = stack.enter_context(tempfile.TemporaryFile(dir=prefix.parent))
+            self._index.seek(_HEADER.size)
+            self._boundaries.write(bytes(8))
+            self._cleanup = stack.pop_all()
 
-    def add(self, tokens: NDArray[Any], lengths: list[int]) -> None:
-        """Append documents of `lengths`, whose tokens lie end to end."""
-        self._file.write(tokens.astype(self._dtype, copy=False).tobytes())
-        self.lengths.extend(lengths)
+    @property
+    def summary(self) -> str:
+        return f"wrote {self.documents:,} documents and {self.tokens:,} tokens: --data-path {self.prefix}"
+
+    def add(self, tokens: ArrayLike, lengths: ArrayLike) -> None:
+        """Append documents of one sequence each, whose tokens lie end to end."""
+        self._end_documents(np.arange(np.size(lengths)) + 1)
+        self._add_sequences(np.asarray(lengths))
+        self._data.write(np.ascontiguousarray(tokens, self._dtype).data)
+
+    def add_dataset(self, dataset: IndexedDataset) -> None:
+        """Append a dataset of this type of token. A document of several sequences stays one."""
+        for start in range(1, len(dataset.boundaries), _BLOCK):
+            self._end_documents(dataset.boundaries[start : start + _BLOCK])
+        for start in range(0, len(dataset.lengths), _BLOCK):
+            self._add_sequences(dataset.lengths[start : start + _BLOCK])
+        with Path(f"{dataset.name}.bin").open("rb") as file:
+            shutil.copyfileobj(file, self._data, _BLOCK)
+
+    def _end_documents(self, ends: NDArray[Any]) -> None:
+        """`ends` count from the sequences that are already here."""
+        self._boundaries.write((self._sequences + ends).astype("<i8").data)
+        self.documents += len(ends)
+
+    def _add_sequences(self, lengths: NDArray[Any]) -> None:
+        starts = self.tokens + lengths.cumsum(dtype=np.int64) - lengths
+        self._index.write(lengths.astype("<i4").data)
+        self._offsets.write((starts * self._dtype.itemsize).astype("<i8").data)
+        self._sequences += len(lengths)
+        self.tokens += int(lengths.sum(dtype=np.int64))
 
     def finish(self) -> None:
-        self._file.close()
-        lengths = np.asarray(self.lengths, "<i4")
+        for part in (self._offsets, self._boundaries):
+            part.seek(0)
+            shutil.copyfileobj(part, self._index)
         code = next(code for code, name in _TYPES.items() if self._dtype == name)
-        with self._drafts[".idx"].open("wb") as file:
-            file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(lengths) + 1))
-            file.write(lengths.tobytes())
-            file.write(((lengths.cumsum(dtype="<i8") - lengths) * self._dtype.itemsize).tobytes())
-            file.write(np.arange(len(lengths) + 1, dtype="<i8").tobytes())
+        self._index.seek(0)
+        self._index.write(_HEADER.pack(_MAGIC, 1, code, self._sequences, self.documents + 1))
+        for file in (self._data, self._index):
+            file.flush()
+            os.fsync(file.fileno())
+        Path(f"{self.prefix}.idx").unlink(missing_ok=True)  # An old index must never describe the new tokens.
         for suffix, draft in self._drafts.items():
             draft.replace(f"{self.prefix}{suffix}")
 
     def close(self) -> None:
         """Remove whatever was not finished."""
-        for draft in self._drafts.values():
-            draft.unlink(missing_ok=True)
-        self._file.close()
+        self._cleanup.close()

@@ -100,11 +100,12 @@ class DocumentSamples:
             self._cache.mkdir(parents=True, exist_ok=True)
             for path, values in zip(paths, self._build(), strict=True):
                 draft = path.with_name(f"{uuid.uuid4().hex}.tmp.npy")
-                np.save(draft, values)
-                if path.exists():  # Another rank was faster, and may have mapped its file already.
-                    draft.unlink()
-                else:
-                    draft.replace(path)
+                try:
+                    np.save(draft, values)
+                    if not path.exists():  # Another rank may have been faster, and mapped its file already.
+                        draft.replace(path)
+                finally:
+                    draft.unlink(missing_ok=True)
         try:
             return [np.asarray(np.load(path, mmap_mode="r")) for path in paths]
         except (ValueError, EOFError):
@@ -113,9 +114,19 @@ class DocumentSamples:
     def _build(self) -> list[NDArray[Any]]:
         """The documents in stream order, where each ends in the stream, and the order of the cuts."""
         random = np.random.RandomState(self._seed)
-        order = np.tile(np.arange(self._ids.start, self._ids.stop, dtype=np.int32), self._epochs)
-        shuffle = np.arange(self._count, dtype=np.uint32 if self._count < 2**32 - 2 else np.int64)
-        for values, last_epoch in ((order, len(order) - len(self._ids)), (shuffle, max(self._early, 0))):
+
+        def shuffled(values: NDArray[Any], last_epoch: int) -> NDArray[Any]:
             for part in np.split(values, [last_epoch] if self._apart else []):
                 random.shuffle(part)
-        return [order, self._documents.lengths[order].cumsum(dtype=np.int64), shuffle]
+            return values
+
+        # A length travels in the upper half of its document's id: looking it up later would miss the CPU's
+        # cache each time. NumPy also shuffles 8-byte items faster than 4-byte ones, into the same order.
+        stream = np.empty((self._epochs, len(self._ids)), np.int64)
+        np.left_shift(self._documents.lengths[self._ids.start : self._ids.stop], 32, out=stream, dtype=np.int64)
+        stream |= np.arange(self._ids.start, self._ids.stop, dtype=np.int32)
+        ends = shuffled(stream.reshape(-1), stream.size - len(self._ids))
+        order = ends.astype(np.int32)
+        ends >>= 32
+        cuts = np.arange(self._count, dtype=np.uint32 if 2**24 < self._count < 2**32 else np.int64)  # Small if many.
+        return [order, ends.cumsum(out=ends), shuffled(cuts, max(self._early, 0))]

@@ -12,7 +12,7 @@ import sentencepiece
 from pydantic import Field
 
 from megasp.config._base import ConfigError, Section
-from megasp.data._corpus import CorpusConfig, read_records, texts_of
+from megasp.data._corpus import CorpusConfig, read_chunks
 
 _PASSAGE = 1000  # Characters. SentencePiece skips any input above 4,192 bytes.
 
@@ -41,7 +41,7 @@ def train_tokenizer(corpus: CorpusConfig, config: TokenizerTrainingConfig) -> Pa
         elif (slot := generator.randrange(seen + 1)) < config.max_passages:
             passages[slot] = passage
     if not passages:
-        raise ConfigError(f"There is no text in {', '.join(map(str, corpus.input))}. Check --input.")
+        raise corpus.no_text()
     path, model = Path(f"{config.output_prefix}.model"), io.BytesIO()
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -72,6 +72,6 @@ def train_tokenizer(corpus: CorpusConfig, config: TokenizerTrainingConfig) -> Pa
 
 
 def _passages(corpus: CorpusConfig) -> Iterator[str]:
-    for record in read_records(corpus):
-        for text in texts_of(record, corpus):
+    for chunk in read_chunks(corpus):
+        for text in (text for _, texts in chunk.documents() for text in texts):
             yield from (text[start : start + _PASSAGE] for start in range(0, len(text), _PASSAGE))
