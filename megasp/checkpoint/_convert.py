@@ -1,19 +1,23 @@
 """From a checkpoint of any format to another. Only the weights and the tokenizer are carried."""
 
+import math
 import shutil
 import uuid
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 from tqdm import tqdm
 
+from megasp.checkpoint._checkpoint import Checkpoint
 from megasp.checkpoint._hf import save_hf
+from megasp.checkpoint._megatron_export import MegatronTarget, save_megatron
 from megasp.checkpoint._native import save
 from megasp.checkpoint._open import open_checkpoint
-from megasp.config._base import ConfigError, Section
+from megasp.checkpoint._streams import slabs
+from megasp.config._base import ConfigError, Section, flag
 from megasp.data._tokenizers import build_tokenizer
 from megasp.layout._boxes import Box, Piece, whole
 from megasp.layout._weights import model_weights
@@ -25,39 +29,62 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 class ConvertConfig(Section):
     """Conversion"""
 
-    load_dir: str = Field(description="a megasp or Hugging Face folder, or a hub name")
+    load_dir: str = Field(description="a megasp, Megatron or Hugging Face folder, or a hub name")
     save_dir: Path = Field(description="a new or empty folder")
-    saver: Literal["megasp", "hf"] = Field(description="the format to write")
+    saver: Literal["megasp", "hf", "megatron"] = Field(description="the format to write")
     dtype: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] | None = Field(
         default=None, description="type of the weights (default: the source's)"
     )
 
 
-def convert(config: ConvertConfig) -> None:
+class _Reader:
+    """A checkpoint's weights in the wanted type, with a bar that appears at the first read."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None) -> None:
+        self._source, self._dtype = checkpoint.sources["weight"], dtype
+        self._unread = {name: math.prod(weight.shape) for name, weight in model_weights(checkpoint.model).items()}
+        self.bar: tqdm[Any] | None = None
+
+    def __call__(self, name: str, box: Box) -> Tensor:
+        if self.bar is None:
+            self.bar = tqdm(total=sum(self._unread.values()), desc="converting", unit=" weights", unit_scale=True)
+        stored = self._source(name, box)
+        tensor = stored.to(dtype=self._dtype)
+        if self._dtype == torch.float16 and not torch.equal(tensor.isinf(), stored.isinf()):
+            raise ConfigError(f"{name} has values too large for fp16. Use --dtype bf16 or fp32.")
+        count = min(tensor.numel(), self._unread[name])  # Some weights are written more than once.
+        self._unread[name] -= count
+        self.bar.update(count)
+        return tensor
+
+
+def convert(config: ConvertConfig, megatron: MegatronTarget) -> Checkpoint:
+    """Returns the source."""
+    if megatron.model_fields_set and config.saver != "megatron":
+        raise ConfigError(f"{flag(min(megatron.model_fields_set))} goes with --saver megatron only. Drop it.")
     target = config.save_dir.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"--save-dir {config.save_dir} is not empty. Name a new folder, or empty it.")
     checkpoint = open_checkpoint(config.load_dir)
-    model, weights = checkpoint.model, model_weights(checkpoint.model)
+    model = checkpoint.model
     tokenizer = build_tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None
-    dtype = config.dtype and getattr(torch, _DTYPES.get(config.dtype, config.dtype))
-    bar = tqdm(total=len(weights), desc="converting", unit="tensor", delay=1)
-
-    def source(name: str, box: Box) -> Tensor:
-        bar.update()
-        return checkpoint.sources["weight"](name, box).to(dtype=dtype)
-
+    source = _Reader(checkpoint, getattr(torch, _DTYPES.get(config.dtype, config.dtype)) if config.dtype else None)
     draft = target / f"{uuid.uuid4().hex}.tmp"
     draft.mkdir(parents=True)
     try:
         if config.saver == "hf":
             save_hf(draft, model, source, tokenizer)
+        elif config.saver == "megatron":
+            save_megatron(draft, target, model, source, tokenizer, megatron)
         else:
-            pieces = (Piece(name, whole(weight.shape)) for name, weight in weights.items())
+            weights = model_weights(model).values()
+            pieces = (Piece(weight.name, box) for weight in weights for box in slabs(whole(weight.shape)))
             state = {"weight": ((piece, source(*piece)) for piece in pieces)}
             save(draft, model, tokenizer, None, state, Group(), torch.device("cpu"))
         for path in list(draft.iterdir()):
             path.rename(target / path.name)
     finally:
-        bar.close()
+        if source.bar is not None:
+            source.bar.close()
         shutil.rmtree(draft)
+    return checkpoint

@@ -5,14 +5,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megasp.checkpoint._checkpoint import Checkpoint
-from megasp.checkpoint._files import TensorFiles, in_shards, write_bytes, write_tensors
+from megasp.checkpoint._files import write_bytes
 from megasp.checkpoint._hf_config import export_config, import_config
+from megasp.checkpoint._streams import Stream, slabs, type_of, write_safetensors
 from megasp.config._base import ConfigError, read_json
 from megasp.config._model import ModelConfig
 from megasp.data._tokenizers import Tokenizer, saved_tokenizer
@@ -69,9 +71,17 @@ def _stacks(model: ModelConfig, family: str) -> dict[str, _Stack]:
     return {name: _Stack(weights, name.startswith("transformer.h.")) for name, weights in stacks.items()}
 
 
+def _open(path: Path) -> Any:
+    """Opened for each read: what was read from an open file stays resident."""
+    try:
+        return safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"Cannot read {path} ({error}). Copy it again.") from None
+
+
 def open_hf(folder: Path) -> Checkpoint:
     config = read_json(folder / CONFIG)
-    model, files = import_config(config, folder / CONFIG), TensorFiles(folder)
+    model = import_config(config, folder / CONFIG)
     if (folder / _SINGLE).is_file():
         names = {_SINGLE}
     elif (folder / _INDEX).is_file():
@@ -81,11 +91,11 @@ def open_hf(folder: Path) -> Checkpoint:
             f"{folder} has no {_SINGLE}, and megasp does not unpickle .bin files. Load the model in "
             "transformers and call save_pretrained, which writes safetensors."
         )
-    file_of = {key: name for name in sorted(names) for key in files.open(name).keys()}  # noqa: SIM118
+    file_of = {key: folder / name for name in sorted(names) for key in _open(folder / name).keys()}  # noqa: SIM118
     places: dict[str, tuple[str, int, bool]] = {}  # Our name -> their key, our first row in it, transposed.
     for name, stack in _stacks(model, config["model_type"]).items():
         key = name if name in file_of else name.split(".", 1)[1]  # A base model's file has no prefix.
-        shape = files.open(file_of[key]).get_slice(key).get_shape() if key in file_of else None
+        shape = _open(file_of[key]).get_slice(key).get_shape() if key in file_of else None
         if shape != stack.shape:
             found = "lack it" if shape is None else f"have {shape}"
             raise ConfigError(
@@ -99,12 +109,13 @@ def open_hf(folder: Path) -> Checkpoint:
     def read(name: str, box: Box) -> Tensor:
         key, first, transposed = places[name]
         slices = (slice(first + box[0].start, first + box[0].stop), *(slice(a.start, a.stop) for a in box[1:]))
-        return files.read(file_of[key], key, slices[::-1]).t() if transposed else files.read(file_of[key], key, slices)
+        stored = _open(file_of[key]).get_slice(key)
+        return stored[slices[::-1]].t() if transposed else stored[slices]
 
     unused = {key for key in file_of if not _BUFFERS.fullmatch(key)} - {key for key, _, _ in places.values()}
     if _HEAD in unused:  # Some tied models store the table twice.
         corner = (range(min(8, model.vocab_size)), range(model.hidden_size))
-        if torch.equal(files.read(file_of[_HEAD], _HEAD, (slice(len(corner[0])),)), read(EMBEDDING, corner)):
+        if torch.equal(_open(file_of[_HEAD]).get_slice(_HEAD)[: len(corner[0])], read(EMBEDDING, corner)):
             unused.remove(_HEAD)
     if unused:
         raise ConfigError(
@@ -126,24 +137,28 @@ def save_hf(folder: Path, model: ModelConfig, source: WeightSource, tokenizer: T
     for role in ("bos", "eos", "pad"):
         config[f"{role}_token_id"] = getattr(tokenizer, role, None)
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        for name, stack in _stacks(model, config["model_type"]).items():
-            tensor = torch.cat([source(weight.name, whole(weight.shape)) for weight in stack.weights])
-            config["dtype"] = config["torch_dtype"] = str(tensor.dtype).removeprefix("torch.")
-            yield name, tensor.t() if stack.transposed else tensor
+    def rows(stack: _Stack) -> Iterator[Tensor]:
+        parts = (source(weight.name, box) for weight in stack.weights for box in slabs(whole(weight.shape)))
+        yield from [torch.cat(list(parts)).t()] if stack.transposed else parts
 
-    shards, size = [], 0
-    for number, shard in enumerate(in_shards(tensors(), _SHARD_BYTES)):
-        write_tensors(folder / str(number), shard)
-        shards.append(list(shard))
-        size += sum(tensor.nbytes for tensor in shard.values())
+    streams = {
+        name: Stream(tuple(stack.shape), type_of(source, stack.weights[0]), rows(stack))
+        for name, stack in _stacks(model, config["model_type"]).items()
+    }
+    config["dtype"] = config["torch_dtype"] = str(next(iter(streams.values())).dtype).removeprefix("torch.")
+    shards: list[dict[str, Stream]] = []
+    for key, stream in streams.items():
+        if not shards or sum(held.nbytes for held in shards[-1].values()) + stream.nbytes > _SHARD_BYTES:
+            shards.append({})
+        shards[-1][key] = stream
     weight_map: dict[str, str] = {}
-    for number, keys in enumerate(shards):
-        name = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else _SINGLE
-        (folder / str(number)).rename(folder / name)
-        weight_map |= dict.fromkeys(keys, name)
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else _SINGLE
+        write_safetensors(folder / name, shard)
+        weight_map |= dict.fromkeys(shard, name)
     texts = {CONFIG: config}
     if len(shards) > 1:
+        size = sum(stream.nbytes for stream in streams.values())
         texts[_INDEX] = {"metadata": {"total_size": size}, "weight_map": weight_map}
     contents = {name: json.dumps(text, indent=2).encode() for name, text in texts.items()}
     for name, content in (contents | (tokenizer.files if tokenizer else {})).items():

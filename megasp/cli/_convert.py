@@ -1,12 +1,21 @@
-"""Convert a checkpoint from or to Hugging Face. A change of layout needs no conversion."""
+"""Convert a checkpoint between megasp, Megatron and Hugging Face. A change of layout needs no conversion."""
 
 from collections.abc import Sequence
 
 from megasp.checkpoint._convert import ConvertConfig, convert
+from megasp.checkpoint._megatron_export import FLAGS_FILE, MegatronTarget
 from megasp.cli._flags import Parser, build
 
 
 def run(argv: Sequence[str]) -> None:
-    config = build(ConvertConfig, Parser("convert", __doc__, ConvertConfig).given(argv))
-    convert(config)
+    given = Parser("convert", __doc__, ConvertConfig, MegatronTarget).given(argv)
+    config, target = build(ConvertConfig, given), build(MegatronTarget, given)
+    source = convert(config, target)
     print(f"wrote {config.save_dir}")
+    if source.progress:
+        print(f"It has the weights of iteration {source.progress.iteration}; a run from it starts at iteration 0.")
+    if config.saver == "megatron":
+        print(
+            f"Give Megatron the flags in {config.save_dir / FLAGS_FILE}. With any --transformer-impl other than "
+            f"{target.saver_transformer_impl}, it skips the layers' norms: see --saver-transformer-impl."
+        )

@@ -1,0 +1,146 @@
+"""A Megatron folder as a checkpoint, read a box at a time and without Megatron."""
+
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any, get_args
+
+from torch import Tensor
+
+from megasp.checkpoint._checkpoint import Checkpoint, Progress
+from megasp.checkpoint._megatron_args import import_args
+from megasp.checkpoint._megatron_formats import METADATA, Chunk, DistFiles, RankFiles
+from megasp.checkpoint._megatron_tensors import EMBEDDING_KEY, HEAD_KEY, Fused, fused_tensors, shifted
+from megasp.checkpoint._torch_files import reading
+from megasp.config._base import ConfigError, validate
+from megasp.config._data import TokenizerConfig, TokenizerType
+from megasp.data._tokenizers import build_tokenizer, saved_tokenizer
+from megasp.layout._boxes import Box, intersect, numel, shape_of, within
+from megasp.model._init import WeightSource
+
+_OPTIMIZER = "optimizer.state."
+
+
+def is_megatron(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ("mp_rank_*", "*.distcp", METADATA, "common.pt"))
+
+
+def open_megatron(folder: Path) -> Checkpoint:
+    files = RankFiles(folder) if any(folder.glob("mp_rank_*")) else DistFiles(folder)
+    with reading(files.path):
+        if not files.common.get("args"):
+            raise ConfigError(
+                f"{folder} stores no Megatron args, so its model is unknown. Save it again with the training "
+                "arguments under the key 'args', as Megatron-LM does."
+            )
+        args = dict(files.common["args"].state)
+        model = import_args(args, 1, folder)  # First, so that a feature that we lack is named before its tensors.
+        if EMBEDDING_KEY not in (keys := files.keys()):
+            raise ConfigError(f"{folder} has no {EMBEDDING_KEY}. megasp reads Megatron's GPT models only.")
+        rows = files.rows(EMBEDDING_KEY)
+        tokenizer, vocab_size = _vocabulary(folder, args, rows)
+        tensors = fused_tensors(model := model.model_copy(update={"vocab_size": vocab_size}), rows)
+        chunks = {key: files.chunks(key, fused) for key, fused in tensors.items()}
+        if missing := next((key for key, fused in tensors.items() if not _covers(chunks[key], fused)), None):
+            raise ConfigError(
+                f"The args of {folder} imply {missing} of shape {list(tensors[missing].shape)}, which its files "
+                "do not hold. Check that they all come from one save."
+            )
+        # The last stage of a tied model keeps a copy of the embedding.
+        if unused := {key for key in keys - {*tensors, HEAD_KEY} if "optimizer." not in key}:
+            raise ConfigError(f"{folder} holds {min(unused)}, a part of the model that megasp lacks.")
+
+        def optimizer_state(kind: str) -> dict[str, list[Chunk] | None] | None:
+            found = {key: files.chunks(f"{_OPTIMIZER}{kind}.{key}", fused) for key, fused in tensors.items()}
+            return found if all(_covers(found[key], fused) for key, fused in tensors.items()) else None
+
+        moments, progress = {}, None
+        if folder.name != "release" and files.common.get("iteration", "release") != "release":
+            found = {kind: state for kind in ("exp_avg", "exp_avg_sq") if (state := optimizer_state(kind))}
+            if len(found) == 2:
+                moments = {kind: _source(tensors, state) for kind, state in found.items()}
+                chunks = optimizer_state("fp32_param") or optimizer_state("param") or chunks
+            progress = _progress(folder, files.common, args, bool(moments))
+    weights = _source(tensors, chunks)
+    if args.get("apply_layernorm_1p") or args.get("layernorm_zero_centered_gamma"):
+        weights = _gains_plus_one(weights)
+    return Checkpoint(folder, model, {"weight": weights, **moments}, tokenizer, progress)
+
+
+def _covers(chunks: list[Chunk] | None, fused: Fused) -> bool:
+    return sum(numel(chunk.box) for chunk in chunks or ()) == math.prod(fused.shape)
+
+
+def _source(tensors: dict[str, Fused], chunks: dict[str, list[Chunk] | None]) -> WeightSource:
+    key_of = {weight.name: key for key, fused in tensors.items() for weight in fused.weights}
+
+    def read(name: str, box: Box) -> Tensor:
+        key, out = key_of[name], None
+        for chunk in chunks[key] or ():
+            for piece, place in tensors[key].overlaps(chunk.box):
+                if piece.name == name and (common := intersect(box, piece.box)):
+                    part = chunk.read(shifted(common, place[0].start - piece.box[0].start))
+                    out = part.new_empty(shape_of(box)) if out is None else out
+                    out[within(common, box)] = part
+        assert out is not None
+        return out
+
+    return read
+
+
+def _gains_plus_one(source: WeightSource) -> WeightSource:
+    """The sum is in fp32, since 16 bits would round away most of a small offset."""
+    return lambda name, box: source(name, box).float() + 1 if name.endswith("norm.weight") else source(name, box)
+
+
+def _progress(folder: Path, common: dict[str, Any], args: dict[str, Any], has_moments: bool) -> Progress:
+    consumed = args.get("consumed_train_samples", 0)
+    values = {
+        "iteration": common["iteration"],
+        "consumed_samples": consumed,
+        "updates": common["iteration"] if has_moments else 0,
+        "updated_samples": (common.get("opt_param_scheduler") or {}).get("num_steps", consumed),
+        "batch_size": args.get("global_batch_size") or 0,
+    }
+    return validate(Progress, values, lambda place: f"{folder}: {place[0]}")
+
+
+def _vocabulary(folder: Path, args: dict[str, Any], rows: int) -> tuple[TokenizerConfig | None, int]:
+    """The tokenizer, and how many of the embedding's `rows` are not padding. Megatron stores only the padded count."""
+    kind, stated = args.get("tokenizer_type"), args.get("vocab_size") or 0
+    if kind == "NullTokenizer":  # It had one more id until the versions that let a flag choose the last.
+        size = min(rows, stated + ("null_tokenizer_eod_id" not in args))
+        return TokenizerConfig(tokenizer_type=kind, vocab_size=size), size
+    multiple = args.get("make_vocab_size_divisible_by", 128) * args.get("tensor_model_parallel_size", 1)
+    if not rows - multiple < stated <= rows:  # Other tokenizers ignore --vocab-size, so it may be anything.
+        stated = 0
+    for tokenizer in _tokenizers(folder, args):
+        try:
+            size = build_tokenizer(tokenizer).vocab_size
+        except ConfigError:
+            continue
+        if size <= rows:
+            return tokenizer, max(size, stated)
+    if kind:
+        padding = "" if stated else f", and all {rows} rows of the embedding are kept, padding included"
+        warnings.warn(
+            f"The {kind} of {folder} was not found or is not one that megasp reads, so it is not carried{padding}. "
+            f"Put its tokenizer.json, tokenizer.model, or vocab.json and merges.txt in {folder / 'tokenizer'}.",
+            stacklevel=1,
+        )
+    return None, stated or rows
+
+
+def _tokenizers(folder: Path, args: dict[str, Any]) -> list[TokenizerConfig]:
+    """Where the tokenizer may be: in the save, then at the paths that training was given. A hub is never asked."""
+    kind, candidates = args.get("tokenizer_type", ""), []
+    if kind not in get_args(TokenizerType):
+        return []
+    if (folder / "tokenizer").is_dir():
+        candidates.append(saved_tokenizer(kind, folder / "tokenizer"))
+    names = ("vocab_file", "merge_file") if kind == "GPT2BPETokenizer" else ("tokenizer_model",)
+    paths = {name: args.get(name) for name in names}
+    if all(isinstance(path, str) and os.path.exists(path) for path in paths.values()):  # noqa: PTH110 - never raises.
+        candidates.append(TokenizerConfig.model_validate({"tokenizer_type": kind, **paths}))
+    return candidates
