@@ -20,6 +20,7 @@ _FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
+_ONE_OBJECT = """Each line must be one object, such as {"text": "..."}; `jq -c '.[]'` makes that of a JSON array."""
 _Record = tuple[int, Any]  # The number of a document's first line, and its text. In Parquet: of its row, and the row.
 
 
@@ -99,13 +100,11 @@ class Chunk(NamedTuple):
             fields = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise ConfigError(
-                f"{self.place(number)} is not JSON ({getattr(error, 'msg', error)}). Each line must be one object, "
-                'such as {"text": "..."}. For plain text, give --input-format text.'
+                f"{self.place(number)} is not JSON ({getattr(error, 'msg', error)}). {_ONE_OBJECT} "
+                "For plain text, give --input-format text."
             ) from None
         if not isinstance(fields, dict):
-            raise ConfigError(
-                f'{self.place(number)} is not a JSON object. Each line must be one, such as {{"text": "..."}}.'
-            )
+            raise ConfigError(f"{self.place(number)} is not a JSON object. {_ONE_OBJECT}")
         return fields
 
     def _text(self, number: int, fields: dict[str, Any], key: str) -> str:
@@ -116,7 +115,8 @@ class Chunk(NamedTuple):
             )
         if not isinstance(text := fields[key], str):
             raise ConfigError(
-                f"{self.place(number)}: {key!r} is {json.dumps(text, default=repr):.40}, but must be a string."
+                f"{self.place(number)}: {key!r} is {json.dumps(text, default=repr):.40}, but must be a string. "
+                "Remove it, or make it an empty one, which is skipped."
             )
         if len(text) > MAX_CHARACTERS:
             raise _too_long(self.place(number), "Split it into several documents.")

@@ -84,17 +84,19 @@ def _encode_all(chunks: Iterable[Chunk], workers: int, *arguments: Any) -> Itera
 
 def _encode(chunk: Chunk, config: TokenizerConfig, ending: list[int]) -> _Encoded:
     tokenizer = _tokenizer(config)
-    documents = list(chunk.documents())  # Parsing between texts would push the tokenizer out of the CPU's cache.
+    documents = list(chunk.documents())
     encoded = []
     for column in range(len(chunk.keys)):
-        tokens, lengths = array("I"), []
-        for number, texts in documents:
+        filled = {number: texts[column] for number, texts in documents if texts[column]}
+        results, tokens, lengths = tokenizer.encode_all(list(filled.values())), array("I"), []
+        for number in filled:
             try:
-                if texts[column] and (ids := tokenizer.encode(texts[column])):
-                    ids += ending
-                    tokens.fromlist(ids)
-                    lengths.append(len(ids))
+                ids = next(results)
             except ConfigError as error:
                 raise ConfigError(f"{chunk.place(number)}: {error}") from None
+            if ids:
+                tokens.fromlist(ids)
+                tokens.fromlist(ending)
+                lengths.append(len(ids) + len(ending))
         encoded.append((tokens, lengths))
     return encoded

@@ -3,7 +3,7 @@
 import json
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import sentencepiece
@@ -39,6 +39,9 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def encode_all(self, texts: list[str]) -> Iterator[list[int]]:
+        return map(self.encode, texts)
 
     def eod(self, needed_by: str) -> int:
         """The id that ends a document."""
@@ -102,7 +105,10 @@ class _Fast(Tokenizer):
         self.vocab_size = max(model.get_vocab().values()) + 1
 
     def encode(self, text: str) -> list[int]:
-        return self._model.encode_batch_fast([text], add_special_tokens=self._add_special_tokens)[0].ids
+        return next(self.encode_all([text]))
+
+    def encode_all(self, texts: list[str]) -> Iterator[list[int]]:
+        return (one.ids for one in self._model.encode_batch_fast(texts, add_special_tokens=self._add_special_tokens))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids), skip_special_tokens=False)
