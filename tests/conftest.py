@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 from hypothesis import settings
 
@@ -7,3 +8,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.register_profile("explore", deadline=None, database=None, max_examples=500)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_configure(config):
+    """Indexing mock data takes a second, so all workers and ranks share one cache of sample orders."""
+    if "SAMPLE_ORDERS" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["SAMPLE_ORDERS"] = folder.name

@@ -12,18 +12,22 @@ from support import layout_flags, planned, random_data, save_weights, start_engi
 from torch.testing import assert_close
 
 from megasp.layout._boxes import whole, within
+from megasp.mpu._group import Group
 from megasp.optim._buffers import views
 
 TOLERANCE = 1e-10
 
 
-def assert_matches(folder, flags, stages, *, data=None, steps=3, collectives=False):
-    """`collectives` takes the calls that NCCL would, where gloo is otherwise given sends and receives."""
+def assert_matches(folder, flags, stages, *, data=None, steps=3, collectives=False, staged=False):
+    """`collectives` takes the calls that NCCL would, where gloo is otherwise given sends and receives.
+
+    `staged` sends everything through separate host buffers, as a GPU does on gloo.
+    """
     argv = [*words(flags, f"--train-iters {steps}"), *(data or random_data(folder)), *layout_flags(folder, stages)]
     job = planned(argv)
     weights = reference.random_weights(job.model)
     argv += words("--finetune --load", save_weights(folder / "start", job.model, weights))
-    results = run_ranks(job.layout.world_size, _train, argv, steps, collectives)
+    results = run_ranks(job.layout.world_size, _train, argv, steps, collectives, staged)
     expected = list(reference.train(job, weights, steps))
     for step, (loss, norm, grads, new_weights) in enumerate(expected):
         figures, owned, held = zip(*(result[step] for result in results), strict=True)
@@ -53,7 +57,8 @@ def held_weights(engine):
     return [(s.name, s.box, v.clone()) for s, v in zip(segments, views(engine.buffers.weights, segments), strict=True)]
 
 
-def _train(argv, steps, collectives):
+def _train(argv, steps, collectives, staged):
+    Group._is_staged = lambda *_: staged
     job, context, engine = start_engine(argv, bucket_size=700)  # Many buckets, with edges inside rows.
     context.tensor.prefers_collectives = context.copies.prefers_collectives = collectives
     progress, history = job.progress, []

@@ -33,7 +33,8 @@ TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc
 GPT = f"""--num-layers 3 --hidden-size 20 --num-attention-heads 6 --kv-channels 4 --ffn-hidden-size 29
 --max-position-embeddings 16 --seq-length 11 --tokenizer-type NullTokenizer --vocab-size {VOCAB}
 --hidden-dropout 0 --attention-dropout 0 --micro-batch-size 2 --global-batch-size 7 --train-iters 3 --eval-iters 0
---lr 1e-2 --lr-decay-style constant --adam-eps 1e-3 --weight-decay 0.1 --log-interval 1 --device cpu"""
+--lr 1e-2 --lr-decay-style constant --adam-eps 1e-3 --weight-decay 0.1 --log-interval 1 --device cpu
+--data-cache-path {os.environ["SAMPLE_ORDERS"]}"""
 LLAMA = f"""{GPT} --group-query-attention --num-query-groups 2 --swiglu --normalization RMSNorm
 --position-embedding-type rope --disable-bias-linear"""
 UNTIED = "--untie-embeddings-and-output-weights"

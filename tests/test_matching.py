@@ -1,6 +1,8 @@
 """Layouts against a plain one-process model. `matching.py` defines a match."""
 
 import tempfile
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,8 @@ from support import (
     words,
     write_documents,
 )
+
+from megasp import ConfigError
 
 SP = "--sequence-parallel"
 MODELS = {"gpt": GPT, "llama": f"{LLAMA} {UNTIED}", "tied llama": f"{LLAMA} --qk-layernorm --add-qkv-bias"}
@@ -84,6 +88,23 @@ def test_equal_shards_by_the_collectives_that_nccl_takes(tmp_path, flags):
 
 def test_weights_arrive_behind_the_forward_pass_by_those_collectives(tmp_path):
     assert_matches(tmp_path, LLAMA, "[{dp: 2}]", collectives=True)
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        "[{tp: 2, tp_shares: [2, 1], layers: 2}, {dp: 2, dp_shares: [3, 1], layers: 1}]",
+        "[{tp: 3, tp_shares: [1, 0.5, 1.7], sequence_parallel: false}, {cp: 3, cp_shares: [1, 3, 2]}]",
+        "[{tp: 2, cp: 2, cp_mode: ulysses, cp_shares: [1, 2]}, {cp: 2, cp_mode: ulysses, cp_shares: [4, 1]}]",
+    ],
+)
+def test_shares_on_each_axis(tmp_path, stages):
+    assert_matches(tmp_path, f"{MODELS['tied llama']} {SP} --micro-batch-size 4 --hidden-dropout 0.1", stages)
+
+
+def test_transfers_through_host_buffers(tmp_path):
+    stages = "[{tp: 2, dp: 2}, {cp: 2, cp_mode: ulysses, sequence_parallel: false}]"
+    assert_matches(tmp_path, f"{GPT} {SP}", stages, staged=True)
 
 
 def test_tied_copies_stay_equal_for_ten_steps(tmp_path):
@@ -207,7 +228,17 @@ def cases(draw):
     rope = "--position-embedding-type rope"
     positions = ["", rope, f"{rope} --rotary-percent 0.5", f"{rope} --use-rope-scaling --rope-original-context 16"]
     chosen = [switch for switch in switches if draw(st.booleans())] + [draw(st.sampled_from(positions))]
-    return " ".join([flags, *chosen]), stages, vocab, draw(st.booleans())
+    flags = " ".join([flags, *chosen])
+    for stage, axis in product(stages, ("tp", "cp", "dp")):  # Keep the shares that leave no rank without work.
+        shares = stage[f"{axis}_shares"] = [number(1, 3) for _ in range(stage[axis])]
+        if len(set(shares)) == 1 or not _runs(flags, stages):
+            del stage[f"{axis}_shares"]
+    return flags, stages, vocab, draw(st.booleans())
+
+
+def _runs(flags, stages):
+    with tempfile.TemporaryDirectory() as name, suppress(ConfigError):
+        return planned(words(flags, "--mock-data") + layout_flags(Path(name), stages))
 
 
 @pytest.mark.timeout(1800)

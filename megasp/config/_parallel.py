@@ -5,30 +5,41 @@ from typing import Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from megasp.config._base import Section, at_most_one
+from megasp.config._base import at_most_one
+from megasp.config._flagscale import HeteroConfig
 from megasp.config._layout_file import ContextMode, ScheduleName
+from megasp.config._yaml import MOST_RANKS
 
 
-class ParallelConfig(Section):
+class ParallelConfig(HeteroConfig):
     """Layout"""
 
     tensor_model_parallel_size: int | None = Field(
-        default=None, gt=0, description="ranks that share each layer (default: 1)"
+        default=None, gt=0, le=MOST_RANKS, description="ranks that share each layer (default: 1)"
     )
-    pipeline_model_parallel_size: int | None = Field(default=None, gt=0, description="pipeline stages (default: 1)")
+    pipeline_model_parallel_size: int | None = Field(
+        default=None, gt=0, le=MOST_RANKS, description="pipeline stages (default: 1)"
+    )
     sequence_parallel: bool = Field(
         default=False, description="shard the sequence over the tensor ranks between the linears"
     )
     context_parallel_size: int | None = Field(
-        default=None, gt=0, description="ranks that share each sample's tokens, in attention too (default: 1)"
+        default=None,
+        gt=0,
+        le=MOST_RANKS,
+        description="ranks that share each sample's tokens, in attention too (default: 1)",
     )
     cp_comm_type: Literal["p2p", "a2a"] | None = Field(
         default=None, description="how they attend: p2p is ring attention (the default), and a2a is Ulysses"
     )
     ds_sequence_parallel_size: int | None = Field(
-        default=None, gt=0, description="DeepSpeed's name for --context-parallel-size with Ulysses"
+        default=None, gt=0, le=MOST_RANKS, description="DeepSpeed's name for --context-parallel-size with Ulysses"
     )
     hetero_config: Path | None = Field(default=None, description="a YAML file that sizes each stage")
+    distributed_backend: Literal["nccl", "gloo"] | None = Field(
+        default=None,
+        description="for GPUs (default: nccl); with gloo, ranks may share one",
+    )
     pipeline_schedule: ScheduleName | None = Field(
         default=None, description="order of a pipeline's work (default: zero-bubble where that is faster, else 1f1b)"
     )
@@ -59,6 +70,9 @@ class ParallelConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> "ParallelConfig":
         at_most_one(self, "num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage")
+        at_most_one(self, "hetero_config", "hetero_process_meshes", "process_meshes")
+        if (self.enable_hetero or self.hetero_mode) and not (self.hetero_config or self.meshes_layout()):
+            raise ValueError("--enable-hetero has no stages. Give --hetero-process-meshes or --hetero-config.")
         if self.recompute_activations and self.recompute_granularity == "full":
             raise ValueError("--recompute-activations means selective, not --recompute-granularity full. Keep one.")
         size = self.ds_sequence_parallel_size

@@ -1,60 +1,64 @@
 """From what the user wrote to a complete layout, or to the reason why there is none."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from megasp.config._base import ConfigError, flag
-from megasp.config._layout_file import LayoutFile, StageSpec, read_layout_file
+from megasp.config._base import ConfigError
+from megasp.config._layout_file import DeviceSpec, StageSpec
 from megasp.config._model import ModelConfig
 from megasp.config._parallel import ParallelConfig
-from megasp.layout._split import ranges_of
-from megasp.layout._stages import Chunk, Layout, Recompute, Stage
-
-_SIZE_FLAGS = {"tensor_model_parallel_size": "tp", "context_parallel_size": "cp", "ds_sequence_parallel_size": "cp"}
-
-
-def requested_layout(config: ParallelConfig) -> LayoutFile:
-    """The layout file, or the one that the uniform size flags stand for."""
-    tp, pp = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
-    cp = config.context_parallel_size or config.ds_sequence_parallel_size
-    if config.hetero_config is None:
-        return LayoutFile(stages=[StageSpec(tp=tp or 1, cp=cp or 1)] * (pp or 1))
-    file = read_layout_file(config.hetero_config)
-    for name, key in _SIZE_FLAGS.items():
-        size, sizes = getattr(config, name), [getattr(stage, key) for stage in file.stages]
-        if size and set(sizes) != {size}:
-            raise ConfigError(
-                f"{flag(name)} {size} contradicts {config.hetero_config}, whose stages have {key} {sizes}. "
-                "Drop the flag."
-            )
-    if config.ds_sequence_parallel_size and any(stage.cp_mode == "ring" for stage in file.stages):
-        raise ConfigError(
-            f"--ds-sequence-parallel-size means Ulysses, but {config.hetero_config} has `cp_mode: ring`. Drop the flag."
-        )
-    if pp and pp != len(file.stages):
-        raise ConfigError(
-            f"--pipeline-model-parallel-size {pp} contradicts {config.hetero_config}, which lists "
-            f"{len(file.stages)} stages. Drop the flag."
-        )
-    return file
+from megasp.config._yaml import MOST_RANKS
+from megasp.layout._request import Request
+from megasp.layout._request import requested_layout as requested_layout
+from megasp.layout._split import ranges_of, split
+from megasp.layout._stages import Chunk, Device, Layout, Recompute, Shares, Stage
 
 
-def resolve_ranks(specs: Sequence[StageSpec], world_size: int | None, config: ParallelConfig) -> Layout:
+def resolve_ranks(
+    specs: Sequence[StageSpec],
+    world_size: int | None,
+    config: ParallelConfig,
+    types: Mapping[str, DeviceSpec] | None = None,
+) -> Layout:
     """The stages, without their layers. `config` fills in what `specs` leaves open."""
     replicas = _replica_counts(specs, world_size)
     sizes = [spec.tp * spec.cp * dp for spec, dp in zip(specs, replicas, strict=True)]
+    if sum(sizes) > MOST_RANKS:
+        raise ConfigError(f"The layout has {sum(sizes):,} ranks, and the limit is {MOST_RANKS:,}. Lower its sizes.")
     kind = "selective" if config.recompute_activations else config.recompute_granularity or "none"
+    fastest = max((spec.speed or 1 for spec in (types or {}).values()), default=1)
+    devices = {
+        name: Device(name, (spec.speed or 1) / fastest, (spec.memory_gb or math.inf) * 2**30)
+        for name, spec in (types or {}).items()
+    }
     stages = []
     for index, (spec, ranks) in enumerate(zip(specs, ranges_of(sizes), strict=True)):
         sharded = config.sequence_parallel if spec.sequence_parallel is None else spec.sequence_parallel
         shape = spec.tp, spec.cp, replicas[index], spec.cp_mode or config.cp_mode, sharded and spec.tp > 1
-        how = config.recompute_method == "block", config.recompute_num_layers or 1
-        stages.append(Stage(index, ranks.start, *shape, Recompute(spec.recompute or kind, *how), spec.fp8))
+        how = Recompute(spec.recompute or kind, config.recompute_method == "block", config.recompute_num_layers or 1)
+        tp, cp, dp = (_shares(spec, index, *axis) for axis in zip(("tp", "cp", "dp"), shape[:3], strict=True))
+        if spec.device and len(spec.device) not in (1, len(ranks)):
+            raise ConfigError(
+                f"stages[{index}].device lists {len(spec.device)} types, but the stage has {len(ranks)} ranks. "
+                "Give one type, or one for each rank."
+            )
+        own = tuple(devices.get(name) or Device(name) for name in spec.device or ()) or (Device(),)
+        stages.append(Stage(index, ranks.start, *shape, how, spec.fp8, tp, cp, dp, own))
     if (config.recompute_method or config.recompute_num_layers) and all(s.recompute.kind != "full" for s in stages):
         raise ConfigError(
             "--recompute-method and --recompute-num-layers go with --recompute-granularity full. Add it, or drop them."
         )
     return Layout(tuple(stages))
+
+
+def _shares(spec: StageSpec, index: int, axis: str, size: int) -> Shares:
+    shares = tuple(getattr(spec, f"{axis}_shares") or ())
+    if shares and len(shares) != size:
+        raise ConfigError(
+            f"stages[{index}].{axis}_shares lists {len(shares)}, but its {axis} is {size}. Give one for each rank."
+        )
+    return shares if len(set(shares)) > 1 else ()
 
 
 def with_layers(layout: Layout, stage_of: Sequence[int], counts: Sequence[int]) -> Layout:
@@ -64,26 +68,26 @@ def with_layers(layout: Layout, stage_of: Sequence[int], counts: Sequence[int]) 
 
 
 def resolve_batch(
-    request: LayoutFile, config: ParallelConfig, world_size: int | None, micro_batch_size: int | None
+    request: Request, config: ParallelConfig, world_size: int | None, micro_batch_size: int | None
 ) -> tuple[Layout, int]:
-    """The stages without their layers, and the samples in a micro-batch."""
-    ranks = resolve_ranks(request.stages, world_size, config)
-    if not (size := request.micro_batch_size or micro_batch_size):
+    """The stages without their layers, and the samples in a pipeline micro-batch, over all of a stage's replicas."""
+    layout = resolve_ranks(request.file.stages, world_size, config, request.file.devices)
+    if not (size := request.file.micro_batch_size or micro_batch_size):
         raise ConfigError("--micro-batch-size is required.")
-    return ranks, micro_batch_samples(ranks, size)
-
-
-def micro_batch_samples(layout: Layout, micro_batch_size: int) -> int:
-    """Samples in one pipeline micro-batch, over all the replicas of a stage."""
-    first, widest = layout.stages[0], max(layout.stages, key=lambda stage: stage.dp)
-    samples = micro_batch_size * first.dp
-    if samples < widest.dp:
-        raise ConfigError(
-            f"A micro-batch has too few samples ({micro_batch_size} times the first stage's dp of {first.dp}) "
-            f"for the {widest.dp} replicas of stages[{widest.index}]. "
-            f"Use a micro-batch size of at least {-(-widest.dp // first.dp)}."
-        )
-    return samples
+    first = layout.stages[0].dp
+    for stage in layout.stages:
+        if not all(stage.samples(size * first)):
+            # At `enough`, even the smallest share is a whole sample. Remainders may get there sooner.
+            shares = [s.dp_shares or (1,) * s.dp for s in layout.stages]
+            enough = max(math.ceil(sum(own) / min(own) / first) for own in shares) + 1
+            sizes = range(size + 1, min(enough, size + 64))
+            works = next((n for n in sizes if all(all(s.samples(n * first)) for s in layout.stages)), enough)
+            raise ConfigError(
+                f"A micro-batch has too few samples ({size} times the first stage's dp of {first}) for the {stage.dp} "
+                f"replicas of stages[{stage.index}]{' and their dp_shares' * bool(stage.dp_shares)}. "
+                f"Use a micro-batch size of at least {works}."
+            )
+    return layout, size * first
 
 
 def _replica_counts(specs: Sequence[StageSpec], world_size: int | None) -> list[int]:
@@ -94,10 +98,17 @@ def _replica_counts(specs: Sequence[StageSpec], world_size: int | None) -> list[
     fixed = any(spec.dp for spec in specs)
     if not fixed and world_size % needed == 0:
         return [world_size // needed] * len(specs)
-    terms = " + ".join(f"tp {s.tp}" + f" x cp {s.cp}" * (s.cp > 1) + (f" x dp {s.dp}" if s.dp else "") for s in specs)
+    terms = " + ".join(
+        f"tp {s.tp}"
+        + f" x cp {s.cp}" * (s.cp > 1)
+        + f" x dp {s.dp}" * bool(s.dp)
+        + f" on {' and '.join(dict.fromkeys(s.device or ()))}" * bool(s.device)
+        for s in specs
+    )
     raise ConfigError(
         f"The layout needs {needed} ranks ({terms}){'' if fixed else ' or a multiple of that'}, but the job "
-        f"has {world_size}. Launch it with torchrun --nproc-per-node {needed}, or change the sizes."
+        f"has {world_size}. Launch that many (on one node, torchrun --nproc-per-node {needed}), "
+        "or change the sizes."
     )
 
 
@@ -121,3 +132,15 @@ def check_work(stage: Stage, model: ModelConfig, seq_length: int) -> None:
             f"{ranks}, but Ulysses has only {model.num_attention_heads} attention heads to share out. "
             "Lower cp, or use ring attention: `cp_mode: ring`, or --cp-comm-type p2p."
         )
+    cuts = [("tp", what, split(count, stage.tp_shares or stage.tp)) for what, count in shared.items()]
+    cuts.append(("cp", "tokens in a sample", ranges_of(stage.lengths(seq_length))))
+    cuts += [("tp", "tokens of a context rank", stage.tokens(length)) for length in stage.lengths(seq_length)]
+    if stage.layers and stage.cp_mode == "ulysses":
+        heads = split(model.num_attention_heads, stage.tp_shares or stage.tp)
+        cuts += [("cp", "heads of a tensor rank", split(len(own), stage.cp_shares or stage.cp)) for own in heads]
+    for axis, what, parts in cuts:
+        if not all(parts):
+            raise ConfigError(
+                f"stages[{stage.index}]'s shares leave a {axis} rank with none of the {parts[-1].stop} {what}. "
+                f"Even out tp_shares or cp_shares, or lower {axis}."
+            )

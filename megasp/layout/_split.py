@@ -40,15 +40,17 @@ def ranges_of(sizes: Sequence[int]) -> Ranges:
     return tuple(range(*pair) for pair in pairwise(accumulate(sizes, initial=0)))
 
 
-def zigzag(total: int, count: int) -> tuple[Ranges, ...]:
-    """Give each of `count` ranks a run from the front and its mirror from the back, which evens out causal work.
+def zigzag(total: int, shares: int | Sequence[float]) -> tuple[Ranges, ...]:
+    """Give each rank a run from the front and its mirror from the back, which evens out causal work.
 
     position   0  1  2  3  4  5  6  7  8  9  10
     rank       0  0  1  1  2  2  2  1  1  0  0
     """
-    sizes = [len(part) for part in split(total, count)]
+    sizes = [len(part) for part in split(total, shares)]
     runs = ranges_of([size - size // 2 for size in sizes[:-1]] + sizes[-1:] + [size // 2 for size in sizes[-2::-1]])
-    return tuple(tuple(run for run in dict.fromkeys((runs[rank], runs[-1 - rank])) if run) for rank in range(count))
+    return tuple(
+        tuple(run for run in dict.fromkeys((runs[rank], runs[-1 - rank])) if run) for rank in range(len(sizes))
+    )
 
 
 def rows_of(runs: Sequence[range], rows: range) -> Ranges:

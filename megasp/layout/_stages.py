@@ -9,6 +9,7 @@ Stages take consecutive ranks, with `tp` varying fastest, then `cp`. For `[{tp: 
     tp_rank   0  1  0  1  0  0  0  0
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -16,6 +17,8 @@ from typing import Literal, NamedTuple
 from megasp.config._layout_file import ContextMode, RecomputeKind
 from megasp.layout._boxes import Box
 from megasp.layout._split import Ranges, rows_of, split, zigzag
+
+Shares = tuple[float, ...]
 
 
 class Chunk(NamedTuple):
@@ -40,6 +43,12 @@ class Recompute(NamedTuple):
         return [layers[first : first + size] for first in range(0, len(layers), size)]
 
 
+class Device(NamedTuple):
+    type: str | None = None  # None takes any.
+    speed: float = 1.0  # Over that of the layout's fastest type.
+    memory: float = math.inf  # Bytes.
+
+
 @dataclass(frozen=True)
 class Stage:
     index: int
@@ -51,6 +60,10 @@ class Stage:
     sequence_parallel: bool
     recompute: Recompute
     fp8: bool | None = None  # None follows the flags.
+    tp_shares: Shares = ()  # Empty if they are equal.
+    cp_shares: Shares = ()
+    dp_shares: Shares = ()
+    devices: tuple[Device, ...] = (Device(),)  # One for all ranks, or one for each.
     chunks: tuple[Chunk, ...] = ()
 
     @property
@@ -80,6 +93,9 @@ class Stage:
         copy, tp_rank = divmod(rank - self.first_rank, self.tp)
         return Place(self, *divmod(copy, self.cp), tp_rank)
 
+    def device_of(self, rank: int) -> Device:
+        return self.devices[(rank - self.first_rank) % len(self.devices)]
+
     def groups(self, *axes: Literal["dp", "cp", "tp"]) -> list[list[int]]:
         """The groups of ranks that differ only along `axes`."""
         groups = defaultdict(list)
@@ -91,16 +107,20 @@ class Stage:
     def positions(self, seq_length: int) -> tuple[Ranges, ...]:
         """The runs of the sequence that each context rank holds."""
         if self.cp_mode == "ring":
-            return zigzag(seq_length, self.cp)
-        return tuple((run,) for run in split(seq_length, self.cp))
+            return zigzag(seq_length, self.cp_shares or self.cp)
+        return tuple((run,) for run in split(seq_length, self.cp_shares or self.cp))
+
+    def lengths(self, seq_length: int) -> list[int]:
+        """How many tokens each context rank holds."""
+        return [sum(map(len, runs)) for runs in self.positions(seq_length)]
 
     def tokens(self, length: int) -> Ranges:
         """Each tensor rank's part of a context rank's `length` tokens."""
-        return split(length, self.tp)
+        return split(length, self.tp_shares or self.tp)
 
     def samples(self, count: int) -> Ranges:
         """Each replica's part of a micro-batch of `count` samples."""
-        return split(count, self.dp)
+        return split(count, self.dp_shares or self.dp)
 
     def boundary(self, seq_length: int, samples: int) -> dict[int, list[Box]]:
         """The (position, sample) boxes that each rank sends and receives.

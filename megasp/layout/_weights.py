@@ -33,13 +33,14 @@ class Shard(NamedTuple):
 
 
 def shard_of(model: ModelConfig, stage: Stage, tp_rank: int) -> Shard:
-    heads = split(model.num_attention_heads, stage.tp)[tp_rank]
+    shares = stage.tp_shares or stage.tp
+    heads = split(model.num_attention_heads, shares)[tp_rank]
     group = model.num_attention_heads // model.num_query_groups
     return Shard(
         heads=heads,
         kv_heads=range(heads.start // group, -(-heads.stop // group)),
-        ffn=split(model.ffn_hidden_size, stage.tp, TILE)[tp_rank],
-        vocab=split(model.vocab_size, stage.tp, TILE)[tp_rank],
+        ffn=split(model.ffn_hidden_size, shares, TILE)[tp_rank],
+        vocab=split(model.vocab_size, shares, TILE)[tp_rank],
         head_size=model.kv_channels,
     )
 

@@ -1,16 +1,21 @@
 """A rank's device and groups."""
 
 import os
+import platform
+import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megasp.config._base import ConfigError
+from megasp.config._layout_file import DeviceKind
 from megasp.layout._stages import Layout, Place
 from megasp.mpu._group import Group
 from megasp.mpu._stopwatch import Stopwatch
@@ -42,18 +47,29 @@ def launched_world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
-def choose_device(kind: str | None) -> torch.device:
+def device_names() -> dict[DeviceKind, str]:
+    """The devices that this process could use, the preferred one first."""
+    names: dict[DeviceKind, str] = {}
+    if torch.cuda.is_available():
+        names["cuda"] = torch.cuda.get_device_name(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
+    return names | {"cpu": model[1].strip() if model else f"{platform.machine()} CPU"}
+
+
+def choose_device(kind: str | None, shared: bool = False) -> torch.device:
+    """With `shared`, ranks may outnumber the GPUs."""
     if kind == "cpu" or (kind is None and not torch.cuda.is_available()):
         return torch.device("cpu")
     ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
     if not gpus:
         raise ConfigError("--device is cuda, but PyTorch sees no GPU here. Use --device cpu.")
-    if ranks > gpus:
+    if ranks > gpus and not shared:
         raise ConfigError(
             f"This node runs {ranks} ranks on {gpus} GPUs, and NCCL needs a GPU for each. "
-            "Lower --nproc-per-node, or use --device cpu."
+            "Lower --nproc-per-node, or let ranks share them with --distributed-backend gloo."
         )
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
 
 
 def start_distributed() -> torch.device:
@@ -68,7 +84,7 @@ def start_distributed() -> torch.device:
     if launched_world_size() == 1:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     else:
-        _join(device, None)
+        join(device)
     return device
 
 
@@ -90,26 +106,34 @@ def _patient_threads(device: torch.device) -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def _join(device: torch.device, timeout: timedelta | None) -> None:
+def join(device: torch.device, backend: str | None = None, timeout: timedelta | None = None, **place: Any) -> None:
+    """`place` is a store, a rank and the world's size, in place of torchrun's."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     with _patient_threads(device):
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        dist.init_process_group(backend or ("nccl" if device.type == "cuda" else "gloo"), timeout=timeout, **place)
 
 
-def connect(layout: Layout, device: torch.device, timeout: timedelta | None = None) -> ParallelContext:
-    """Join the other ranks, unless that is done already, and make the layout's groups."""
+def connect(
+    layout: Layout, device: torch.device, timeout: timedelta | None = None, on_nccl: Set[int] = frozenset()
+) -> ParallelContext:
+    """Join the other ranks, unless that is done already, and make the layout's groups.
+
+    A group within the ranks `on_nccl` takes NCCL, and any other takes the world's backend.
+    """
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     if not dist.is_initialized():
         if layout.world_size == 1:
             return alone(layout, device)
-        _join(device, timeout)
+        join(device, timeout=timeout)
     communication, waiting = Stopwatch(device), Stopwatch(device)
     world = Group(dist.group.WORLD, waiting if len(layout.stages) > 1 else communication)
     world.barrier(device)
     groups = []
     for partition in (layout.groups("tp"), layout.groups("cp"), layout.groups("cp", "dp")):
         shared = [ranks for ranks in partition if len(ranks) > 1]  # A rank on its own needs no process group.
-        groups.append(Group(make_group(shared, device, timeout).handle if shared else None, communication))
+        groups.append(Group(make_group(shared, device, timeout, on_nccl=on_nccl).handle, communication))
     return ParallelContext(layout, device, communication, waiting, world, *groups)
 
 
@@ -118,10 +142,13 @@ def make_group(
     device: torch.device,
     timeout: timedelta | None = None,
     backend: str | None = None,
+    on_nccl: Set[int] = frozenset(),
 ) -> Group:
     """Make every group of `partition`, as all ranks must, and return this rank's."""
+    group = Group()
     with _patient_threads(device):
-        handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout, backend)
-    group = Group(handle)
+        for ranks in partition:
+            handle = dist.new_group(list(ranks), timeout, "nccl" if on_nccl >= set(ranks) else backend)
+            group = Group(handle) if dist.get_rank() in ranks else group
     group.barrier(device)  # On NCCL, a group's first operation must include all of its ranks.
     return group

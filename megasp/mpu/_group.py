@@ -54,6 +54,7 @@ class Group:
         self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
         # gloo's own reduce-scatter takes two to four times as long as sends and receives.
         self.prefers_collectives = handle is not None and "cpu:gloo" not in dist.get_backend_config(handle)
+        self._host_only = handle is not None and "cuda:gloo" in dist.get_backend_config(handle)
 
     def __deepcopy__(self, _: object) -> "Group":
         return self  # A copy of a layer works with the same ranks.
@@ -63,7 +64,9 @@ class Group:
         if self.size == 1:
             return ready(x)
         x = x.contiguous()
-        return Pending([dist.all_reduce(x, group=self.handle, async_op=True)], lambda: x, timer=self._timer)
+        wire = self._outgoing(x)
+        work = dist.all_reduce(wire, group=self.handle, async_op=True)
+        return Pending([work], lambda: x if wire is x else x.copy_(wire, non_blocking=True), timer=self._timer)
 
     def all_gather(self, x: Tensor, ranges: Ranges, out: Tensor | None = None) -> Pending[Tensor]:
         """Join the ranks' rows `ranges`. If given, `out` is contiguous, and `x` is this rank's rows of it."""
@@ -106,16 +109,21 @@ class Group:
                 arrivals.append((outgoing.pop(peer), tensors))
                 continue
             buffer = tensors[0]
-            if add or len(tensors) > 1 or not buffer.is_contiguous():
-                buffer = buffer.new_empty(sum(tensor.numel() for tensor in tensors))
+            if (staged := self._is_staged(buffer)) or add or len(tensors) > 1 or not buffer.is_contiguous():
+                size = sum(tensor.numel() for tensor in tensors)
+                buffer = _on_host(buffer, size) if staged else buffer.new_empty(size)
                 arrivals.append((buffer, tensors))
             operations.append(dist.P2POp(dist.irecv, buffer, group=self.handle, group_peer=peer))
         for peer, buffer in outgoing.items():
-            operations.append(dist.P2POp(dist.isend, buffer, group=self.handle, group_peer=peer))
+            operations.append(dist.P2POp(dist.isend, self._outgoing(buffer), group=self.handle, group_peer=peer))
 
         def unpack() -> None:
             for buffer, tensors in arrivals:
-                pieces = buffer.view(-1).split([tensor.numel() for tensor in tensors])
+                pieces = (
+                    buffer.to(tensors[0].device, non_blocking=True)
+                    .view(-1)
+                    .split([tensor.numel() for tensor in tensors])
+                )
                 for tensor, piece in zip(tensors, pieces, strict=True):
                     (tensor.add_ if add else tensor.copy_)(piece.view(tensor.shape))
 
@@ -140,8 +148,19 @@ class Group:
     def barrier(self, device: torch.device) -> None:
         self.all_reduce(torch.zeros(1, device=device)).wait().item()
 
+    def _is_staged(self, x: Tensor) -> bool:
+        """gloo reaches only host memory, which is also what devices that share no backend have in common."""
+        return self._host_only and not x.is_cpu
+
+    def _outgoing(self, x: Tensor) -> Tensor:
+        return _on_host(x, x.numel()).copy_(x.view(-1)).view(x.shape) if self._is_staged(x) else x
+
     def _takes_collective(self, ranges: Ranges) -> bool:
         return self.prefers_collectives and len(set(map(len, ranges))) == 1
+
+
+def _on_host(like: Tensor, size: int) -> Tensor:
+    return torch.empty(size, dtype=like.dtype, pin_memory=like.is_cuda)
 
 
 def rows(x: Tensor, span: range) -> Tensor:

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from megasp.config._base import ConfigError, validate
 from megasp.config._parallel import ParallelConfig
-from megasp.layout._resolve import requested_layout, resolve_ranks
+from megasp.layout._request import requested_layout
+from megasp.layout._resolve import resolve_ranks
 from megasp.mpu._context import launched_world_size, make_group, start_distributed
 from megasp.mpu._group import Group
 
@@ -46,7 +47,7 @@ def initialize_model_parallel(
         "hetero_config": hetero_config and Path(hetero_config),
     }
     config = validate(ParallelConfig, options, lambda place: str(place[0]))
-    layout = resolve_ranks(requested_layout(config).stages, launched_world_size(), config)
+    layout = resolve_ranks(requested_layout(config).file.stages, launched_world_size(), config)
     device = start_distributed()  # The getters promise real groups, even without torchrun.
     stage = layout.place(dist.get_rank()).stage
     sequences = (g for s in layout.stages for g in (s.groups("cp", "tp") if s.sequence_parallel else s.groups("cp")))

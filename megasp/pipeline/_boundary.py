@@ -22,7 +22,7 @@ class Boundary:
         self._transfers = transfers([Piece("", box) for box in boxes], theirs)
         self._runs = [len(run) for run, _ in boxes]
         self._context, self._dtype = context, dtype
-        length = sum(map(len, stage.positions(seq_length)[context.place.cp_rank]))
+        length = stage.lengths(seq_length)[context.place.cp_rank]
         self._tokens = stage.tokens(length)
         self._replicated = not stage.sequence_parallel
         self._shape = (length if self._replicated else sum(self._runs), len(boxes[0][1]), hidden_size)

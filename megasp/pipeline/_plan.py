@@ -2,14 +2,15 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import permutations
 
-from megasp.config._layout_file import LayoutFile, ScheduleName
+from megasp.config._layout_file import LayoutFile, ScheduleName, StageSpec
 from megasp.config._parallel import ParallelConfig
 from megasp.layout._costs import Cost, Workload
 from megasp.layout._depth import Counts, Depth, plan_depth
+from megasp.layout._request import Request
 from megasp.layout._resolve import check_work, with_layers
 from megasp.layout._stages import Layout
 from megasp.pipeline._schedules import Action, pass_orders, puts_weights_off
@@ -41,6 +42,7 @@ class Pipeline:
     schedule: ScheduleName
     workload: Workload
     frugal: bool = False  # A stage that recomputes in full is short of memory, and puts nothing off.
+    request: Request = field(default=Request(LayoutFile(stages=[StageSpec()])), compare=False)  # What it came from.
 
     def timeline(self, micro_batches: int, least_gaps: Sequence[float] = _LEAST_GAPS) -> Timeline:
         """Weight gradients are put off only while no stage needs more memory than the fullest does under 1F1B."""
@@ -69,17 +71,17 @@ def actions(pipeline: Pipeline, stage: int, micro_batches: int, training: bool) 
 
 
 def plan_pipeline(
-    request: LayoutFile, config: ParallelConfig, ranks: Layout, workload: Workload, micro_batches: int
+    request: Request, config: ParallelConfig, ranks: Layout, workload: Workload, micro_batches: int
 ) -> Pipeline:
     """Give the stages of `ranks` their layers. With no schedule named, take `zero-bubble` where it is faster."""
     virtual = config.num_layers_per_virtual_pipeline_stage or config.num_virtual_stages_per_pipeline_rank
-    chunked = virtual or any(spec.chunks for spec in request.stages)
-    named = request.pipeline_schedule or config.pipeline_schedule or ("interleaved" if chunked else None)
+    chunked = virtual or any(spec.chunks for spec in request.file.stages)
+    named = request.file.pipeline_schedule or config.pipeline_schedule or ("interleaved" if chunked else None)
     layers, sizes = workload.model.num_layers, [len(stage.ranks) for stage in ranks.stages]
-    depth = plan_depth(request.stages, named or "1f1b", config, layers)
+    depth = plan_depth(request.file.stages, named or "1f1b", config, layers)
     counts = depth.balanced(layers, sizes, workload.head / (workload.linears + workload.attention))
     fastest = _fastest(
-        Pipeline(ranks, named or "zero-bubble", workload, frugal=not named), depth, counts, micro_batches
+        Pipeline(ranks, named or "zero-bubble", workload, not named, request), depth, counts, micro_batches
     )
     for stage in fastest.layout.stages:
         check_work(stage, workload.model, workload.seq_length)
@@ -90,7 +92,7 @@ def plan_pipeline(
         warnings.warn(f"{fault}, so interleaved gains less or nothing. Change the batch, or use zbv.", stacklevel=1)
     if named:
         return fastest
-    plain = Pipeline(fastest.layout, "1f1b", workload)
+    plain = replace(fastest, schedule="1f1b")
     return fastest if fastest.timeline(micro_batches).time < plain.timeline(micro_batches).time else plain
 
 

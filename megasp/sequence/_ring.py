@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megasp.config._device import AttentionBackend
 from megasp.kernels._attention import AttentionGradient, AttentionSum, equal_groups, sum_groups
 from megasp.layout._split import Ranges
 from megasp.layout._tiles import Sight, Tile, tiles
@@ -17,6 +18,7 @@ class Ring(NamedTuple):
     positions: Sequence[Ranges]  # The runs of the sequence that each rank holds.
     reads: Sequence[int]  # Each query head's KV head.
     sight: Sight
+    backend: AttentionBackend = "auto"
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         return _RingAttention.apply(q, k, v, self, dropout)
@@ -41,7 +43,7 @@ class Ring(NamedTuple):
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, dropout: float) -> Tensor:
-        total = AttentionSum(q, dropout)
+        total = AttentionSum(q, dropout, ring.backend)
         for visitor in ring.visit(k, v):
             total.add(*visitor)
         out = total.out.to(q.dtype)

@@ -24,6 +24,7 @@ class Ulysses(NamedTuple):
     token_dim: int
     tokens: Sequence[Ranges]  # Each rank's, of the queries, the keys and the values.
     reads: Sequence[int]
+    shares: Sequence[float] = ()  # Of the query heads. Empty if they are equal.
 
     def attend(self, local: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, overlap: bool) -> Tensor:
         """With `overlap`, `local` runs on half of a rank's heads while the other half travels."""
@@ -44,8 +45,8 @@ class Ulysses(NamedTuple):
                 f"Axis {self.head_dim} has {len(self.reads)} query heads, too few for {self.group.size} ranks to "
                 "share. Check the axis, or use a smaller group."
             )
-        heads = split(len(self.reads), self.group.size)
-        if not overlap or len(heads[-1]) < 2:
+        heads = split(len(self.reads), self.shares or self.group.size)
+        if not overlap or min(map(len, heads)) < 2:
             return [heads]
         middles = [self._middle(span) for span in heads]
         return [

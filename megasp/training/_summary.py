@@ -58,12 +58,12 @@ def _row(job: Job, stage: Stage) -> tuple[str, ...]:
     heads = [len(shard_of(job.model, stage, rank).heads) for rank in range(stage.tp)]
     return (
         str(stage.index),
-        _span(stage.ranks),
+        span(stage.ranks),
         str(stage.tp),
         f"{stage.cp} {stage.cp_mode}" if stage.cp > 1 else "1",
         str(stage.dp),
         "yes" if stage.sequence_parallel else "no",
-        ", ".join(_span(chunk.layers) for chunk in stage.chunks),
+        ", ".join(span(chunk.layers) for chunk in stage.chunks),
         _shares(heads) if stage.layers else "-",
         _shares([len(share) for share in stage.samples(job.micro_batch_samples)]),
         stage.recompute.kind,
@@ -78,7 +78,7 @@ def _state_bytes(job: Job, stage: Stage) -> int:
     return plan.size * 6 + owned * 12 if job.options.device.element_bytes == 2 else plan.size * 8 + owned * 8
 
 
-def _span(values: range) -> str:
+def span(values: range) -> str:
     return f"{values[0]}-{values[-1]}" if len(values) > 1 else "".join(map(str, values)) or "-"
 
 

@@ -1,0 +1,79 @@
+"""Which process becomes which rank, so that each stage gets its type of device whatever order the nodes join in."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from megasp.config._base import ConfigError, did_you_mean
+from megasp.config._layout_file import DeviceKind, DeviceSpec
+from megasp.layout._stages import Layout
+
+
+class Process(NamedTuple):
+    node: int
+    host: str
+    kind: DeviceKind
+    name: str  # Of its device.
+    type: str | None
+
+
+def recognise(devices: Mapping[str, DeviceSpec], label: str | None, names: Mapping[DeviceKind, str]) -> str | None:
+    """A process's device type. `names` has the devices that it could use, the preferred one first."""
+    if label:
+        if devices and label not in devices:
+            raise ConfigError(
+                f"--hetero-current-device-type is {label}, but the layout's types are {', '.join(devices)}."
+                f"{did_you_mean(label, devices)}"
+            )
+        return label
+    for kind, name in names.items():
+        fits = {key: len(spec.match or "") for key, spec in devices.items() if _matches(spec, kind, name)}
+        best = [key for key, length in fits.items() if length == max(fits.values())]  # A100 wins over A10.
+        if len(best) > 1:
+            raise ConfigError(
+                f"This node's {name} could be {' or '.join(best)}. Tell them apart with `match`, or give each node "
+                "--hetero-current-device-type."
+            )
+        if best:
+            return best[0]
+    return None
+
+
+def _matches(spec: DeviceSpec, kind: DeviceKind, name: str) -> bool:
+    return spec.kind in (None, kind) and (spec.match or "").lower() in name.lower()
+
+
+def place_ranks(layout: Layout, processes: Sequence[Process]) -> list[int]:
+    """The process of each rank. Larger tensor groups choose first, and each takes the fullest node that holds it."""
+    wanted = [stage.device_of(rank).type for stage in layout.stages for rank in stage.ranks]
+    if not any(wanted):
+        return list(range(len(processes)))
+    if Counter(name for name in wanted if name) - Counter(process.type or "" for process in processes):
+        raise ConfigError(_misfit(wanted, processes))
+    free: dict[tuple[str | None, int], list[int]] = defaultdict(list)
+    for index, process in enumerate(processes):
+        free[process.type, process.node].append(index)
+    runs = [list(run) for group in layout.groups("tp") for _, run in groupby(group, wanted.__getitem__)]
+    placed = [0] * len(wanted)
+    for run in sorted(runs, key=lambda run: (wanted[run[0]] is None, -len(run))):
+        while run:
+            nodes = [left for (name, _), left in free.items() if left and wanted[run[0]] in (None, name)]
+            roomy = [left for left in nodes if len(left) >= len(run)]
+            node = min(roomy, key=len) if roomy else max(nodes, key=len)
+            while run and node:
+                placed[run.pop(0)] = node.pop(0)
+    return placed
+
+
+def _misfit(wanted: Sequence[str | None], processes: Sequence[Process]) -> str:
+    asked = ", ".join(f"{count} x {name or 'any type'}" for name, count in Counter(wanted).items())
+    return (
+        f"The layout wants {asked}, but the job has {found(processes)}. Change the stages, the nodes' "
+        "--nproc-per-node, or how they are recognised: `match`, or --hetero-current-device-type."
+    )
+
+
+def found(processes: Sequence[Process]) -> str:
+    counts = Counter((process.type, process.name) for process in processes)
+    return ", ".join(f"{count} x {type or 'no known type'} ({name})" for (type, name), count in counts.items())

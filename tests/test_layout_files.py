@@ -1,0 +1,102 @@
+"""Layouts as users write them, in our form and in FlagScale's."""
+
+import pytest
+from support import GPT, planned, refusal, words
+
+LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+FLAGSCALE = """
+defaults: [_self_]
+system:
+  tensor_model_parallel_size: 4
+  checkpoint: {save: "${experiment.exp_dir}"}
+  hetero:
+    enable_hetero: True
+    hetero_use_cpu_communication: True
+    use_partial_reduce_for_shared_embedding: True
+    standalone_embedding_stage: False
+    hetero_process_meshes: [4,1,1,1,1, 2,1,1,2,2]
+    hetero_pipeline_layer_split: [4, 2, 1]
+    hetero_device_types: ["A800", 4090]
+    hetero_current_device_type: "A800"
+"""
+
+
+def stages_of(path):
+    return planned(words(GPT, "--mock-data --hetero-config", path)).layout.stages
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--hetero-config {folder}/flagscale.yaml",
+        """--enable-hetero --hetero-process-meshes 4 1 1 1 1 2 1 1 2 2 --hetero-pipeline-layer-split 4 2 1
+        --hetero-device-types A800 4090 --hetero-current-device-type A800 --hetero-use-cpu-communication""",
+        """--hetero-mode pp --process-meshes 4 1 1 2 2 2 --hetero-pipeline-stages 1 4 2 2 1
+        --hetero-device-types A800 4090 --hetero-current-device-type A800 --hetero-use-cpu-communication""",
+    ],
+)
+def test_flagscales_forms_give_one_layout(tmp_path, flags):
+    (tmp_path / "flagscale.yaml").write_text(FLAGSCALE)
+    sizes = "--mock-data --num-layers 7 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 3"
+    pipeline = planned(words(GPT, sizes, flags.format(folder=tmp_path))).pipeline
+    stages = [(s.devices[0].type, s.tp, s.dp, len(s.layers)) for s in pipeline.layout.stages]
+    assert stages == [("A800", 4, 1, 4), ("4090", 2, 2, 2), ("4090", 2, 2, 1)]
+    assert (pipeline.request.current_type, pipeline.request.through_host) == ("A800", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("", "", "stages is required"),
+        ("stages: []", "", "at least 1 item"),
+        ("- tp: 2", "", "expected `key: value` pairs"),
+        ("stages: [{tp:2}]", "", "stages[0]: unknown key 'tp:2'. Did you mean tp?"),
+        ("stages: [{}, {layer: 1}]", "", "stages[1]: unknown key 'layer'. Did you mean layers?"),
+        ("stages: [{tp: 0}]", "", "stages[0].tp is 0"),
+        ("stages: [{tp: '2'}]", "", "Remove the quotes"),
+        ("stages: [{tp: yes}]", "", "stages[0].tp is True"),
+        ("stages:\n- tp: 2\n  tp: 1", "", "tp is given twice"),
+        ("stages: [{tp: 2", "", "not valid YAML"),
+        ("version: 2\nstages: [{}]", "", "version is 2"),
+        ("stages: [{layers: 1}, {layers: 1}]", "", "take 2 layers (1 + 1), but the model has 3"),
+        ("stages: [{}, {layers: 0}, {}]", "", "stages[1].layers is 0"),
+        ("stages: [{}, {dp: 5}]", "", "micro-batch size of at least 5"),
+        ("stages: [{tp: 2}, {dp: 2}]", "--world-size 8", "needs 4 ranks (tp 2 + tp 1 x dp 2), but the job has 8"),
+        ("stages: [{tp: 2}, {}]", "--tensor-model-parallel-size 2", "contradicts"),
+        ("stages: [{}, {}]", "--pipeline-model-parallel-size 1", "contradicts"),
+        ("stages: [{tp: 2, tp_shares: [1]}]", "", "tp_shares lists 1, but its tp is 2"),
+        ("stages: [{tp: 2, tp_shares: [1, 0]}]", "", "stages[0].tp_shares[1] is 0"),
+        ("stages: [{tp: 2, tp_shares: [1, yes]}]", "", "stages[0].tp_shares[1] is 'True'"),
+        ("stages: [{tp: 2, tp_shares: [20, 1]}]", "", "leave a tp rank with none of the 6 attention heads"),
+        ("stages: [{cp: 2, cp_shares: [50, 1]}]", "", "leave a cp rank with none of the 11 tokens"),
+        ("stages: [{dp: 2, dp_shares: [9, 1]}]", "", "dp_shares. Use a micro-batch size of at least 3"),
+        ("stages: [{tp: 3, device: [a, b]}]", "", "device lists 2 types, but the stage has 3 ranks"),
+        ("devices: {h100: {}}\nstages: [{device: h10}]", "", "Did you mean h100?"),
+        ("devices: {a: {speed: 2}, b: {}}\nstages: [{}]", "", "devices.b has no `speed`"),
+        ("devices: {a: {kind: gpu}}\nstages: [{}]", "", "devices.a.kind is 'gpu'"),
+        ("stages: [{dp: 2000000}]", "", "less than or equal to 1048576"),
+        ("stages: [{tp: 2000, dp: 2000}]", "", "4,000,000 ranks, and the limit is 1,048,576"),
+        pytest.param("stages: " + "[" * 5000, "", "nests more than 32 levels", id="deep"),
+        pytest.param("#" * 2**20 + "\nstages: [{}]", "", "larger than 1 MiB", id="large"),
+        pytest.param(LAUGHS, "", "holds more than 262,144 values", id="aliases"),
+        ("stages: &all [*all]", "", "holds more than"),
+        ("system: {hetero: {hetero_process_meshes: [1, 1, 1, 1, 1]}}", "", "--enable-hetero is off"),
+        ("hetero: {enable_hetero: true}", "", "has no hetero_process_meshes"),
+        ("hetero: {enable_hetero: true, hetero_process_meshes: [1, 1, 2, 2, 1]}", "", "expert parallelism"),
+        ("hetero: {enable_hetero: true, hetero_process_meshes: [1, 1, 1]}", "", "Give 5 for each mesh"),
+        ("hetero: {hetero_proces_meshes: [1]}", "", "Did you mean hetero_process_meshes?"),
+    ],
+)
+def test_layouts_that_cannot_work(tmp_path, capsys, text, flags, message):
+    (tmp_path / "layout.yaml").write_text(text)
+    assert message in refusal(
+        capsys, "train", GPT, flags, "--mock-data --dry-run --hetero-config", tmp_path / "layout.yaml"
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_layout_as_windows_saves_it(tmp_path, encoding):
+    text = "# Größe\r\nmicro_batch_size: 3\r\n\r\nstages:\r\n  - &big {tp: 2, layers: 1}\r\n  - {<<: *big, layers: 2}"
+    (tmp_path / "layout.yaml").write_bytes(text.encode(encoding))
+    assert [(s.tp, len(s.layers)) for s in stages_of(tmp_path / "layout.yaml")] == [(2, 1), (2, 2)]
+    assert planned(words(GPT, "--mock-data --hetero-config", tmp_path / "layout.yaml")).micro_batch_samples == 3
