@@ -19,13 +19,18 @@ def in_turns(ours: Callable[[], object], theirs: Callable[[], object], rounds: i
     return median(times[0]), median(times[1]), median(other / own for own, other in zip(*times, strict=True))
 
 
-def peak_bytes(work: Callable[[], object]) -> int:
-    """The most memory that a new process holds while it does `work`, imports included."""
+def resident_bytes(work: Callable[[], object]) -> tuple[int, int]:
+    """The memory of a new process once it has imported what `work` needs, and the most that it holds in `work`."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peak_after, work).result()
+        return pool.submit(_before_and_peak, work).result()
 
 
-def _peak_after(work: Callable[[], object]) -> int:
+def _before_and_peak(work: Callable[[], object]) -> tuple[int, int]:
+    before = _status("VmRSS")
     work()
-    # getrusage would report the parent's peak, which a child inherits.
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return before, _status("VmHWM")
+
+
+def _status(field: str) -> int:
+    """From Linux. `getrusage` would report the peak of the process that started this one."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])

@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import sentencepiece
 import tokenizers
 
-from megasp.benchmark._io_measures import in_turns, peak_bytes
+from megasp.benchmark._io_measures import in_turns, resident_bytes
 from megasp.config._data import TokenizerConfig
 from megasp.data._corpus import CorpusConfig
 from megasp.data._preprocess import PreprocessConfig, preprocess
@@ -51,7 +51,7 @@ def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
     for name, (config, bare) in contenders.items():
         assert _preprocess(small, config) == bare() + len(texts)  # Warms both up, and leaves the library one thread.
         ours, theirs, speed = in_turns(partial(_preprocess, small, config), bare, rounds)
-        low, high = (peak_bytes(partial(_preprocess, path, config)) / 2**20 for path in (small, large))
+        low, high = (resident_bytes(partial(_preprocess, path, config))[1] / 2**20 for path in (small, large))
         figures = len(lines) / 1e6 / ours, len(lines) / 1e6 / theirs, speed, low, high, high / low
         rows.append((name, *(f"{figure:.2f}" for figure in figures)))
     return rows

@@ -1,0 +1,169 @@
+"""Archives, Parquet, limits and merging."""
+
+import gzip
+import io
+import json
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from support import refusal, words, write_documents
+
+from megasp.cli._main import main
+from megasp.data import _corpus, _indexed
+from megasp.data._indexed import IndexedDataset
+
+NULL = "--tokenizer-type NullTokenizer --vocab-size 1000"
+DOCUMENTS = np.random.default_rng(0).integers(1000, size=(700, 9)).tolist()
+TEXTS = [" ".join(map(str, document)) for document in DOCUMENTS]
+JSONL = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
+
+
+def parquet(**columns):
+    file = io.BytesIO()
+    pq.write_table(pa.table(columns), file, row_group_size=300, write_page_checksum=True)
+    return file.getvalue()
+
+
+def flipped(content):
+    middle = len(content) // 4
+    return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
+
+
+def flags(folder, files):
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return words(NULL, "--output-prefix", folder / "out", "--input", *(folder / name for name in files))
+
+
+def written(prefix):
+    data = IndexedDataset(str(prefix))
+    return [data.read(index, 0, length).tolist() for index, length in enumerate(data.lengths)]
+
+
+GZIP, ZSTD = gzip.compress(JSONL, mtime=0), zstandard.ZstdCompressor(write_checksum=True).compress(JSONL)
+PARQUET = parquet(id=range(700), text=TEXTS)
+FILES = {
+    "a.jsonl.gz": GZIP,
+    "joined.json.GZ": gzip.compress(JSONL[:999]) + gzip.compress(JSONL[999:]),
+    "windows.txt.gz": gzip.compress("\r\n\r\n".join(TEXTS).encode("utf-8-sig")),
+    "a.jsonl.zst": ZSTD,
+    "joined.jsonl.zstd": zstandard.compress(JSONL[:999]) + zstandard.compress(b"") + zstandard.compress(JSONL[999:]),
+    "cat.txt": b"".join(f"{text}\n\n".encode("utf-8-sig") for text in TEXTS),
+    "a.parquet": PARQUET,
+    "large.parquet": parquet(text=pa.array(["", *TEXTS], pa.large_string())),
+    "category.parquet": parquet(text=pa.array(TEXTS).dictionary_encode()),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_kind_of_file_gives_the_same_documents(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(_corpus, "_CHUNK_CHARACTERS", 5000)
+    assert main("preprocess", flags(tmp_path, {name: FILES[name]})) == 0
+    assert written(tmp_path / "out_text_document") == DOCUMENTS
+
+
+def test_several_files_keep_their_order_and_a_pattern_sorts_them(tmp_path):
+    files = {"c.txt": b"1", "a.parquet": parquet(text=["2"]), "empty.jsonl": b"", "b.txt.gz": gzip.compress(b"3")}
+    argv = flags(tmp_path, files)
+    assert main("preprocess", [*argv, *words("--partitions 2 --keep-sequential-samples --log-interval 5")]) == 0
+    assert written(tmp_path / "out_text_document") == [[1], [2], [3]]
+    assert main("preprocess", [*argv, "--input", str(tmp_path / "?.*")]) == 0
+    assert written(tmp_path / "out_text_document") == [[2], [3], [1]]
+
+
+FAULTS = {
+    "cut.jsonl.gz": (GZIP[:-3], "is damaged"),
+    "flipped.txt.gz": (flipped(gzip.compress(b"1 " * 500, compresslevel=0)), "is damaged"),
+    "plain.jsonl.gz": (JSONL, "is not gzip"),
+    "nothing.jsonl.gz": (b"", "has no bytes"),
+    "cut.jsonl.zst": (ZSTD[:-30], "ends inside a frame"),
+    "cut-second.jsonl.zst": (ZSTD + ZSTD[:3], "ends inside a frame"),
+    "flipped.jsonl.zst": (flipped(ZSTD), "is damaged"),
+    "plain.jsonl.zst": (JSONL, "is not zstd"),
+    "cut.parquet": (PARQUET[:-30], "is damaged"),
+    "flipped.parquet": (flipped(parquet(text=TEXTS)), "is damaged"),
+    "column.parquet": (parquet(Text=["1"]), "row 1 has no key 'text', only ['Text']"),
+    "null.parquet": (parquet(text=["1", None]), "row 2: 'text' is null"),
+    "bytes.parquet": (parquet(text=[b"1"]), "must be a string"),
+    "line.jsonl.gz": (gzip.compress(JSONL + b"{"), "line 701 is not JSON"),
+    "zipped.jsonl": (GZIP, "must end in .gz or .zst"),
+    "utf16.txt": ("1 2".encode("utf-16-le"), "line 1 is not valid UTF-8"),
+    "a.jsonl.xz": (b"", "unpack any other"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_damaged_file_is_named_and_nothing_is_written(tmp_path, capsys, name):
+    content, fault = FAULTS[name]
+    message = refusal(capsys, "preprocess", flags(tmp_path, {"good.jsonl": JSONL, name: content}))
+    assert name in message
+    assert fault in message
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(("name", "library"), [("a.jsonl.zst", "zstandard"), ("a.parquet", "pyarrow")])
+def test_a_missing_extra_gives_the_install_command(tmp_path, capsys, monkeypatch, name, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    assert f"pip install {library}" in refusal(capsys, "preprocess", flags(tmp_path, {name: FILES[name]}))
+
+
+def test_an_endless_line_is_refused_at_the_limit(tmp_path, capsys):
+    bomb = zstandard.compress(b"1" * 2**24) * 2**12  # 64 GiB.
+    message = refusal(capsys, "preprocess", flags(tmp_path, {"bomb.txt.zst": bomb}))
+    assert "line 1 is longer than the limit of 100,000,000 characters" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "place"),
+    [("a.txt", b"1\n\n" + b"2\n" * 51, "the document from line 3"), ("a.parquet", parquet(text=["1" * 101]), "row 1")],
+)
+def test_the_limit_holds_for_documents_too(tmp_path, capsys, monkeypatch, name, content, place):
+    monkeypatch.setattr(_corpus, "MAX_CHARACTERS", 100)
+    assert f"{place} is longer than the limit" in refusal(capsys, "preprocess", flags(tmp_path, {name: content}))
+
+
+@pytest.mark.parametrize("option", ["--partitions 2", "--split-sentences", "--find-optimal-num-workers"])
+def test_megatrons_other_flags_are_refused_by_name(tmp_path, capsys, option):
+    assert option.split()[0] in refusal(capsys, "preprocess", flags(tmp_path, {"a.jsonl": JSONL}), option)
+
+
+def test_merging_gives_megatrons_files_byte_for_byte(tmp_path, monkeypatch):
+    indexed = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    monkeypatch.setattr(_indexed, "_BLOCK", 2)
+    (tmp_path / "parts").mkdir()
+    prefixes = [tmp_path / "first", tmp_path / "parts/a.1", tmp_path / "parts/b"]
+    write_documents(prefixes[0], DOCUMENTS[:5], 1000)
+    write_documents(prefixes[2], DOCUMENTS[5:8], 1000)
+    sentences = indexed.IndexedDatasetBuilder(f"{prefixes[1]}.bin", np.uint16)
+    for lengths in ([1, 3], [], [2, 1, 1], [4]):
+        sentences.add_document(np.arange(sum(lengths)), lengths)
+    sentences.finalize(f"{prefixes[1]}.idx")
+    theirs = indexed.IndexedDatasetBuilder(str(tmp_path / "theirs.bin"), np.uint16)
+    for prefix in prefixes:
+        theirs.add_index(str(prefix))
+    theirs.finalize(str(tmp_path / "theirs.idx"))
+    assert main("merge", words("--input", prefixes[0], tmp_path / "parts", "--output-prefix", tmp_path / "ours")) == 0
+    for suffix in (".bin", ".idx"):
+        assert (tmp_path / f"ours{suffix}").read_bytes() == (tmp_path / f"theirs{suffix}").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("--input small large --output-prefix out", "small holds uint16 and large holds int32"),
+        ("--input . --output-prefix small", "both an input and the output"),
+        ("--input small.bin --output-prefix out", "Did you mean small?"),
+        ("--input empty --output-prefix out", "holds no .bin and .idx"),
+    ],
+)
+def test_merges_that_cannot_work(tmp_path, capsys, monkeypatch, given, message):
+    monkeypatch.chdir(tmp_path)
+    write_documents(tmp_path / "small", DOCUMENTS, 1000)
+    write_documents(tmp_path / "large", DOCUMENTS, 100_000)
+    (tmp_path / "empty").mkdir()
+    assert message in refusal(capsys, "merge", given)
+    assert len(list(tmp_path.iterdir())) == 5
