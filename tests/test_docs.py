@@ -1,0 +1,157 @@
+"""The shell blocks of the README and the docs, run at toy size.
+
+bash reads each block, with no programs to run, and reports the commands that it would have started. megasp's are then
+run in this process or on forked ranks. Training passes --dry-run as written, and takes a step if it is small.
+"""
+
+import gzip
+import json
+import re
+import shutil
+import subprocess
+from itertools import pairwise
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import torch.distributed.run
+from ranks import run_ranks
+from stand_ins import MANUAL, hub_model
+from support import ROOT, planned, words
+
+from megasp.cli import _benchmark
+from megasp.cli._commands import COMMANDS
+from megasp.cli._main import main
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HUB_NAMES = ("HuggingFaceTB/", "openai-community/", "meta-llama/", "Qwen/")
+OTHER_PROGRAMS = {"make", "pip", "git", "mkdir", "touch", "rm", "tensorboard", "sbatch", "scancel", "bash"}
+TOY_FLAGS = {  # Later flags win.
+    "tokenizer": "--vocab-size 400",
+    "preprocess": "--workers 1",
+    "generate": "--max-new-tokens 3 --device cpu",
+    "benchmark-io": "--scale 0.001 --rounds 1 --cases preprocess index",
+    "train": "--exit-interval 1 --eval-iters 0 --device cpu",
+}
+RECORDER = r"""set -eu; enable -n kill; PATH=/nowhere
+cat() { %s "$@"; }
+command_not_found_handle() { printf '%%s\0' "$@" >&2; printf '\1' >&2; }
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^ *```(?:{language})\n(.*?)^ *```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def commands_of(block):
+    script = RECORDER % shutil.which("cat") + block
+    result = subprocess.run([shutil.which("bash"), "-c", script], capture_output=True, text=True, timeout=30)
+    *commands, errors = result.stderr.split("\1")
+    assert (result.returncode, errors) == (0, "")
+    return [command.split("\0")[:-1] for command in commands]
+
+
+def unwrapped(command):
+    """The number of ranks, megasp's command and its flags; or None for another program."""
+    ranks = 1
+    if command[0] == "torchrun":
+        launch = torch.distributed.run.get_args_parser().parse_args(command[1:])
+        ranks = int(launch.nproc_per_node) * int(launch.nnodes.split(":")[-1])
+        command = [launch.training_script, *launch.training_script_args]
+    elif command[0] == "python":
+        command = command[2:] if command[1] == "-m" else command[1:]
+    program, *argv = command
+    if program == "megasp":
+        return ranks, argv[0], argv[1:]
+    if program.startswith(("tools/", "pretrain_gpt.py")):
+        return ranks, re.search(r'main\("(.+?)"', (ROOT / program).read_text())[1], argv
+    assert program in OTHER_PROGRAMS or (ROOT / program).is_file(), command
+    return None
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    """A hub model, a checkpoint of it, and tokens."""
+    folder = tmp_path_factory.mktemp("stock")
+    hub = hub_model(folder / "hub")
+    assert main("convert", words("--saver megasp --load-dir", hub, "--save-dir", folder / "checkpoint")) == 0
+    write_corpus(folder / "corpus.txt")
+    flags = words("--input", folder / "corpus.txt", "--output-prefix", folder / "tokens", "--tokenizer-model", hub)
+    assert main("preprocess", [*flags, "--tokenizer-type", "HuggingFaceTokenizer"]) == 0
+    return folder
+
+
+def write_corpus(path):
+    text = MANUAL if ".txt" in path.suffixes else "\n".join(json.dumps({"text": p}) for p in MANUAL.split("\n\n"))
+    path.write_bytes(gzip.compress(text.encode()) if path.suffix == ".gz" else text.encode())
+
+
+def supply(page, stock, command, argv, done):
+    """Make the inputs that a reader would bring. What a command before this one should have made must be there."""
+    pairs = list(pairwise(argv))
+    for option, value in pairs:
+        path = Path(value.replace("*", "0"))
+        if not option.startswith("--") or path.is_absolute() or path.exists():
+            continue
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if option == "--input" and command != "merge":
+            write_corpus(path)
+        elif option in ("--load", "--load-dir", "--pretrained-checkpoint"):
+            if ("--save", value) not in pairs and "train" not in done:
+                shutil.copytree(stock / "checkpoint", path)
+        elif option.endswith("data-path") and "preprocess" not in done:
+            for suffix in (".bin", ".idx"):
+                shutil.copy(stock / f"tokens_text_document{suffix}", f"{path}{suffix}")
+        elif key := {"--hetero-config": "stages:", "--cluster": "count:"}.get(option):
+            path.write_text(next(block for block in blocks(page, "yaml") if key in block))
+
+
+class Checked(Exception):
+    """The benchmark has accepted its flags. Another test runs it."""
+
+
+def run(ranks, command, argv, monkeypatch):
+    toy = argv + words(TOY_FLAGS.get(command, ""))
+    if command == "benchmark":
+        monkeypatch.setattr(_benchmark, "launched_world_size", lambda: ranks)
+        monkeypatch.setattr(_benchmark, "choose_device", Mock(side_effect=Checked))
+        with pytest.raises(Checked):
+            main(command, argv)
+    elif command != "train" or "--dry-run" in argv:
+        assert main(command, toy) == 0
+    else:
+        job = planned([*argv, "--world-size", str(ranks)])
+        flops = job.pipeline.workload.flops_per_token * job.global_batch_size * job.options.data.seq_length
+        if ranks <= 4 and flops < 1e11 and not re.search(r"cuda|--fp8|--compile|--wandb", " ".join(argv)):
+            assert run_ranks(ranks, run_in, Path.cwd(), toy) == [0] * ranks
+
+
+def run_in(folder, argv):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return main("train", argv)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash|sh")], ids=lambda page: page.stem)
+def test_the_documented_commands_run(page, stock, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    done = set()
+    for block in blocks(page, "bash|sh"):
+        for ranks, command, argv in filter(None, map(unwrapped, commands_of(block))):
+            print(f"$ megasp {command}", *argv)
+            argv = [str(stock / "hub") if word.startswith(HUB_NAMES) else word for word in argv]
+            supply(page, stock, command, argv, done)
+            run(ranks, command, argv, monkeypatch)
+            done.add(command)
+
+
+def test_the_docs_name_only_flags_that_exist(capsys):
+    for command in COMMANDS:
+        with pytest.raises(SystemExit):
+            main(command, ["--help"])
+    known = set(re.findall(r"--[a-z][\w-]+", capsys.readouterr().out))
+    known |= set(re.findall(r"--[a-z][\w-]+", torch.distributed.run.get_args_parser().format_help()))
+    known |= {"--hypothesis-profile", "--no-build-isolation"}
+    for page in (page for page in PAGES if page.stem not in ("conversion", "megatron")):  # Those name Megatron's too.
+        assert set(re.findall(r"--[a-z][\w-]+", page.read_text())) <= known, page
