@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import queue
 import types
 import warnings
 import zlib
@@ -17,6 +18,8 @@ def run_without_a_gpu():
     torch._dynamo.config.disable = True
     torch.cuda.current_device, torch.cuda.synchronize = lambda: "cpu", lambda *_: None
     torch.Tensor.cuda = lambda self, *_, **__: self
+    ones = torch.ones
+    torch.ones = lambda *sizes, **options: ones(*sizes, **options | {"device": "cpu"})
     from megatron.core import tensor_parallel
 
     tensor_parallel.get_cuda_rng_tracker = lambda: types.SimpleNamespace(fork=contextlib.nullcontext)
@@ -146,6 +149,8 @@ def load(root, ids):
 
 def write_and_load(imports, exports, ids):
     run_without_a_gpu()
-    return {root: write(root, args, ids) for root, args in imports.items()} | {
-        root: load(root, ids) for root in exports
-    }
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+    filesystem_async._results_queue = queue.Queue()  # Their own needs a process, which would outlive the rank.
+    written = {root: write(root, args, ids) for root, args in imports.items()}
+    return written | {root: load(root, ids) for root in exports}

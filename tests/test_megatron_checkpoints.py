@@ -136,7 +136,9 @@ def test_only_the_box_that_is_asked_for_is_read(theirs, form):
     assert sorted(len(call.args[1][0]) for call in read.call_args_list) == [1, 2]
 
 
-@pytest.mark.parametrize("name", [".metadata", "common.pt", "__0_0.distcp", "mp_rank_01_001/model_optim_rng.pt"])
+@pytest.mark.parametrize(
+    "name", [".metadata", "metadata.json", "common.pt", "__0_0.distcp", "mp_rank_01_001/model_optim_rng.pt"]
+)
 @pytest.mark.parametrize("fault", ["missing", "cut"])
 def test_a_damaged_file_is_named(theirs, tmp_path, capsys, name, fault):
     form = "torch" if name.startswith("mp_rank") else "torch_dist"
@@ -144,7 +146,7 @@ def test_a_damaged_file_is_named(theirs, tmp_path, capsys, name, fault):
     if fault == "missing":
         (folder / name).unlink()
     else:
-        os.truncate(folder / name, 500)
+        os.truncate(folder / name, 100)
     assert name in refusal(capsys, "convert", "--saver megasp --load-dir", folder, "--save-dir", tmp_path / "out")
 
 
@@ -217,6 +219,7 @@ class _Touches:
 def test_nothing_in_a_pickle_is_run(tmp_path, capsys):
     folder = edit(export(tmp_path, f"{GPT} --mock-data"), extra=_Touches(tmp_path / "touched"))
     assert_close(logits(folder), logits(tmp_path / "ours"))
+    (tmp_path / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
     (tmp_path / ".metadata").write_bytes(pickle.dumps(_Touches(tmp_path / "touched")))
     assert "damaged" in refusal(capsys, "convert", "--saver hf --load-dir", tmp_path, "--save-dir", tmp_path / "out")
     assert not (tmp_path / "touched").exists()

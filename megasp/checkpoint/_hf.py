@@ -5,14 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megasp.checkpoint._checkpoint import Checkpoint
-from megasp.checkpoint._files import write_bytes
+from megasp.checkpoint._files import TensorFiles, write_bytes
 from megasp.checkpoint._hf_config import export_config, import_config
 from megasp.checkpoint._streams import Stream, slabs, type_of, write_safetensors
 from megasp.config._base import ConfigError, read_json
@@ -71,17 +70,9 @@ def _stacks(model: ModelConfig, family: str) -> dict[str, _Stack]:
     return {name: _Stack(weights, name.startswith("transformer.h.")) for name, weights in stacks.items()}
 
 
-def _open(path: Path) -> Any:
-    """Opened for each read: what was read from an open file stays resident."""
-    try:
-        return safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(f"Cannot read {path} ({error}). Copy it again.") from None
-
-
 def open_hf(folder: Path) -> Checkpoint:
     config = read_json(folder / CONFIG)
-    model = import_config(config, folder / CONFIG)
+    model, files = import_config(config, folder / CONFIG), TensorFiles(folder)
     if (folder / _SINGLE).is_file():
         names = {_SINGLE}
     elif (folder / _INDEX).is_file():
@@ -91,11 +82,11 @@ def open_hf(folder: Path) -> Checkpoint:
             f"{folder} has no {_SINGLE}, and megasp does not unpickle .bin files. Load the model in "
             "transformers and call save_pretrained, which writes safetensors."
         )
-    file_of = {key: folder / name for name in sorted(names) for key in _open(folder / name).keys()}  # noqa: SIM118
+    file_of = {key: name for name in sorted(names) for key in files.open(name).keys()}  # noqa: SIM118
     places: dict[str, tuple[str, int, bool]] = {}  # Our name -> their key, our first row in it, transposed.
     for name, stack in _stacks(model, config["model_type"]).items():
         key = name if name in file_of else name.split(".", 1)[1]  # A base model's file has no prefix.
-        shape = _open(file_of[key]).get_slice(key).get_shape() if key in file_of else None
+        shape = files.open(file_of[key]).get_slice(key).get_shape() if key in file_of else None
         if shape != stack.shape:
             found = "lack it" if shape is None else f"have {shape}"
             raise ConfigError(
@@ -109,13 +100,12 @@ def open_hf(folder: Path) -> Checkpoint:
     def read(name: str, box: Box) -> Tensor:
         key, first, transposed = places[name]
         slices = (slice(first + box[0].start, first + box[0].stop), *(slice(a.start, a.stop) for a in box[1:]))
-        stored = _open(file_of[key]).get_slice(key)
-        return stored[slices[::-1]].t() if transposed else stored[slices]
+        return files.read(file_of[key], key, slices[::-1]).t() if transposed else files.read(file_of[key], key, slices)
 
     unused = {key for key in file_of if not _BUFFERS.fullmatch(key)} - {key for key, _, _ in places.values()}
     if _HEAD in unused:  # Some tied models store the table twice.
         corner = (range(min(8, model.vocab_size)), range(model.hidden_size))
-        if torch.equal(_open(file_of[_HEAD]).get_slice(_HEAD)[: len(corner[0])], read(EMBEDDING, corner)):
+        if torch.equal(files.read(file_of[_HEAD], _HEAD, (slice(len(corner[0])),)), read(EMBEDDING, corner)):
             unused.remove(_HEAD)
     if unused:
         raise ConfigError(

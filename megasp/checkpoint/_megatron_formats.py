@@ -20,7 +20,7 @@ from megasp.checkpoint._megatron_tensors import (
 )
 from megasp.checkpoint._pickles import items_of, read_pickle
 from megasp.checkpoint._torch_files import Archive, StoredTensor, reading
-from megasp.config._base import ConfigError
+from megasp.config._base import ConfigError, read_json
 from megasp.layout._boxes import Box, within
 
 METADATA = ".metadata"
@@ -110,6 +110,10 @@ class DistFiles:
     """The `torch_dist` format: an index of the boxes of whole tensors, in which the layers are stacked on an axis."""
 
     def __init__(self, folder: Path) -> None:
+        marker = folder / "metadata.json"
+        if (backend := read_json(marker).get("sharded_backend") if marker.is_file() else None) != "torch_dist":
+            kind = backend or f"torch_dcp or fsdp_dtensor, or has lost its {marker.name}"
+            raise ConfigError(f"{folder} is in the format {kind}. megasp reads --ckpt-format torch and torch_dist.")
         self.path, self._locate = folder / METADATA, cache(self._find)
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._entries: dict[str, list[_Entry]] = defaultdict(list)
