@@ -181,6 +181,7 @@ def test_a_model_that_does_not_fit_is_refused(tmp_path, saved, capsys):
 
 def _edit_index(folder, edit):
     index = json.loads((folder / "index.json").read_text())
+    del index["checksum"]
     edit(index)
     (folder / "index.json").write_text(json.dumps(index))
 
@@ -191,7 +192,7 @@ def _edit_index(folder, edit):
         (lambda f: (f / "exp_avg-00000-000.safetensors").unlink(), "exp_avg-00000-000.safetensors is missing"),
         (lambda f: (f / "weight-00000-000.safetensors").write_text("x"), "has 1 bytes"),
         (lambda f: (f / "index.json").write_text("{"), "not valid JSON"),
-        (lambda f: _edit_index(f, lambda index: index.update(version=2)), "Upgrade megasp"),
+        (lambda f: _edit_index(f, lambda index: index.update(version=3)), "Upgrade megasp"),
         (lambda f: _edit_index(f, lambda index: index["files"].popitem()), "does not list"),
         (shutil.rmtree, "no such save"),
     ],

@@ -1,11 +1,13 @@
 """Reading and writing safetensors files, and putting files safely on disk."""
 
 import os
+import zlib
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -14,27 +16,41 @@ from megasp.config._base import ConfigError
 
 
 class TensorFiles:
-    """Opens files on demand, and keeps the last few open."""
+    """The safetensors files of a folder. None stays open, since a mapped file keeps what was read in memory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.open = lru_cache(maxsize=16)(self._open)
 
-    def _open(self, name: str) -> Any:
+    def open(self, name: str) -> Any:
         try:
             return safe_open(self._folder / name, "pt")
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"Cannot read {self._folder / name} ({error}). Copy it again.") from None
 
     def read(self, name: str, key: str, slices: tuple[slice, ...]) -> Tensor:
+        with self._tensor(name, key) as tensor:
+            return tensor[slices]
+
+    def checksum(self, name: str, key: str, rows: slice) -> int:
+        with self._tensor(name, key) as tensor:
+            return checksum(tensor[rows])
+
+    @contextmanager
+    def _tensor(self, name: str, key: str) -> Iterator[Any]:
         try:
-            return self.open(name).get_slice(key)[slices]
+            with self.open(name) as file:
+                yield file.get_slice(key)
         except SafetensorError as error:
             raise ConfigError(f"{self._folder / name} is damaged ({error}). Copy it again.") from None
 
 
+def checksum(tensor: Tensor) -> int:
+    """The CRC-32 of its bytes."""
+    return zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().data)
+
+
 def in_shards(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
-    """Group host copies of `tensors`. Each group is emptied when the next is asked for."""
+    """Group `tensors` in host memory. Each group is emptied when the next is asked for."""
     shard: dict[str, Tensor] = {}
     size = 0
     for key, tensor in tensors:
@@ -42,7 +58,8 @@ def in_shards(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterat
             yield shard
             shard.clear()
             size = 0
-        shard[key] = tensor.detach().to("cpu", copy=True).contiguous()
+        is_view = tensor.untyped_storage().nbytes() != tensor.nbytes  # safetensors refuses shared memory.
+        shard[key] = tensor.detach().to("cpu", copy=is_view).contiguous()
         size += tensor.nbytes
     if shard:
         yield shard

@@ -2,51 +2,39 @@
 
 import math
 import shutil
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from megasp.checkpoint._checkpoint import Checkpoint, Progress
-from megasp.checkpoint._files import TensorFiles, in_shards, sync, write_bytes, write_tensors
-from megasp.config._base import ConfigError, Section, key_in, read_json, validate
-from megasp.config._data import TokenizerType
+from megasp.checkpoint._files import TensorFiles, checksum, in_shards, sync, write_bytes, write_tensors
+from megasp.checkpoint._index import FileEntry, Index, Schedule, TokenizerEntry, block_rows, damaged, read_index
+from megasp.config._base import ConfigError
 from megasp.config._model import ModelConfig
 from megasp.data._tokenizers import Tokenizer, saved_tokenizer
 from megasp.layout._boxes import Box, Piece, intersect, numel, shape_of, within
 from megasp.layout._weights import model_weights
+from megasp.model._init import WeightSource
 from megasp.mpu._group import Group
 
-VERSION = 1
 INDEX = "index.json"
 POINTER = "latest_checkpointed_iteration.txt"
 _KINDS = ("weight", "exp_avg", "exp_avg_sq")
-_SHARD_BYTES = 2**29
+_SHARD_BYTES = 2**28
+
+State = Mapping[str, Iterable[tuple[Piece, Tensor]]]  # A rank's pieces, by kind.
 
 
-class _File(Section):
-    kind: str
-    bytes: int
-    pieces: list[tuple[str, list[tuple[int, int]]]]  # A weight's name, and a [start, stop) for each axis.
-
-
-class _TokenizerEntry(Section):
-    type: TokenizerType
-    vocab_size: int
-
-
-class _Index(Section):
-    format: Literal["megasp"]
-    version: int
-    model: ModelConfig
-    progress: Progress | None
-    tokenizer: _TokenizerEntry | None
-    files: dict[Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")], _File]
+@dataclass(frozen=True)
+class NativeCheckpoint(Checkpoint):
+    schedule: Schedule | None = None
 
 
 def _key(piece: Piece) -> str:
@@ -57,12 +45,16 @@ def _iteration_folder(root: Path, iteration: int) -> Path:
     return root / f"iter_{iteration:07d}"
 
 
+def _saves(root: Path) -> dict[int, Path]:
+    """By iteration, the oldest first. A save has such a name only while it is whole."""
+    return dict(sorted((int(path.name[5:]), path) for path in root.glob("iter_*") if path.name[5:].isdecimal()))
+
+
 def latest_iteration(root: Path) -> Path | None:
-    """The folder that the pointer names. With no pointer, the newest: a save gets its name only when whole."""
+    """The folder that the pointer names or, with no pointer, the newest."""
     pointer = root / POINTER
     if not pointer.is_file():
-        saves = [path for path in root.glob("iter_*") if path.name[5:].isdecimal()]
-        return max(saves, key=lambda path: int(path.name[5:]), default=None)
+        return next(reversed(_saves(root).values()), None)
     text = pointer.read_text("utf-8-sig", errors="replace").strip()
     folder = _iteration_folder(root, int(text)) if text.isdecimal() else root / "release"
     if not folder.is_dir():
@@ -77,92 +69,141 @@ def save(
     model: ModelConfig,
     tokenizer: Tokenizer | None,
     progress: Progress | None,
-    state: Mapping[str, Iterable[tuple[Piece, Tensor]]],
+    state: State,
     world: Group,
     device: torch.device,
+    schedule: Schedule | None = None,
 ) -> Path:
     """Write the pieces that each rank owns. The folder and the pointer appear once all are on disk."""
     iteration = progress.iteration if progress else 0
     folder = _iteration_folder(root, iteration)
     draft = folder.with_suffix(".tmp")
-    if world.rank == 0:
-        shutil.rmtree(draft, ignore_errors=True)
+
+    def together(work: Callable[[], object], mine: bool = True) -> list[Any]:
+        """Every rank's result. If one fails, all do, and the draft's space is freed."""
+        result, fault = None, None
+        try:
+            result = work() if mine else None
+        except OSError as error:
+            fault = f"Cannot save {folder} ({error}). Check the disk's free space."
+        except ConfigError as error:
+            fault = str(error)
+        results, faults = zip(*world.all_gather_json([result, fault], device), strict=True)
+        if any(faults):
+            if world.rank == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+            raise ConfigError(next(filter(None, faults)))
+        return list(results)
+
+    def begin() -> None:
+        if folder.exists() and not (folder / INDEX).is_file():
+            raise ConfigError(f"{folder} is in the way, and is no save of megasp's. Move it, or change --save.")
+        for stale in root.glob("iter_*[0-9].tmp"):
+            shutil.rmtree(stale, ignore_errors=True)
         draft.mkdir(parents=True)
-    world.barrier(device)
-    if not draft.is_dir():
-        raise ConfigError(f"Rank {world.rank} cannot see rank 0's {draft}. Put --save on a disk that all nodes share.")
-    mine: dict[str, object] = {}
-    for kind, tensors in state.items():
-        mine |= _write_kind(draft, kind, tensors, world.rank)
-    files = {name: entry for theirs in world.all_gather_json(mine, device) for name, entry in theirs.items()}
-    if world.rank == 0:
-        entry = _TokenizerEntry(type=tokenizer.kind, vocab_size=tokenizer.vocab_size) if tokenizer else None
-        index = _Index(format="megasp", version=VERSION, model=model, progress=progress, tokenizer=entry, files=files)
-        for name, content in tokenizer.files.items() if tokenizer else ():
-            write_bytes(draft / "tokenizer" / name, content)
-        write_bytes(draft / INDEX, index.model_dump_json().encode())
+
+    def write() -> dict[str, object]:
+        if not draft.is_dir():
+            raise ConfigError(f"Rank {world.rank} cannot see rank 0's {draft}. Put --save on a disk that all share.")
+        return {name: file for kind in state for name, file in _write_kind(draft, kind, state[kind], world.rank)}
+
+    def publish() -> None:
+        entry = _write_tokenizer(draft / "tokenizer", tokenizer) if tokenizer else None
+        index = Index(model=model, progress=progress, schedule=schedule, tokenizer=entry, files=files)
+        write_bytes(draft / INDEX, index.to_bytes())
         sync(draft)
-        shutil.rmtree(folder, ignore_errors=True)  # Only a save that lies beyond the pointer.
+        if folder.exists():  # Only a save that lies beyond the pointer.
+            _discard(folder)
         draft.rename(folder)
+        sync(root)
         write_bytes(root / f"{POINTER}.tmp", str(iteration).encode())
         (root / f"{POINTER}.tmp").replace(root / POINTER)
         sync(root)
-    world.barrier(device)
+
+    together(begin, world.rank == 0)
+    files = {name: file for theirs in together(write) for name, file in theirs.items()}
+    together(publish, world.rank == 0)
     return folder
 
 
-def _write_kind(folder: Path, kind: str, tensors: Iterable[tuple[Piece, Tensor]], rank: int) -> dict[str, object]:
+def prune(root: Path, newest: int, count: int, interval: int | None) -> None:
+    """Of our saves up to iteration `newest`, keep the last `count`, and those at multiples of `interval`."""
+    ours = [(at, path) for at, path in _saves(root).items() if 0 < at <= newest and (path / INDEX).is_file()]
+    for iteration, path in ours[:-count]:
+        if not interval or iteration % interval:
+            _discard(path)
+
+
+def _discard(folder: Path) -> None:
+    """It loses its name first, so that a crash leaves no half of a save. The next save clears what is left."""
+    shutil.rmtree(folder.rename(folder.with_name(f"iter_old_{folder.name[5:]}.tmp")), ignore_errors=True)
+
+
+def _write_kind(
+    folder: Path, kind: str, tensors: Iterable[tuple[Piece, Tensor]], rank: int
+) -> Iterable[tuple[str, object]]:
     pieces: dict[str, Piece] = {}
 
     def keyed(piece: Piece, tensor: Tensor) -> tuple[str, Tensor]:
         pieces[_key(piece)] = piece
         return _key(piece), tensor
 
-    files: dict[str, object] = {}
     for number, shard in enumerate(in_shards((keyed(*pair) for pair in tensors), _SHARD_BYTES)):
         path = folder / f"{kind}-{rank:05d}-{number:03d}.safetensors"
         write_tensors(path, shard)
         boxes = [(pieces[key].name, [(axis.start, axis.stop) for axis in pieces[key].box]) for key in shard]
-        files[path.name] = _File(kind=kind, bytes=path.stat().st_size, pieces=boxes).model_dump()
-    return files
+        sums = [list(map(checksum, shard[key].split(block_rows(pieces[key].box)))) for key in shard]
+        yield path.name, FileEntry(kind=kind, bytes=path.stat().st_size, pieces=boxes, checksums=sums).model_dump()
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer) -> TokenizerEntry:
+    for name, content in tokenizer.files.items():
+        write_bytes(folder / name, content)
+        sync(folder)
+    sums = {name: zlib.crc32(content) for name, content in tokenizer.files.items()}
+    return TokenizerEntry(type=tokenizer.kind, vocab_size=tokenizer.vocab_size, checksums=sums)
 
 
 def open_native(folder: Path) -> Checkpoint:
-    """Check that the index covers the model and that its files are there. Tensors are read on demand."""
-    content = read_json(folder / INDEX)
-    if isinstance(content.get("version"), int) and content["version"] > VERSION:
-        raise ConfigError(
-            f"{folder} has format version {content['version']}, but this megasp reads up to {VERSION}. Upgrade megasp."
-        )
-    index = validate(_Index, content, key_in(folder / INDEX))
-    stored: dict[tuple[str, str], list[tuple[str, Box]]] = defaultdict(list)
+    """Check that the index covers the model and that its files are there. Tensors are checked as they are read."""
+    index = read_index(folder / INDEX)
+    # By kind and weight: each piece's file, its box, and the checksums of the blocks that are still unchecked.
+    stored: dict[tuple[str, str], list[tuple[str, Box, dict[int, int]]]] = defaultdict(list)
     for name, file in index.files.items():
         size = (folder / name).stat().st_size if (folder / name).is_file() else None
         if size != file.bytes:
             fault = "is missing" if size is None else f"has {size} bytes, but was saved with {file.bytes}"
-            raise ConfigError(f"{folder / name} {fault}. Copy it again, or load an earlier iter_ folder.")
-        for weight, edges in file.pieces:
-            stored[file.kind, weight].append((name, tuple(range(*pair) for pair in edges)))
+            raise damaged(folder / name, fault)
+        for (weight, edges), sums in zip(file.pieces, file.checksums or [[]] * len(file.pieces), strict=False):
+            stored[file.kind, weight].append((name, tuple(range(*pair) for pair in edges), dict(enumerate(sums))))
     kinds = _KINDS if index.progress else _KINDS[:1]
     for weight, spec in model_weights(index.model).items():
         for kind in kinds:
-            if sum(numel(box) for _, box in stored[kind, weight]) != math.prod(spec.shape):
-                raise ConfigError(
-                    f"{folder / INDEX} does not list the {kind} of {weight} with shape {spec.shape}. "
-                    "Restore the index, or load an earlier iter_ folder."
-                )
+            if sum(numel(box) for _, box, _ in stored[kind, weight]) != math.prod(spec.shape):
+                raise damaged(folder / INDEX, f"does not list the {kind} of {weight} with shape {spec.shape}")
     files = TensorFiles(folder)
 
     def read(kind: str, name: str, box: Box) -> Tensor:
         out = None
-        for file, held in stored[kind, name]:
+        for file, held, unchecked in stored[kind, name]:
             if common := intersect(box, held):
-                part = files.read(file, _key(Piece(name, held)), within(common, held))
+                key, slices, step = _key(Piece(name, held)), within(common, held), block_rows(held)
+                for block in range(slices[0].start // step, -(-slices[0].stop // step)):
+                    rows = slice(block * step, min((block + 1) * step, len(held[0])))
+                    if block in unchecked and files.checksum(file, key, rows) != unchecked[block]:
+                        raise damaged(folder / file)
+                    unchecked.pop(block, None)
+                part = files.read(file, key, slices)
                 out = part.new_empty(shape_of(box)) if out is None else out
                 out[within(common, box)] = part
         assert out is not None
         return out
 
-    entry = index.tokenizer
-    tokenizer = saved_tokenizer(entry.type, folder / "tokenizer", entry.vocab_size) if entry else None
-    return Checkpoint(folder, index.model, {kind: partial(read, kind) for kind in kinds}, tokenizer, index.progress)
+    tokenizer = None
+    if entry := index.tokenizer:
+        for name, expected in entry.checksums.items():
+            if zlib.crc32((folder / "tokenizer" / name).read_bytes()) != expected:
+                raise damaged(folder / "tokenizer" / name)
+        tokenizer = saved_tokenizer(entry.type, folder / "tokenizer", entry.vocab_size)
+    sources: dict[str, WeightSource] = {kind: partial(read, kind) for kind in kinds}
+    return NativeCheckpoint(folder, index.model, sources, tokenizer, index.progress, schedule=index.schedule)

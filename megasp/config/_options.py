@@ -1,6 +1,8 @@
 """The options of a training run, apart from the model. Names and defaults are Megatron-LM's."""
 
+import re
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, model_validator
 
@@ -9,6 +11,15 @@ from megasp.config._data import DataConfig, TokenizerConfig
 from megasp.config._device import DeviceConfig
 from megasp.config._optimizer import OptimizerConfig, RateConfig
 from megasp.config._parallel import ParallelConfig
+
+_SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_COUNT = r"(\d+(?:\.\d+)?(?:E\d\d?)?)([KMBT]?)"
+
+
+def _need(section: Section, needed: str, *names: str) -> None:
+    idle = [name for name in names if name in section.model_fields_set and getattr(section, name)]
+    if idle and not getattr(section, needed):
+        raise ValueError(f"{flag(idle[0])} has no effect without {flag(needed)}. Add that, or drop the flag.")
 
 
 class RunConfig(Section):
@@ -20,20 +31,37 @@ class RunConfig(Section):
     global_batch_size: int | None = Field(
         default=None, gt=0, description="samples in a step (default: the resumed run's, or one micro-batch a replica)"
     )
+    step_batch_size_schedule: str | None = Field(
+        default=None, description='global batch sizes, each from a count of tokens on, as in "0:16 2.4B:320"'
+    )
     train_iters: int | None = Field(default=None, gt=0, description="steps in the whole run")
     train_samples: int | None = Field(default=None, gt=0, description="the same, in samples")
     seed: int = Field(default=1234, ge=0, lt=2**32, description="for weights, dropout and sample order")
     eval_interval: int = Field(default=1000, gt=0, description="steps between validations")
     eval_iters: int = Field(default=100, ge=0, description="global batches in a validation")
     skip_train: bool = Field(default=False, description="only validate and test")
-    exit_interval: int | None = Field(default=None, gt=0, description="save and exit at a multiple of this step")
     log_interval: int = Field(default=100, gt=0, description="steps between log lines")
     metrics_file: Path | None = Field(default=None, description="append JSON Lines to this file")
     dry_run: bool = Field(default=False, description="check everything, print the layout and exit")
     world_size: int | None = Field(default=None, gt=0, description="ranks that --dry-run assumes")
 
+    def batch_phases(self) -> list[tuple[int, int]]:
+        """The (tokens, batch size) pairs of --step-batch-size-schedule, in order."""
+        phases = []
+        for word in (self.step_batch_size_schedule or "").replace(",", " ").split():
+            if not (found := re.fullmatch(f"{_COUNT}:{_COUNT}", word.upper())):
+                raise ValueError(f'--step-batch-size-schedule has {word!r}. Write TOKENS:SIZE, as in "0:16 2.4B:320".')
+            tokens, size = (int(float(found[at]) * _SUFFIXES[found[at + 1]]) for at in (1, 3))
+            phases.append((tokens, size))
+        return sorted(phases)
+
     @model_validator(mode="after")
     def _check(self) -> "RunConfig":
+        at_most_one(self, "global_batch_size", "step_batch_size_schedule")
+        phases = dict(self.batch_phases())
+        sound = 0 in phases and all(phases.values()) and len(phases) == len(self.batch_phases())
+        if self.step_batch_size_schedule is not None and not sound:
+            raise ValueError("--step-batch-size-schedule must start at 0 tokens, with one size above 0 for each count.")
         at_most_one(self, "train_iters", "train_samples")
         if not (self.train_iters or self.train_samples or self.skip_train):
             raise ValueError("The run has no length. Give --train-iters or --train-samples.")
@@ -41,6 +69,39 @@ class RunConfig(Section):
             raise ValueError("--skip-train with --eval-iters 0 leaves nothing to do. Raise --eval-iters.")
         if self.world_size and not self.dry_run:
             raise ValueError("--world-size goes with --dry-run. A real run takes its size from torchrun.")
+        return self
+
+
+class ExitConfig(Section):
+    """Saving and exiting early"""
+
+    exit_interval: int | None = Field(default=None, gt=0, description="at a multiple of this step")
+    exit_duration_in_mins: float | None = Field(default=None, gt=0, description="after this many minutes")
+    stop_file: Path | None = Field(default=None, description="when this file appears; the run then removes it")
+    exit_signal_handler: bool = Field(default=False, description="when any rank gets --exit-signal")
+    exit_signal: Literal["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"] = Field(
+        default="SIGTERM", description="that signal"
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> "ExitConfig":
+        _need(self, "exit_signal_handler", "exit_signal")
+        return self
+
+
+class BoardConfig(Section):
+    """Watching"""
+
+    tensorboard_dir: Path | None = Field(default=None, description="write TensorBoard's events to this folder")
+    tensorboard_log_interval: int = Field(default=1, gt=0, description="steps between the points of a curve")
+    wandb_project: str | None = Field(default=None, description="log to this project of Weights & Biases")
+    wandb_exp_name: str | None = Field(default=None, description="the run's name there")
+    wandb_entity: str | None = Field(default=None, description="the team or user that owns the project")
+    wandb_save_dir: Path | None = Field(default=None, description="folder for its local files (default: --save)")
+
+    @model_validator(mode="after")
+    def _check(self) -> "BoardConfig":
+        _need(self, "wandb_project", "wandb_exp_name", "wandb_entity", "wandb_save_dir")
         return self
 
 
@@ -61,10 +122,8 @@ class TimingConfig(Section):
     def _check(self) -> "TimingConfig":
         if self.profile and self.profile_step_end <= self.profile_step_start:
             raise ValueError(f"--profile-step-end must be above --profile-step-start {self.profile_step_start}.")
-        if not self.profile and (idle := sorted(name for name in self.model_fields_set if name.startswith("profile_"))):
-            raise ValueError(f"{flag(idle[0])} has no effect without --profile. Add that, or drop the flag.")
-        if self.peak_tflops and not self.log_throughput:
-            raise ValueError("--peak-tflops has no effect without --log-throughput. Add that, or drop the flag.")
+        _need(self, "profile", "profile_dir", "profile_ranks", "profile_step_end", "profile_step_start")
+        _need(self, "log_throughput", "peak_tflops")
         return self
 
 
@@ -73,6 +132,11 @@ class CheckpointConfig(Section):
 
     save: Path | None = Field(default=None, description="folder to save in")
     save_interval: int | None = Field(default=None, gt=0, description="steps between saves (default: only at the end)")
+    async_save: bool = Field(default=False, description="copy the state to host memory, and write it while training")
+    most_recent_k: int = Field(default=-1, ge=-1, description="keep only the last N saves; -1 keeps all")
+    save_retain_interval: int | None = Field(
+        default=None, gt=0, description="keep the saves at multiples of this step, and of the others only the last"
+    )
     load: str | None = Field(default=None, description="checkpoint to resume from")
     finetune: bool = Field(default=False, description="take only the weights of --load, and start at step 0")
     pretrained_checkpoint: str | None = Field(
@@ -81,11 +145,29 @@ class CheckpointConfig(Section):
     use_checkpoint_args: bool = Field(
         default=False, description="take the model and tokenizer from the checkpoint; given flags win"
     )
+    no_load_optim: bool = Field(
+        default=False, description="resume the weights and the data, but start Adam and the learning rate anew"
+    )
+    override_opt_param_scheduler: bool = Field(
+        default=False, description="resume with the learning-rate flags given, where the checkpoint's differ"
+    )
+    use_checkpoint_opt_param_scheduler: bool = Field(
+        default=False, description="resume with the checkpoint's learning-rate schedule, whatever the flags"
+    )
+
+    @property
+    def saves_kept(self) -> int | None:
+        """How many of the last saves are kept, or None for all."""
+        return self.most_recent_k if self.most_recent_k > 0 else 1 if self.save_retain_interval else None
 
     @model_validator(mode="after")
     def _check(self) -> "CheckpointConfig":
-        if self.save_interval and not self.save:
-            raise ValueError("--save-interval has nowhere to save. Give --save DIR.")
+        _need(self, "save", "save_interval", "async_save", "most_recent_k", "save_retain_interval")
+        at_most_one(self, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
+        if self.most_recent_k == 0:
+            raise ValueError("--most-recent-k 0 would keep no save. Give 1 or more, or -1 for all.")
+        if self.save_retain_interval and self.save_retain_interval % (self.save_interval or 1):
+            raise ValueError("--save-retain-interval must be a multiple of --save-interval, or it would miss saves.")
         for name in ("finetune", "use_checkpoint_args"):
             if getattr(self, name) and not (self.load or self.pretrained_checkpoint):
                 raise ValueError(f"{flag(name)} needs a checkpoint. Give --load or --pretrained-checkpoint.")
@@ -100,5 +182,7 @@ class Options(Section):
     optimizer: OptimizerConfig
     rate: RateConfig
     run: RunConfig
-    timing: TimingConfig
     checkpoint: CheckpointConfig
+    exits: ExitConfig
+    boards: BoardConfig
+    timing: TimingConfig

@@ -3,11 +3,12 @@
 import os
 import shutil
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from megasp.config._base import ConfigError
+from megasp.config._base import ConfigError, flag
 from megasp.config._options import Options, TimingConfig
 
 
@@ -16,14 +17,23 @@ def check_flags(options: Options) -> None:
     _check_writable("--save", save, folder=True)
     _check_writable("--data-cache-path", data.data_cache_path, folder=True)
     _check_writable("--metrics-file", run.metrics_file, folder=False)
+    _check_writable("--tensorboard-dir", options.boards.tensorboard_dir, folder=True)
+    _check_writable("--wandb-save-dir", options.boards.wandb_save_dir, folder=True)
+    if options.boards.wandb_project and not find_spec("wandb"):
+        raise ConfigError("--wandb-project needs the wandb package. Install megasp[wandb].")
+    exits = options.exits
+    _check_writable("--stop-file", exits.stop_file, folder=False)
+    if exits.stop_file and exits.stop_file.is_file() and exits.stop_file.stat().st_size:
+        raise ConfigError(f"--stop-file {exits.stop_file} is not empty, and the run would remove it. Name a new file.")
     if save and run.metrics_file and save.resolve().is_relative_to(run.metrics_file.resolve()):
         raise ConfigError(f"--metrics-file {run.metrics_file} is a folder of --save. Name a file.")
     on_cpu = options.device.device == "cpu" or not torch.cuda.is_available()
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
     if options.device.compile and on_cpu and not run.dry_run and not any(map(shutil.which, compilers)):
         raise ConfigError(f"--compile on a CPU needs a C++ compiler, but there is no {compilers[0]}. Drop the flag.")
+    early = [name for name, value in exits if value and name != "exit_signal"]
     notes = {
-        "--exit-interval has no --save, so the run's weights will be lost.": run.exit_interval and not save,
+        **{f"{flag(name)} has no --save, so the run's weights will be lost.": not save for name in early},
         "--skip-train saves nothing, so --save has no effect.": run.skip_train and save,
         "--mock-data has its own split, so --split has no effect.": data.mock_data and "split" in data.model_fields_set,
     }

@@ -1,5 +1,6 @@
 """Everything about a run that one process can work out and check before any group is made."""
 
+import time
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import torch
 
 from megasp.checkpoint._checkpoint import Checkpoint, Progress
-from megasp.config._base import ConfigError
+from megasp.checkpoint._index import Schedule
+from megasp.config._base import ConfigError, validate
 from megasp.config._model import ModelConfig
-from megasp.config._options import Options
+from megasp.config._optimizer import RateConfig
+from megasp.config._options import Options, RunConfig
 from megasp.data._datasets import Dataset, build_datasets
 from megasp.data._tokenizers import Tokenizer, build_tokenizer
 from megasp.layout._costs import Workload
@@ -17,8 +20,9 @@ from megasp.layout._resolve import requested_layout, resolve_batch
 from megasp.layout._stages import Layout
 from megasp.optim._rate import RateSchedule
 from megasp.pipeline._plan import Pipeline, plan_pipeline
+from megasp.training._batch_sizes import BatchSizes
 from megasp.training._checks import check_flags, check_profile
-from megasp.training._start import check_tokenizer, find_start, resolve_model
+from megasp.training._start import check_tokenizer, find_start, resolve_model, resolve_schedule
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,14 @@ class Job:
     start: Checkpoint | None
     progress: Progress  # At the start.
     micro_batch_samples: int  # Over all the replicas of a stage.
-    global_batch_size: int
+    batch_sizes: BatchSizes
     iterations: int
-    rate: RateSchedule | None  # None with --skip-train, like `train`.
+    schedule: Schedule | None  # None with --skip-train, like `rate` and `train`.
+    rate: RateSchedule | None
     train: Dataset | None
     valid: Dataset | None
     test: Dataset | None
+    started: float  # By `time.monotonic`.
 
     @property
     def layout(self) -> Layout:
@@ -45,17 +51,22 @@ class Job:
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.options.device.dtype_name)
 
+    @property
+    def global_batch_size(self) -> int:
+        """Of a schedule of sizes, the last."""
+        return self.batch_sizes.last
+
     def batch_size(self, progress: Progress) -> int:
         """Samples in the step that follows `progress`."""
-        return self.global_batch_size
+        return self.batch_sizes.at(progress.consumed_samples)
 
 
 def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int | None) -> Job:
     """`world_size` None takes the size from the layout."""
-    run, seq_length = options.run, options.data.seq_length
+    run, seq_length, started = options.run, options.data.seq_length, time.monotonic()
     request = requested_layout(options.parallel)
     check_flags(options)
-    start = find_start(options.checkpoint)
+    start = find_start(options.checkpoint, training=not run.skip_train)
     tokenizer = build_tokenizer(options.tokenizer, start.tokenizer if start else None)
     if start:
         check_tokenizer(tokenizer, start)
@@ -67,26 +78,12 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
         )
     ranks, samples = resolve_batch(request, options.parallel, world_size, run.micro_batch_size)
     progress = (start and start.progress) or Progress()
-    batch = run.global_batch_size or progress.batch_size or samples  # A new layout must not change the batch.
-    if progress.batch_size not in (0, batch) and not run.skip_train:
-        warnings.warn(
-            f"The checkpoint was trained with --global-batch-size {progress.batch_size}, not {batch}. The learning "
-            "rate follows the samples, so a warm-up or decay that is given in iterations moves.",
-            stacklevel=1,
-        )
+    batches = _batch_sizes(options, progress, samples)
+    batch = batches.last
     workload = Workload(model, seq_length, samples, options.device.element_bytes)
     pipeline = plan_pipeline(request, options.parallel, ranks, workload, -(-batch // samples))
-    if run.train_samples:
-        iterations = progress.iteration + (run.train_samples - progress.consumed_samples) // batch
-        if run.train_samples < batch:
-            raise ConfigError(f"--train-samples {run.train_samples} is less than one batch of {batch}. Raise it.")
-    else:
-        iterations = run.train_iters or 0
+    iterations, run_samples = _length(run, batches, progress)
     check_profile(options.timing, ranks.world_size, range(progress.iteration, iterations))
-    # After a change of batch size, the run ends at another sample than iterations * batch.
-    run_samples = run.train_samples or max(
-        iterations * batch, progress.consumed_samples + (iterations - progress.iteration) * batch
-    )
     held_out = run.eval_iters * batch
     sizes = [0 if run.skip_train else run_samples, (iterations // run.eval_interval + 1) * held_out, held_out]
     train, valid, test = build_datasets(options.data, sizes, tokenizer, model.vocab_size, run.seed)
@@ -97,12 +94,49 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
         if progress.order_key not in ("", train.samples.order_key):
             warnings.warn(
                 "The samples are in another order than when the checkpoint was saved, so some will repeat and some "
-                "will be missed. The order depends on the data, --split, --seq-length, --seed and the number of "
-                "epochs that the run needs.",
+                f"will be missed: the run goes on from sample {progress.consumed_samples} of the new order. "
+                "The order depends on the data, --split, --seq-length, --seed and the number of epochs "
+                "that the run needs.",
                 stacklevel=1,
             )
         progress = progress.model_copy(update={"order_key": train.samples.order_key})
-    rate = RateSchedule(options.rate, batch, run_samples) if train else None
+    schedule = rate = None
+    if train:
+        flags = options.rate.model_dump(exclude_defaults=True)
+        given = Schedule(flags=flags, global_batch_size=batch, run_samples=run_samples)
+        schedule = resolve_schedule(given, start, options.checkpoint)
+        options = options.model_copy(update={"rate": validate(RateConfig, schedule.flags)})
+        rate = RateSchedule(options.rate, schedule.global_batch_size, schedule.run_samples)
     return Job(
-        options, model, pipeline, tokenizer, start, progress, samples, batch, iterations, rate, train, valid, test
-    )
+        options, model, pipeline, tokenizer, start, progress, samples, batches, iterations, schedule, rate,
+        train, valid, test, started,
+    )  # fmt: skip
+
+
+def _batch_sizes(options: Options, progress: Progress, micro_batch_samples: int) -> BatchSizes:
+    run = options.run
+    if phases := run.batch_phases():
+        return BatchSizes(tuple({tokens // options.data.seq_length: size for tokens, size in phases}.items()))
+    batch = run.global_batch_size or progress.batch_size or micro_batch_samples  # A new layout must not change it.
+    if progress.batch_size not in (0, batch) and not run.skip_train:
+        warnings.warn(
+            f"The checkpoint was trained with --global-batch-size {progress.batch_size}, not {batch}. The learning "
+            "rate follows the samples, so a warm-up or decay that is given in iterations moves.",
+            stacklevel=1,
+        )
+    return BatchSizes(((0, batch),))
+
+
+def _length(run: RunConfig, batches: BatchSizes, progress: Progress) -> tuple[int, int]:
+    """The whole run's steps and samples."""
+    done, consumed = progress.iteration, progress.consumed_samples
+    if not run.train_samples:
+        steps = run.train_iters or 0
+        # After a change of batch size, the run ends at another sample than an unbroken one.
+        return steps, max(batches.samples_after(0, steps), batches.samples_after(consumed, steps - done))
+    if run.step_batch_size_schedule:  # Megatron finishes the last batch of a schedule, and drops it otherwise.
+        left = batches.steps_to(consumed, run.train_samples)
+        return done + left, batches.samples_after(consumed, left)
+    if run.train_samples < batches.last:
+        raise ConfigError(f"--train-samples {run.train_samples} is less than one batch of {batches.last}. Raise it.")
+    return done + (run.train_samples - consumed) // batches.last, run.train_samples

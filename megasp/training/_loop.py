@@ -1,10 +1,18 @@
 """The training loop."""
 
+from collections.abc import Callable
+from contextlib import closing
+from datetime import timedelta
+
+import torch
+
 from megasp.checkpoint._checkpoint import Progress
-from megasp.checkpoint._native import save
+from megasp.checkpoint._saver import Saver
 from megasp.config._base import ConfigError
-from megasp.mpu._context import ParallelContext
+from megasp.mpu._context import ParallelContext, make_group
+from megasp.mpu._group import Group
 from megasp.training._engine import Engine
+from megasp.training._exits import failing_together, stop_requests
 from megasp.training._job import Job
 from megasp.training._memory import keep_freed_memory
 from megasp.training._report import Reporter
@@ -15,45 +23,69 @@ _MOST_SKIPS = 10  # In a row.
 
 
 def train(job: Job, context: ParallelContext) -> None:
-    run, saves, progress = job.options.run, job.options.checkpoint, job.progress
-    timing = Timing(job, context)
-    report = Reporter(job, context, timing)
-    report.say(summary(job))
-    engine = Engine(job, context, job.dtype)
-    report.say(engine.describe())
-    keep_freed_memory(context.device)
+    options = job.options
+    lifeline = _host_group(job, context)
+    writers = _host_group(job, context) if options.checkpoint.save else Group()
+    with (
+        failing_together(lifeline),
+        stop_requests(options.exits, context, job.started) as stop_request,
+        Reporter(job, context, timing := Timing(job, context)) as report,
+    ):
+        report.say(summary(job))
+        engine = Engine(job, context, job.dtype)
+        report.say(engine.describe())
+        keep_freed_memory(context.device)
+        state = engine.optimizer.pieces_by_kind()
+        saver = Saver(options.checkpoint, job.model, job.tokenizer, job.schedule, state, writers, report.saved)
+        with closing(saver):
+            progress, stopped_by = _steps(job, engine, timing, report, saver, stop_request)
+            if not stopped_by:
+                _validate(job, engine, report, progress)
+                _test(job, engine, report, progress)
+            saver.wait()
+        if stopped_by:
+            report.say(f"exiting at iteration {progress.iteration}, as {stopped_by} asks")
+        engine.buffers.wait_for_weights()
+        timing.write_trace()
+        report.finish()
+
+
+def _steps(
+    job: Job, engine: Engine, timing: Timing, report: Reporter, saver: Saver, stop_request: Callable[[], str | None]
+) -> tuple[Progress, str | None]:
+    """Train to the run's end, or until the flag that is returned stops it."""
+    options, progress, skips = job.options, job.progress, 0
     if job.train and progress.iteration >= job.iterations:
         report.say(f"nothing is left to train: the run ends at iteration {job.iterations}")
-    skips = 0
-    while job.train and job.rate and progress.iteration < job.iterations:
+    while job.train and progress.iteration < job.iterations:
         with timing.step(progress.iteration):
             step, progress = engine.advance(progress)
         skips = skips + (not step.rescaled) if step.skipped else 0
         report.step(progress, step, timing.seconds)
+        saver.check()
         finished = progress.iteration == job.iterations
-        leaving = _due(progress, run.exit_interval) and not finished
-        if skips == _MOST_SKIPS or ((finished or leaving) and skips > 1):
+        request = None if finished else stop_request()
+        last = finished or bool(request) or _due(progress, options.exits.exit_interval)
+        if skips == _MOST_SKIPS or (last and skips > 1):
             raise ConfigError(
                 f"The run has diverged: the gradients of its last {skips} steps were not finite. Start again with a "
                 "lower --lr, from scratch or with --load on an earlier iter_ folder and a new --save."
             )
-        if _due(progress, run.eval_interval) and not finished:
+        if options.checkpoint.save and (last or (_due(progress, options.checkpoint.save_interval) and not skips)):
+            saver.save(progress)
+        if _due(progress, options.run.eval_interval) and not (finished or request):  # A request is in a hurry.
             _validate(job, engine, report, progress)
-        if saves.save and (finished or leaving or (_due(progress, saves.save_interval) and not skips)):
-            state = engine.optimizer.pieces_by_kind()
-            folder = save(saves.save, job.model, job.tokenizer, progress, state, context.world, context.device)
-            report.say(f"saved iteration {progress.iteration} in {folder}")
-        if leaving:
-            report.say(f"exiting at iteration {progress.iteration}, as --exit-interval asks")
-            break
-    else:
-        _validate(job, engine, report, progress)
-        if job.test:
-            samples = range(run.eval_iters * job.global_batch_size)
-            report.evaluation(progress, "test", engine.evaluate(job.test, samples))
-    engine.buffers.wait_for_weights()
-    timing.write_trace()
-    report.finish()
+        if last and not finished:
+            return progress, request or "--exit-interval"
+    return progress, None
+
+
+def _host_group(job: Job, context: ParallelContext) -> Group:
+    """All ranks, on host memory, for a thread to use beside the steps."""
+    if context.world.size == 1:
+        return Group()
+    timeout = timedelta(minutes=job.options.device.distributed_timeout_minutes)
+    return make_group([range(context.world.size)], torch.device("cpu"), timeout, "gloo")
 
 
 def _due(progress: Progress, interval: int | None) -> bool:
@@ -66,3 +98,9 @@ def _validate(job: Job, engine: Engine, report: Reporter, progress: Progress) ->
         run = job.options.run
         count, earlier = (run.eval_iters * job.global_batch_size, max(progress.iteration - 1, 0) // run.eval_interval)
         report.evaluation(progress, "valid", engine.evaluate(job.valid, range(earlier * count, (earlier + 1) * count)))
+
+
+def _test(job: Job, engine: Engine, report: Reporter, progress: Progress) -> None:
+    if job.test:
+        samples = range(job.options.run.eval_iters * job.global_batch_size)
+        report.evaluation(progress, "test", engine.evaluate(job.test, samples))

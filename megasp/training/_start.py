@@ -4,17 +4,19 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from megasp.checkpoint._checkpoint import Checkpoint
-from megasp.checkpoint._native import INDEX, latest_iteration
+from megasp.checkpoint._checkpoint import Checkpoint, Progress
+from megasp.checkpoint._index import Schedule
+from megasp.checkpoint._native import INDEX, NativeCheckpoint, latest_iteration
 from megasp.checkpoint._open import holds_checkpoint, open_checkpoint
 from megasp.config._base import ConfigError, flag, validate
 from megasp.config._model import ModelConfig
+from megasp.config._optimizer import RateConfig
 from megasp.config._options import CheckpointConfig
 from megasp.data._tokenizers import Tokenizer, build_tokenizer
 from megasp.layout._weights import model_weights
 
 
-def find_start(config: CheckpointConfig) -> Checkpoint | None:
+def find_start(config: CheckpointConfig, training: bool = True) -> Checkpoint | None:
     """The checkpoint to start from. It has `progress` and moments only if the run resumes."""
     name, weights_only = config.load, config.finetune
     if config.save and (config.save / INDEX).is_file():
@@ -39,7 +41,53 @@ def find_start(config: CheckpointConfig) -> Checkpoint | None:
             f"--save {config.save} already holds {saved.name}, and this run does not continue from it. To resume, "
             f"give --load {config.save} without --finetune. Otherwise, save somewhere else."
         )
+    if not (start and start.progress and training):
+        return start
+    if config.no_load_optim:
+        if saved:
+            warnings.warn(
+                "--no-load-optim resets Adam and the learning rate at every restart. Drop it after the next save.",
+                stacklevel=1,
+            )
+        place = start.progress.model_dump(include={"iteration", "consumed_samples", "batch_size", "order_key"})
+        return Checkpoint(
+            start.folder, start.model, {"weight": start.sources["weight"]}, start.tokenizer, Progress(**place)
+        )
+    if "exp_avg" not in start.sources:
+        warnings.warn(
+            f"{start.folder} holds no optimizer state that megasp reads. The run continues from iteration "
+            f"{start.progress.iteration} with Adam's moments at zero. Give --finetune to start at iteration 0.",
+            stacklevel=1,
+        )
     return start
+
+
+def resolve_schedule(given: Schedule, start: Checkpoint | None, config: CheckpointConfig) -> Schedule:
+    """The learning-rate schedule. As in Megatron, a resume changes it only when told to."""
+    saved = start.schedule if isinstance(start, NativeCheckpoint) else None
+    if config.use_checkpoint_opt_param_scheduler and start and start.progress and not saved:
+        raise ConfigError(
+            f"{start.folder} gives no learning-rate schedule that megasp reads. Give its flags, and drop "
+            "--use-checkpoint-opt_param-scheduler."
+        )
+    if not (start and saved) or config.override_opt_param_scheduler:
+        return given
+    if config.use_checkpoint_opt_param_scheduler:
+        return saved
+    ours, theirs = (validate(RateConfig, schedule.flags) for schedule in (given, saved))
+    if differing := [f"{flag(n)} is {v} there and {getattr(ours, n)} here" for n, v in theirs if v != getattr(ours, n)]:
+        raise ConfigError(
+            f"The learning rate's flags are not those of {start.folder}: {'; '.join(differing)}. Give "
+            "--override-opt_param-scheduler to take the new ones, or --use-checkpoint-opt_param-scheduler for the old."
+        )
+    follows_length = ours.lr_warmup_fraction or ours.lr_decay_style != "constant"
+    if given.run_samples != saved.run_samples and follows_length and not (ours.lr_decay_iters or ours.lr_decay_samples):
+        warnings.warn(
+            f"The run now has {given.run_samples} samples, not {saved.run_samples}, so the learning rate's decay "
+            "moves with its end. Give --use-checkpoint-opt_param-scheduler to keep the old one.",
+            stacklevel=1,
+        )
+    return given
 
 
 def check_tokenizer(tokenizer: Tokenizer, start: Checkpoint) -> None:

@@ -1,0 +1,77 @@
+"""The index of a save, and the checksums that it holds."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from megasp.checkpoint._checkpoint import Progress
+from megasp.config._base import ConfigError, Section, key_in, read_json, validate
+from megasp.config._data import TokenizerType
+from megasp.config._model import ModelConfig
+from megasp.layout._boxes import Box, numel
+
+VERSION = 2
+_BLOCK_ELEMENTS = 2**20
+
+
+class FileEntry(Section):
+    kind: str
+    bytes: int
+    pieces: list[tuple[str, list[tuple[int, int]]]]  # A weight's name, and a [start, stop) for each axis.
+    checksums: list[list[int]] | None = None  # For each piece, of each block of its rows. Version 1 has none.
+
+
+class TokenizerEntry(Section):
+    type: TokenizerType
+    vocab_size: int
+    checksums: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], int] = Field(default={})
+
+
+class Schedule(Section):
+    """What fixes a run's learning rate."""
+
+    flags: dict[str, Any]  # Those of `RateConfig` that differ from its defaults.
+    global_batch_size: int = Field(gt=0)
+    run_samples: int = Field(gt=0)
+
+
+class Index(Section):
+    format: Literal["megasp"] = "megasp"
+    version: int = VERSION
+    model: ModelConfig
+    progress: Progress | None
+    schedule: Schedule | None = None
+    tokenizer: TokenizerEntry | None
+    files: dict[Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")], FileEntry]
+
+    def to_bytes(self) -> bytes:
+        content = self.model_dump(mode="json")
+        return json.dumps(content | {"checksum": _json_checksum(content)}, separators=(",", ":")).encode()
+
+
+def read_index(path: Path) -> Index:
+    content = read_json(path)
+    if isinstance(content.get("version"), int) and content["version"] > VERSION:
+        raise ConfigError(
+            f"{path.parent} has format version {content['version']}, but this megasp reads up to {VERSION}. "
+            "Upgrade megasp."
+        )
+    if "checksum" in content and content.pop("checksum") != _json_checksum(content):
+        raise damaged(path, "does not match its checksum (remove that key if you edited the file on purpose)")
+    return validate(Index, content, key_in(path))
+
+
+def damaged(path: Path, fault: str = "is damaged: it does not match its checksum") -> ConfigError:
+    return ConfigError(f"{path} {fault}. Copy it again, or load an earlier iter_ folder.")
+
+
+def block_rows(box: Box) -> int:
+    """The rows that one checksum covers. Blocks let a rank check what it reads, and little more."""
+    return max(1, _BLOCK_ELEMENTS // max(1, numel(box[1:])))
+
+
+def _json_checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -1,0 +1,82 @@
+"""A run's saves: blocking, or behind the steps that follow."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megasp.checkpoint._checkpoint import Progress
+from megasp.checkpoint._index import Schedule
+from megasp.checkpoint._native import prune, save
+from megasp.config._model import ModelConfig
+from megasp.config._options import CheckpointConfig
+from megasp.data._tokenizers import Tokenizer
+from megasp.layout._boxes import Piece
+from megasp.mpu._group import Group
+
+_HOST = torch.device("cpu")
+
+
+class Saver:
+    """Saves the tensors of `state` as they are at each call. `hosts` is a group on host memory that it has alone.
+
+    With --async-save, a call only copies them into host buffers. A thread does the rest, one save at a time.
+    """
+
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        model: ModelConfig,
+        tokenizer: Tokenizer | None,
+        schedule: Schedule | None,
+        state: dict[str, list[tuple[Piece, Tensor]]],
+        hosts: Group,
+        on_saved: Callable[[Progress, Path], None],
+    ) -> None:
+        self._config, self._model, self._tokenizer, self._schedule = config, model, tokenizer, schedule
+        self._hosts, self._on_saved = hosts, on_saved
+        self._live = self._written = state
+        if config.async_save:  # Filled now, so that a host without the memory fails at the start.
+            self._written = {kind: [(piece, _host_buffer(x)) for piece, x in state[kind]] for kind in state}
+        self._thread = ThreadPoolExecutor(1, "megasp-save")
+        self._writing: Future[None] | None = None
+
+    def save(self, progress: Progress) -> None:
+        if not self._config.async_save:
+            self._write(progress)
+            return
+        self.wait()
+        for kind, pieces in self._live.items():
+            for (_, live), (_, buffer) in zip(pieces, self._written[kind], strict=True):
+                buffer.copy_(live.detach())
+        self._writing = self._thread.submit(self._write, progress)
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed in the background."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        """Let a save that is under way finish, even if the run has failed."""
+        self._thread.shutdown()
+
+    def _write(self, progress: Progress) -> None:
+        config = self._config
+        assert config.save is not None
+        folder = save(
+            config.save, self._model, self._tokenizer, progress, self._written, self._hosts, _HOST, self._schedule
+        )
+        self._on_saved(progress, folder)
+        if config.saves_kept and self._hosts.rank == 0:
+            prune(config.save, progress.iteration, config.saves_kept, config.save_retain_interval)
+
+
+def _host_buffer(x: Tensor) -> Tensor:
+    return torch.zeros(x.shape, dtype=x.dtype, device=_HOST, pin_memory=x.is_cuda)

@@ -1,0 +1,69 @@
+"""News of a failure, for ranks that are stuck in a collective. NCCL itself only finds out by its timeout."""
+
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+
+from megasp.mpu._group import Group
+
+_CHILDREN = 8
+_MESSAGE_BYTES = 8192
+_FOREVER = timedelta(days=3650)
+
+
+class Lifeline:
+    """The ranks of `hosts`, a gloo group that nothing else uses, form a tree. It is silent until the run ends.
+
+    Each rank sends each neighbour one message: the first failure that it learns of, or an empty one after a good
+    run. A thread waits for each neighbour's. A rank that is killed sends none, but its sockets close.
+    """
+
+    def __init__(self, hosts: Group, on_failure: Callable[[str], None]) -> None:
+        """`on_failure` runs on one of those threads, when the first failure is another rank's."""
+        self._handle, self._on_failure, rank = hosts.handle, on_failure, hosts.rank
+        family = [(rank - 1) // _CHILDREN, *range(rank * _CHILDREN + 1, (rank + 1) * _CHILDREN + 1)]
+        self._neighbours = [peer for peer in family if 0 <= peer < hosts.size]
+        self.names = hosts.all_gather_json(f"rank {rank} on {socket.gethostname()}", torch.device("cpu"))
+        self.failure = ""
+        self._lock, self._told = threading.Lock(), threading.Event()
+        self._threads = [threading.Thread(target=self._listen, args=[peer], daemon=True) for peer in self._neighbours]
+        for thread in self._threads:
+            thread.start()
+
+    def tell(self, failure: str) -> bool:
+        """Send this rank's one message. False if it has gone already."""
+        with self._lock:
+            if self._told.is_set():
+                return False
+            self.failure = failure
+            self._told.set()
+            text = failure.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
+            message = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+            for peer in self._neighbours:
+                assert self._handle is not None
+                with suppress(RuntimeError):  # It is dead.
+                    self._handle.send([message], peer, 0).wait()
+            return True
+
+    def wait_for_news(self, seconds: float) -> None:
+        self._told.wait(seconds if self._neighbours else 0)
+
+    def close(self) -> None:
+        """After `tell`, wait for the neighbours' messages. Then none of them takes this rank's exit for a death."""
+        for thread in self._threads:
+            thread.join()
+
+    def _listen(self, peer: int) -> None:
+        assert self._handle is not None
+        message = torch.empty(_MESSAGE_BYTES, dtype=torch.uint8)
+        try:
+            self._handle.recv([message], peer, 0).wait(_FOREVER)
+            failure = message.numpy().tobytes().rstrip(b"\0").decode(errors="replace")
+        except RuntimeError:
+            failure = f"The run lost {self.names[peer]}, which was killed or crashed. See that node's logs."
+        if failure and self.tell(failure):
+            self._on_failure(failure)

@@ -1,0 +1,80 @@
+"""How a run ends early: all ranks together, because that was asked for or because one has failed."""
+
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from megasp.config._base import ConfigError
+from megasp.config._notices import tell
+from megasp.config._options import ExitConfig
+from megasp.mpu._context import ParallelContext
+from megasp.mpu._group import Group
+from megasp.mpu._lifeline import Lifeline
+
+_ECHO_SECONDS = 1.0  # For news of the failure that may have caused this rank's.
+_GRACE_SECONDS = 3.0  # For a rank to end by itself after another has failed.
+
+
+@contextmanager
+def failing_together(hosts: Group) -> Iterator[None]:
+    """If the body fails on any rank, or a rank dies, all end within seconds and show that first failure."""
+
+    def abandon(failure: str) -> None:
+        if not ended.wait(_GRACE_SECONDS):  # It waits for a rank that will never come.
+            tell("error", failure)
+            os._exit(1)
+
+    ended = threading.Event()
+    lifeline = Lifeline(hosts, abandon)
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, RuntimeError):  # As backends report a lost peer.
+            lifeline.wait_for_news(_ECHO_SECONDS)
+        own = str(error) if isinstance(error, ConfigError | OSError) else traceback.format_exc(-8).rstrip()
+        first = lifeline.tell(f"The first to fail was {lifeline.names[hosts.rank]}: {own}")
+        if first or isinstance(error, KeyboardInterrupt) or lifeline.failure.endswith(own):
+            raise
+        raise ConfigError(lifeline.failure) from None
+    finally:
+        ended.set()
+        lifeline.tell("")
+        lifeline.close()
+
+
+@contextmanager
+def stop_requests(config: ExitConfig, context: ParallelContext, started: float) -> Iterator[Callable[[], str | None]]:
+    """Give a function that all ranks call between steps. It names the flag that stops them, the same on each."""
+    signalled, number = threading.Event(), signal.Signals[config.exit_signal]
+    tests: dict[str, Callable[[], bool]] = {}
+    if config.exit_signal_handler:
+        tests["--exit-signal-handler"] = signalled.is_set
+        handler = signal.signal(number, lambda *_: signalled.set())
+    # One rank of each node looks, which spares a shared disk and finds a file on a local one.
+    path = config.stop_file if os.environ.get("LOCAL_RANK", "0") == "0" else None
+    if config.stop_file:
+        tests["--stop-file"] = lambda: path is not None and path.is_file()
+    if minutes := config.exit_duration_in_mins:
+        tests["--exit-duration-in-mins"] = lambda: time.monotonic() - started >= 60 * minutes
+
+    def request() -> str | None:
+        if not tests:
+            return None
+        # The step has just waited for the device and for all ranks, so this holds nothing up.
+        votes = torch.tensor([float(test()) for test in tests.values()], device=context.device)
+        counts = context.world.all_reduce(votes).wait().tolist()
+        return next((name for name, count in zip(tests, counts, strict=True) if count), None)
+
+    try:
+        yield request
+        if path:  # It has been obeyed, and must not stop the next run too.
+            path.unlink(missing_ok=True)
+    finally:
+        if config.exit_signal_handler:
+            signal.signal(number, handler)
