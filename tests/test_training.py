@@ -13,7 +13,6 @@ from support import GPT, LLAMA, UNTIED, layout_flags, metrics, planned, random_d
 from torch.testing import assert_close
 
 from megasp.cli._main import main
-from megasp.config._layout_file import read_layout_file
 from megasp.optim._buffers import FlatBuffers
 
 
@@ -207,40 +206,3 @@ def test_a_truncated_token_file(tmp_path, capsys):
     data = random_data(tmp_path)
     (tmp_path / "data.bin").write_bytes((tmp_path / "data.bin").read_bytes()[:100])
     assert "data.bin has 100 bytes" in refusal(capsys, "train", GPT, data)
-
-
-@pytest.mark.parametrize(
-    ("text", "flags", "message"),
-    [
-        ("", "", "stages is required"),
-        ("stages: []", "", "at least 1 item"),
-        ("- tp: 2", "", "expected `key: value` pairs"),
-        ("stages: [{tp:2}]", "", "stages[0]: unknown key 'tp:2'. Did you mean tp?"),
-        ("stages: [{}, {layer: 1}]", "", "stages[1]: unknown key 'layer'. Did you mean layers?"),
-        ("stages: [{tp: 0}]", "", "stages[0].tp is 0"),
-        ("stages: [{tp: '2'}]", "", "Remove the quotes"),
-        ("stages: [{tp: yes}]", "", "stages[0].tp is True"),
-        ("stages:\n- tp: 2\n  tp: 1", "", "tp is given twice"),
-        ("stages: [{tp: 2", "", "not valid YAML"),
-        ("version: 2\nstages: [{}]", "", "version is 2"),
-        ("stages: [{layers: 1}, {layers: 1}]", "", "take 2 layers (1 + 1), but the model has 3"),
-        ("stages: [{}, {layers: 0}, {}]", "", "stages[1].layers is 0"),
-        ("stages: [{}, {dp: 5}]", "", "micro-batch size of at least 5"),
-        ("stages: [{tp: 2}, {dp: 2}]", "--world-size 8", "needs 4 ranks (tp 2 + tp 1 x dp 2), but the job has 8"),
-        ("stages: [{tp: 2}, {}]", "--tensor-model-parallel-size 2", "contradicts"),
-        ("stages: [{}, {}]", "--pipeline-model-parallel-size 1", "contradicts"),
-    ],
-)
-def test_layouts_that_cannot_work(tmp_path, capsys, text, flags, message):
-    (tmp_path / "layout.yaml").write_text(text)
-    assert message in refusal(
-        capsys, "train", GPT, flags, "--mock-data --dry-run --hetero-config", tmp_path / "layout.yaml"
-    )
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_layout_as_windows_saves_it(tmp_path, encoding):
-    text = "# Größe\r\nmicro_batch_size: 3\r\n\r\nstages:\r\n  - &big {tp: 2, layers: 1}\r\n  - {<<: *big, layers: 2}"
-    (tmp_path / "layout.yaml").write_bytes(text.encode(encoding))
-    assert [(s.tp, s.layers) for s in read_layout_file(tmp_path / "layout.yaml").stages] == [(2, 1), (2, 2)]
-    assert planned(words(GPT, "--mock-data --hetero-config", tmp_path / "layout.yaml")).micro_batch_samples == 3

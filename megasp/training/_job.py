@@ -16,13 +16,15 @@ from megasp.config._options import Options, RunConfig
 from megasp.data._datasets import Dataset, build_datasets
 from megasp.data._tokenizers import Tokenizer, build_tokenizer
 from megasp.layout._costs import Workload
-from megasp.layout._resolve import requested_layout, resolve_batch
+from megasp.layout._request import requested_layout
+from megasp.layout._resolve import resolve_batch
 from megasp.layout._stages import Layout
 from megasp.optim._rate import RateSchedule
 from megasp.pipeline._plan import Pipeline, plan_pipeline
 from megasp.training._batch_sizes import BatchSizes
 from megasp.training._checks import check_flags, check_profile
-from megasp.training._start import check_tokenizer, find_start, resolve_model, resolve_schedule
+from megasp.training._model_flags import resolve_model
+from megasp.training._start import check_tokenizer, find_start, resolve_schedule
 
 
 @dataclass(frozen=True)

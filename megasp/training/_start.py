@@ -1,19 +1,16 @@
-"""Where a run starts from: which checkpoint, and which model."""
+"""Where a run starts from: which checkpoint, and what it takes from it."""
 
 import warnings
 from pathlib import Path
-from typing import Any
 
 from megasp.checkpoint._checkpoint import Checkpoint, Progress
 from megasp.checkpoint._index import Schedule
 from megasp.checkpoint._native import INDEX, NativeCheckpoint, latest_iteration
 from megasp.checkpoint._open import holds_checkpoint, open_checkpoint
 from megasp.config._base import ConfigError, flag, validate
-from megasp.config._model import ModelConfig
 from megasp.config._optimizer import RateConfig
 from megasp.config._options import CheckpointConfig
 from megasp.data._tokenizers import Tokenizer, build_tokenizer
-from megasp.layout._weights import model_weights
 
 
 def find_start(config: CheckpointConfig, training: bool = True) -> Checkpoint | None:
@@ -101,44 +98,3 @@ def check_tokenizer(tokenizer: Tokenizer, start: Checkpoint) -> None:
         if start.progress:
             raise ConfigError(f"{fault} Drop the tokenizer flags to use that one, or start anew with --finetune.")
         warnings.warn(fault, stacklevel=1)
-
-
-def resolve_model(given: dict[str, Any], start: Checkpoint | None, inherit: bool, tokenizer_size: int) -> ModelConfig:
-    """Build the model from the flags that were `given`, over the checkpoint's if `inherit`."""
-    given = dict(given)
-    grouped = given.pop("group_query_attention", False)
-    base = start.model.model_dump() if start and inherit else {}
-    base.setdefault("vocab_size", start.model.vocab_size if start else tokenizer_size)
-    if grouped:
-        base.setdefault("num_query_groups", 1)
-    model = validate(ModelConfig, base | given)
-    if model.num_query_groups != model.num_attention_heads and not (grouped or inherit):
-        raise ConfigError("--num-query-groups goes with --group-query-attention. Add that, or drop both.")
-    for name, value in given.items():
-        idle = ("rope_" in name or "rotary_" in name) and name not in model.function()
-        if idle and value != ModelConfig.model_fields[name].default:
-            needs = "--use-rope-scaling" if model.rotary_size else "--position-embedding-type rope"
-            raise ConfigError(f"{flag(name)} has no effect without {needs}. Add that, or drop the flag.")
-    if model.vocab_size < tokenizer_size:
-        raise ConfigError(
-            f"The tokenizer has {tokenizer_size} ids, but the model has only {model.vocab_size}. "
-            + ("Use the checkpoint's own tokenizer." if start else "Drop --vocab-size, or raise it.")
-        )
-    if start:
-        _check_fit(model, start, given, inherit)
-    return model
-
-
-def _check_fit(model: ModelConfig, start: Checkpoint, given: dict[str, Any], inherit: bool) -> None:
-    """A flag may change what the weights compute, but a default may not, and nothing may change their shapes."""
-    ours, theirs = model.function(), start.model.function()
-    shapes = [{name: weight.shape for name, weight in model_weights(m).items()} for m in (model, start.model)]
-    differing = [name for name in ours if name in theirs and ours[name] != theirs[name]]
-    if shapes[0] == shapes[1] and model.kv_channels == start.model.kv_channels:
-        differing = [name for name in differing if name not in given]
-    if differing:
-        details = "; ".join(f"{name} is {theirs[name]} there and {ours[name]} here" for name in differing)
-        advice = "Drop" if inherit else "Give --use-checkpoint-args, and drop"
-        raise ConfigError(
-            f"The model does not match {start.folder}: {details}. {advice} the flags that change the weights' shapes."
-        )
