@@ -7,6 +7,8 @@ COMMANDS = {
     "tokenizer": "train a SentencePiece model",
     "convert": "convert a checkpoint from or to Hugging Face or Megatron",
     "generate": "sample text from a checkpoint",
+    "plan": "choose a layout for a cluster",
+    "profile": "measure a device for the planner",
     "benchmark": "measure speed and memory; run it under torchrun",
     "benchmark-io": "measure preprocessing, indexing, conversion and saves",
 }

@@ -1,20 +1,25 @@
 """What a chunk of the model costs the busiest rank of a stage, for one micro-batch. Links count as free."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from megasp.config._model import ModelConfig
-from megasp.layout._stages import Chunk, Layout, Stage
+from megasp.layout._loads import Load, loads_of
+from megasp.layout._stages import Chunk, Layout, Recompute, Stage
+
+USABLE = 0.9  # Of a device's memory. The rest is left for its runtime, communication buffers and fragmentation.
 
 
 class Cost(NamedTuple):
-    """Times in multiplications, each at least 1, and memory in bytes."""
+    """Times are at least 1, in multiplications on the fastest device or any other unit. Memory is in bytes."""
 
     forward: int
     backward: int  # The input's gradient.
     weights: int
     saved: int = 1  # From the forward pass to the backward pass.
     put_off: int = 1  # From there to the weight gradients, if they come later.
+    delay: int = 0  # From the end of a pass until its result is on another stage.
 
 
 @dataclass(frozen=True)
@@ -27,14 +32,19 @@ class Workload:
     @property
     def linears(self) -> int:
         """A layer's weights, and so its multiplications for each token."""
-        return self.model.hidden_size * sum(self._widths)
+        model = self.model
+        heads = 2 * model.num_attention_heads + 2 * model.num_query_groups
+        return model.hidden_size * (heads * model.kv_channels + (2 + model.swiglu) * model.ffn_hidden_size)
+
+    @cached_property
+    def meetings(self) -> float:
+        """Multiplications for an element of a query. It meets the keys that it sees twice: for scores and sum."""
+        reach = self.seq_length if self.model.window is None else min(self.model.window + 1, self.seq_length)
+        return reach * (2 * self.seq_length - reach + 1) / self.seq_length
 
     @property
     def attention(self) -> int:
-        """A token meets the keys that it sees twice: for the scores, and for the sum."""
-        reach = self.seq_length if self.model.window is None else min(self.model.window + 1, self.seq_length)
-        pairs = reach * (2 * self.seq_length - reach + 1) // 2
-        return 2 * pairs * self.model.num_attention_heads * self.model.kv_channels // self.seq_length
+        return round(self.meetings * self.model.num_attention_heads * self.model.kv_channels)
 
     @property
     def head(self) -> int:
@@ -45,33 +55,58 @@ class Workload:
         """Forward and backward, without anything that is computed twice."""
         return 6 * (self.model.num_layers * (self.linears + self.attention) + self.head)
 
+    def loads(self, stage: Stage) -> list[Load]:
+        key = replace(stage, index=0, first_rank=0, recompute=Recompute(), chunks=())
+        if key not in self._loads:
+            self._loads[key] = loads_of(self.model, key, self.seq_length, self.samples, self.element_bytes)
+        return self._loads[key]
+
+    @cached_property
+    def _loads(self) -> dict[Stage, list[Load]]:
+        return {}
+
     def costs(self, layout: Layout) -> list[Cost]:
-        return [self._cost(layout.stages[chunk.stage], chunk) for chunk in layout.chunks]
+        loads = [self.loads(stage) for stage in layout.stages]
+        by_load = ([self._cost(layout.stages[c.stage], c, load) for load in loads[c.stage]] for c in layout.chunks)
+        return [Cost(*map(max, zip(*costs, strict=True))) for costs in by_load]
+
+    def tables(self, first: bool, last: bool) -> int:
+        """The embedding and the output head are one table if they are tied on one stage."""
+        return max(first, last) if self.model.tied else first + last
 
     def state_bytes(self, stage: Stage) -> int:
-        """Weights, gradients, masters and moments, without norms and biases."""
-        tables = max(stage.first, stage.last) if self.model.tied else stage.first + stage.last
-        weights = (len(stage.layers) * self.linears + tables * self.head) // stage.tp
-        return weights * (self.element_bytes + 4) + weights * (8 if self.element_bytes == 4 else 12) // stage.copies
+        """On the stage's fullest rank."""
+        return max(load.state_bytes(self._weights(stage, load)) for load in self.loads(stage))
 
-    @property
-    def _widths(self) -> tuple[int, int]:
-        """Features between the linears, in attention and in the MLP."""
-        model = self.model
-        heads = 2 * model.num_attention_heads + 2 * model.num_query_groups
-        return heads * model.kv_channels, (2 + model.swiglu) * model.ffn_hidden_size
+    def peaks(self, stage: Stage, activations: int) -> list[tuple[int, Load]]:
+        """Each load's peak of tensors, in bytes, if the fullest holds `activations`."""
+        loads = self.loads(stage)
+        most, replayed = max(load.saved_bytes(False) for load in loads), stage.recompute.at_a_time * bool(stage.layers)
+        shares = [activations * load.saved_bytes(False) // most for load in loads]
+        pairs = zip(loads, shares, strict=True)
+        return [(load.peak_bytes(self._weights(stage, load), own, stage.last, replayed), load) for load, own in pairs]
 
-    def _cost(self, stage: Stage, chunk: Chunk) -> Cost:
-        tokens = len(stage.samples(self.samples)[0]) * -(-self.seq_length // stage.cp)
-        layers, hidden = len(chunk.layers), self.model.hidden_size
-        again = sum(map(len, stage.recompute.replayed(chunk.layers)))
-        forward = layers * (self.linears + self.attention) + chunk.last * 3 * self.head  # With the head's gradients.
-        backward = layers * (self.linears + 5 * self.attention // 2) + again * (self.linears + self.attention)
-        stream, inner = hidden / (stage.tp if stage.sequence_parallel else 1), sum(self._widths) / stage.tp
-        layer = 4 * stream + inner
-        if stage.recompute.kind == "selective":
-            layer -= 2 * stream + self.model.ffn_hidden_size / stage.tp
-        saved = (layers - again) * layer + (len(stage.recompute.replayed(chunk.layers)) + 1) * stream
-        times = (max(1, tokens * work // stage.tp) for work in (forward, backward, layers * self.linears))
-        memory = (round(tokens * size * self.element_bytes) for size in (saved, layers * (4 * hidden + inner)))
-        return Cost(*times, *memory)
+    def room(self, stage: Stage) -> float:
+        """The most activations that the stage's devices can hold, counted as in `peaks`."""
+        probe = 2**50  # So many that a peak is the activations plus a constant.
+        most = max(load.saved_bytes(False) for load in self.loads(stage))
+        return min(
+            probe - (peak - USABLE * load.device.memory) * most / load.saved_bytes(False)
+            for peak, load in self.peaks(stage, probe)
+        )
+
+    def _weights(self, stage: Stage, load: Load) -> int:
+        return load.weights(sum(len(chunk.layers) for chunk in stage.chunks), self.tables(stage.first, stage.last))
+
+    def _cost(self, stage: Stage, chunk: Chunk, load: Load) -> Cost:
+        layers, runs = len(chunk.layers), stage.recompute.replayed(chunk.layers)
+        again = sum(map(len, runs))
+        linears, attention = load.tokens * load.weights(1, 0), load.attended * self.meetings
+        head = chunk.last * 3 * load.tokens * load.weights(0, 1)  # With its gradients.
+        backward = layers * (linears + 2.5 * attention) + again * (linears + attention)
+        times = (layers * (linears + attention) + head, backward, layers * linears)
+        saved = (layers - again) * load.saved_bytes(stage.recompute.kind == "selective")
+        saved += (len(runs) + 1) * load.stream * load.element_bytes
+        put_off = layers * load.tokens * (4 * load.hidden + load.inner) * load.element_bytes
+        forward, backward, weights = (max(1, round(time / load.device.speed)) for time in times)
+        return Cost(forward, backward, weights, saved, put_off)

@@ -39,7 +39,7 @@ class Depth:
             and all(total >= self.least(stage) for stage, total in enumerate(totals))
         )
 
-    def balanced(self, layers: int, ranks: Sequence[int], head: float) -> Counts:
+    def balanced(self, layers: int, speeds: Sequence[float], head: float) -> Counts:
         """The counts that leave the slowest stage the least work. `head` is the output head's cost, in layers."""
         totals = [self.least(stage) if total is None else total for stage, total in enumerate(self.totals)]
         open_stages = [stage for stage, total in enumerate(self.totals) if total is None]
@@ -57,7 +57,7 @@ class Depth:
                 "Change the stages or their `layers`, or leave `layers` out to have them balanced."
             )
         for _ in range(spare):  # Layers cost alike, so the greedy choice is the best.
-            totals[min(open_stages, key=lambda s: (totals[s] + 1 + head * (s == self.stages[-1])) / ranks[s])] += 1
+            totals[min(open_stages, key=lambda s: (totals[s] + 1 + head * (s == self.stages[-1])) / speeds[s])] += 1
         counts = [0] * len(self.stages)
         for stage, total in enumerate(totals):
             chunks = self.chunks_of(stage)

@@ -29,7 +29,7 @@ def resolve_ranks(
     kind = "selective" if config.recompute_activations else config.recompute_granularity or "none"
     fastest = max((spec.speed or 1 for spec in (types or {}).values()), default=1)
     devices = {
-        name: Device(name, (spec.speed or 1) / fastest, (spec.memory_gb or math.inf) * 2**30)
+        name: Device(name, (spec.speed or 1) / fastest, (spec.memory_gb or math.inf) * 2**30, spec.kind != "cpu")
         for name, spec in (types or {}).items()
     }
     stages = []
@@ -112,7 +112,13 @@ def _replica_counts(specs: Sequence[StageSpec], world_size: int | None) -> list[
     )
 
 
-def check_work(stage: Stage, model: ModelConfig, seq_length: int) -> None:
+def check_work(layout: Layout, model: ModelConfig, seq_length: int) -> None:
+    """Every rank needs some of everything that its stage shares out."""
+    for stage in layout.stages:
+        _check_stage(stage, model, seq_length)
+
+
+def _check_stage(stage: Stage, model: ModelConfig, seq_length: int) -> None:
     shared = {"tokens in a sample": seq_length}
     if stage.layers:
         shared |= {"attention heads": model.num_attention_heads, "MLP columns": model.ffn_hidden_size}

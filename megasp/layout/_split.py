@@ -1,5 +1,6 @@
 """The one rule that shares out heads, columns, vocabulary rows, tokens and samples."""
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import cache
@@ -22,17 +23,20 @@ def split(total: int, shares: int | Sequence[float], unit: int = 1) -> Ranges:
 
 @cache
 def _split(total: int, shares: tuple[float, ...], unit: int) -> Ranges:
-    whole = sum(map(Fraction, shares))
-    fractions = [Fraction(share) / whole for share in shares]
-    units = -(-total // unit)
-    counts = [int(units * fraction) for fraction in fractions]
-    by_remainder = sorted(range(len(shares)), key=lambda rank: counts[rank] - units * fractions[rank])
+    exact = {share: Fraction(share) for share in set(shares)}
+    scale = math.lcm(*(fraction.denominator for fraction in exact.values()))
+    integers = {share: int(fraction * scale) for share, fraction in exact.items()}
+    weights = [integers[share] for share in shares]
+    units, whole = -(-total // unit), sum(weights)
+    counts = [units * weight // whole for weight in weights]
+    by_remainder = sorted(range(len(shares)), key=lambda rank: -(units * weights[rank] % whole))
     for rank in by_remainder[: units - sum(counts)]:
         counts[rank] += 1
     edges = [min(edge * unit, total) for edge in accumulate(counts, initial=0)]
     parts = tuple(range(*pair) for pair in pairwise(edges))
-    fair = all(0 < len(part) <= total * f * (1 + _SLACK) for part, f in zip(parts, fractions, strict=True))
-    return parts if fair or unit == 1 else _split(total, shares, unit // 2)
+    pairs = zip(parts, weights, strict=True)
+    fair = unit == 1 or all(0 < len(part) * whole <= total * weight * (1 + _SLACK) for part, weight in pairs)
+    return parts if fair else _split(total, shares, unit // 2)
 
 
 def ranges_of(sizes: Sequence[int]) -> Ranges:

@@ -35,11 +35,16 @@ class Recompute(NamedTuple):
     block: bool = False  # With `full`: only a chunk's first `layers` layers, in place of all in runs of that many.
     layers: int = 1
 
+    @property
+    def at_a_time(self) -> int:
+        """Layers that one replay makes again."""
+        return 0 if self.kind != "full" else 1 if self.block else self.layers
+
     def replayed(self, layers: range) -> list[range]:
         """The runs of a chunk's `layers` that keep only their input. They come first."""
         if self.kind != "full":
             return []
-        size, layers = (1, layers[: self.layers]) if self.block else (self.layers, layers)
+        size, layers = self.at_a_time, layers[: self.layers] if self.block else layers
         return [layers[first : first + size] for first in range(0, len(layers), size)]
 
 
@@ -47,6 +52,7 @@ class Device(NamedTuple):
     type: str | None = None  # None takes any.
     speed: float = 1.0  # Over that of the layout's fastest type.
     memory: float = math.inf  # Bytes.
+    on_gpu: bool = True
 
 
 @dataclass(frozen=True)

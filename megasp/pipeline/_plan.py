@@ -1,10 +1,10 @@
 """Choosing the schedule and the layers' split by simulation. It is pure arithmetic, so all ranks choose alike."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from itertools import permutations
+from functools import cached_property, lru_cache
+from itertools import permutations, takewhile
 
 from megasp.config._layout_file import LayoutFile, ScheduleName, StageSpec
 from megasp.config._parallel import ParallelConfig
@@ -44,19 +44,41 @@ class Pipeline:
     frugal: bool = False  # A stage that recomputes in full is short of memory, and puts nothing off.
     request: Request = field(default=Request(LayoutFile(stages=[StageSpec()])), compare=False)  # What it came from.
 
-    def timeline(self, micro_batches: int, least_gaps: Sequence[float] = _LEAST_GAPS) -> Timeline:
-        """Weight gradients are put off only while no stage needs more memory than the fullest does under 1F1B."""
-        stages, costs = self.layout.stages, self.workload.costs(self.layout)
+    def timeline(self, micro_batches: int) -> Timeline:
+        """What the engine runs."""
+        if micro_batches not in self._timelines:
+            self._timelines[micro_batches] = self._play(micro_batches, self.workload.costs(self.layout), _LEAST_GAPS)
+        return self._timelines[micro_batches]
+
+    @cached_property
+    def _timelines(self) -> dict[int, Timeline]:
+        return {}
+
+    def sample(self, micro_batches: int, costs: Sequence[Cost]) -> tuple[Timeline, int]:
+        """A timeline of the first micro-batches, and the whole step's time: the others add the busiest stage's work."""
+        simulated = sampled(len(self.layout.stages), micro_batches)
+        played = self._play(simulated, costs, _LEAST_GAPS[:1])
+        return played, played.time + (micro_batches - simulated) * max(lane.busy for lane in played.lanes) // simulated
+
+    def _play(self, micro_batches: int, costs: Sequence[Cost], least_gaps: Sequence[float]) -> Timeline:
+        """A stage puts weight gradients off while it has room, and needs no more than the fullest does under 1F1B."""
+        stages = self.layout.stages
         state = [self.workload.state_bytes(stage) for stage in stages]
         ahead = [min(micro_batches, len(stages) - stage.index) for stage in stages]
         saved = [sum(costs[chunk.number].saved for chunk in stage.chunks) for stage in stages]
         if len(costs) > len(stages):  # With two chunks, every stage holds as many micro-batches as 1F1B's first.
             ahead = ahead[:1] * len(stages)
         fullest = max(own + count * size for own, count, size in zip(state, ahead, saved, strict=True))
+        rooms = [
+            0 if self.frugal and stage.recompute.kind == "full" else min(fullest - own, self.workload.room(stage))
+            for stage, own in zip(stages, state, strict=True)
+        ]
         stage_of = [chunk.stage for chunk in self.layout.chunks]
-        short = [self.frugal and stage.recompute.kind == "full" for stage in stages]
-        rooms = [0 if tight else fullest - own for own, tight in zip(state, short, strict=True)]
         return timeline(self.schedule, stage_of, costs, micro_batches, rooms, least_gaps)
+
+
+def sampled(stages: int, micro_batches: int) -> int:
+    return min(micro_batches, 4 * stages)
 
 
 @lru_cache(maxsize=4)
@@ -77,18 +99,19 @@ def plan_pipeline(
     virtual = config.num_layers_per_virtual_pipeline_stage or config.num_virtual_stages_per_pipeline_rank
     chunked = virtual or any(spec.chunks for spec in request.file.stages)
     named = request.file.pipeline_schedule or config.pipeline_schedule or ("interleaved" if chunked else None)
-    layers, sizes = workload.model.num_layers, [len(stage.ranks) for stage in ranks.stages]
+    layers = workload.model.num_layers
+    speeds = [sum(stage.device_of(rank).speed for rank in stage.ranks) for stage in ranks.stages]
     depth = plan_depth(request.file.stages, named or "1f1b", config, layers)
-    counts = depth.balanced(layers, sizes, workload.head / (workload.linears + workload.attention))
+    counts = depth.balanced(layers, speeds, workload.head / (workload.linears + workload.attention))
+    check_work(with_layers(ranks, depth.stages, counts), workload.model, workload.seq_length)
     fastest = _fastest(
         Pipeline(ranks, named or "zero-bubble", workload, not named, request), depth, counts, micro_batches
     )
-    for stage in fastest.layout.stages:
-        check_work(stage, workload.model, workload.seq_length)
+    check_work(fastest.layout, workload.model, workload.seq_length)  # A stage may have gained its first layer.
     if config.pipeline_schedule not in (None, named):
         warnings.warn(f"The layout file's pipeline_schedule, {named}, wins over --pipeline-schedule.", stacklevel=1)
-    if named == "interleaved" and micro_batches % len(sizes):
-        fault = f"{micro_batches} micro-batches are no multiple of {len(sizes)} stages"
+    if named == "interleaved" and micro_batches % len(speeds):
+        fault = f"{micro_batches} micro-batches are no multiple of {len(speeds)} stages"
         warnings.warn(f"{fault}, so interleaved gains less or nothing. Change the batch, or use zbv.", stacklevel=1)
     if named:
         return fastest
@@ -97,32 +120,45 @@ def plan_pipeline(
 
 
 def _fastest(blank: Pipeline, depth: Depth, counts: Counts, micro_batches: int) -> Pipeline:
-    """Move one layer at a time, for as long as that shortens the simulated step."""
-    budget, stages = _SEARCH_PASSES, len(depth.totals)
-    simulated = min(micro_batches, 4 * stages)
+    budget = Budget(_SEARCH_PASSES)
 
     def pipeline(counts: Counts) -> Pipeline:
         return replace(blank, layout=with_layers(blank.layout, depth.stages, counts))
 
-    def judge(counts: Counts) -> tuple[int, list[int]]:
-        """The step's time, and each stage's work. Later micro-batches each add the busiest stage's work."""
-        played = pipeline(counts).timeline(simulated, _LEAST_GAPS[:1])
-        work = [lane.busy // simulated for lane in played.lanes]
-        return played.time + (micro_batches - simulated) * max(work), work
+    def judge(counts: Counts) -> tuple[tuple[float, ...], list[int]]:
+        tried = pipeline(counts)
+        budget.spend(tried, micro_batches)
+        played, time = tried.sample(micro_batches, tried.workload.costs(tried.layout))
+        return (time,), [lane.busy for lane in played.lanes]
 
+    return pipeline(climb(depth, counts, judge, budget))
+
+
+@dataclass
+class Budget:
+    """Passes that may still be simulated. Unlike a clock, it ends a search at the same place on every rank."""
+
+    left: int
+
+    def spend(self, pipeline: Pipeline, micro_batches: int) -> None:
+        passes = 2 * sampled(len(pipeline.layout.stages), micro_batches) + 20  # A chunk's costs take as long as 20.
+        self.left -= len(pipeline.layout.chunks) * passes
+
+
+def climb(
+    depth: Depth, counts: Counts, judge: Callable[[Counts], tuple[tuple[float, ...], list[int]]], budget: Budget
+) -> Counts:
+    """Move one layer at a time, for as long as that lowers the score. `judge` also says how loaded each stage is."""
     best, work = judge(counts)
-    improved = stages > 1
+    improved = len(depth.totals) > 1
     while improved:
         improved = False
-        for moved in _moves(depth, counts, work):
-            budget -= 2 * len(counts) * simulated
-            if budget < 0:
+        for moved in takewhile(lambda _: budget.left > 0, _moves(depth, counts, work)):
+            score, moved_work = judge(moved)
+            if score < best:
+                counts, best, work, improved = moved, score, moved_work, True
                 break
-            time, moved_work = judge(moved)
-            if time < best:
-                counts, best, work, improved = moved, time, moved_work, True
-                break
-    return pipeline(counts)
+    return counts
 
 
 def _moves(depth: Depth, counts: Counts, work: Sequence[int]) -> Iterator[Counts]:

@@ -4,7 +4,8 @@ The simulator then places the weight gradients and the transfers. Below, F and B
 f and b those of its second, W and w their weight gradients, and the digits are micro-batches.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from megasp.config._layout_file import ScheduleName
@@ -89,7 +90,8 @@ _ORDERS: dict[ScheduleName, Callable[[int, int, int, int], list[Compute]]] = {
 }
 
 
-def pass_orders(schedule: ScheduleName, stages: int, chunks: int, micro_batches: int) -> list[list[Compute]]:
+@lru_cache(maxsize=32)
+def pass_orders(schedule: ScheduleName, stages: int, chunks: int, micro_batches: int) -> Sequence[Sequence[Compute]]:
     """`chunks` is for each stage. An order is laid out for whole groups, and the micro-batches that are over go."""
     orders = (_ORDERS[schedule](stage, stages, chunks, micro_batches) for stage in range(stages))
     return [[compute for compute in order if compute.micro_batch < micro_batches] for order in orders]

@@ -85,6 +85,8 @@ def simulate(
         ready = lanes[stage_of[source.chunk]].ends.get(source) if source else 0
         if ready is None:
             return False
+        if source and stage_of[source.chunk] != stage_of[compute.chunk]:
+            ready += costs[source.chunk].delay
         forward = compute.kind == "forward"
         growth = cost.saved if forward else (cost.put_off if room else 0) - cost.saved
         while room and lane.put_off:

@@ -14,12 +14,12 @@ import torch.distributed as dist
 
 from megasp.config._base import ConfigError, flag
 from megasp.config._layout_file import DeviceKind
+from megasp.layout._display import span, table
 from megasp.layout._placement import Process, place_ranks, recognise
 from megasp.layout._stages import Layout
 from megasp.mpu._context import ParallelContext, choose_device, connect, device_names, join, launched_world_size
 from megasp.mpu._roll_call import roll_call
 from megasp.training._job import Job
-from megasp.training._summary import span, table
 
 # These may differ by node: they name a node's own devices or files, or they are compared by what they lead to.
 _LOCAL = {"device", "compile", "peak_tflops", "transformer_impl", "attention_backend", "hetero_current_device_type"}

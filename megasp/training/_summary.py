@@ -1,10 +1,8 @@
 """What a job will do: printed at start-up, and all that `--dry-run` prints."""
 
 import math
-from collections.abc import Sequence
 
-from megasp.layout._boxes import numel
-from megasp.layout._owners import Role, plan_buffer
+from megasp.layout._display import span, table
 from megasp.layout._stages import Stage
 from megasp.layout._weights import model_weights, shard_of
 from megasp.training._job import Job
@@ -49,11 +47,6 @@ def summary(job: Job) -> str:
     )
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def _row(job: Job, stage: Stage) -> tuple[str, ...]:
     heads = [len(shard_of(job.model, stage, rank).heads) for rank in range(stage.tp)]
     return (
@@ -67,19 +60,8 @@ def _row(job: Job, stage: Stage) -> tuple[str, ...]:
         _shares(heads) if stage.layers else "-",
         _shares([len(share) for share in stage.samples(job.micro_batch_samples)]),
         stage.recompute.kind,
-        f"{_state_bytes(job, stage) / 2**20:,.1f} MiB",
+        f"{job.pipeline.workload.state_bytes(stage) / 2**20:,.1f} MiB",
     )
-
-
-def _state_bytes(job: Job, stage: Stage) -> int:
-    """Weights, gradients, masters and moments on the stage's first tensor rank, which holds the most."""
-    plan = plan_buffer(job.model, stage, 0)
-    owned = sum(numel(segment.box) for segment in plan.segments if segment.role is Role.HOME) // stage.copies
-    return plan.size * 6 + owned * 12 if job.options.device.element_bytes == 2 else plan.size * 8 + owned * 8
-
-
-def span(values: range) -> str:
-    return f"{values[0]}-{values[-1]}" if len(values) > 1 else "".join(map(str, values)) or "-"
 
 
 def _shares(counts: list[int]) -> str:
