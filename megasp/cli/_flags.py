@@ -3,6 +3,7 @@
 import argparse
 import types
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -20,11 +21,15 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             f"megasp {command}", usage, description, allow_abbrev=False, argument_default=argparse.SUPPRESS
         )
+        self.lacking: dict[str, str] = {}  # Patterns of flags, and the feature that each asks for.
         self.groups = {section: self.add_argument_group(section.__doc__) for section in sections}
         for section, group in self.groups.items():
             for name, field in section.model_fields.items():
                 if field.description and flag(name) not in self._option_string_actions:
                     group.add_argument(flag(name), **_argument(field))
+
+    def add_alias(self, alias: str, name: str) -> None:
+        self._option_string_actions[alias] = self._option_string_actions[name]
 
     def given(self, argv: Sequence[str]) -> dict[str, Any]:
         values, unknown = self.parse_known_args(argv)
@@ -33,18 +38,23 @@ class Parser(argparse.ArgumentParser):
             if not word.startswith("-"):
                 raise ConfigError(f"{unknown[0]!r} follows no flag that takes a value. Remove it.")
             words = list(dict.fromkeys([word, *(other.split("=")[0] for other in unknown if other.startswith("--"))]))
-            # A hint must not turn a flag into its opposite.
-            alike = [
-                name for name in self._option_string_actions if name.startswith("--no-") == word.startswith("--no-")
-            ]
-            hint = did_you_mean(word.replace("_", "-"), alike, cutoff=0.85)
-            advice = hint or f" Remove {'it' if len(words) == 1 else 'them'}, or see --help."
+            advice = "".join(dict.fromkeys(self._advice(word, alone=len(words) == 1) for word in words))
+            advice = advice or f" Remove {'it' if len(words) == 1 else 'them'}, or see --help."
             raise ConfigError(f"{self.prog} does not support {', '.join(words)}.{advice}")
         if getattr(values, "output_prefix", "").endswith("/"):
             raise ConfigError(
                 f"--output-prefix is a folder. Add the start of a name, as in {values.output_prefix}corpus."
             )
         return vars(values)
+
+    def _advice(self, word: str, alone: bool) -> str:
+        for pattern, feature in self.lacking.items():
+            if fnmatchcase(word, pattern):
+                return f" megasp lacks {feature}."
+        # A hint must not turn a flag into its opposite.
+        alike = [name for name in self._option_string_actions if name.startswith("--no-") == word.startswith("--no-")]
+        hint = did_you_mean(word.replace("_", "-"), alike, cutoff=0.75)
+        return hint if alone else hint.replace("?", f" for {word}?")
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See {self.prog} --help.")

@@ -1,14 +1,18 @@
 """Train a GPT or Llama model. Flags have Megatron-LM's names, meanings and defaults."""
 
+import argparse
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from megasp.cli._flags import Parser, build, fields_of
+from megasp.cli._megatron_flags import ALWAYS, LACKING, NOTED
 from megasp.config._model import ModelConfig
 from megasp.config._options import Options
 
+_SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Options.model_fields.items()}
 # Megatron's switches: what each means, and the model fields that it sets. Later ones win.
-_SWITCHES: dict[str, tuple[str, dict[str, bool]]] = {
+_SWITCHES: dict[str, tuple[str, dict[str, Any]]] = {
     "--group-query-attention": ("share KV heads among query heads", {"group_query_attention": True}),
     "--no-bias-gelu-fusion": ("exact GELU in place of the tanh form", {"tanh_gelu": False}),
     "--disable-bias-linear": (
@@ -16,29 +20,41 @@ _SWITCHES: dict[str, tuple[str, dict[str, bool]]] = {
         {"qkv_bias": False, "proj_bias": False, "mlp_bias": False, "tanh_gelu": False},
     ),
     "--add-qkv-bias": ("keep the biases of queries, keys and values", {"qkv_bias": True}),
+    "--use-rotary-position-embeddings": ("an older form of rope", {"position_embedding_type": "rope"}),
 }
-_ALWAYS_ON = (
-    "--use-distributed-optimizer",
-    "--calculate-per-token-loss",
-    "--use-mcore-models",
-    "--use-flash-attn",
-    "--overlap-grad-reduce",
-    "--overlap-param-gather",
-    "--use-pytorch-profiler",
-)
+_ALIASES = {
+    "--override-opt_param-scheduler": "--override-opt-param-scheduler",
+    "--use-checkpoint-opt_param-scheduler": "--use-checkpoint-opt-param-scheduler",
+    "--layernorm-epsilon": "--norm-epsilon",
+}
 
 
 def parse(argv: Sequence[str]) -> tuple[Options, dict[str, Any]]:
     """Return the options, and the model fields that flags set: a checkpoint may supply the others."""
-    sections: dict[str, Any] = {name: field.annotation for name, field in Options.model_fields.items()}
-    parser = Parser("train", __doc__, ModelConfig, *sections.values())
-    for switch, (meaning, _) in _SWITCHES.items():
-        parser.groups[ModelConfig].add_argument(switch, dest=switch, action="store_true", help=meaning)
-    always = parser.add_argument_group("Always so, and accepted for Megatron's scripts")
-    for switch in _ALWAYS_ON:
-        always.add_argument(switch, action="store_true")
-    given = parser.given(argv)
+    given = make_parser().given(argv)
+    for note, flags in NOTED.items():
+        if idle := [name for name in _forms(flags) if name in given]:
+            warnings.warn(f"{', '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect: {note}.", stacklevel=1)
     model_flags = fields_of(ModelConfig, given)
     for switch, (_, fields) in _SWITCHES.items():
         model_flags |= fields if switch in given else {}
-    return Options(**{name: build(section, given) for name, section in sections.items()}), model_flags
+    return Options(**{name: build(section, given) for name, section in _SECTIONS.items()}), model_flags
+
+
+def make_parser() -> Parser:
+    parser = Parser("train", __doc__, ModelConfig, *_SECTIONS.values())
+    for switch, (meaning, _) in _SWITCHES.items():
+        parser.groups[ModelConfig].add_argument(switch, dest=switch, action="store_true", help=meaning)
+    for alias, name in _ALIASES.items():
+        parser.add_alias(alias, name)
+    for name, values in _forms(" ".join([*ALWAYS.values(), *NOTED.values()])).items():
+        takes: dict[str, Any] = {"choices": None if values == "N" else values.split("|")}
+        parser.add_argument(name, dest=name, help=argparse.SUPPRESS, **(takes if values else {"action": "store_true"}))
+    parser.lacking = {pattern: feature for feature, patterns in LACKING.items() for pattern in patterns.split()}
+    parser.epilog = "Megatron's flags that only tune speed are accepted too. docs/megatron.md lists them."
+    return parser
+
+
+def _forms(flags: str) -> dict[str, str]:
+    """Each flag's name, and the values that it takes."""
+    return {name: values for name, _, values in (word.partition("=") for word in flags.split())}
