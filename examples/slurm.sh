@@ -14,13 +14,15 @@ rm -f "$run/stop"
 
 # Ten minutes before the time limit, ask for a last save. A file does that, because torchrun kills its ranks 30 seconds
 # after a signal, and a large save takes longer.
-trap 'touch "$run/stop"' USR1
+stopped=
+trap 'stopped=yes; touch "$run/stop"' USR1
 
 srun --het-group=0,1 bash examples/llama3_8b_h100_a100.sh \
-    --save "$run/checkpoints" --load "$run/checkpoints" --save-interval 500 --async-save --stop-file "$run/stop" "$@" &
+    --save "$run/checkpoints" --load "$run/checkpoints" --save-interval 500 --async-save --most-recent-k 3 \
+    --stop-file "$run/stop" "$@" &
 job=$!
-wait $job || { [ -e "$run/stop" ] && wait $job; }  # The signal ends the first wait.
+wait $job || { [ "$stopped" ] && wait $job; }  # The signal ends the first wait.
 
-if [ -e "$run/stop" ]; then
+if [ "$stopped" ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

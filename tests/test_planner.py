@@ -148,6 +148,7 @@ def _tensor_peak(argv):
 @pytest.mark.parametrize(
     "stages",
     [
+        "[{tp: 2, tp_shares: [3, 1], sequence_parallel: true}]",
         "[{dp: 2, dp_shares: [1, 3], recompute: selective}]",
         "[{layers: 3, recompute: full}, {layers: 1}]",
     ],

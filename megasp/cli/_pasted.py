@@ -8,7 +8,7 @@ from megasp.config._model import ModelConfig
 from megasp.config._options import Options
 from megasp.data._tokenizers import build_tokenizer
 from megasp.planner._figures import Shape
-from megasp.training._start import resolve_model
+from megasp.training._model_flags import resolve_model
 
 
 def pasted(argv: Sequence[str]) -> tuple[Options, ModelConfig, Shape]:

@@ -10,7 +10,6 @@ from megasp.config._model import ModelConfig
 from megasp.config._parallel import ParallelConfig
 from megasp.config._yaml import MOST_RANKS
 from megasp.layout._request import Request
-from megasp.layout._request import requested_layout as requested_layout
 from megasp.layout._split import ranges_of, split
 from megasp.layout._stages import Chunk, Device, Layout, Recompute, Shares, Stage
 
