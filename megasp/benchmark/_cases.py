@@ -1,6 +1,7 @@
 """The benchmark's workloads, and who races whom."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Literal
 
 import torch
@@ -13,21 +14,25 @@ from megasp.mpu._context import alone, connect
 from megasp.mpu._group import Group
 from megasp.training._job import Job
 
-Case = Literal["single", "dp", "tp", "pp", "cp"]
+Case = Literal["single", "dp", "tp", "pp", "cp", "llama-1b"]
+ALONE = ("single", "llama-1b")  # Cases of one process.
 
 _LLAMA = """--group-query-attention --swiglu --normalization RMSNorm --position-embedding-type rope
 --max-position-embeddings 16777216 --disable-bias-linear --hidden-dropout 0 --attention-dropout 0
---untie-embeddings-and-output-weights --tokenizer-type NullTokenizer --mock-data --train-iters 1000 --eval-iters 0
---lr 3e-4"""
+--tokenizer-type NullTokenizer --mock-data --train-iters 1000 --eval-iters 0 --lr 3e-4"""
+_1B = """--num-layers 16 --hidden-size 2048 --ffn-hidden-size 8192 --num-attention-heads 32 --num-query-groups 8
+--vocab-size 128256 --rotary-base 500000 --seq-length 4096 --micro-batch-size 2 --global-batch-size 16 --bf16"""
 _SHORT = "--hidden-size 512 --ffn-hidden-size 1408 --vocab-size 8192 --seq-length 256 --micro-batch-size 2"
 _LONG = "--num-layers 2 --hidden-size 256 --vocab-size 1024 --seq-length 8192 --micro-batch-size 1"
 
 
 def workload(case: Case, ranks: int) -> list[str]:
     """From four ranks on, the model and the batch grow with the ranks, so that every case fits them."""
+    if case == "llama-1b":
+        return f"{_LLAMA} {_1B}".split()
     sizes = f"--num-attention-heads {max(8, 2 * ranks)} --num-query-groups {max(4, ranks)}"
     grown = f"{_SHORT} --num-layers {max(4, 2 * ranks)} --global-batch-size {max(16, 4 * ranks)}"
-    return f"{_LLAMA} {sizes} {_LONG if case == 'cp' else grown}".split()
+    return f"{_LLAMA} --untie-embeddings-and-output-weights {sizes} {_LONG if case == 'cp' else grown}".split()
 
 
 def plan_case(case: Case, plan: Callable[[str, int], Job], ranks: int) -> list[Job]:
@@ -39,7 +44,7 @@ def plan_case(case: Case, plan: Callable[[str, int], Job], ranks: int) -> list[J
         "tp": f"--tensor-model-parallel-size {ranks} --sequence-parallel",
         "pp": f"--pipeline-model-parallel-size {ranks}",
     }.get(case, "")
-    job = plan(flags, 1 if case == "single" else ranks)
+    job = plan(flags, 1 if case in ALONE else ranks)
     _check_even(case, job, ranks)
     if case == "pp":
         return [job, *(plan(f"{flags} --pipeline-schedule {schedule}", ranks) for schedule in ("1f1b", "zbv"))]
@@ -56,14 +61,19 @@ def line_up(case: Case, jobs: list[Job], world: Group, device: torch.device, com
 
     if case == "cp":
         return [megasp(*pair) for pair in zip(("one process", "Ulysses", "ring"), jobs, strict=True)]
-    if case == "single" and world.rank > 0:
+    if case in ALONE and world.rank > 0:
         return [idle("megasp"), idle("peer")]
-    peer = {"single": _peers.single, "dp": _peers.ddp, "tp": _peers.dtensor, "pp": _peers.pipeline}[case]
+    peers = {"single": _peers.single, "dp": _peers.ddp, "tp": _peers.dtensor, "pp": _peers.pipeline}
+    peer = (peers | {"llama-1b": _peers.transformers})[case]
     return [megasp("megasp", jobs[0]), *(peer(job, device, compiled) for job in jobs[1:])]
 
 
 def _check_even(case: Case, job: Job, ranks: int) -> None:
     check_plain(job)
+    if job.options.device.fp16:
+        raise ConfigError("The peers have no loss scale, so they cannot follow --fp16. Use --bf16.")
+    if case == "llama-1b" and not find_spec("transformers"):
+        raise ConfigError("--cases llama-1b races transformers, which is not installed. Run: pip install transformers")
     model, batch = job.model, job.global_batch_size
     needs = {f"--global-batch-size {batch}": (batch, job.micro_batch_samples)}
     if case == "tp":

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 
 from megasp.benchmark._plain_llama import PlainLlama
 from megasp.benchmark._race import Contender
+from megasp.benchmark._transformers_llama import transformers_llama
 from megasp.training._job import Job
 
 # Adds up the gradients of a global batch of ids and labels, and returns this rank's term of the mean loss.
@@ -33,6 +34,21 @@ def single(job: Job, device: torch.device, compiled: bool) -> Contender:
         return _accumulate(job, model, ids, labels, job.micro_batch_samples)
 
     return _trainer("plain PyTorch", job, device, model, compiled, passes, lambda _: 1)
+
+
+def transformers(job: Job, device: torch.device, compiled: bool) -> Contender:
+    """The whole model is compiled, with its loss, so that its logits are never widened in memory."""
+    model = transformers_llama(job, device)
+
+    def loss(ids: Tensor, labels: Tensor) -> Tensor:
+        return _loss(model(ids, use_cache=False).logits, labels)
+
+    run = torch.compile(loss, dynamic=False) if compiled else loss
+
+    def passes(ids: Tensor, labels: Tensor) -> Tensor:
+        return _accumulate(job, model, ids, labels, job.micro_batch_samples, run)
+
+    return _trainer("transformers", job, device, model, compiled, passes, lambda _: 1)
 
 
 def ddp(job: Job, device: torch.device, compiled: bool) -> Contender:
@@ -118,12 +134,20 @@ def _loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
-def _accumulate(job: Job, model: nn.Module, ids: Tensor, labels: Tensor, samples: int) -> Tensor:
+def _accumulate(
+    job: Job,
+    model: nn.Module,
+    ids: Tensor,
+    labels: Tensor,
+    samples: int,
+    mean_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    mean_loss = mean_loss or (lambda ids, labels: _loss(model(ids), labels))
     total, starts = torch.zeros((), device=ids.device), range(0, len(ids), samples)
     for start in starts:
         with getattr(model, "no_sync", nullcontext)() if start != starts[-1] else nullcontext():
             with _precision(job, ids.device):
-                loss = _loss(model(ids[start : start + samples]), labels[start : start + samples]) / len(starts)
+                loss = mean_loss(ids[start : start + samples], labels[start : start + samples]) / len(starts)
             loss.backward()
         total += _local(loss)
     return total

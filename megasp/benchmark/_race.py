@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megasp.benchmark._measures import added_bytes, seconds
 from megasp.config._base import ConfigError
-from megasp.kernels._ceiling import measured_flops
+from megasp.kernels._ceiling import data_sheet_flops, measured_flops
 from megasp.mpu._context import ParallelContext
 from megasp.mpu._group import Group
 from megasp.training._engine import Engine
@@ -67,7 +67,7 @@ def race(job: Job, field: Sequence[Contender], world: Group, device: torch.devic
             own.append(max(world.all_gather_json(seconds(contender.step, device), device)))
         ceilings.append(median(world.all_gather_json(measured_flops(device, job.dtype), device)))
     flops = job.pipeline.workload.flops_per_token * job.global_batch_size * job.options.data.seq_length
-    rows = [("", "s a step", "speed", "of the ceiling", "peak MiB", "added by a step")]
+    rows: list[tuple[str, ...]] = [("", "s a step", "speed", "of the ceiling", "peak MiB", "added by a step")]
     for contender, own in zip(field, times, strict=True):
         storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in contender.state()}
         added = added_bytes(contender.step, device)
@@ -76,4 +76,7 @@ def race(job: Job, field: Sequence[Contender], world: Group, device: torch.devic
         share = flops / median(own) / (median(ceilings) * contender.ranks)
         figures = f"{median(own):.3f}", f"{speed:.2f}", f"{share:.0%}", f"{peak / 2**20:.1f}", f"{added / 2**20:.1f}"
         rows.append((contender.name, *figures))
+    if sheet := data_sheet_flops(device, job.dtype):
+        shares = (f"{flops / median(own) / sheet / c.ranks:.1%}" for c, own in zip(field, times, strict=True))
+        rows = [(*row, share) for row, share in zip(rows, (f"of {sheet / 1e12:.0f} TFLOP/s", *shares), strict=True)]
     return f"{table(rows)}\nthe losses agree; a device's ceiling is {median(ceilings) / 1e9:,.0f} GFLOP/s"

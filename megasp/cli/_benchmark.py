@@ -9,7 +9,7 @@ from functools import partial
 import torch.distributed as dist
 from pydantic import Field
 
-from megasp.benchmark._cases import Case, line_up, plan_case, workload
+from megasp.benchmark._cases import ALONE, Case, line_up, plan_case, workload
 from megasp.benchmark._race import race
 from megasp.cli._flags import Parser, build
 from megasp.cli._train_flags import parse
@@ -23,7 +23,8 @@ class _Benchmark(Section):
 
     cases: list[Case] | None = Field(
         default=None,
-        description="single, dp, tp or pp beside the peers (default: all); cp is long sequences beside one process",
+        description="single, dp, tp or pp beside the peers (default: all); cp is long sequences beside one process; "
+        "llama-1b is Llama 3.2 1B's shape beside transformers",
     )
     rounds: int = Field(default=7, gt=0, description="timed steps of each contender")
     eager_peers: bool = Field(default=False, description="do not compile the peers, which starts faster")
@@ -33,7 +34,7 @@ def run(argv: Sequence[str]) -> None:
     own, training = Parser("benchmark", __doc__, _Benchmark).parse_known_args(argv)
     config, ranks, joined = build(_Benchmark, vars(own)), launched_world_size(), dist.is_initialized()
     cases: list[Case] = config.cases or (["single", "dp", "tp", "pp"] if ranks > 1 else ["single"])
-    if ranks == 1 and cases != ["single"]:
+    if ranks == 1 and not set(cases) <= set(ALONE):
         raise ConfigError("These --cases need several ranks. Launch with torchrun --nproc-per-node 2.")
 
     def plan(case: Case, flags: str, world_size: int) -> Job:
@@ -49,7 +50,7 @@ def run(argv: Sequence[str]) -> None:
         del field  # The next case needs the memory.
         if world.rank == 0:
             print(
-                f"\n{case}{f' {ranks}' * (case != 'single')}, medians of {config.rounds} rounds\n{results}", flush=True
+                f"\n{case}{f' {ranks}' * (case not in ALONE)}, medians of {config.rounds} rounds\n{results}", flush=True
             )
     if dist.is_initialized() and not joined:
         dist.destroy_process_group()

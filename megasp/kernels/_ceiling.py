@@ -4,14 +4,18 @@ import time
 
 import torch
 
-# NVIDIA's data sheets: dense bf16 TFLOP/s. The first name that matches counts.
+# NVIDIA's data sheets: dense 16-bit TFLOP/s. The first name that matches counts.
 _DATA_SHEETS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The data sheet's figure where we have one, as utilisation is usually quoted. Otherwise a measured one."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype == torch.bfloat16 else ""
-    return next((rate * 1e12 for key, rate in _DATA_SHEETS.items() if key in name), 0) or measured_flops(device, dtype)
+    return data_sheet_flops(device, dtype) or measured_flops(device, dtype)
+
+
+def data_sheet_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype.itemsize == 2 else ""
+    return next((rate * 1e12 for key, rate in _DATA_SHEETS.items() if key in name), None)
 
 
 def measured_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.25) -> float:
