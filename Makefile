@@ -1,13 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+# test-gpu installs nothing, so it takes .venv if there is one. DEVICE=cpu rehearses it at a toy size.
+DEVICE ?= cuda
+RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))
+TOY := --num-layers 1 --hidden-size 64 --ffn-hidden-size 64 --vocab-size 256 --seq-length 32 --global-batch-size 4 --rounds 1
+
+.PHONY: demo test test-gpu lint
 
 demo: .venv/.run
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: .venv/.dev
 	$(BIN)/python -m pytest
+
+test-gpu:
+	MEGASP_TEST_DEVICE=$(DEVICE) $(RUN) -m pytest -rs tests/test_providers.py tests/test_gpu.py
+	$(RUN) tools/benchmark.py --cases llama-1b --device $(DEVICE) $(if $(filter cpu,$(DEVICE)),$(TOY))
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

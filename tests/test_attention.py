@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from megasp.kernels import _attention
 from megasp.kernels._attention import attention
-from megasp.kernels._tile_kernels import _CudaFlash
+from megasp.kernels._flash import CudaFlash
 from megasp.layout._split import zigzag
 from megasp.layout._tiles import Sight, tiles
 
@@ -40,13 +40,13 @@ def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, sigh
     assert torch.equal(covered, expected.long())
 
 
-@given(st.integers(1, 4), st.integers(4, 30), SIGHTS)
+@given(st.integers(1, 4), st.integers(4, 30), SIGHTS.map(lambda sight: sight._replace(starts=None)))
 def test_the_windows_given_to_flash_attention_are_the_tiles_bands(ranks, length, sight):
     """By FlashAttention 2's rules: a reach of all the keys is unlimited, and one unlimited side reaches that far."""
-    kernel = _CudaFlash(0.0)
+    kernel = CudaFlash(0.0)
     pairs = product(zigzag(length, ranks), repeat=2)
-    for block in (block for runs in pairs for tile in tiles(*runs, sight) for block in kernel.cut(tile)):
-        options, queries, keys = kernel._options(block), len(block.queries), len(block.keys)
+    for block in (block for runs in pairs for block in kernel.cut(tiles(*runs, sight))):
+        options, queries, keys = kernel._options(block, None), len(block.queries), len(block.keys)
         reaches = options["window_size_left"], options["window_size_right"]
         left, right = (reach if 0 <= reach < keys else None for reach in reaches)
         distance = torch.arange(keys) - torch.arange(queries)[:, None]

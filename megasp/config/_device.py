@@ -8,6 +8,7 @@ from megasp.config._base import Section, at_most_one, flag
 
 AttentionBackend = Literal["flash", "fused", "unfused", "local", "auto"]
 
+_DELAYED = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")
 _DYNAMIC_SCALE = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
 
 
@@ -25,7 +26,26 @@ class DeviceConfig(Section):
     attention_backend: AttentionBackend = Field(
         default="auto", description="flash is FlashAttention, fused is cuDNN, and unfused and local are plain products"
     )
-    compile: bool | None = Field(default=None, description="torch.compile the regions between products (default: off)")
+    compile: bool | None = Field(
+        default=None, description="torch.compile the regions between products (default: on a GPU)"
+    )
+    transformer_impl: Literal["local", "transformer_engine"] | None = Field(
+        default=None,
+        description="who computes products, norms and attention (default: local, which is PyTorch, unless in FP8)",
+    )
+    fp8_format: Literal["e4m3", "hybrid"] | None = Field(
+        default=None, description="multiply the layers' matrices in FP8; hybrid has gradients in e5m2"
+    )
+    fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = Field(
+        default="delayed", description="how FP8 tensors are scaled"
+    )
+    fp8_margin: int = Field(default=0, ge=0, description="delayed: powers of 2 to keep free")
+    fp8_amax_history_len: int = Field(default=1, gt=0, description="delayed: steps whose largest values are kept")
+    fp8_amax_compute_algo: Literal["most_recent", "max"] = Field(
+        default="most_recent", description="delayed: which of them sets the scale"
+    )
+    apex: bool = Field(default=False, description="take norms, AdamW and weight gradients from NVIDIA's apex")
+    verify: bool = Field(default=False, description="check this layout and these kernels on a shrunken model, and exit")
     distributed_timeout_minutes: float = Field(default=10, gt=0, description="longest wait for other ranks")
 
     @property
@@ -37,6 +57,10 @@ class DeviceConfig(Section):
     def element_bytes(self) -> int:
         return 4 if self.dtype_name == "float32" else 2
 
+    @property
+    def transformer_engine(self) -> bool:
+        return self.transformer_impl == "transformer_engine" or self.fp8_format is not None
+
     @model_validator(mode="after")
     def _check(self) -> "DeviceConfig":
         at_most_one(self, "bf16", "fp16")
@@ -45,6 +69,12 @@ class DeviceConfig(Section):
             raise ValueError(f"--min-loss-scale is above --initial-loss-scale {self.initial_loss_scale:g}. Lower it.")
         if self.loss_scale and (idle := self._changed(*_DYNAMIC_SCALE)):
             raise ValueError(f"--loss-scale fixes the scale, so {idle} has no effect. Keep one.")
+        self._needs(self.fp8_format, "--fp8-format", "fp8_recipe", *_DELAYED)
+        self._needs(self.fp8_recipe == "delayed", "--fp8-recipe delayed", *_DELAYED)
+        if self.fp8_format and self.transformer_impl == "local":
+            raise ValueError("--fp8-format needs Transformer Engine. Drop --transformer-impl local.")
+        if self.transformer_engine and self.element_bytes != 2:  # It would round fp32 to TF32 without a word.
+            raise ValueError(f"{self._changed('fp8_format', 'transformer_impl')} needs --bf16 or --fp16. Add one.")
         return self
 
     def _changed(self, *names: str) -> str | None:

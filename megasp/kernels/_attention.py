@@ -7,10 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megasp.config._device import AttentionBackend
+from megasp.kernels._flash import capability, flash_attention, takes_flash
 from megasp.kernels._products import wide
-from megasp.kernels._tile_kernels import TileKernel, Triple, tile_kernel
+from megasp.kernels._tile_kernels import PLAIN, Block, TileKernel, Triple, tile_kernel
 from megasp.layout._tiles import Sight, Tile, tiles
 
 
@@ -20,14 +22,26 @@ def attention(
     """The keys are a whole sequence, and the queries are its last positions."""
     if sight.window is not None and sight.window >= len(k) - 1:
         sight = sight._replace(window=None)
-    if q.is_cuda and len(q) == len(k) and sight == Sight(sight.causal):  # PyTorch picks the fastest kernel.
-        return pytorch_attention(q, k, v, sight.causal, dropout)
+    if q.is_cuda and len(q) == len(k) and backend not in PLAIN:  # One call does it, with nothing to merge.
+        if sight == Sight(sight.causal):
+            with sdpa_kernel(_preference(backend, q.device), set_priority=True):
+                return pytorch_attention(q, k, v, sight.causal, dropout)
+        if takes_flash(q):
+            return flash_attention(q, k, v, sight, dropout)
     work = tiles((range(len(k) - len(q), len(k)),), (range(len(k)),), sight)
     return _Attention.apply(q, k, v, work, dropout, backend)
 
 
+def _preference(backend: AttentionBackend, device: torch.device) -> list[SDPBackend]:
+    """PyTorch takes the first that fits. Its FlashAttention predates Hopper, so from there on cuDNN leads."""
+    fast = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+    if backend == "fused" or (backend == "auto" and capability(device) >= (9, 0)):
+        fast.reverse()
+    return [*fast, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
 def pytorch_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tensor:
-    if q.dtype == wide(q.dtype):  # On a GPU, only the 16-bit fused kernels take grouped heads.
+    if not takes_flash(q):  # The kernel that is left takes no grouped heads.
         k, v = (x.unsqueeze(3).expand(-1, -1, -1, q.shape[2] // k.shape[2], -1).flatten(2, 3) for x in (k, v))
     q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
     grouped = q.shape[1] != k.shape[1]
@@ -48,15 +62,16 @@ def sum_groups(grad: Tensor, reads: Sequence[int], dim: int) -> Tensor:
     return grad if len(set(sizes)) == 1 else torch.stack([part.sum(dim) for part in grad.split(sizes, dim)], dim)
 
 
-def _part(x: Tensor, tile: Tile, rows: range) -> Tensor:
+def _part(x: Tensor, tile: Block, rows: range) -> Tensor:
     """[s, b, n, ...] -> [the tile's b, n, rows, ...]"""
     return x[rows.start : rows.stop, tile.samples].movedim(0, 2)
 
 
-def _blocks(kernel: TileKernel, work: Sequence[Tile], q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tile, Triple]]:
-    for tile in work:
-        for block in kernel.cut(tile):
-            yield block, (_part(q, block, block.queries), _part(k, block, block.keys), _part(v, block, block.keys))
+def _blocks(
+    kernel: TileKernel, work: Sequence[Tile], q: Tensor, k: Tensor, v: Tensor
+) -> Iterator[tuple[Block, Triple]]:
+    for block in kernel.cut(work):
+        yield block, (_part(q, block, block.queries), _part(k, block, block.keys), _part(v, block, block.keys))
 
 
 class AttentionSum:

@@ -3,6 +3,7 @@
 Each computes what its namesake in `_regions` does, in fewer passes over memory and with less saved.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,19 +13,29 @@ from torch import Tensor
 from megasp.kernels import _regions
 from megasp.kernels._products import wide
 from megasp.kernels._random import DropoutMask
-from megasp.kernels._regions import NormWeights, Rotation
+from megasp.kernels._regions import NormWeights, Rotation, Softmax
+
+
+def _wide_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == wide(x.dtype)
 
 
 def norm(x: Tensor, weights: NormWeights) -> Tensor:
-    if weights.bias is None and x.is_cpu and x.dtype == wide(x.dtype):  # PyTorch fuses RMSNorm only on GPUs.
+    if weights.bias is None and _wide_on_cpu(x):  # PyTorch fuses RMSNorm only on GPUs.
         return _RMSNorm.apply(x, weights.weight, weights.epsilon)
     return _regions.norm(x, weights)
 
 
 def residual_norm(
-    x: Tensor, branch: Tensor, bias: Tensor | None, mask: DropoutMask | None, weights: NormWeights
+    x: Tensor,
+    branch: Tensor,
+    bias: Tensor | None,
+    mask: DropoutMask | None,
+    weights: NormWeights,
+    residual: Callable[..., Tensor] = _regions.residual,
+    norm: Callable[[Tensor, NormWeights], Tensor] = norm,
 ) -> tuple[Tensor, Tensor]:
-    x = _regions.residual(x, branch, bias, mask)
+    x = residual(x, branch, bias, mask)
     return x, norm(x, weights)
 
 
@@ -43,6 +54,23 @@ def split_heads(
 
 def swiglu(x: Tensor) -> Tensor:
     return _SwiGLU.apply(x)
+
+
+def begin_softmax(logits: Tensor) -> Tensor:
+    if not _wide_on_cpu(logits):
+        return _regions.begin_softmax(logits)
+    top = logits.amax(-1)
+    return top - torch.softmax(logits, -1, out=logits).amax(-1).log()
+
+
+def finish_softmax(logits: Tensor, lse: Tensor, factor: Tensor) -> None:
+    if _wide_on_cpu(logits):
+        logits.mul_(factor.unsqueeze(-1))
+    else:
+        _regions.finish_softmax(logits, lse, factor)
+
+
+softmax = Softmax(begin_softmax, finish_softmax)
 
 
 class _RMSNorm(torch.autograd.Function):

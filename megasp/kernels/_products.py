@@ -1,4 +1,4 @@
-"""Sums into gradient buffers and over them, where CPU and CUDA need different calls."""
+"""Matrix products, and sums into gradient buffers and over them, where CPU and CUDA need different calls."""
 
 from collections.abc import Sequence
 
@@ -16,9 +16,25 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     if total.dtype == a.dtype:
         total.addmm_(a, b)
     elif total.is_cuda:
-        total.add_(torch.mm(a, b, out_dtype=total.dtype))
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
         total.addmm_(a.to(total.dtype), b.to(total.dtype))
+
+
+class Products:
+    """A linear's three products, on matrices with a row for each token. Other providers override them."""
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        if bias is None:
+            torch.mm(x, weight.T, out=out)
+        else:
+            torch.addmm(bias, x, weight.T, out=out)
+
+    def backward(self, grad: Tensor, weight: Tensor, out: Tensor) -> None:
+        torch.mm(grad, weight, out=out)
+
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
+        add_product(total, grad.T, x)
 
 
 def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:

@@ -1,28 +1,63 @@
-"""The seam between the model and whatever computes its regions. It is chosen once, at start-up."""
+"""The seam between the model and whatever computes it. It is chosen once, at start-up."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from megasp.config._device import AttentionBackend
-from megasp.kernels import _attention, _by_hand, _regions
+from megasp.kernels import _adam, _attention, _by_hand, _regions
+from megasp.kernels._products import Products
 
 Region = TypeVar("Region", bound=Callable[..., Any])
 
+_VARIANTS = 64  # Of a region, in a process. Training, validation, recomputation and each further model have their own.
+
 
 class Kernels:
+    """PyTorch's. Another provider replaces some, and says so in `names`."""
+
     def __init__(self, compiled: bool = False, backend: AttentionBackend = "auto") -> None:
         def region(definition: Region, by_hand: Region | None = None) -> Region:
-            if compiled:
-                return cast(Region, torch.compile(definition, fullgraph=True, dynamic=False))
-            return by_hand or definition
+            return _compiled(definition) if compiled else by_hand or definition
 
-        self.norm = region(_regions.norm, _by_hand.norm)
+        self.compiled, self.backend = compiled, backend
+        self.names = dict.fromkeys(("products", "weight gradients", "norms", "attention", "AdamW"), "PyTorch")
+        self.norm: Callable[[Tensor, _regions.NormWeights], Tensor] = region(_regions.norm, _by_hand.norm)
         self.residual = region(_regions.residual)
-        self.residual_norm = region(_regions.residual_norm, _by_hand.residual_norm)
+        self.residual_norm: Callable[..., tuple[Tensor, Tensor]] = region(
+            _regions.residual_norm, _by_hand.residual_norm
+        )
         self.split_heads = region(_regions.split_heads, _by_hand.split_heads)
         self.swiglu = region(_regions.swiglu, _by_hand.swiglu)
-        self.softmax = region(_regions.softmax)
-        self.attention = partial(_attention.attention, backend=backend)
+        self.softmax = _regions.Softmax(
+            region(_regions.begin_softmax, _by_hand.begin_softmax),
+            region(_regions.finish_softmax, _by_hand.finish_softmax),
+        )
+        self.attention: Callable[..., Tensor] = partial(_attention.attention, backend=backend)
+        self.products: Callable[[], Products] = Products  # Called once for each linear of a layer.
+        self.adamw: _adam.AdamKernel = _adam.adamw
+        self.after_update: Callable[[], None] = lambda: None
+
+    def use_norm(self, norm: Callable[[Tensor, _regions.NormWeights], Tensor]) -> None:
+        self.norm, self.residual_norm = norm, partial(_by_hand.residual_norm, residual=self.residual, norm=norm)
+
+    def describe(self) -> str:
+        jobs = {name: [job for job in self.names if self.names[job] == name] for name in self.names.values()}
+        own = "PyTorch" + ", compiled" * self.compiled + f", {self.backend} attention" * (self.backend != "auto")
+        return "; ".join([own, *(f"{name} for {', '.join(jobs[name])}" for name in jobs if name != "PyTorch")])
+
+
+def _compiled(definition: Region) -> Region:
+    compiled, config = torch.compile(definition, fullgraph=True, dynamic=False), torch._dynamo.config
+
+    @wraps(definition)
+    def run(*arguments: Any) -> Any:
+        # At each call, because the setting is a thread's own, and a GPU recomputes in autograd's thread.
+        if config.recompile_limit < _VARIANTS:
+            config.recompile_limit = _VARIANTS
+        return compiled(*arguments)
+
+    return cast(Region, run)

@@ -3,6 +3,7 @@
 Shapes: s tokens, b samples, h hidden size, n heads, d head size.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,13 @@ class Rotation(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+
+
+class Softmax(NamedTuple):
+    """A softmax in the logits' own memory, in two halves. What the first leaves there is only for the second."""
+
+    begin: Callable[[Tensor], Tensor]  # Returns each row's log-sum-exp.
+    finish: Callable[[Tensor, Tensor, Tensor], None]  # Takes that, and a factor for each row's probabilities.
 
 
 def norm(x: Tensor, weights: NormWeights) -> Tensor:
@@ -73,8 +81,10 @@ def swiglu(x: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the probabilities, in the logits' type, and each row's log-sum-exp."""
-    values = logits.to(wide(logits.dtype))
-    probabilities = values.softmax(-1)
-    return probabilities.to(logits.dtype), values.amax(-1) - probabilities.amax(-1).log()
+def begin_softmax(logits: Tensor) -> Tensor:
+    return logits.to(wide(logits.dtype)).logsumexp(-1)
+
+
+def finish_softmax(logits: Tensor, lse: Tensor, factor: Tensor) -> None:
+    # It is rounded only once it is scaled. In fp16, most of a large vocabulary's probabilities are subnormal.
+    logits.copy_((logits - lse.unsqueeze(-1)).exp_().mul_(factor.unsqueeze(-1)))

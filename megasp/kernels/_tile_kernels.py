@@ -5,43 +5,36 @@ Backward takes the output and log-sum-exp of the queries' whole rows, and gives 
 """
 
 import math
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from megasp.config._device import AttentionBackend
+from megasp.kernels._flash import Block, CudaFlash, Triple, takes_flash
 from megasp.kernels._products import wide
 from megasp.layout._tiles import Tile
 
-Triple = tuple[Tensor, Tensor, Tensor]
+PLAIN = ("unfused", "local")
 
 
 class TileKernel(Protocol):
-    def cut(self, tile: Tile) -> Iterable[Tile]:
-        """The blocks in which this kernel takes `tile`."""
+    def cut(self, work: Sequence[Tile]) -> Iterable[Block]:
+        """The blocks in which this kernel takes the tiles."""
 
-    def forward(self, tile: Tile, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
+    def forward(self, tile: Any, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
         """The output, the log-sum-exp, and what backward needs to draw the same dropout."""
 
-    def backward(self, tile: Tile, qkv: Triple, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> Triple: ...
+    def backward(self, tile: Any, qkv: Triple, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> Triple: ...
 
 
 def tile_kernel(q: Tensor, dropout: float, backend: AttentionBackend) -> TileKernel:
-    if backend in ("unfused", "local"):
+    if backend in PLAIN:
         return _Products(dropout)
     if q.device.type == "cpu" and not dropout:
         return _CpuFlash()
-    if q.is_cuda and q.dtype != wide(q.dtype) and q.shape[-1] in range(8, 193, 8) and _has_flash(q.device):
-        return _CudaFlash(dropout)
-    return _Products(dropout)
-
-
-@cache
-def _has_flash(device: torch.device) -> bool:
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+    return CudaFlash(dropout) if takes_flash(q) else _Products(dropout)
 
 
 def _mask(tile: Tile, like: Tensor) -> Tensor | None:
@@ -55,10 +48,12 @@ def _mask(tile: Tile, like: Tensor) -> Tensor | None:
 class _CpuFlash:
     """It skips hidden keys only in runs of 512, so short causal tiles go faster as masked blocks."""
 
-    def cut(self, tile: Tile) -> Iterable[Tile]:
-        if not tile.hides_earlier and (not tile.hides_later or (tile.last == 0 and len(tile.keys) > 1024)):
-            return [tile]
-        return tile.blocks(64 if len(tile.keys) <= 512 else 256)
+    def cut(self, work: Sequence[Tile]) -> Iterator[Tile]:
+        for tile in work:
+            if not tile.hides_earlier and (not tile.hides_later or (tile.last == 0 and len(tile.keys) > 1024)):
+                yield tile
+            else:
+                yield from tile.blocks(64 if len(tile.keys) <= 512 else 256)
 
     def forward(self, tile: Tile, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*qkv, **self._options(tile, qkv[0]))
@@ -73,50 +68,14 @@ class _CpuFlash:
         return {"dropout_p": 0.0, "is_causal": causal, "attn_mask": None if causal else _mask(tile, like)}
 
 
-class _CudaFlash:
-    """It takes [b, s, n, d], and any band as a window around the diagonal that ends in the last key."""
-
-    def __init__(self, dropout: float) -> None:
-        self._dropout = dropout
-
-    def cut(self, tile: Tile) -> Iterable[Tile]:
-        # It caps a window's reach at the number of keys, so a block with a window gets no more queries than keys.
-        return tile.blocks(max(-tile.first, len(tile.keys))) if tile.hides_earlier else [tile]
-
-    def forward(self, tile: Tile, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
-        q, k, v = (x.transpose(1, 2) for x in qkv)
-        out, lse, *state, _ = torch.ops.aten._flash_attention_forward(
-            q, k, v, None, None, return_debug_mask=False, **self._options(tile)
-        )
-        return out.transpose(1, 2), lse, state
-
-    def backward(self, tile: Tile, qkv: Triple, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> Triple:
-        tensors = (x.transpose(1, 2) for x in (grad, *qkv, out))
-        q_grad, k_grad, v_grad = torch.ops.aten._flash_attention_backward(
-            *tensors, lse.contiguous(), None, None, rng_state=state[0], unused=state[1], **self._options(tile)
-        )
-        return q_grad.transpose(1, 2), k_grad.transpose(1, 2), v_grad.transpose(1, 2)
-
-    def _options(self, tile: Tile) -> dict[str, Any]:
-        queries, keys = len(tile.queries), len(tile.keys)
-        return {
-            "max_q": queries,
-            "max_k": keys,
-            "dropout_p": self._dropout,
-            "is_causal": False,
-            "window_size_left": keys - queries - tile.first if tile.hides_earlier else -1,
-            "window_size_right": tile.last - (keys - queries) if tile.hides_later else -1,
-        }
-
-
 class _Products:
     """Plain products in fp32 or wider, for any device and with dropout. Only one block's scores exist at a time."""
 
     def __init__(self, dropout: float) -> None:
         self._dropout = dropout
 
-    def cut(self, tile: Tile) -> Iterable[Tile]:
-        return tile.blocks(128)
+    def cut(self, work: Sequence[Tile]) -> Iterator[Tile]:
+        return (block for tile in work for block in tile.blocks(128))
 
     def forward(self, tile: Tile, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
         q, k, v = self._widened(qkv)

@@ -118,6 +118,7 @@ class Attention(nn.Module):
             self.q_norm, self.k_norm = Norm(model, model.kv_channels), Norm(model, model.kv_channels)
         self.proj = plan.row("queries", bias=model.proj_bias)
         self.cp, self.ring = plan.cp, plan.stage.cp > 1 and plan.stage.cp_mode == "ring"
+        self.cp_shares = plan.stage.cp_shares
         group = model.num_attention_heads // model.num_query_groups
         self.reads = [head // group - shard.kv_heads.start for head in shard.heads]
 
@@ -130,11 +131,11 @@ class Attention(nn.Module):
             k, v = current.cache.extend(self, k, v)
         dropout = self.config.attention_dropout if self.training else 0.0
         if self.ring:
-            out = Ring(self.cp, current.runs, self.reads, current.sight).attend(q, k, v, dropout)
+            out = Ring(self.cp, current.runs, self.reads, current.sight, self.kernels.backend).attend(q, k, v, dropout)
         else:  # On one context rank, Ulysses is plain attention.
             tokens = ranges_of([sum(map(len, runs)) for runs in current.runs])
             local = partial(self.kernels.attention, sight=current.sight, dropout=dropout)
-            out = Ulysses(self.cp, 2, 0, [tokens] * 3, self.reads).attend(local, q, k, v, overlap=True)
+            out = Ulysses(self.cp, 2, 0, [tokens] * 3, self.reads, self.cp_shares).attend(local, q, k, v, overlap=True)
         return self.proj(out.flatten(2), current.tokens)  # [s/t, b, h]
 
 
@@ -158,6 +159,8 @@ class Layer(nn.Module):
         self.mlp_norm = Norm(plan.model, plan.model.hidden_size)
         self.mlp = MLP(plan)
         self.mlp_dropout = DropoutSite(plan, f"layers.{number}.mlp")
+        for linear in (self.attention.qkv, self.attention.proj, self.mlp.up, self.mlp.down):
+            linear._products = plan.kernels.products()
 
     def forward(self, x: Tensor, current: Pass) -> Tensor:
         kernels, attention, mlp = self.kernels, self.attention, self.mlp

@@ -4,23 +4,28 @@
 and every rank holds the whole activation and its whole gradient.
 """
 
+from collections.abc import Callable
+from itertools import pairwise
+from math import prod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megasp.kernels._products import add_rows
+from megasp.kernels._products import Products, add_rows
 from megasp.layout._split import Ranges
 from megasp.mpu._group import Group, Pending, ready, rows
 from megasp.mpu._weight_gradients import count_term, weight_gradient
 
+_CHUNK_ROWS = 1024  # A GPU loses more on a product of fewer tokens than it gains by hiding a transfer behind it.
 
-def _gather(x: Tensor, group: Group, tokens: Ranges | None) -> Pending[Tensor]:
+
+def gather_tokens(x: Tensor, group: Group, tokens: Ranges | None) -> Pending[Tensor]:
     return ready(x) if tokens is None else group.all_gather(x, tokens)
 
 
-def _sum(x: Tensor, group: Group, tokens: Ranges | None) -> Pending[Tensor]:
+def sum_tokens(x: Tensor, group: Group, tokens: Ranges | None) -> Pending[Tensor]:
     return group.all_reduce(x) if tokens is None else group.reduce_scatter(x, tokens)
 
 
@@ -28,45 +33,64 @@ def _matrix(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def _others(tokens: Ranges, rank: int) -> list[range]:
-    """The tokens before and after a rank's own."""
-    return [span for span in (range(tokens[rank].start), range(tokens[rank].stop, tokens[-1].stop)) if span]
+class _Multiply:
+    """One product of a linear, to `width` features, for any tokens. `into` takes matrices, in and out."""
+
+    def __init__(self, into: Callable[[Tensor, Tensor], None], width: int) -> None:
+        self._into, self.width = into, width
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        out = x.new_empty(*x.shape[:-1], self.width) if out is None else out
+        self._into(_matrix(x), _matrix(out))
+        return out
 
 
-def _multiply(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    if bias is None:
-        torch.mm(_matrix(x), matrix, out=_matrix(out))
-    else:
-        torch.addmm(bias, _matrix(x), matrix, out=_matrix(out))
+def _forward(products: Products, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> _Multiply:
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    return _Multiply(lambda x, out: products.forward(x, weight, bias, out), weight.shape[0])
 
 
-def _gather_and_multiply(
-    x: Tensor, matrix: Tensor, bias: Tensor | None, group: Group, tokens: Ranges | None
-) -> tuple[Tensor, Tensor]:
-    """Return all of `x`, and its product. This rank's tokens are multiplied while the others' arrive."""
-    matrix, bias = matrix.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    if tokens is None:
-        return x, F.linear(x, matrix.T, bias)
-    gathering = group.all_gather(x, tokens)
-    out = x.new_empty(tokens[-1].stop, *x.shape[1:-1], matrix.shape[1])
-    _multiply(x, matrix, bias, rows(out, tokens[group.rank]))
-    x = gathering.wait()
-    for span in _others(tokens, group.rank):
-        _multiply(rows(x, span), matrix, bias, rows(out, span))
-    return x, out
+def _backward(products: Products, weight: Tensor, dtype: torch.dtype) -> _Multiply:
+    weight = weight.to(dtype)
+    return _Multiply(lambda grad, out: products.backward(grad, weight, out), weight.shape[1])
 
 
-def _multiply_and_sum(x: Tensor, matrix: Tensor, group: Group, tokens: Ranges | None) -> Tensor:
-    """The ranks' sum of `x @ matrix`. This rank's tokens are multiplied last, while the others' leave."""
-    matrix = matrix.to(x.dtype)
-    if tokens is None:
-        return group.all_reduce(x @ matrix).wait()
-    partial = x.new_empty(*x.shape[:-1], matrix.shape[1])
-    for span in _others(tokens, group.rank):
-        _multiply(rows(x, span), matrix, None, rows(partial, span))
-    rows(partial, tokens[group.rank]).zero_()
-    summing = group.reduce_scatter(partial, tokens, in_place=True)
-    return (rows(x, tokens[group.rank]) @ matrix).add_(summing.wait())
+def _ring(x: Tensor, group: Group, tokens: Ranges | None) -> list[range] | None:
+    """This rank's tokens, then those of each rank before it. None if one collective is faster. All ranks agree."""
+    if tokens is None or (group.prefers_collectives and min(map(len, tokens)) * prod(x.shape[1:-1]) < _CHUNK_ROWS):
+        return None
+    return [tokens[group.rank - step] for step in range(group.size)]
+
+
+def _pass_on(x: Tensor, arrival: Tensor, group: Group) -> Pending[Tensor]:
+    following, previous = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+    return group.exchange([(following, x)], [(previous, arrival)]).then(arrival)
+
+
+def _gather_and_multiply(x: Tensor, multiply: _Multiply, group: Group, tokens: Ranges | None) -> tuple[Tensor, Tensor]:
+    """Return all of `x`, and its product. Each rank's tokens are multiplied while the next rank's arrive."""
+    if not (spans := _ring(x, group, tokens)):
+        x = gather_tokens(x, group, tokens).wait()
+        return x, multiply(x)
+    whole, out = (x.new_empty(sum(map(len, spans)), *x.shape[1:-1], width) for width in (x.shape[-1], multiply.width))
+    x = rows(whole, spans[0]).copy_(x)
+    for span, following in pairwise(spans):
+        arriving = _pass_on(x, rows(whole, following), group)
+        multiply(x, rows(out, span))
+        x = arriving.wait()
+    multiply(x, rows(out, spans[-1]))
+    return whole, out
+
+
+def _multiply_and_sum(x: Tensor, multiply: _Multiply, group: Group, tokens: Ranges | None) -> Tensor:
+    """The ranks' sum of the product. Each rank's sum goes round and ends at home, behind the next term's product."""
+    if not (spans := _ring(x, group, tokens)):
+        return sum_tokens(multiply(x), group, tokens).wait()
+    total = multiply(rows(x, spans[1]))
+    for span in (*spans[2:], spans[0]):
+        arriving = _pass_on(total, total.new_empty(len(span), *total.shape[1:]), group)
+        total = multiply(rows(x, span)).add_(arriving.wait())
+    return total
 
 
 class ColumnLinear(torch.autograd.Function):
@@ -74,37 +98,44 @@ class ColumnLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tokens: Ranges | None
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        group: Group,
+        tokens: Ranges | None,
+        products: Products,
     ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.weight, ctx.group, ctx.tokens = weight, group, tokens
-        return _gather_and_multiply(x, weight.T, bias, group, tokens)[1]
+        ctx.weight, ctx.group, ctx.tokens, ctx.products = weight, group, tokens, products
+        return _gather_and_multiply(x, _forward(products, weight, bias, x.dtype), group, tokens)[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Each collective runs behind the product that follows it.
-        gathering = _gather(ctx.saved_tensors[0], ctx.group, ctx.tokens)
-        partial = grad @ ctx.weight.to(grad.dtype)
+        gathering = gather_tokens(ctx.saved_tensors[0], ctx.group, ctx.tokens)
+        partial = _backward(ctx.products, ctx.weight, grad.dtype)(grad)
         x = gathering.wait()
-        summing = _sum(partial, ctx.group, ctx.tokens)
-        weight_grad = weight_gradient(ctx.weight, grad, x)
+        summing = sum_tokens(partial, ctx.group, ctx.tokens)
+        weight_grad = weight_gradient(ctx.weight, grad, x, ctx.products)
         bias_grad = _matrix(grad).sum(0) if ctx.needs_input_grad[2] else None
-        return summing.wait(), weight_grad, bias_grad, None, None
+        return summing.wait(), weight_grad, bias_grad, None, None, None
 
 
 class RowLinear(torch.autograd.Function):
     """[s, b, in/t] -> [s/t, b, out]."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, group: Group, tokens: Ranges | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, group: Group, tokens: Ranges | None, products: Products) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.weight, ctx.group, ctx.tokens = weight, group, tokens
-        return _multiply_and_sum(x, weight.T, group, tokens)
+        ctx.weight, ctx.group, ctx.tokens, ctx.products = weight, group, tokens, products
+        return _multiply_and_sum(x, _forward(products, weight, None, x.dtype), group, tokens)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad, input_grad = _gather_and_multiply(grad, ctx.weight, None, ctx.group, ctx.tokens)
-        return input_grad, weight_gradient(ctx.weight, grad, ctx.saved_tensors[0]), None, None
+        multiply = _backward(ctx.products, ctx.weight, grad.dtype)
+        grad, input_grad = _gather_and_multiply(grad, multiply, ctx.group, ctx.tokens)
+        return input_grad, weight_gradient(ctx.weight, grad, ctx.saved_tensors[0], ctx.products), None, None, None
 
 
 class Lookup(torch.autograd.Function):
@@ -116,12 +147,12 @@ class Lookup(torch.autograd.Function):
         elsewhere = (index + first != ids).unsqueeze(-1)
         ctx.save_for_backward(index, elsewhere)
         ctx.weight, ctx.group, ctx.tokens = weight, group, tokens
-        return _sum(F.embedding(index, weight).masked_fill_(elsewhere, 0), group, tokens).wait()
+        return sum_tokens(F.embedding(index, weight).masked_fill_(elsewhere, 0), group, tokens).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         index, elsewhere = ctx.saved_tensors
-        grad = _gather(grad, ctx.group, ctx.tokens).wait().masked_fill(elsewhere, 0)
+        grad = gather_tokens(grad, ctx.group, ctx.tokens).wait().masked_fill(elsewhere, 0)
         fused = hasattr(ctx.weight, "main_grad")
         total = ctx.weight.main_grad if fused else torch.zeros_like(ctx.weight)
         add_rows(total, index.flatten(), _matrix(grad))

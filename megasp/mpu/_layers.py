@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megasp.config._base import ConfigError
+from megasp.kernels._products import Products
 from megasp.kernels._random import normal_box
 from megasp.layout._boxes import shape_of, whole
 from megasp.layout._split import Ranges, ranges_of, split
@@ -34,6 +35,8 @@ def _autocast(x: Tensor) -> Tensor:
 
 class _ShardedWeight(nn.Module):
     """A matrix that the group's ranks share out along `axis`."""
+
+    _products = Products()  # The engine gives each linear its provider's.
 
     def __init__(
         self,
@@ -110,7 +113,7 @@ class ColumnParallelLinear(_ShardedWeight):
     def forward(self, x: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
         """`tokens` is each rank's range of the sequence. Giving it saves asking the ranks for their lengths."""
         ranges = self._tokens(tokens, len(x), sharded=True)
-        y = ColumnLinear.apply(_autocast(x), self.weight, self.bias, self._group, ranges)
+        y = ColumnLinear.apply(_autocast(x), self.weight, self.bias, self._group, ranges, self._products)
         return GatherFeatures.apply(y, self._group, self._shards) if self.gather_output else y
 
 
@@ -143,7 +146,7 @@ class RowParallelLinear(_ShardedWeight):
     def forward(self, x: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
         """`tokens` is each rank's range of the output. By default, the first ranks take the remainder."""
         ranges = self._tokens(tokens, len(x))
-        y = RowLinear.apply(_autocast(x), self.weight, self._group, ranges)
+        y = RowLinear.apply(_autocast(x), self.weight, self._group, ranges, self._products)
         if self.bias is None or self.skip_bias_add:
             return y
         return y + (self.bias if ranges is None else SumGradient.apply(self.bias, self._group)).to(y.dtype)

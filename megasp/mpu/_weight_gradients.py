@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from megasp.kernels._products import add_product
+from megasp.kernels._products import Products
 
 
 class Backlog:
@@ -30,7 +30,7 @@ class Backlog:
             self._held.append(product)
 
 
-def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
+def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor, products: Products) -> Tensor | None:
     """Add into `weight.main_grad`, through `weight.backlog`. Without those, the gradient goes to autograd."""
     if not weight.requires_grad:
         return None
@@ -40,7 +40,7 @@ def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
     x = x.detach()
 
     def product() -> None:
-        add_product(weight.main_grad, grad.T, x)
+        products.add_weight_gradient(weight.main_grad, grad, x)
         count_term(weight)
 
     getattr(weight, "backlog", Backlog()).submit(product)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megasp.config._optimizer import OptimizerConfig
+from megasp.kernels._adam import AdamKernel, Update, adamw
 from megasp.kernels._products import squared_norm
 from megasp.layout._boxes import Piece
 from megasp.layout._owners import Role
@@ -19,8 +20,8 @@ _DECOUPLED = (EMBEDDING, "head.weight")
 class AdamW:
     """`pieces`, `grads` and each list in `state` run in parallel."""
 
-    def __init__(self, config: OptimizerConfig, buffers: FlatBuffers) -> None:
-        self._config, self._buffers = config, buffers
+    def __init__(self, config: OptimizerConfig, buffers: FlatBuffers, kernel: AdamKernel = adamw) -> None:
+        self._config, self._buffers, self._kernel = config, buffers, kernel
         owned = [part for part in buffers.ownership.parts if part.role is Role.HOME]
         self.pieces = [Piece(part.name, part.box) for part in owned]
         self.grads = views(buffers.grads, owned)
@@ -54,20 +55,13 @@ class AdamW:
         config = self._config
         if config.clip_grad:
             scale = scale * (config.clip_grad / (norm + 1e-6)).clamp(max=1)
-        if self.grads:
-            torch._foreach_mul_(self.grads, scale.to(self.grads[0].dtype))
-        count = torch.full((), update, dtype=torch.float32, device=norm.device)
         alike = defaultdict(list)
         for index, (name, box) in enumerate(self.pieces):
             rate = decoupled_lr if decoupled_lr is not None and name in _DECOUPLED else lr
             alike[rate, config.weight_decay if len(box) > 1 else 0.0].append(index)  # Norms and biases are vectors.
         for (rate, decay), chosen in alike.items():
-            grads, masters, first, second = ([ts[i] for i in chosen] for ts in (self.grads, *self.state.values()))
-            torch._fused_adamw_(
-                masters, grads, first, second, [], [count] * len(chosen),
-                lr=rate, beta1=config.adam_beta1, beta2=config.adam_beta2, eps=config.adam_eps, weight_decay=decay,
-                amsgrad=False, maximize=False, found_inf=(~norm.isfinite()).float(),
-            )  # fmt: skip
+            tensors = [[kind[index] for index in chosen] for kind in (self.grads, *self.state.values())]
+            self._kernel(tensors, Update(update, rate, decay, config, scale, ~norm.isfinite()))
         self._publish()
 
     def _publish(self) -> None:

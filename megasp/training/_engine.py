@@ -9,7 +9,6 @@ from torch.profiler import record_function
 
 from megasp.checkpoint._checkpoint import Progress
 from megasp.data._datasets import Dataset
-from megasp.kernels._provider import Kernels
 from megasp.kernels._random import stream
 from megasp.layout._owners import BUCKET_SIZE, plan_ownership
 from megasp.model._decoder import Decoder
@@ -23,6 +22,7 @@ from megasp.pipeline._executor import Executor
 from megasp.pipeline._plan import actions
 from megasp.training._batches import MicroBatches
 from megasp.training._job import Job
+from megasp.training._providers import choose_kernels, describe_kernels
 
 
 class Step(NamedTuple):
@@ -42,12 +42,12 @@ class Engine:
         options, stage = job.options, context.place.stage
         self._job, self._context = job, context
         self._stage, self.batches = stage.index, MicroBatches(job, context)
-        kernels = Kernels(compiled=bool(options.device.compile), backend=options.device.attention_backend)
+        self._kernels = kernels = choose_kernels(options.device, context)
         plan = Blueprint(job.model, stage, context.tensor, context.cp, context.device, kernels, options.run.seed)
         self.decoder = Decoder(plan)
         ownership = plan_ownership(job.model, job.layout, context.world.rank, bucket_size)
         self.buffers = FlatBuffers(self.decoder, ownership, context, dtype)
-        self.optimizer = AdamW(options.optimizer, self.buffers)
+        self.optimizer = AdamW(options.optimizer, self.buffers, kernels.adamw)
         self._loss_scale = LossScale(options.device)
         self.optimizer.load(
             job.start.sources if job.start else {"weight": initial_weights(job.model, options.run.seed)}
@@ -57,7 +57,7 @@ class Engine:
 
     def describe(self) -> str:
         """What computes on each stage. All ranks must call this."""
-        return f"kernels: PyTorch{', compiled' * bool(self._job.options.device.compile)}"
+        return describe_kernels(self._kernels, self._context)
 
     def advance(self, progress: Progress) -> tuple[Step, Progress]:
         """Take the run's next step, and wait for the device once."""
@@ -72,10 +72,17 @@ class Engine:
         progress = progress.model_copy(update={"loss_scale": scaling.after(state, step.skipped)})
         return step, progress.after_step(job.batch_size(progress), step.skipped)
 
-    def step(self, dataset: Dataset, progress: Progress, lr: float, decoupled_lr: float | None = None) -> Tensor:
-        """Train on the next global batch. Returns [loss, gradient norm], for which the host has not waited."""
+    def step(
+        self,
+        dataset: Dataset,
+        progress: Progress,
+        lr: float,
+        decoupled_lr: float | None = None,
+        samples: int | None = None,
+    ) -> Tensor:
+        """Train on the next global batch, or `samples`. Returns [loss, gradient norm], without waiting for them."""
         job, world = self._job, self._context.world
-        numbers = range(progress.consumed_samples, progress.consumed_samples + job.batch_size(progress))
+        numbers = range(progress.consumed_samples, progress.consumed_samples + (samples or job.batch_size(progress)))
         if job.model.attention_dropout:  # It draws from torch's generator. Seeded here, that needs no saving.
             torch.manual_seed(stream(job.options.run.seed, "attention", numbers.start, world.rank).integers(2**63))
         count = self.batches.start(dataset, numbers, dropout=True)
@@ -92,6 +99,7 @@ class Engine:
             scored = scored.clamp(min=1)
             norm = square.sqrt() * divisor / scored
             self.optimizer.step(progress.updates + 1, lr, divisor / scored, norm, decoupled_lr)
+            self._kernels.after_update()
         return torch.stack([loss / scored, norm])
 
     @torch.no_grad()

@@ -1,0 +1,139 @@
+"""What a CPU can show of the CUDA path: its calls, its devices and its compiled regions."""
+
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+from fake_libraries import FlashOnCpu
+from gpus import ALIGNED, RICH
+from ranks import run_ranks
+from reference import attend, visible
+from support import GPT, LLAMA, planned, start_engine, words
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megasp.kernels import _attention
+from megasp.kernels._attention import AttentionGradient, AttentionSum
+from megasp.kernels._flash import CudaFlash, flash_attention
+from megasp.kernels._provider import Kernels
+from megasp.layout._split import zigzag
+from megasp.layout._tiles import Sight, tiles
+from megasp.mpu._context import alone
+from megasp.training._batches import MicroBatches
+from megasp.training._engine import Engine
+
+STARTS = (1, 2, 5, 9, 14, 20, 21), (11,)
+SIGHTS = [Sight(window=3), Sight(starts=STARTS), Sight(True, 2, STARTS), Sight(False, None, STARTS)]
+
+
+def exact(sight):
+    generator = torch.Generator().manual_seed(0)
+    *qkv, grad = (torch.randn(23, 2, n, 8, generator=generator).double().requires_grad_() for n in (4, 2, 2, 4))
+    out = attend(*qkv, visible(2, 23, *sight))
+    return qkv, grad.detach(), (out, *torch.autograd.grad(out, qkv, grad))
+
+
+@pytest.mark.parametrize("sight", SIGHTS, ids=str)
+def test_flash_takes_all_documents_in_one_call(sight):
+    qkv, grad, expected = exact(sight)
+    with FlashOnCpu() as flash:
+        out = flash_attention(*qkv, sight, 0.0)
+        assert_close((out, *torch.autograd.grad(out, qkv, grad)), expected)
+    assert flash.calls == 1
+
+
+@pytest.mark.parametrize("sight", SIGHTS[:3], ids=str)
+def test_a_rings_calls_to_flash_do_not_grow_with_the_documents(sight):
+    (q, k, v), grad, expected = exact(sight)
+    runs, got = zigzag(23, 2), [torch.zeros_like(x) for x in expected]
+    rows = [[position for run in own for position in run] for own in runs]
+    with (
+        torch.no_grad(),
+        mock.patch.object(_attention, "tile_kernel", lambda *_: CudaFlash(0.0)),
+        FlashOnCpu() as flash,
+    ):
+        for own, mine in zip(runs, rows, strict=True):
+            lots = [(k[theirs], v[theirs], tiles(own, other, sight)) for other, theirs in zip(runs, rows, strict=True)]
+            total = AttentionSum(q[mine], 0.0)
+            for lot in lots:
+                total.add(*lot)
+            back = AttentionGradient(total.kernel, total.states, q[mine], total.out, total.lse, grad[mine])
+            for lot, theirs in zip(lots, rows, strict=True):
+                for whole, term in zip(got[2:], back.add(*lot), strict=True):
+                    whole[theirs] += term
+            got[0][mine], got[1][mine] = total.out, back.q_grad
+    assert_close(got, list(expected))
+    if sight.starts:
+        assert flash.calls <= 8 < sum(len(tiles(*pair, sight)) for pair in product(runs, repeat=2))
+
+
+class OneDevice(TorchDispatchMode):
+    """Notes each operator, and those that touch another device. Only an upload and plain numbers may."""
+
+    def __init__(self):
+        super().__init__()
+        self.used, self.strays = set(), set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **(kwargs or {}))
+        self.used.add(str(function))
+        made, read = ([x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)] for tree in (out, (args, kwargs)))
+        upload = function is torch.ops.aten.lift_fresh.default or (kwargs or {}).get("non_blocking")
+        if not upload and any(not x.is_meta and x.ndim for x in made + read):
+            self.strays.add(str(function))
+        return out
+
+
+def _step_as_if_on_a_gpu(argv):
+    """On the meta device, which has no values, so a step that waits for one fails."""
+    job, meta = planned(argv), torch.device("meta")
+    with mock.patch("megasp.training._engine.choose_kernels", lambda *_: Kernels()):
+        engine, watch = Engine(job, alone(job.layout, meta), job.dtype), OneDevice()
+    with (
+        mock.patch.object(MicroBatches, "_upload", lambda _, x: x.to(meta, non_blocking=True)),
+        mock.patch.object(torch.Tensor, "is_cuda", property(lambda x: x.is_meta)),
+        mock.patch("torch.cuda.get_device_capability", lambda _: (9, 0)),
+        mock.patch("torch.is_autocast_enabled", lambda _: False),
+        mock.patch("torch.backends.cuda.is_flash_attention_available", lambda: True),
+        watch,
+    ):
+        assert engine.step(job.train, job.progress, 0.1).is_meta
+    return watch.used, watch.strays
+
+
+@pytest.mark.parametrize(
+    ("flags", "operator"),
+    [
+        (f"{GPT} --fp16", "aten.addmm.dtype_out"),
+        (f"{LLAMA} {RICH} --bf16 --window-size 5,0 --recompute-activations", "aten._flash_attention_backward.default"),
+    ],
+    ids=["gpt", "llama"],
+)
+def test_a_step_makes_no_tensor_on_another_device_and_reads_no_value(flags, operator):
+    ((used, strays),) = run_ranks(1, _step_as_if_on_a_gpu, words(flags, ALIGNED, "--mock-data"))
+    assert operator in used
+    assert not strays
+
+
+def _count_graphs(argv):
+    """Dynamo traces and guards as in a real run, and only the code generator is left out."""
+    from torch._dynamo.utils import counters
+
+    compile, counts = torch.compile, []
+    with mock.patch.object(torch, "compile", lambda region, **options: compile(region, backend="eager", **options)):
+        job, _, engine = start_engine(argv, torch.bfloat16)
+    progress = job.progress
+    for _ in range(3):
+        _, progress = engine.advance(progress)
+        engine.evaluate(job.train, range(5))
+        counts.append(counters["stats"]["unique_graphs"])
+    return counts, dict(counters["graph_break"])
+
+
+def test_compiled_regions_have_no_breaks_and_do_not_recompile():
+    flags = "--mock-data --compile --bf16 --recompute-activations --lr-decay-style cosine --vocab-size 7"
+    ((counts, breaks),) = run_ranks(1, _count_graphs, words(LLAMA, RICH, flags))
+    assert not breaks
+    assert counts[0] == counts[-1] >= 7

@@ -1,0 +1,84 @@
+"""Layouts on CUDA, each checked by `--verify`. Ranks that outnumber the GPUs share them, and talk through the host."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from gpus import DEVICE, RICH, needs_gpu, outcome
+from ranks import run_ranks
+from support import GPT, LLAMA, TORCHRUN, launch, layout_flags, metrics, planned, words
+
+pytestmark = needs_gpu
+EAGER = "--no-compile"  # Compiling takes most of a case's time, so few do.
+FP8 = "--bf16 --fp8-format hybrid"
+
+
+def run(argv):
+    """With a GPU for each rank, on NCCL."""
+    argv = words("--mock-data", *argv, "--device", DEVICE)
+    ranks = planned(argv).layout.world_size
+    if DEVICE == "cuda" and 1 < ranks <= torch.cuda.device_count():
+        status, text = launch(Path(sys.executable), TORCHRUN, ranks, "pretrain_gpt.py", *map(repr, argv))
+    else:
+        (status, text), *_ = run_ranks(ranks, outcome, argv + words("--distributed-backend gloo"), timeout=280)
+    if "does not import" in text or "needs a GPU" in text or "No stage can run" in text:
+        pytest.skip(text.splitlines()[-1])
+    assert status == 0, text
+    return text
+
+
+@pytest.mark.parametrize(
+    ("flags", "stages"),
+    [
+        (f"{LLAMA} --bf16", "[{}]"),
+        (f"{LLAMA} {RICH} --bf16 --recompute-granularity full", "[{tp: 2}]"),
+        (f"{GPT} {RICH} {EAGER}", "[{tp: 2, tp_shares: [2, 1]}, {dp: 2}]"),
+        (f"{GPT} {EAGER} --fp16 --pipeline-schedule zbv --num-layers 4", "[{}, {}]"),
+        (f"{LLAMA} {EAGER} --bf16 --attention-backend flash", "[{dp: 2}]"),
+        (f"{LLAMA} {RICH} {EAGER} --bf16 --window-size 9,0", "[{cp: 2}]"),
+        (f"{LLAMA} {RICH} {EAGER} --bf16", "[{cp: 2, cp_mode: ulysses}]"),
+        (f"{GPT} {RICH} {EAGER} --bf16 --apex", "[{tp: 2}]"),
+        (f"{GPT} {RICH} {EAGER} --bf16 --transformer-impl transformer_engine", "[{tp: 2}]"),
+        (f"{LLAMA} {RICH} {EAGER} {FP8}", "[{tp: 2, tp_shares: [2, 1]}, {fp8: false}]"),
+    ],
+    ids=["compiled", "compiled tp", "fp32", "fp16 zbv", "dp", "ring", "ulysses", "apex", "te", "fp8"],
+)
+def test_layouts(tmp_path, flags, stages):
+    text = run([flags, "--verify", *layout_flags(tmp_path, stages)])
+    assert f"(on {DEVICE})" in text
+    assert "verified" in text
+
+
+def _by_type(argv):
+    return outcome([*argv, "--hetero-current-device-type", "gc"[torch.distributed.get_rank()]])
+
+
+def test_a_cuda_stage_beside_a_cpu_stage(tmp_path):
+    devices, path = {"g": {"kind": DEVICE}, "c": {"kind": "cpu"}}, tmp_path / "layout.yaml"
+    path.write_text(yaml.safe_dump({"devices": devices, "stages": [{"device": "g"}, {"device": "c"}]}))
+    argv = words(LLAMA.replace("--device cpu", ""), RICH, EAGER, "--mock-data --verify --hetero-config", path)
+    (status, text), _ = run_ranks(2, _by_type, argv)
+    assert status == 0, text
+    assert f"(on {DEVICE})" in text
+    assert "(on cpu)" in text
+
+
+def test_a_run_with_dropout_saves_and_resumes(tmp_path):
+    flags = [LLAMA, RICH, EAGER, "--bf16 --kv-channels 16 --attention-dropout 0.1 --train-iters 4 --eval-iters 1"]
+    run([*flags, "--metrics-file", tmp_path / "whole"])
+    for _ in range(2):
+        run(
+            [
+                *flags,
+                "--exit-interval 2 --save",
+                tmp_path / "s",
+                "--load",
+                tmp_path / "s",
+                "--metrics-file",
+                tmp_path / "parts",
+            ]
+        )
+    # A GPU's attention sums its gradients in no fixed order.
+    assert metrics(tmp_path / "parts", "loss") == pytest.approx(metrics(tmp_path / "whole", "loss"), rel=2e-3)

@@ -1,0 +1,189 @@
+"""Each provider against float64: the library where it imports, and everywhere a stand-in for our side of its calls."""
+
+import sys
+from importlib import import_module
+from unittest import mock
+
+import fake_libraries
+import pytest
+import torch
+from gpus import ALIGNED, DEVICE, RICH, needs_gpu, outcome
+from ranks import run_ranks
+from reference import attend, visible
+from support import GPT, LLAMA, layout_flags, refusal, words
+
+from megasp.config._device import DeviceConfig
+from megasp.config._optimizer import OptimizerConfig
+from megasp.kernels._adam import Update
+from megasp.kernels._regions import NormWeights
+from megasp.layout._tiles import Sight
+from megasp.training import _providers
+
+TE, FP8 = {"transformer_impl": "transformer_engine"}, {"fp8_format": "hybrid"}
+PROVIDERS = {"apex": {"apex": True}, "te": TE, "delayed": FP8 | {"fp8_amax_history_len": 4, "fp8_margin": 1}}
+PROVIDERS |= {name: {"fp8_format": "e4m3", "fp8_recipe": name} for name in ("tensorwise", "blockwise", "mxfp8")}
+SIGHTS = Sight(), Sight(window=20), Sight(starts=((5, 40), ())), Sight(True, 9, ((1,), (30,)))
+
+
+def _install(options, device):
+    kernels, config = _providers.Kernels(), DeviceConfig(bf16=True, **options)
+    lack = _providers._install(kernels, config, mock.Mock(fp8=None, layers=[0]), torch.device(device))
+    return kernels, config.fp8_format and lack
+
+
+def _check(kernels, device, fp8):
+    torch.manual_seed(0)
+
+    def random(*shapes):
+        return [torch.randn(shape, device=device).bfloat16().requires_grad_() for shape in shapes]
+
+    def close(got, expected, limit=0.02):
+        assert (got.cpu().double() - expected.cpu()).norm() < limit * expected.norm()
+
+    def same(ours, plain, inputs):
+        exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
+        got, expected = ours(*inputs), plain(*exact)
+        grad = torch.randn_like(got)
+        pairs = torch.autograd.grad(got, inputs, grad), torch.autograd.grad(expected, exact, grad.cpu().double())
+        for pair in ((got, expected), *zip(*pairs, strict=True)):
+            close(*pair)
+
+    plain = torch.nn.functional
+    same(
+        lambda x, w: kernels.norm(x, NormWeights(w, None, 0.1)),
+        lambda x, w: plain.rms_norm(x, [64], w, 0.1),
+        random((9, 2, 64), 64),
+    )
+    same(
+        lambda x, w, b: kernels.norm(x, NormWeights(w, b, 0.1)),
+        lambda x, w, b: plain.layer_norm(x, [64], w, b, 0.1),
+        random((9, 2, 64), 64, 64),
+    )
+    for sight in SIGHTS:
+        same(
+            lambda *qkv, sight=sight: kernels.attention(*qkv, sight=sight),
+            lambda *qkv, sight=sight: attend(*qkv, visible(2, 64, *sight)),
+            random((64, 2, 4, 32), (64, 2, 2, 32), (64, 2, 2, 32)),
+        )
+    with torch.no_grad():
+        for tokens, inner, outer in ((128, 128, 256), (24, 40, 56)):
+            products = kernels.products()
+            for size in (1e-3, 1.2e-3, 1.1e-3):  # Far from a scale of 1, and with new weights after each update.
+                x, weight, bias, grad = (
+                    t * size for t in random((tokens, inner), (outer, inner), outer, (tokens, outer))
+                )
+                out, x_grad, total = torch.empty_like(grad), torch.empty_like(x), torch.full_like(weight, size).float()
+                start, bias = total.double(), bias * size
+                products.forward(x, weight, bias, out), products.backward(grad, weight, x_grad)
+                products.add_weight_gradient(total, grad, x)
+                x, weight, bias, grad = (t.double() for t in (x, weight, bias, grad))
+                close(out, x @ weight.T + bias, 0.1 if fp8 else 0.005)
+                close(x_grad, grad @ weight, 0.1 if fp8 else 0.005)
+                close(total - start, grad.T @ x, 0.1 if fp8 else 1e-4)
+                kernels.after_update()
+    master, first, second = (torch.full((1000,), value, device=device) for value in (0.5, 0, 0))
+    exact, config = master.double(), OptimizerConfig()
+    adamw, first, second = torch.optim.AdamW([exact], 0.1, weight_decay=0.2), first.float(), second.float()
+    for number, skip in ((1, False), (2, True), (2, False)):
+        grad, scale = torch.randn_like(master), torch.tensor(number / 4, device=device, dtype=torch.float64)
+        exact.grad = None if skip else grad.double() * scale
+        adamw.step()
+        update = Update(number, 0.1, 0.2, config, scale, torch.tensor(skip, device=device))
+        kernels.adamw([[grad], [master], [first], [second]], update)
+        close(master, exact, 1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param(DEVICE, marks=needs_gpu, id="gpu")])
+@pytest.mark.parametrize("backend", ["auto", "flash", "fused", "unfused"])
+def test_pytorch(backend, device):
+    _check(_providers.Kernels(backend=backend), device, False)
+
+
+@pytest.mark.parametrize("name", PROVIDERS)
+def test_the_library(name):
+    library = "amp_C" if name == "apex" else "transformer_engine.pytorch"
+    try:
+        import_module(library)
+    except Exception as error:
+        pytest.skip(f"{library} does not import: {error}")
+    if DEVICE != "cuda":
+        pytest.skip("the library imports, but there is no GPU")
+    kernels, lack = _install(PROVIDERS[name], DEVICE)
+    if lack:
+        pytest.skip(lack)
+    _check(kernels, DEVICE, name not in ("apex", "te"))
+
+
+def _stand_in(fp8=(True, "")):
+    fake_libraries.install_apex()
+    fake_libraries.install_transformer_engine(fp8)
+
+
+def _check_stand_ins():
+    _stand_in()
+    for name, options in PROVIDERS.items():
+        kernels, _ = _install(options, "cpu")
+        assert ("apex" if name == "apex" else "Transformer Engine") in kernels.describe()
+        _check(kernels, "cpu", name not in ("apex", "te"))
+
+
+def test_our_side_of_each_call():
+    run_ranks(1, _check_stand_ins)
+
+
+def _as_gpus(argv, ranks, install=_stand_in, *arguments):
+    """`ranks` take themselves for GPUs."""
+    install(*arguments)
+    with mock.patch.object(_providers, "_on_gpu", lambda _: torch.distributed.get_rank() in ranks):
+        return outcome(words(*argv, "--no-compile --mock-data --bf16"))
+
+
+def test_each_stage_takes_what_its_device_has_and_says_so(tmp_path):
+    stages = layout_flags(tmp_path, "[{tp: 2, layers: 1, recompute: full}, {fp8: false, layers: 1}, {layers: 1}]")
+    argv = [GPT, RICH, ALIGNED, "--verify --apex --fp8-format hybrid --pipeline-schedule zero-bubble", *stages]
+    (status, text), *_ = run_ranks(4, _as_gpus, argv, [0, 1, 2])
+    assert status == 0, text
+    first, second, third = (line for line in text.splitlines() if line.startswith("kernels of stage"))
+    assert "FP8 (hybrid, delayed) for products, weight gradients; Transformer Engine stand-in for norms" in first
+    assert "Transformer Engine stand-in for products, weight gradients, norms, attention; apex for AdamW" in second
+    assert third == "kernels of stage 2: PyTorch (on cpu)"
+
+
+def _install_impostor():
+    """Like the `apex` on PyPI, it has none of the extensions."""
+    fake_libraries.module("apex")
+    sys.modules["amp_C"] = sys.modules["transformer_engine"] = None
+
+
+@pytest.mark.parametrize(
+    ("flags", "stages", "install", "message"),
+    [
+        ("--apex", "[{}, {}]", [_install_impostor], "APEX_CUDA_EXT=1 pip install"),
+        ("--transformer-impl transformer_engine", "[{}, {}]", [_install_impostor], "'megasp[te]'"),
+        ("--fp8-format e4m3", "[{}, {fp8: true}]", [_stand_in, (False, "Too old.")], "lacks FP8: Too old."),
+        ("--fp8-format e4m3", "[{}, {}]", [_stand_in, (False, "Too old.")], "No stage can run --fp8-format"),
+    ],
+)
+def test_all_ranks_refuse_what_one_lacks(tmp_path, flags, stages, install, message):
+    for status, text in run_ranks(2, _as_gpus, [LLAMA, flags, *layout_flags(tmp_path, stages)], [1], *install):
+        assert status == 1
+        assert message in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--bf16 --transformer-impl transformer_engine", "needs a GPU"),
+        ("--apex", "--apex needs a GPU"),
+        ("--fp8-format hybrid", "--fp8-format needs --bf16"),
+        ("--bf16 --fp8-format hybrid --transformer-impl local", "needs Transformer Engine"),
+        ("--bf16 --fp8-recipe mxfp8", "--fp8-recipe has no effect without --fp8-format"),
+        ("--bf16 --fp8-format e4m3 --fp8-recipe mxfp8 --fp8-margin 1", "without --fp8-recipe delayed"),
+        ("--bf16 --fp16", "exclude each other"),
+        ("--bf16 --loss-scale 8", "--loss-scale has no effect without --fp16"),
+        ("--fp16 --loss-scale 8 --hysteresis 1", "fixes the scale"),
+        ("--decoupled-min-lr 0", "without --decoupled-lr"),
+    ],
+)
+def test_flags_that_cannot_take_effect(capsys, flags, message):
+    assert message in refusal(capsys, "train", LLAMA, "--mock-data", flags)
