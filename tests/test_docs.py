@@ -30,7 +30,8 @@ TOY_FLAGS = {  # Later flags win.
     "tokenizer": "--vocab-size 400",
     "preprocess": "--workers 1",
     "generate": "--max-new-tokens 3 --device cpu",
-    "benchmark-io": "--scale 0.001 --rounds 1 --cases preprocess index",
+    "benchmark-io": "--scale 0.001 --rounds 1 --cases preprocess index save",
+    "profile": "--hidden-size 64 --vocab-size 128 --seq-length 64 --seconds 0.5 --device cpu",
     "train": "--exit-interval 1 --eval-iters 0 --device cpu",
 }
 RECORDER = r"""set -eu; enable -n kill; PATH=/nowhere

@@ -12,7 +12,7 @@ from megasp.cli._flags import Parser, build
 from megasp.config._base import Section
 from megasp.training._summary import table
 
-Case = Literal["preprocess", "index", "convert"]  # Each is `measure` in megasp.benchmark._io_CASE.
+Case = Literal["preprocess", "index", "convert", "save"]  # Each is `measure` in megasp.benchmark._io_CASE.
 
 
 class _Benchmark(Section):
