@@ -107,7 +107,7 @@ def randomize(models, args):
 def write(root, args, ids):
     """Save one model as `torch`, as `torch_dist`, and as the newest `torch_dist` with an optimizer. Returns its logits.
 
-    That optimizer's first moments are twice the weights, and its second moments their squares.
+    There only the masters have the weights unrounded. The first moments are twice those, and the second their squares.
     """
     from megatron.core import dist_checkpointing
     from megatron.core.dist_checkpointing import optimizer
@@ -126,7 +126,10 @@ def write(root, args, ids):
 
     dist_checkpointing.save(common | sharded(), str(root / "torch_dist/iter_0000002"))
     parameters = [parameter for model in models for parameter in model.parameters()]
-    state = {n: {"exp_avg": 2 * p.detach(), "exp_avg_sq": p.detach().square()} for n, p in enumerate(parameters)}
+    masters, expected = [parameter.detach().clone() for parameter in parameters], logits(models, ids)
+    for parameter in parameters:
+        parameter.data.copy_(parameter.bfloat16())
+    state = {n: {"param": p, "exp_avg": 2 * p, "exp_avg_sq": p.square()} for n, p in enumerate(masters)}
     adam, newest = {"state": state, "param_groups": []}, sharded()
     optimizer.optim_state_to_sharding_state(adam, optimizer.get_param_id_to_sharded_param_map(newest, parameters))
     newest["common_state"] = dist_checkpointing.mapping.ShardedObject(
@@ -135,7 +138,7 @@ def write(root, args, ids):
     dist_checkpointing.save(newest | {"optimizer": adam}, str(root / "newest/iter_0000002"))
     if dist.get_rank() == 0:
         (root / "newest/iter_0000002/common.pt").unlink()
-    return logits(models, ids)
+    return expected
 
 
 def load(root, ids):
