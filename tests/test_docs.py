@@ -22,6 +22,7 @@ from support import ROOT, planned, words
 from megasp.cli import _benchmark
 from megasp.cli._commands import COMMANDS
 from megasp.cli._main import main
+from megasp.cli._train_flags import make_parser
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB_NAMES = ("HuggingFaceTB/", "openai-community/", "meta-llama/", "Qwen/")
@@ -153,6 +154,6 @@ def test_the_docs_name_only_flags_that_exist(capsys):
             main(command, ["--help"])
     known = set(re.findall(r"--[a-z][\w-]+", capsys.readouterr().out))
     known |= set(re.findall(r"--[a-z][\w-]+", torch.distributed.run.get_args_parser().format_help()))
-    known |= {"--hypothesis-profile", "--no-build-isolation"}
+    known |= {*make_parser()._option_string_actions, "--hypothesis-profile", "--no-build-isolation"}
     for page in (page for page in PAGES if page.stem not in ("conversion", "megatron")):  # Those name Megatron's too.
         assert set(re.findall(r"--[a-z][\w-]+", page.read_text())) <= known, page

@@ -16,8 +16,7 @@ import pytest
 import transformers
 from support import ROOT, TORCHRUN, words
 
-# No package index has them: they are built from NVIDIA's repository.
-UNDECLARED = {"apex", "fused_weight_gradient_mlp_cuda"}
+LOADED_ON_DEMAND = ("megasp/kernels/_te.py", "megasp/kernels/_fp8.py")
 
 
 def run(prefix, program, *arguments):
@@ -88,6 +87,6 @@ def test_the_wheel_is_whole_and_declares_what_it_imports(prefix):
         for node in ast.walk(module):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                for name in {name.split(".")[0] for name in names} - {"megasp", *sys.stdlib_module_names, *UNDECLARED}:
-                    allowed = always if node in module.body else on_demand
+                for name in {name.split(".")[0] for name in names} - {"megasp", *sys.stdlib_module_names}:
+                    allowed = always if node in module.body and str(path) not in LOADED_ON_DEMAND else on_demand
                     assert allowed & set(map(canonical, owners.get(name, [name]))), f"{path} imports {name}"
