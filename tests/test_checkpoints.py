@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -21,11 +22,15 @@ from support import (
     stored,
     train,
     words,
+    write_documents,
 )
 from torch.testing import assert_close
 
-from megasp.checkpoint import _native
+from megasp.checkpoint import _index, _native, _saver
+from megasp.checkpoint._open import open_checkpoint
 from megasp.cli._main import main
+from megasp.config._base import ConfigError
+from megasp.training._engine import Engine
 
 RUN = """--train-iters 6 --lr-warmup-iters 2 --lr-decay-style cosine --hidden-dropout 0.2 --eod-mask-loss
 --sequence-parallel --eval-iters 1 --eval-interval 2"""
@@ -120,7 +125,9 @@ def test_a_given_flag_wins_over_the_checkpoint_and_reaches_the_export(tmp_path, 
 
 def test_a_resume_says_when_the_sample_order_changes(saved, capsys):
     argv, folder = saved
-    for flags, changes in (("--train-iters 5", False), ("--train-iters 500", True), ("--seed 1", True)):
+    other = write_documents(folder.parent / "other", [[1] * 50] * 60)
+    changing = "--train-iters 500", "--seed 1", "--seq-length 10", "--split 9,1", f"--data-path {other}"
+    for flags, changes in ({"--train-iters 5": False} | dict.fromkeys(changing, True)).items():
         assert main("train", argv + saving_in(folder) + words(flags, "--dry-run")) == 0
         assert ("another order" in capsys.readouterr().err) == changes
 
@@ -144,6 +151,8 @@ def test_another_tokenizer_is_noticed(tmp_path, capsys):
     assert "tokenizer is not the one" in refusal(capsys, "train", other)
     assert main("train", [*other, "--finetune"]) == 0
     assert "warning: The tokenizer is not the one" in capsys.readouterr().err
+    _flip(tmp_path / "run/iter_0000003/tokenizer/tokenizer.model", 100)
+    assert "tokenizer.model is damaged" in refusal(capsys, "train", other)
 
 
 def test_a_failed_save_leaves_the_last_one_in_place(saved, capsys):
@@ -179,6 +188,93 @@ def test_a_model_that_does_not_fit_is_refused(tmp_path, saved, capsys):
         assert message in refusal(capsys, "train", argv, saving_in(folder), flags)
 
 
+def test_an_asynchronous_save_holds_its_own_step_while_training_goes_on(tmp_path):
+    argv = words(GPT, "--mock-data --train-iters 4 --save-interval 2 --save")
+    assert main("train", [*argv, str(tmp_path / "blocking")]) == 0
+    later, advance = threading.Event(), Engine.advance
+
+    def step(engine, progress):
+        if progress.iteration == 3:
+            later.set()
+        return advance(engine, progress)
+
+    def slow_save(*arguments):
+        assert later.wait(60)
+        return _native.save(*arguments)
+
+    with mock.patch.object(Engine, "advance", step), mock.patch.object(_saver, "save", slow_save):
+        assert main("train", [*argv, str(tmp_path / "async"), "--async-save"]) == 0
+    for name in ("iter_0000002", "iter_0000004"):
+        assert_close(stored(tmp_path / "async" / name), stored(tmp_path / "blocking" / name), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ("--most-recent-k 2", [7, 8]),
+        ("--save-retain-interval 3", [3, 6, 8]),
+        ("--most-recent-k 2 --save-retain-interval 3", [3, 6, 7, 8]),
+    ],
+)
+def test_old_saves_are_pruned_but_never_another_programs(tmp_path, flags, kept):
+    argv = words(GPT, "--mock-data --train-iters 8 --save-interval 1", flags) + saving_in(tmp_path / "run")
+    assert main("train", argv + words("--exit-interval 2 --save-interval 3")) == 0
+    (tmp_path / "run/iter_0000001/mp_rank_00").mkdir(parents=True)
+    assert main("train", argv) == 0
+    assert sorted(int(path.name[5:]) for path in tmp_path.glob("run/iter_*")) == [1, *kept]
+
+
+def test_no_load_optim_keeps_the_place_in_the_data_and_starts_adam_anew(tmp_path, saved):
+    argv, folder = saved
+    flags = words("--no-load-optim --train-iters 4 --lr-warmup-iters 2 --load", folder, "--save", tmp_path / "next")
+    assert main("train", argv + flags) == 0
+    progress, before, after = (
+        open_checkpoint(str(tmp_path / "next")).progress,
+        stored(folder),
+        stored(tmp_path / "next"),
+    )
+    assert (progress.iteration, progress.consumed_samples, progress.updates) == (4, 28, 1)
+    name = "final_norm.weight"
+    assert_close(after["weight", name], before["weight", name], rtol=0, atol=0)  # The warm-up starts at 0.
+    assert_close(after["exp_avg_sq", name] / 0.001, (after["exp_avg", name] / 0.1) ** 2, rtol=1e-4, atol=0)
+
+
+def test_a_resume_changes_the_rate_only_when_told_to(tmp_path, capsys):
+    argv = words(GPT, "--mock-data --lr-decay-style linear --train-iters 4 --exit-interval 2") + saving_in(
+        tmp_path / "a"
+    )
+    assert main("train", argv) == 0
+    assert "--lr is 0.01 there and 0.04 here" in refusal(capsys, "train", argv, "--lr 0.04")
+    argv += words("--train-iters 8")
+    for flag, rate in {"--override-opt_param-scheduler": 0.03, "--use-checkpoint-opt_param-scheduler": 0.005}.items():
+        assert planned(argv + words("--lr 0.04", flag)).rate(14) == pytest.approx(rate)
+    with pytest.warns(UserWarning, match="56 samples, not 28"):
+        planned(argv)
+
+
+def _flip(path, place):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+
+
+def test_a_reader_checks_the_blocks_that_it_reads_and_no_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(_index, "_BLOCK_ELEMENTS", 100)  # Five rows.
+    assert main("train", words(GPT, "--mock-data --train-iters 1 --save", tmp_path)) == 0
+    name, path = "layers.1.mlp.up.weight", tmp_path / "iter_0000001/weight-00000-000.safetensors"
+    weight = stored(tmp_path)["weight", name].clone()
+    _flip(path, path.read_bytes().index(weight[27].numpy().tobytes()))
+    read = open_checkpoint(str(tmp_path)).sources["weight"]
+    assert_close(read(name, (range(3, 25), range(20))), weight[3:25], rtol=0, atol=0)
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=f"{path.name} is damaged"):
+            read(name, (range(24, 26), range(5, 9)))
+
+
+def _replace(path, old, new):
+    path.write_text(path.read_text().replace(old, new))
+
+
 def _edit_index(folder, edit):
     index = json.loads((folder / "index.json").read_text())
     del index["checksum"]
@@ -191,6 +287,8 @@ def _edit_index(folder, edit):
     [
         (lambda f: (f / "exp_avg-00000-000.safetensors").unlink(), "exp_avg-00000-000.safetensors is missing"),
         (lambda f: (f / "weight-00000-000.safetensors").write_text("x"), "has 1 bytes"),
+        (lambda f: _flip(f / "exp_avg_sq-00000-000.safetensors", -1), "exp_avg_sq-00000-000.safetensors is damaged"),
+        (lambda f: _replace(f / "index.json", '"updates":3', '"updates":2'), "index.json does not match its checksum"),
         (lambda f: (f / "index.json").write_text("{"), "not valid JSON"),
         (lambda f: _edit_index(f, lambda index: index.update(version=3)), "Upgrade megasp"),
         (lambda f: _edit_index(f, lambda index: index["files"].popitem()), "does not list"),

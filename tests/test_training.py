@@ -9,7 +9,21 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 from ranks import run_ranks
-from support import GPT, LLAMA, UNTIED, layout_flags, metrics, planned, random_data, refusal, stored, train, words
+from support import (
+    GPT,
+    LLAMA,
+    UNTIED,
+    launch,
+    layout_flags,
+    metrics,
+    planned,
+    random_data,
+    refusal,
+    stored,
+    train,
+    words,
+)
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
 from megasp.cli._main import main
@@ -32,6 +46,34 @@ def test_the_log_and_the_metrics_file(tmp_path, capsys):
     assert metrics(path, "tokens_per_second") == pytest.approx([77 / s for s in metrics(path, "step_seconds")])
     assert (len(set(metrics(path, "valid_loss"))), len(metrics(path, "test_loss"))) == (3, 1)
     assert metrics(path, "peak_memory_bytes")[0][0] > 2**20
+
+
+def test_tensorboard_gets_megatrons_curves_across_a_resume(tmp_path):
+    flags = "--mock-data --train-iters 4 --exit-interval 2 --eval-iters 1 --eval-interval 2 --tensorboard-dir"
+    argv = words(GPT, flags, tmp_path / "board", "--metrics-file", tmp_path / "metrics")
+    for _ in range(2):
+        assert main("train", argv + words("--save", tmp_path / "run", "--load", tmp_path / "run")) == 0
+    board = EventAccumulator(str(tmp_path / "board")).Reload()
+    for name, key, steps in [
+        ("lm loss", "loss", [1, 2, 3, 4]),
+        ("grad-norm vs samples", "grad_norm", [7, 14, 21, 28]),
+        ("lm loss validation", "valid_loss", [2, 4]),
+    ]:
+        assert [point.step for point in board.Scalars(name)] == steps
+        assert [point.value for point in board.Scalars(name)] == pytest.approx(metrics(tmp_path / "metrics", key))
+
+
+def test_weights_and_biases_gets_them_too(tmp_path):
+    pytest.importorskip("wandb")
+    flags = "--mock-data --wandb-project trials --wandb-exp-name first --metrics-file"
+    folders = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CONFIG", "CACHE", "DATA")}
+    status, output = launch(
+        "python -m megasp train", GPT, flags, tmp_path / "metrics", "--wandb-save-dir", tmp_path,
+        WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", **folders,
+    )  # fmt: skip
+    assert status == 0, output
+    (record,) = (path.read_bytes().decode("latin-1") for path in tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert all(str(word) in record for word in ("trials", "first", "lm loss", *metrics(tmp_path / "metrics", "loss")))
 
 
 def losses(folder, argv):
@@ -74,8 +116,8 @@ def test_compiled_regions_give_the_same_run(tmp_path):
     argv = words(LLAMA, flags, "--seq-length 12 --vocab-size 38") + random_data(tmp_path)
     train(argv + words("--save", tmp_path / "eager"))
     assert run_ranks(2, _compiled_graphs, argv + words("--compile --save", tmp_path / "compiled"), timeout=800) == [
-        6,
-        6,
+        7,
+        7,
     ]
     assert_close(stored(tmp_path / "compiled"), stored(tmp_path / "eager"), rtol=1e-4, atol=1e-6)
 
@@ -144,7 +186,7 @@ def test_megatrons_defaults():
     assert (job.model.ffn_hidden_size, job.model.kv_channels, job.global_batch_size, job.iterations) == (
         16384,
         128,
-        6,
+        7,
         16,
     )
     assert planned(words(flags, "--swiglu")).model.ffn_hidden_size == 10880

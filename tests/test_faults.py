@@ -1,0 +1,138 @@
+"""Runs that are killed, fail, run out of disk or are asked to stop."""
+
+import resource
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+from kills import KILLED, RANKS, attempt, kill_at, run_flags, trial
+from support import GPT, TORCHRUN, launch, metrics, stored, words
+from torch.testing import assert_close
+
+from megasp.checkpoint._native import latest_iteration
+from megasp.cli._main import main
+from megasp.config._base import ConfigError
+from megasp.mpu import _lifeline
+from megasp.training import _exits
+from megasp.training._engine import Engine
+
+
+def saving(folder, flags=""):
+    return words(flags, "--save", folder / "run", "--load", folder / "run")
+
+
+def names(folder):
+    return sorted(path.name for path in folder.glob("run/iter_*"))
+
+
+def before_step(number, action):
+    advance = Engine.advance
+    Engine.advance = lambda engine, at: (at.iteration + 1 == number and action(), advance(engine, at))[1]
+
+
+def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
+    tally = trial(tmp_path, kills=4, seed=1)
+    assert tally["blocking", "in a save"] + tally["asynchronous", "in a save"] > 0
+
+
+def test_a_kill_in_any_phase_of_a_save_leaves_a_whole_one(tmp_path):
+    argv = words(GPT, "--mock-data --save-interval 1 --most-recent-k 1") + saving(tmp_path)
+    for victim, operation, latest in [
+        (0, "os.mkdir .*2.tmp", 1),
+        (1, "open .*2.tmp/exp_avg_sq", 1),
+        (0, "open .*2.tmp/index", 1),
+        (0, "os.rename .*2.tmp", 1),
+        (0, "os.rename .*txt.tmp", 1),
+        (0, "shutil.rmtree .*old_0000001", 2),
+    ]:
+        assert attempt(argv, 2, kill_at, victim, operation)[0] == [KILLED if rank == victim else 1 for rank in (0, 1)]
+        assert latest_iteration(tmp_path / "run").name == f"iter_{latest:07d}"
+        assert stored(tmp_path / "run")
+    assert main("train", argv) == 0
+    assert names(tmp_path) == ["iter_0000003"]
+
+
+def _fail_on_the_last_rank(rank, how):
+    """Rank 0 is two links from it, and never returns, as in a collective of NCCL's."""
+    _lifeline._CHILDREN, _exits._GRACE_SECONDS = 1, 1.5
+
+    def fail():
+        if how == "signal":
+            signal.raise_signal(signal.SIGKILL)
+        raise how("a bad token")
+
+    actions = threading.Event().wait, lambda: None, fail
+    before_step(2, lambda: (signal.raise_signal(signal.SIGTERM), actions[rank]()))
+
+
+@pytest.mark.parametrize(
+    ("how", "status", "message"),
+    [("signal", KILLED, "lost rank 2 on"), (ConfigError, 1, "a bad token"), (KeyError, 1, "KeyError: 'a bad token'")],
+)
+def test_all_ranks_end_with_the_first_failure_and_give_up_the_last_save(tmp_path, how, status, message):
+    argv = run_flags(tmp_path, 9) + saving(tmp_path, "--exit-signal-handler --save-interval 1")
+    statuses, errors = attempt(argv, RANKS, _fail_on_the_last_rank, how)
+    assert statuses == [1, 1, status]
+    for text in errors[:2]:
+        assert message in text
+        assert "rank 2 on" in text
+        assert "gloo" not in text.lower()
+    assert names(tmp_path) == ["iter_0000001"]
+
+
+def _fill_the_disk(rank):
+    if rank == 1:
+        before_step(2, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)))
+
+
+@pytest.mark.parametrize("mode", ["", "--async-save"])
+def test_a_full_disk_on_one_rank_ends_the_run_and_prunes_nothing(tmp_path, mode):
+    argv = words(GPT, "--mock-data --train-iters 2 --most-recent-k 1") + saving(tmp_path, mode)
+    assert main("train", argv + words("--exit-interval 1")) == 0
+    before = stored(tmp_path / "run")
+    statuses, errors = attempt(argv, 2, _fill_the_disk)
+    assert statuses == [1, 1]
+    assert all("weight-00001-000.safetensors" in text and "free space" in text for text in errors)
+    assert names(tmp_path) == ["iter_0000001"]
+    assert_close(stored(tmp_path / "run"), before, rtol=0, atol=0)
+
+
+def _ask_to_stop(rank, file):
+    if rank == 1:
+        before_step(2, file.touch if file else lambda: signal.raise_signal(signal.SIGUSR1))
+
+
+@pytest.mark.parametrize(
+    ("flags", "last"),
+    [
+        ("--exit-signal-handler --exit-signal SIGUSR1 --async-save", 2),
+        ("--stop-file {} --exit-duration-in-mins 99", 2),
+        ("--exit-duration-in-mins 1e-9", 1),
+    ],
+)
+def test_all_ranks_save_and_exit_when_one_is_asked_to(tmp_path, flags, last):
+    file = tmp_path / "stop" if "file" in flags else None
+    argv = words(GPT, "--mock-data --train-iters 9") + saving(tmp_path, flags.format(file))
+    assert attempt(argv, 2, _ask_to_stop, file) == ([0, 0], ["", ""])
+    assert names(tmp_path) == [f"iter_{last:07d}"]
+    assert not (tmp_path / "stop").exists()
+
+
+DYING = """import os, sys
+sys.path[:0] = [".", "tests"]
+from kills import kill_at, main
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    kill_at(int(os.environ["LOCAL_RANK"]), 1, "open .*3.tmp")
+sys.exit(main("train"))
+"""
+
+
+def test_torchrun_restarts_a_job_and_it_resumes(tmp_path):
+    (tmp_path / "dying.py").write_text(DYING)
+    flags = words(GPT, "--mock-data --train-iters 4 --save-interval 1 --metrics-file", tmp_path / "metrics")
+    argv = map(Path, flags + saving(tmp_path))  # Paths are not split into words again.
+    status, output = launch("python", TORCHRUN, "2 --max-restarts 1", tmp_path / "dying.py", *argv)
+    assert status == 0, output
+    assert metrics(tmp_path / "metrics", "iteration") == [1, 2, 3, 3, 4]
+    assert "Traceback" not in output
