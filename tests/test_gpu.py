@@ -48,6 +48,7 @@ def run(argv):
 def test_layouts(tmp_path, flags, stages):
     text = run([flags, "--verify", *layout_flags(tmp_path, stages)])
     assert f"(on {DEVICE})" in text
+    assert ("compiled" in text) == (DEVICE == "cuda" and EAGER not in flags)
     assert "verified" in text
 
 

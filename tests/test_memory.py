@@ -80,6 +80,11 @@ def test_whole_logits_never_exist(samples, length, piece):
     assert largest.elements == piece * 4000
 
 
+def test_the_head_holds_one_piece_at_a_time():
+    peaks = [_peak(words(LLAMA, SIZES, "--num-layers 1 --vocab-size", size))[0] for size in (8000, 16000)]
+    assert peaks[1] - peaks[0] == pytest.approx(256 * 8000 * 4, rel=0.05)
+
+
 def _start_up(argv):
     kept = []
     peak = added_bytes(lambda: kept.append(start_engine(argv, torch.float32)), CPU)

@@ -16,10 +16,13 @@ from support import CPU, GPT, LLAMA, UNTIED, launch, layout_flags, metrics, plan
 from torch.utils.flop_counter import FlopCounterMode
 
 from megasp.cli._main import main
+from megasp.kernels._products import Products
 from megasp.layout._owners import plan_ownership
+from megasp.layout._split import split
 from megasp.model._decoder import Decoder
+from megasp.mpu import ColumnParallelLinear, RowParallelLinear
 from megasp.mpu._context import connect
-from megasp.mpu._group import Pending
+from megasp.mpu._group import Group, Pending
 from megasp.pipeline._boundary import Boundary
 from megasp.pipeline._plan import actions
 from megasp.pipeline._schedules import Compute, Receive
@@ -52,6 +55,24 @@ def test_buckets_move_behind_the_last_backward_pass_and_the_next_forward_pass():
     first, last = ["weights", "forward"] * 3 + ["backward"], ["forward"] + ["backward", "sum"] * 3
     events = run_ranks(2, _events, words(LLAMA, "--mock-data --global-batch-size 8"))
     assert events == [[*first, *last, "weights"]] * 2
+
+
+def _transfers_and_products(collectives, length):
+    group, events = Group(dist.group.WORLD), []
+    group.prefers_collectives, exchange = collectives, group.exchange
+    group.exchange = lambda *a: events.append("send") or Pending([exchange(*a)], lambda: events.append("wait"))
+    options = {"group": group, "sequence_parallel": True}
+    layers, tokens = (ColumnParallelLinear(4, 6, **options), RowParallelLinear(6, 4, **options)), split(3 * length, 3)
+    with mock.patch.object(Products, "forward", lambda *_: events.append("multiply")):
+        layers[1](layers[0](torch.ones(length, 1, 4), tokens), tokens)
+    return events
+
+
+def test_each_transfer_of_tokens_runs_behind_a_product_unless_those_are_small():
+    hidden = ["send", "multiply", "wait"] * 2
+    for arguments in ((False, 2), (True, 1024)):
+        assert run_ranks(3, _transfers_and_products, *arguments) == [[*hidden, "multiply", "multiply", *hidden]] * 3
+    assert run_ranks(3, _transfers_and_products, True, 2) == [["multiply"] * 2] * 3
 
 
 def test_a_receive_is_posted_before_the_pass_that_it_arrives_behind():

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from megasp.kernels._products import add_product
 from megasp.kernels._regions import Softmax
+from megasp.layout._loads import piece_tokens
 from megasp.layout._split import Ranges, split
 from megasp.mpu._functions import gather_tokens, sum_tokens
 from megasp.mpu._group import Group, rows
@@ -12,11 +13,6 @@ from megasp.mpu._loss import score
 from megasp.mpu._weight_gradients import count_term
 
 _ROW_ALIGNMENT = 64  # Elements. Tensor cores need 16-bit rows to start aligned, whatever the vocabulary's size.
-
-
-def piece_tokens(hidden_size: int, on_gpu: bool) -> int:
-    """Each piece reads the weight twice and adds to its gradient, which takes many tokens to repay."""
-    return max(4096 if on_gpu else 256, hidden_size // 4)
 
 
 def head_losses(
