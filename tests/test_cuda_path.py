@@ -77,7 +77,10 @@ class OneDevice(TorchDispatchMode):
         self.used, self.strays = set(), set()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        out = function(*args, **(kwargs or {}))
+        if function is torch.ops.aten.addmm.dtype_out:  # torch 2.11 has no sound meta kernel for it.
+            out = kwargs["out"].add_(args[1] @ args[2])
+        else:
+            out = function(*args, **(kwargs or {}))
         self.used.add(str(function))
         made, read = ([x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)] for tree in (out, (args, kwargs)))
         upload = function is torch.ops.aten.lift_fresh.default or (kwargs or {}).get("non_blocking")

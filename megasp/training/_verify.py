@@ -90,8 +90,7 @@ def _shrunken(job: Job, samples: int) -> Job:
     for length in (64 * 2**power for power in count()):  # It ends, since the run's own heads fit the layout.
         model = _narrowed(job.model, sum(layers), length)
         try:
-            for stage in layout.stages:
-                check_work(stage, model, length)
+            check_work(layout, model, length)
             break
         except ConfigError:
             continue
