@@ -1,4 +1,4 @@
-"""Runs of the training command in which a rank is killed. `python tests/kills.py 50` is the long trial."""
+"""Runs of the training command in which a rank is killed."""
 
 import os
 import random
@@ -109,8 +109,3 @@ def trial(folder, kills, seed):
     assert_close(stored(root), stored(folder / "unbroken"), rtol=0, atol=0)
     assert len(list(root.glob("iter_*"))) == 2
     return tally
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        print("bit-equal to an unbroken run:", dict(trial(Path(scratch), int(sys.argv[1]), seed=0)))

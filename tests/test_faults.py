@@ -1,5 +1,6 @@
 """Runs that are killed, fail, run out of disk or are asked to stop."""
 
+import os
 import resource
 import signal
 import threading
@@ -32,7 +33,8 @@ def before_step(number, action):
 
 
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
-    tally = trial(tmp_path, kills=4, seed=1)
+    tally = trial(tmp_path, kills=int(os.environ.get("KILLS", 4)), seed=1)
+    print(dict(tally))
     assert tally["blocking", "in a save"] + tally["asynchronous", "in a save"] > 0
 
 
