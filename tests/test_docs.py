@@ -33,7 +33,7 @@ TOY_FLAGS = {  # Later flags win.
     "generate": "--max-new-tokens 3 --device cpu",
     "benchmark-io": "--scale 0.001 --rounds 1 --cases preprocess index save",
     "profile": "--hidden-size 64 --vocab-size 128 --seq-length 64 --seconds 0.5 --device cpu",
-    "train": "--exit-interval 1 --eval-iters 0 --device cpu",
+    "train": "--exit-interval 1 --global-batch-size 4 --eval-iters 0 --device cpu",
 }
 RECORDER = r"""set -eu; enable -n kill; PATH=/nowhere
 cat() { %s "$@"; }
