@@ -4,6 +4,7 @@ bash reads each block, with no programs to run, and reports the commands that it
 run in this process or on forked ranks. Training passes --dry-run as written, and takes a step if it is small.
 """
 
+import fnmatch
 import gzip
 import json
 import re
@@ -156,4 +157,5 @@ def test_the_docs_name_only_flags_that_exist(capsys):
     known |= set(re.findall(r"--[a-z][\w-]+", torch.distributed.run.get_args_parser().format_help()))
     known |= {*make_parser()._option_string_actions, "--hypothesis-profile", "--no-build-isolation"}
     for page in (page for page in PAGES if page.stem not in ("conversion", "megatron")):  # Those name Megatron's too.
-        assert set(re.findall(r"--[a-z][\w-]+", page.read_text())) <= known, page
+        named = re.findall(r"--[a-z][\w-]+\*?", page.read_text())
+        assert [pattern for pattern in named if not fnmatch.filter(known, pattern)] == [], page
