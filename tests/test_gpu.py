@@ -23,7 +23,7 @@ def run(argv):
         status, text = launch(Path(sys.executable), TORCHRUN, ranks, "pretrain_gpt.py", *map(repr, argv))
     else:
         (status, text), *_ = run_ranks(ranks, outcome, argv + words("--distributed-backend gloo"), timeout=280)
-    if "does not import" in text or "needs a GPU" in text or "No stage can run" in text:
+    if "does not import" in text or "every rank is on a CPU" in text or "No stage can run" in text:
         pytest.skip(text.splitlines()[-1])
     assert status == 0, text
     return text
