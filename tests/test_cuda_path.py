@@ -21,6 +21,8 @@ from megasp.kernels._provider import Kernels
 from megasp.layout._split import zigzag
 from megasp.layout._tiles import Sight, tiles
 from megasp.mpu._context import alone
+from megasp.mpu._group import Group
+from megasp.mpu._head import head_losses
 from megasp.training._batches import MicroBatches
 from megasp.training._engine import Engine
 
@@ -118,6 +120,19 @@ def test_a_step_makes_no_tensor_on_another_device_and_reads_no_value(flags, oper
     ((used, strays),) = run_ranks(1, _step_as_if_on_a_gpu, words(flags, ALIGNED, "--mock-data"))
     assert operator in used
     assert not strays
+
+
+def _head_of_a_gpu_and_a_cpu(x, weight, labels):
+    group = Group(torch.distributed.group.WORLD)
+    with mock.patch.object(torch.Tensor, "is_cuda", group.rank == 0):
+        return head_losses(x, weight.chunk(2)[group.rank], labels, 4 * group.rank, group, None, Kernels().softmax, 1)[0]
+
+
+def test_a_gpu_and_a_cpu_that_share_the_head_cut_the_same_pieces():
+    torch.manual_seed(0)
+    x, weight, labels = torch.randn(600, 1, 4), torch.randn(8, 4), torch.randint(8, (600, 1))
+    expected = torch.nn.functional.cross_entropy((x @ weight.T).mT, labels, reduction="none")
+    assert_close(run_ranks(2, _head_of_a_gpu_and_a_cpu, x, weight, labels, timeout=60), [expected] * 2)
 
 
 def _count_graphs(argv):

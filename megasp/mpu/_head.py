@@ -32,9 +32,9 @@ def head_losses(
     training, x, matrix = x.requires_grad, x.detach(), weight.detach()
     whole = gather_tokens(x, group, tokens).wait()
     inputs, targets = whole.flatten(0, 1), labels.flatten()
-    pieces = split(
-        len(inputs), -(-len(inputs) // piece_tokens(x.shape[-1], x.is_cuda)), _ROW_ALIGNMENT if x.is_cuda else 1
-    )
+    # Each piece is an exchange, so all ranks must cut alike. A group that talks through the host may hold a CPU.
+    on_gpus = x.is_cuda and (group.size == 1 or group.prefers_collectives)
+    pieces = split(len(inputs), -(-len(inputs) // piece_tokens(x.shape[-1], on_gpus)), _ROW_ALIGNMENT if on_gpus else 1)
     padding = -len(matrix) % _ROW_ALIGNMENT if x.element_size() == 2 else 0
     memory = x.new_empty(max(map(len, pieces)), len(matrix) + padding)
     losses, gathered = [], tokens is not None
