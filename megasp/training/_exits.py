@@ -51,11 +51,12 @@ def failing_together(hosts: Group) -> Iterator[None]:
 @contextmanager
 def stop_requests(config: ExitConfig, context: ParallelContext, started: float) -> Iterator[Callable[[], str | None]]:
     """Give a function that all ranks call between steps. It names the flag that stops them, the same on each."""
-    signalled, number = threading.Event(), signal.Signals[config.exit_signal]
+    number = signal.Signals[config.exit_signal]
+    signals: list[int] = []  # No Event, whose lock a second signal could find taken.
     tests: dict[str, Callable[[], bool]] = {}
     if config.exit_signal_handler:
-        tests["--exit-signal-handler"] = signalled.is_set
-        handler = signal.signal(number, lambda *_: signalled.set())
+        tests["--exit-signal-handler"] = lambda: bool(signals)
+        handler = signal.signal(number, lambda caught, _: signals.append(caught))
     # One rank of each node looks, which spares a shared disk and finds a file on a local one.
     path = config.stop_file if os.environ.get("LOCAL_RANK", "0") == "0" else None
     if config.stop_file:
