@@ -24,6 +24,7 @@ from megasp.layout._placement import Process, place_ranks, recognise
 from megasp.layout._resolve import resolve_ranks
 from megasp.mpu._context import connect
 from megasp.mpu._roll_call import roll_call
+from megasp.planner._figures import PRESETS
 from megasp.training._meeting import meet
 
 TWO_TYPES = """
@@ -46,6 +47,8 @@ def test_a_device_is_recognised_by_its_name():
     assert recognise(table, None, {"cuda": "NVIDIA A10G", "cpu": "EPYC"}) == "A10"
     assert recognise(table, None, {"cpu": "EPYC"}) == "host"
     assert recognise(table, "host", {"cuda": "NVIDIA A10G", "cpu": "EPYC"}) == "host"
+    sizes = {name: DeviceSpec(match=PRESETS[name].match) for name in ("A100-40GB", "A100-80GB")}
+    assert recognise(sizes, None, {"cuda": "NVIDIA A100-SXM4-40GB"}) == "A100-40GB"
     with pytest.raises(ConfigError, match="could be a or b"):
         recognise({"a": DeviceSpec(), "b": DeviceSpec()}, None, {"cpu": "EPYC"})
 
@@ -62,6 +65,12 @@ def test_ranks_get_their_type_and_tensor_groups_one_node_in_any_order(seed):
     assert sorted(placed) == list(range(15))
     assert "".join(processes[index].type for index in placed) == "ccaaaabbbbaaaba"
     assert all(len({processes[placed[rank]].node for rank in group}) == 1 for group in layout.groups("tp"))
+
+
+def test_a_ring_stays_inside_a_node_too():
+    processes = cluster(("a", 8), ("a", 4))
+    placed = place_ranks(lay_out("[{device: a, cp: 8}, {device: a, cp: 4}]"), processes)
+    assert [processes[index].node for index in placed] == [0] * 8 + [1] * 4
 
 
 def test_a_cluster_that_does_not_fit_is_told_what_was_wanted_and_found():

@@ -79,6 +79,7 @@ def test_flagscales_forms_give_one_layout(tmp_path, flags):
         pytest.param("stages: " + "[" * 5000, "", "nests more than 32 levels", id="deep"),
         pytest.param("#" * 2**20 + "\nstages: [{}]", "", "larger than 1 MiB", id="large"),
         pytest.param(LAUGHS, "", "holds more than 262,144 values", id="aliases"),
+        ("stages: !!bool x", "", "does not fit its !! tag"),
         ("stages: &all [*all]", "", "holds more than"),
         ("system: {hetero: {hetero_process_meshes: [1, 1, 1, 1, 1]}}", "", "--enable-hetero is off"),
         ("hetero: {enable_hetero: true}", "", "has no hetero_process_meshes"),

@@ -104,6 +104,25 @@ def test_a_plan_for_unlike_gpus_runs_as_it_is_and_nearly_sums_their_speeds(tmp_p
     assert 0.5 < utilisation < 0.75
 
 
+def test_a_node_that_is_not_full_gets_a_stage_of_its_own(tmp_path, capsys):
+    (tmp_path / "cluster.yaml").write_text("devices: {a100: {count: 18, preset: A100-80GB}}")
+    large = "--num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672 --num-attention-heads 64 --global-batch-size 64"
+    assert main("plan", words(LLAMA_8B, large, "--plans 1 --cluster", tmp_path / "cluster.yaml")) == 0
+    assert re.search(r"^\d +2 a100 ", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_a_given_layout_is_judged_on_the_clusters_devices(tmp_path, capsys):
+    (tmp_path / "cluster.yaml").write_text("devices: {a100: {count: 16, preset: A100-80GB}}")
+    flags = words(
+        LLAMA_8B, "--micro-batch-size 1 --cluster", tmp_path / "cluster.yaml", "--hetero-config", tmp_path / "l"
+    )
+    (tmp_path / "l").write_text("stages: [{tp: 2}, {tp: 2}]")
+    assert main("plan", flags) == 0
+    assert capsys.readouterr().out.count(" 8 a100 ") == 2
+    (tmp_path / "l").write_text("stages: [{tp: 8, dp: 8}]")
+    assert "needs 64 of a100, but the cluster has 16" in refusal(capsys, "plan", flags)
+
+
 def test_unlike_devices_share_a_stage_by_speed(tmp_path):
     (tmp_path / "cluster.yaml").write_text(
         "devices:\n  '$a: b': {count: 1, tflops: 3, memory_gb_per_second: 3000, memory_gb: 8}\n"

@@ -63,6 +63,8 @@ def run(argv: Sequence[str]) -> None:
     if config.output:
         config.output.write_text(layout_text(plan), "utf-8")
         print(f"wrote the layout: --hetero-config {config.output}")
+        if len({(spec.kind, spec.match) for spec in plan.file.devices.values()}) < len(plan.file.devices):
+            print("its types cannot be told apart by name, so give each node --hetero-current-device-type")
     if config.picture:
         draw(plan, config.picture)
         print(f"wrote {config.picture}")

@@ -5,6 +5,7 @@ Under torchrun it measures the links too, and each node writes its own --output.
 
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from megasp.config._options import CheckpointConfig, Options, RunConfig, TimingC
 from megasp.config._parallel import ParallelConfig
 from megasp.mpu._context import alone, choose_device, device_names, join, launched_world_size
 from megasp.mpu._group import Group
+from megasp.mpu._roll_call import launchers_store, roll_call
 from megasp.planner._figures import PROFILE_VERSION, Links, Profile
 from megasp.planner._measure import measure_links, measure_rates
 from megasp.training._job import Job, prepare_job
@@ -51,7 +53,10 @@ def run(argv: Sequence[str]) -> None:
     keep_freed_memory(device)
     if launched_world_size() > 1:
         if not joined:
-            join(device, backend if kind == "cuda" else None)
+            timeout, size = timedelta(minutes=options.device.distributed_timeout_minutes), launched_world_size()
+            store, rank = launchers_store(timeout)
+            on_nccl, store = roll_call(store, rank, size, kind == "cuda" and backend != "gloo", all, timeout)
+            join(device, "nccl" if on_nccl else "gloo", timeout, store=store, rank=rank, world_size=size)
         world = Group(dist.group.WORLD)
         size = job.micro_batch_samples * shape.seq_length * model.hidden_size * options.device.element_bytes
         links = measure_links(world, device, max(2**20, *world.all_gather_sizes(size, device)))

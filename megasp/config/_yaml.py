@@ -77,4 +77,6 @@ def read_yaml(path: Path, what: str, option: str) -> Any:
         raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}. Repair it.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
+    except (LookupError, AttributeError):  # From PyYAML's constructors.
+        raise ConfigError(f"{path} has a value that does not fit its !! tag. Remove the tag.") from None
     raise ConfigError(f"The {what} {path} is larger than 1 MiB, which is the limit. Check {option}.")

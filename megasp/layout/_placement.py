@@ -28,7 +28,7 @@ def recognise(devices: Mapping[str, DeviceSpec], label: str | None, names: Mappi
             )
         return label
     for kind, name in names.items():
-        fits = {key: len(spec.match or "") for key, spec in devices.items() if _matches(spec, kind, name)}
+        fits = {key: len(spec.match or "") for key, spec in devices.items() if matches(spec, kind, name)}
         best = [key for key, length in fits.items() if length == max(fits.values())]  # A100 wins over A10.
         if len(best) > 1:
             raise ConfigError(
@@ -40,21 +40,31 @@ def recognise(devices: Mapping[str, DeviceSpec], label: str | None, names: Mappi
     return None
 
 
-def _matches(spec: DeviceSpec, kind: DeviceKind, name: str) -> bool:
-    return spec.kind in (None, kind) and (spec.match or "").lower() in name.lower()
+def matches(spec: DeviceSpec, kind: DeviceKind, name: str) -> bool:
+    return spec.kind in (None, kind) and all(word in name.lower() for word in (spec.match or "").lower().split())
 
 
 def place_ranks(layout: Layout, processes: Sequence[Process]) -> list[int]:
-    """The process of each rank. Larger tensor groups choose first, and each takes the fullest node that holds it."""
+    """The process of each rank. Tensor groups stay inside a node where they can, then context groups, then stages."""
     wanted = [stage.device_of(rank).type for stage in layout.stages for rank in stage.ranks]
     if not any(wanted):
         return list(range(len(processes)))
     if Counter(name for name in wanted if name) - Counter(process.type or "" for process in processes):
         raise ConfigError(_misfit(wanted, processes))
+    levels = [layout.groups("tp"), layout.groups("cp", "tp"), layout.groups("dp", "cp", "tp")]
+
+    def split_groups(placed: list[int]) -> list[int]:
+        return [sum(len({processes[placed[rank]].node for rank in group}) - 1 for group in level) for level in levels]
+
+    return min((_pack(groups, wanted, processes) for groups in levels), key=split_groups)
+
+
+def _pack(groups: Sequence[Sequence[int]], wanted: Sequence[str | None], processes: Sequence[Process]) -> list[int]:
+    """Larger groups choose first, and each takes the fullest node that holds it, or else the emptiest."""
     free: dict[tuple[str | None, int], list[int]] = defaultdict(list)
     for index, process in enumerate(processes):
         free[process.type, process.node].append(index)
-    runs = [list(run) for group in layout.groups("tp") for _, run in groupby(group, wanted.__getitem__)]
+    runs = [list(run) for group in groups for _, run in groupby(group, wanted.__getitem__)]
     placed = [0] * len(wanted)
     for run in sorted(runs, key=lambda run: (wanted[run[0]] is None, -len(run))):
         while run:
@@ -68,12 +78,9 @@ def place_ranks(layout: Layout, processes: Sequence[Process]) -> list[int]:
 
 def _misfit(wanted: Sequence[str | None], processes: Sequence[Process]) -> str:
     asked = ", ".join(f"{count} x {name or 'any type'}" for name, count in Counter(wanted).items())
+    counts = Counter((process.type, process.name) for process in processes)
+    found = ", ".join(f"{count} x {type or 'no known type'} ({name})" for (type, name), count in counts.items())
     return (
-        f"The layout wants {asked}, but the job has {found(processes)}. Change the stages, the nodes' "
+        f"The layout wants {asked}, but the job has {found}. Change the stages, the nodes' "
         "--nproc-per-node, or how they are recognised: `match`, or --hetero-current-device-type."
     )
-
-
-def found(processes: Sequence[Process]) -> str:
-    counts = Counter((process.type, process.name) for process in processes)
-    return ", ".join(f"{count} x {type or 'no known type'} ({name})" for (type, name), count in counts.items())

@@ -10,6 +10,17 @@ from typing import Any
 import torch.distributed as dist
 
 from megasp.config._base import ConfigError
+from megasp.mpu._context import launched_world_size
+
+
+def launchers_store(timeout: timedelta) -> tuple[dist.Store, int]:
+    """torchrun's store, and this process's number."""
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store(), dist.get_rank()
+    if launched_world_size() == 1:
+        return dist.HashStore(), 0
+    store, index, _ = next(dist.rendezvous("env://", timeout=timeout))
+    return store, index
 
 
 def roll_call(

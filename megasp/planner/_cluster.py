@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 from pydantic import Field, model_validator
 
 from megasp.config._base import ConfigError, did_you_mean, key_in, read_json, validate
-from megasp.config._layout_file import DeviceKind
+from megasp.config._layout_file import DeviceKind, DeviceSpec
 from megasp.config._yaml import MOST_RANKS, Amount, Count, Keys, Name, read_yaml
+from megasp.layout._placement import matches
 from megasp.planner._figures import PRESETS, PROFILE_VERSION, DataSheet, Link, Links, Profile, Rates, Shape
 
 _MOST_TYPES = 6
@@ -81,7 +82,10 @@ def _device(place: str, path: Path, entry: _DeviceEntry, links: Links, shape: Sh
     if entry.profile:
         profile = _read_profile(path.parent / Path(entry.profile).expanduser(), place, shape)
         kind, rates, memory, known = profile.kind, profile.rates, profile.memory_gb, profile.links
-        sheet = next((own for own in PRESETS.values() if kind == "cuda" and str(own.match) in profile.name), None)
+        sheet = next(
+            (own for own in PRESETS.values() if matches(DeviceSpec(kind="cuda", match=own.match), kind, profile.name)),
+            None,
+        )
         match = profile.name if kind == "cuda" else None
     else:
         speed = entry.tflops or 0
@@ -109,7 +113,7 @@ def _read_profile(path: Path, place: str, shape: Shape) -> Profile:
     if content.get("format") != "megasp-profile":
         raise ConfigError(f"{path} is not a device profile. Make one with `megasp profile`.")
     if content.get("version") != PROFILE_VERSION:
-        raise ConfigError(f"{path} has version {content.get('version')}, but this megasp reads 1. Upgrade megasp.")
+        raise ConfigError(f"{path} has version {content.get('version')!r}, but this megasp reads 1. Profile again.")
     profile = validate(Profile, content, key_in(path))
     if profile.shape.dtype != shape.dtype:
         raise ConfigError(f"{path} was measured in {profile.shape.dtype}, not {shape.dtype}. Profile with these flags.")

@@ -1,5 +1,6 @@
 """What is to be planned, and a plan: a layout file with its prediction."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from megasp.config._parallel import ParallelConfig
 from megasp.layout._costs import Workload
 from megasp.layout._request import Request
 from megasp.layout._resolve import check_work, resolve_batch, resolve_ranks, with_layers
-from megasp.layout._stages import Layout
+from megasp.layout._stages import Layout, Stage
 from megasp.pipeline._plan import Pipeline, plan_pipeline
 from megasp.planner._cluster import Cluster
 from megasp.planner._drafts import Candidate
@@ -20,6 +21,10 @@ from megasp.planner._predict import Prediction, StageTimes, predict
 from megasp.planner._shapes import StageShape
 
 _NO_FLAGS = ParallelConfig()
+
+
+def devices_of(stages: Sequence[Stage]) -> Counter[str]:
+    return Counter(str(stage.device_of(rank).type) for stage in stages for rank in stage.ranks)
 
 
 class Plan(NamedTuple):
@@ -94,16 +99,23 @@ class Problem:
         if unknown := [name for name in names if name not in self.cluster and (name or len(self.cluster) > 1)]:
             fault = f"a stage on {unknown[0]}" if unknown[0] else "a stage with no `device`"
             raise ConfigError(f"The layout has {fault}, but the cluster's types are {', '.join(self.cluster)}.")
-        ranks, samples = resolve_batch(request, config, None, micro_batch_size)
+        counts = Counter({name: type.number for name, type in self.cluster.items()})
+        least = resolve_ranks(request.file.stages, None, config).world_size
+        fills = not any(stage.dp for stage in request.file.stages) and counts.total() % least == 0
+        ranks, samples = resolve_batch(request, config, counts.total() if fills else None, micro_batch_size)
         micro_batches = -(-self.batch // samples)
         pipeline = plan_pipeline(request, config, ranks, self.workload(samples), micro_batches)
         engines = pipeline.timeline(micro_batches)
         # The cluster knows each device's memory and kind, which the layout may not say.
         specs = [spec.model_copy(update={"device": spec.device or list(self.cluster)}) for spec in request.file.stages]
-        known = resolve_ranks(specs, None, config, self.devices).stages
+        known = resolve_ranks(specs, ranks.world_size, config, self.devices).stages
         stages = tuple(
             replace(own, chunks=stage.chunks) for own, stage in zip(known, pipeline.layout.stages, strict=True)
         )
+        for name in devices_of(stages) - counts:
+            raise ConfigError(
+                f"The layout needs {devices_of(stages)[name]} of {name}, but the cluster has {counts[name]}. Change one."
+            )
         pipeline = replace(pipeline, layout=Layout(stages))
         times = [StageTimes(stage, pipeline.workload, self.cluster) for stage in stages]
         return Plan(request.file, pipeline, micro_batches, predict(pipeline, times, micro_batches, engines))

@@ -37,7 +37,8 @@ class StageTimes:
 
     def link(self, ranks: int) -> Link:
         """Between `ranks` consecutive ranks of the stage."""
-        inside = all(ranks <= t.per_node and (t.per_node % ranks == 0 or t.number == t.per_node) for t in self.types)
+        size = len(self.stage.ranks)
+        inside = all(size <= t.per_node or t.per_node % ranks == 0 for t in self.types)
         spans_types = len(self.types) > 1 and ranks > min(self._runs)
         return slowest([type.inside_node if inside and not spans_types else type.between_nodes for type in self.types])
 

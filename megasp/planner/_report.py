@@ -10,7 +10,7 @@ import yaml
 
 from megasp.layout._display import span, table
 from megasp.layout._stages import Stage
-from megasp.planner._plans import Plan, Problem
+from megasp.planner._plans import Plan, Problem, devices_of
 
 _GIB = 2**30
 
@@ -50,7 +50,7 @@ def shortfall(problem: Problem, nearest: Plan) -> str:
         Stage(0, 0, 1, 1, 1, "ring", False, nearest.pipeline.layout.stages[0].recompute)
     )
     state = whole.state_bytes(whole.weights(problem.model.num_layers, problem.workload(1).tables(True, True)))
-    helps = [f"about {math.ceil(devices * memory.peak / memory.usable)} devices in place of {devices}, or larger ones"]
+    helps = [f"larger devices, or more: {math.ceil(devices * memory.peak / memory.usable)} at the least, by that ratio"]
     if state < 0.8 * memory.usable * devices:
         helps += ["a shorter --seq-length"] + ["--bf16"] * (problem.element_bytes == 4)
     return (
@@ -78,10 +78,6 @@ def layout_text(plan: Plan) -> str:
     lines += ["devices:", *(f"  {_inline({name: spec})[1:-1]}" for name, spec in devices.items())]
     lines += ["stages:", *(f"  - {_inline(stage)}" for stage in stages), f"predicted: {_inline(predicted)}"]
     return "\n".join(lines) + "\n"
-
-
-def devices_of(stages: Sequence[Stage]) -> Counter[str]:
-    return Counter(str(stage.device_of(rank).type) for stage in stages for rank in stage.ranks)
 
 
 def _inline(value: Any) -> str:

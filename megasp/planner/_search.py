@@ -36,7 +36,12 @@ class Search:
             for staging, samples in product(every_staging(self._pool), self._batch_sizes()):
                 self._draft(staging, samples)
         else:
-            groupings = {tuple((own,) for own in self._pool), (self._pool,)}
+            # A node that is not full may want other sizes than the full ones.
+            partial = {name: type.number % type.per_node for name, type in self._problem.cluster.items()}
+            by_nodes = tuple(
+                ((name, n),) for name, count in self._pool for n in (count - partial[name], partial[name]) if n
+            )
+            groupings = {tuple((own,) for own in self._pool), by_nodes, (self._pool,)}
             for pools, samples in product(sorted(groupings), self._batch_sizes()):
                 self._descend(pools, samples)
         drafts = [own for own in self._drafts.values() if own and not own.fixed]
@@ -96,10 +101,11 @@ class Search:
     def _inner_sizes(self, pool: Pool) -> list[tuple[int, int, ContextMode]]:
         if self._small:
             return list(inner_sizes(divisors(size_of(pool)), divisors(size_of(pool))))
-        node = math.gcd(*(self._problem.cluster[name].per_node for name, _ in pool))
-        tps = {*divisors(node), *(n for n in (2, 4, 8) if node < 4)}  # Across nodes only where they are tiny.
-        cps = [1 << shift for shift in range((max(self._problem.seq_length // _LEAST_CONTEXT, 1)).bit_length())]
-        return list(inner_sizes(sorted(tps), cps))
+        node = math.gcd(*(min(self._problem.cluster[name].per_node, count) for name, count in pool))
+        tps = {*divisors(node), *(n for n in (2, 4, 8) if n < node or node < 4)}  # Across nodes only if they are tiny.
+        most = max(self._problem.seq_length // _LEAST_CONTEXT, 1)
+        cps = {*(1 << shift for shift in range(most.bit_length())), *(n for n in divisors(node) if n <= most)}
+        return list(inner_sizes(sorted(tps), sorted(cps)))
 
     def _choices(self, pool: Pool, samples: int) -> list[Staging]:
         """The ways to cut `pool` into stages, without those that are both slower and fuller than another."""
@@ -134,7 +140,10 @@ class Search:
         def neighbours(parts: list[Staging], order: tuple[int, ...]) -> Iterator[tuple[list[Staging], tuple[int, ...]]]:
             for index, own in enumerate(choices):  # An empty choice leaves the pool idle.
                 yield from (([*parts[:index], choice, *parts[index + 1 :]], order) for choice in [*own, ()])
-            yield from ((parts, other) for other in permutations(order))
+            for index, place in permutations(range(len(order)), 2):
+                rest = order[:index] + order[index + 1 :]
+                yield parts, (*rest[:place], order[index], *rest[place:])
+            yield parts, order[::-1]
 
         state = [own[0] if own else () for own in choices], tuple(range(len(pools)))
         while score(*(best := min(neighbours(*state), key=lambda pair: score(*pair)))) < score(*state):

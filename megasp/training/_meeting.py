@@ -18,7 +18,7 @@ from megasp.layout._display import span, table
 from megasp.layout._placement import Process, place_ranks, recognise
 from megasp.layout._stages import Layout
 from megasp.mpu._context import ParallelContext, choose_device, connect, device_names, join, launched_world_size
-from megasp.mpu._roll_call import roll_call
+from megasp.mpu._roll_call import launchers_store, roll_call
 from megasp.training._job import Job
 
 # These may differ by node: they name a node's own devices or files, or they are compared by what they lead to.
@@ -41,7 +41,7 @@ def meet(job: Job) -> ParallelContext:
         processes = [Process(*card["process"]) for card in cards]
         return [[index, processes[index]] for index in place_ranks(layout, processes)]
 
-    store, index = _launchers_store(timeout)
+    store, index = launchers_store(timeout)
     placed, store = roll_call(store, index, layout.world_size, card, decide, timeout)
     rank, processes = [pair[0] for pair in placed].index(index), [Process(*pair[1]) for pair in placed]
     on_nccl = {
@@ -67,7 +67,7 @@ def refusing_together() -> Iterator[None]:
         if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
             card = {"error": f"On node {os.environ.get('GROUP_RANK')} ({socket.gethostname()}): {error}"}
             with suppress(ConfigError, RuntimeError):
-                roll_call(*_launchers_store(_LAST_WORDS), launched_world_size(), card, _check_cards, _LAST_WORDS)
+                roll_call(*launchers_store(_LAST_WORDS), launched_world_size(), card, _check_cards, _LAST_WORDS)
         raise
 
 
@@ -80,15 +80,6 @@ def rank_map(layout: Layout, processes: Sequence[Process]) -> str:
                 (span(range(ranks[0], ranks[-1] + 1)), str(stage.index), node, process.name, process.type or "-")
             )
     return table(rows)
-
-
-def _launchers_store(timeout: timedelta) -> tuple[dist.Store, int]:
-    if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store(), dist.get_rank()
-    if launched_world_size() == 1:
-        return dist.HashStore(), 0
-    store, index, _ = next(dist.rendezvous("env://", timeout=timeout))
-    return store, index
 
 
 def _introduce(job: Job) -> tuple[Process, torch.device]:
@@ -119,6 +110,7 @@ def _settings(job: Job) -> dict[str, str]:
             settings[f"the layout's {key}{place}"] = str(shown)
     data = {"training": job.train, "validation": job.valid, "test": job.test}
     settings |= {f"the {name} data's fingerprint": own.samples.order_key for name, own in data.items() if own}
+    settings["--hetero-use-cpu-communication"] = str(job.pipeline.request.through_host)  # A file may set it.
     return settings | {"the iteration in --load": str(job.progress.iteration)}
 
 
