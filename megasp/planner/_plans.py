@@ -114,7 +114,7 @@ class Problem:
         )
         for name in devices_of(stages) - counts:
             raise ConfigError(
-                f"The layout needs {devices_of(stages)[name]} of {name}, but the cluster has {counts[name]}. Change one."
+                f"The layout needs {devices_of(stages)[name]} of {name}, but the cluster has {counts[name]}."
             )
         pipeline = replace(pipeline, layout=Layout(stages))
         times = [StageTimes(stage, pipeline.workload, self.cluster) for stage in stages]
