@@ -16,6 +16,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch.distributed.run
+from once import once
 from ranks import run_ranks
 from stand_ins import MANUAL, hub_model
 from support import ROOT, planned, words
@@ -74,8 +75,11 @@ def unwrapped(command):
 
 @pytest.fixture(scope="module")
 def stock(tmp_path_factory):
+    return once(tmp_path_factory, make_stock)
+
+
+def make_stock(folder):
     """A hub model, a checkpoint of it, and tokens."""
-    folder = tmp_path_factory.mktemp("stock")
     hub = hub_model(folder / "hub")
     assert main("convert", words("--saver megasp --load-dir", hub, "--save-dir", folder / "checkpoint")) == 0
     write_corpus(folder / "corpus.txt")

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+from once import once
 from support import ROOT, TORCHRUN, words
 
 LOADED_ON_DEMAND = ("megasp/kernels/_te.py", "megasp/kernels/_fp8.py")
@@ -34,8 +35,12 @@ def run(prefix, program, *arguments):
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
+    return once(tmp_path_factory, install)
+
+
+def install(folder):
     """An environment that has the wheel, and sees this one's packages but not the checkout."""
-    source, prefix = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("environment")
+    source, prefix = folder / "source", folder / "environment"
     shutil.copytree(ROOT / "megasp", source / "megasp", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
