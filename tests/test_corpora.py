@@ -13,6 +13,7 @@ import zstandard
 from support import refusal, words, write_documents
 
 from megasp.cli._main import main
+from megasp.config._base import ConfigError
 from megasp.data import _corpus, _indexed
 from megasp.data._indexed import IndexedDataset
 
@@ -129,6 +130,20 @@ def test_the_limit_holds_for_documents_too(tmp_path, capsys, monkeypatch, name, 
 @pytest.mark.parametrize("option", ["--partitions 2", "--split-sentences", "--find-optimal-num-workers"])
 def test_megatrons_other_flags_are_refused_by_name(tmp_path, capsys, option):
     assert option.split()[0] in refusal(capsys, "preprocess", flags(tmp_path, {"a.jsonl": JSONL}), option)
+
+
+def test_a_file_that_is_named_twice_is_refused(tmp_path, capsys):
+    given = flags(tmp_path, {"a.jsonl": JSONL})
+    assert "a.jsonl 2 times" in refusal(capsys, "preprocess", given, tmp_path / "*.jsonl")
+
+
+def test_a_hole_in_an_index_is_found(tmp_path):
+    write_documents(tmp_path / "data", DOCUMENTS, 1000)
+    with (tmp_path / "data.idx").open("r+b") as file:
+        file.seek(34 + 4 * len(DOCUMENTS) + 8 * 100)  # The offset of sequence 100.
+        file.write(bytes(512))
+    with pytest.raises(ConfigError, match=r"data\.idx is damaged"):
+        IndexedDataset(str(tmp_path / "data")).read(130, 0, 9)
 
 
 def test_merging_gives_megatrons_files_byte_for_byte(tmp_path, monkeypatch):

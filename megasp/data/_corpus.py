@@ -3,6 +3,7 @@
 import glob
 import io
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -55,7 +56,9 @@ class CorpusConfig(Section):
     def _check(self) -> "CorpusConfig":
         if len(set(self.json_keys)) < len(self.json_keys):
             raise ValueError("--json-keys names a key twice. Name each once.")
-        for path in self.input:
+        for path, times in Counter(self.input).items():
+            if times > 1:
+                raise ValueError(f"--input names {path} {times} times, which would repeat its text. Name it once.")
             if path.is_dir():
                 raise ValueError(f"{path} is a folder. Give --input its files, as in '{path / '*.jsonl'}'.")
             if not path.exists():

@@ -40,7 +40,7 @@ class IndexedDataset:
         dtype = np.dtype(_TYPES[code])
         size = int(self.lengths.sum(dtype=np.int64)) * dtype.itemsize
         if count and size != int(self._offsets[-1]) + int(self.lengths[-1]) * dtype.itemsize:
-            raise ConfigError(f"{index} is damaged: its lengths and offsets disagree. {_AGAIN}")
+            raise self._damaged()
         if not size:
             raise ConfigError(f"{data} holds no tokens. Check the text that it was made from.")
         if data.stat().st_size != size:
@@ -48,8 +48,14 @@ class IndexedDataset:
         self.tokens = np.asarray(np.memmap(data, dtype, "r", shape=size // dtype.itemsize))
 
     def read(self, sequence: int, start: int, stop: int) -> NDArray[Any]:
-        first = int(self._offsets[sequence]) // self.tokens.itemsize
-        return self.tokens[first + start : first + stop]
+        first, itemsize = int(self._offsets[sequence]), self.tokens.itemsize
+        # Checked as it is used, since a whole index may be gigabytes.
+        if first != (sequence and int(self._offsets[sequence - 1]) + int(self.lengths[sequence - 1]) * itemsize):
+            raise self._damaged()
+        return self.tokens[first // itemsize + start : first // itemsize + stop]
+
+    def _damaged(self) -> ConfigError:
+        return ConfigError(f"{self.name}.idx is damaged: its lengths and offsets disagree. {_AGAIN}")
 
 
 def _better_prefix(given: Path, option: str) -> str:
