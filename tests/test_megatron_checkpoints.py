@@ -1,23 +1,29 @@
 """Megatron's checkpoints in and out, against megatron-core."""
 
 import importlib.util
+import io
 import json
 import os
 import pickle
+import random
 import shutil
 from argparse import Namespace
+from collections import OrderedDict
 from unittest import mock
 
 import megatron_ranks
+import numpy as np
 import pytest
 import reference
 import safetensors.torch
 import torch
+from once import once
 from ranks import run_ranks
 from support import GPT, LLAMA, ROOT, UNTIED, VOCAB, metrics, planned, refusal, save_weights, stored, train, words
 from torch.testing import assert_close
 
-from megasp.checkpoint import _streams
+from megasp.checkpoint import _megatron_import, _streams
+from megasp.checkpoint._megatron_formats import DistFiles
 from megasp.checkpoint._open import open_checkpoint
 from megasp.checkpoint._torch_files import StoredTensor
 from megasp.cli._main import main
@@ -68,10 +74,13 @@ def logits(folder, ids=IDS):
 
 @pytest.fixture(scope="module")
 def theirs(tmp_path_factory):
-    """Each case's folder, and megatron-core's logits for it. One set of ranks serves all, since it imports slowly."""
     if not importlib.util.find_spec("megatron"):
         pytest.skip("needs megatron-core")
-    root = tmp_path_factory.mktemp("megatron")
+    return once(tmp_path_factory, run_megatron)
+
+
+def run_megatron(root):
+    """Each case's folder, and megatron-core's logits for it. One set of ranks serves all, since it imports slowly."""
     folders = {("import", name): root / f"import {name}" for name in IMPORTS}
     with mock.patch.object(_streams, "_SLAB_ELEMENTS", 50):
         for name, (flags, tp, pp) in EXPORTS.items():
@@ -118,6 +127,27 @@ def test_adams_moments_are_read_where_they_are_stored_by_weight(theirs):
     assert [open_checkpoint(str(folder / form)).progress.updates for form in ("newest", "torch_dist")] == [2, 0]
 
 
+def opened_with(folder, **args):
+    """As if the save's arguments had those too."""
+
+    def files(save):
+        found = DistFiles(save)
+        found.common["args"].state.update(args)
+        return found
+
+    with mock.patch.object(_megatron_import, "DistFiles", files):
+        return open_checkpoint(str(folder))
+
+
+def test_other_optimizers_state_is_not_taken_for_masters_or_adams(theirs):
+    folder, piece = theirs["import", "interleaved llama"][0] / "newest", ("final_norm.weight", (range(16),))
+    master = opened_with(folder).sources["weight"](*piece)
+    rounded = opened_with(folder, use_precision_aware_optimizer=True).sources["weight"](*piece)
+    assert torch.equal(rounded, master.bfloat16().float())
+    assert not torch.equal(rounded, master)
+    assert list(opened_with(folder, optimizer="soap").sources) == ["weight"]
+
+
 def test_a_run_continues_in_megatrons_own_folder(theirs, tmp_path):
     folder = shutil.copytree(theirs["import", "tied gpt, uneven stages"][0] / "torch_dist", tmp_path / "run")
     flags = "--use-checkpoint-args --mock-data --seq-length 8 --micro-batch-size 7 --train-iters 3 --eval-iters 0"
@@ -149,6 +179,43 @@ def test_a_damaged_file_is_named(theirs, tmp_path, capsys, name, fault):
     else:
         os.truncate(folder / name, 100)
     assert name in refusal(capsys, "convert", "--saver megasp --load-dir", folder, "--save-dir", tmp_path / "out")
+
+
+@pytest.mark.parametrize("form", ["torch", "torch_dist"])
+def test_a_flipped_bit_in_a_tensor_is_found(theirs, tmp_path, capsys, form):
+    folder = shutil.copytree(theirs["import", "interleaved llama"][0] / form, tmp_path / "save")
+    row = stored(folder)["weight", "layers.3.mlp.up.weight"][-1].numpy().tobytes()
+    (path,) = (path for path in folder.rglob("*.*") if row in path.read_bytes())
+    path.write_bytes(path.read_bytes().replace(row, bytes([row[0] ^ 1]) + row[1:]))
+    message = refusal(capsys, "convert", "--saver megasp --load-dir", folder, "--save-dir", tmp_path / "out")
+    assert f"{path} is damaged" in message
+
+
+def test_rank_files_of_two_saves_are_refused(tmp_path, capsys):
+    folder = export(tmp_path, f"{GPT} --mock-data", "--target-pipeline-parallel-size 2")
+    path = folder / "release/mp_rank_00_001/model_optim_rng.pt"
+    with torch.serialization.safe_globals([Namespace]):
+        torch.save(torch.load(path) | {"iteration": 5}, path)
+    assert "different iterations" in refusal(
+        capsys, "convert", "--saver hf --load-dir", folder, "--save-dir", tmp_path / "out"
+    )
+
+
+def test_a_file_as_a_gpu_run_leaves_it(tmp_path):
+    """bf16 views of the distributed optimizer's one buffer, each kind of extra state, and the random states."""
+
+    def as_theirs(state):
+        flat = torch.cat([tensor.flatten() for tensor in state.values()]).bfloat16()
+        parts = flat.split([tensor.numel() for tensor in state.values()])
+        views = OrderedDict((key, part.view_as(state[key])) for key, part in zip(state, parts, strict=True))
+        for layer, extra in enumerate([None, io.BytesIO(b"scales"), torch.empty(0, dtype=torch.uint8)]):
+            views[f"decoder.layers.{layer}.mlp.linear_fc2._extra_state"] = extra
+        return views
+
+    states = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
+    folder = edit(export(tmp_path, f"{GPT} --mock-data"), as_theirs, states=states, params_dtype=torch.bfloat16)
+    expected = {key: tensor.bfloat16() for key, tensor in stored(tmp_path / "ours").items()}
+    assert_close(stored(convert(folder, tmp_path / "out", "--saver megasp")), expected, rtol=0, atol=0)
 
 
 def edit(folder, weights=lambda state: state, **args):
@@ -243,6 +310,24 @@ def test_the_tokenizer_is_carried_and_tells_the_padding_apart(tmp_path):
     moved = open_checkpoint(str((tmp_path / "again").rename(tmp_path / "moved")))
     assert moved.model.vocab_size == 4
     assert build_tokenizer(moved.tokenizer).encode("aba") == [2, 0]
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"make_vocab_size_divisible_by": 8},
+        {"tokenizer_special_tokens": ["<tool>"]},
+        {"tokenizer_type": "SentencePieceTokenizer", "legacy_tokenizer": True},
+    ],
+)
+def test_trained_rows_are_not_cut_off_as_padding(tmp_path, args):
+    named = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(tmp_path), "vocab_size": None}
+    folder = edit(export(tmp_path, f"{GPT} --mock-data"), **named | args)
+    with (
+        mock.patch.object(_megatron_import, "build_tokenizer", return_value=Namespace(vocab_size=4)),
+        pytest.warns(UserWarning, match="more ids than the 4"),
+    ):
+        assert open_checkpoint(str(folder)).model.vocab_size == 128
 
 
 def test_conversion_shows_progress_and_refuses_to_overflow(tmp_path, capsys):

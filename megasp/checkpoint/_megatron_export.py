@@ -95,7 +95,8 @@ def save_megatron(
 
     dtype = type_of(source, tensors[EMBEDDING_KEY].weights[0])
     stored = args | {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
-    stored |= {"add_position_embedding": True, "data_parallel_random_init": False, "null_tokenizer_eod_id": None}
+    stored |= {"add_position_embedding": True, "data_parallel_random_init": False}  # Their loader compares these.
+    stored |= {"null_tokenizer_eod_id": None, "legacy_tokenizer": False}  # The tokenizer has no ids beyond its own.
     envelope = {"args": Namespace(**stored), "checkpoint_version": 3.0, "iteration": 0}
     for stage in range(pp):
         held = _stage_tensors(tensors, layers[stage], stage == 0, stage == pp - 1)

@@ -61,6 +61,8 @@ class RankFiles:
             # Interleaved stages take the layers in turns: every stage's first chunk, then every second one.
             for name, file in product(names, files):
                 with reading(file.path):
+                    if file.content.get("iteration") != self.common.get("iteration"):
+                        raise ConfigError(f"{file.path} and {self.path} are of different iterations. Copy one save.")
                     state = items_of(file.content[name])
                     if "language_model" in state:
                         raise ConfigError(
@@ -69,9 +71,8 @@ class RankFiles:
                         )
                     for key, record in state.items():
                         if "_extra_state" not in key:
-                            tensors[respelled(renumbered(key, first_layer), local=False)][rank] = file.tensor(
-                                record, key
-                            )
+                            whole_key = respelled(renumbered(key, first_layer), local=False)
+                            tensors[whole_key][rank] = file.tensor(record, key)
                     first_layer += len({found[1] for found in map(LAYER_KEY.fullmatch, state) if found})
         return dict(tensors)
 

@@ -58,9 +58,11 @@ def open_megatron(folder: Path) -> Checkpoint:
         moments, progress = {}, None
         if folder.name != "release" and files.common.get("iteration", "release") != "release":
             found = {kind: state for kind in ("exp_avg", "exp_avg_sq") if (state := optimizer_state(kind))}
-            if len(found) == 2:
+            if len(found) == 2 and args.get("optimizer", "adam") == "adam":  # SOAP's have the same names.
                 moments = {kind: _source(tensors, state) for kind, state in found.items()}
-                chunks = optimizer_state("fp32_param") or optimizer_state("param") or chunks
+                # In place of the masters, that optimizer may store the low 16 bits that the bf16 weights lack.
+                if not args.get("use_precision_aware_optimizer"):
+                    chunks = optimizer_state("fp32_param") or optimizer_state("param") or chunks
             progress = _progress(folder, files.common, args, bool(moments))
     weights = _source(tensors, chunks)
     if args.get("apply_layernorm_1p") or args.get("layernorm_zero_centered_gamma"):
@@ -120,8 +122,16 @@ def _vocabulary(folder: Path, args: dict[str, Any], rows: int) -> tuple[Tokenize
             size = build_tokenizer(tokenizer).vocab_size
         except ConfigError:
             continue
-        if size <= rows:
+        if size > rows:
+            continue
+        if max(size, stated) > rows - multiple and not _adds_tokens(args):
             return tokenizer, max(size, stated)
+        warnings.warn(
+            f"{folder} was trained with more ids than the {size} of its {kind}, so all {rows} rows of the embedding "
+            "are kept. Check that it is the right tokenizer, and which id ends a document in your data.",
+            stacklevel=1,
+        )
+        return tokenizer, rows
     if kind:
         padding = "" if stated else f", and all {rows} rows of the embedding are kept, padding included"
         warnings.warn(
@@ -130,6 +140,13 @@ def _vocabulary(folder: Path, args: dict[str, Any], rows: int) -> tuple[Tokenize
             stacklevel=1,
         )
     return None, stated or rows
+
+
+def _adds_tokens(args: dict[str, Any]) -> bool:
+    """Whether Megatron put ids of its own after those in the tokenizer's files, as its first SentencePiece did."""
+    legacy = args.get("legacy_tokenizer", args.keys().isdisjoint({"tokenizer_metadata", "metadata_path"}))
+    named = args.get("special_tokens") or args.get("tokenizer_special_tokens")
+    return bool(named or (legacy and args["tokenizer_type"] == "SentencePieceTokenizer"))
 
 
 def _tokenizers(folder: Path, args: dict[str, Any]) -> list[TokenizerConfig]:

@@ -7,6 +7,7 @@ import io
 import pickle
 import struct
 import zipfile
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ _STORAGES = {
 _TYPES = {f"torch.{storage}": dtype for dtype, storage in _STORAGES.items()}
 _LOCAL_HEADER = struct.Struct("<26xHH")  # A zip member's header ends with the lengths of its name and extra field.
 _ZIP64_FIELD = 20
+_BLOCK_BYTES = 2**22
 _ALIGNMENT = 64  # For `torch.load(mmap=True)`.
 # What decoding a damaged file, or walking through the wrong contents, can raise.
 _DAMAGE = (
@@ -60,9 +62,29 @@ def reading(path: Path) -> Iterator[None]:
         raise ConfigError(f"{path} is damaged, or Megatron did not write it ({error!r:.120}). Copy it again.") from None
 
 
-class StoredTensor(NamedTuple):
+@dataclass
+class _Member:
+    """The bytes of a storage, which many tensors may view."""
+
     path: Path
-    offset: int  # In bytes, of its first element.
+    span: range
+    crc: int | None  # None once it is checked.
+
+    def check(self, file: IO[bytes]) -> None:
+        if self.crc is None:
+            return
+        file.seek(self.span.start)
+        crc = 0
+        for start in self.span[::_BLOCK_BYTES]:
+            crc = zlib.crc32(file.read(min(_BLOCK_BYTES, self.span.stop - start)), crc)
+        if crc != self.crc:
+            raise ConfigError(f"{self.path} is damaged: a tensor fails its checksum. Copy it again.")
+        self.crc = None
+
+
+class StoredTensor(NamedTuple):
+    member: _Member
+    offset: int  # In the file, of its first element.
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -71,7 +93,9 @@ class StoredTensor(NamedTuple):
         """Read from the box's first element to its last. Mapped pages would stay resident."""
         first, last = (sum(axis[end] * step for axis, step in zip(box, self.strides, strict=True)) for end in (0, -1))
         span = torch.empty(last + 1 - first, dtype=self.dtype)
-        with reading(self.path), self.path.open("rb") as file:
+        with reading(self.member.path), self.member.path.open("rb") as file:
+            if first == 0:  # A checksum covers a whole storage, so one reader checks it for all.
+                self.member.check(file)
             file.seek(self.offset + first * self.dtype.itemsize)
             if file.readinto(span.view(torch.uint8).numpy().data) != span.nbytes:
                 raise EOFError
@@ -100,6 +124,7 @@ class Archive:
 
     def __init__(self, path: Path, span: range | None = None) -> None:
         self.path, self._start = path, span.start if span else 0
+        self._storages: dict[str, _Member] = {}
         with reading(path), path.open("rb") as file, zipfile.ZipFile(_Window(file, span) if span else file) as archive:
             self._members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
             if any(member.compress_type != zipfile.ZIP_STORED for member in self._members.values()):
@@ -123,8 +148,10 @@ class Archive:
                 raise ValueError(f"{key} lies outside its storage")
             file.seek(self._start + member.header_offset)
             lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-            offset = file.tell() + sum(lengths) + first * dtype.itemsize
-            return StoredTensor(self.path, offset, dtype, tuple(shape), tuple(strides))
+            start = file.tell() + sum(lengths)
+            span = range(start, start + member.file_size)
+            stored = self._storages.setdefault(number, _Member(self.path, span, member.CRC))
+            return StoredTensor(stored, start + first * dtype.itemsize, dtype, tuple(shape), tuple(strides))
 
 
 @dataclass
