@@ -14,12 +14,14 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megasp.benchmark._transformers_llama import transformers_llama
 from megasp.kernels import _attention
 from megasp.kernels._attention import AttentionGradient, AttentionSum
 from megasp.kernels._flash import CudaFlash, flash_attention
 from megasp.kernels._provider import Kernels
 from megasp.layout._split import zigzag
 from megasp.layout._tiles import Sight, tiles
+from megasp.mpu import _functions
 from megasp.mpu._context import alone
 from megasp.mpu._group import Group
 from megasp.mpu._head import head_losses
@@ -133,6 +135,31 @@ def test_a_gpu_and_a_cpu_that_share_the_head_cut_the_same_pieces():
     x, weight, labels = torch.randn(600, 1, 4), torch.randn(8, 4), torch.randint(8, (600, 1))
     expected = torch.nn.functional.cross_entropy((x @ weight.T).mT, labels, reduction="none")
     assert_close(run_ranks(2, _head_of_a_gpu_and_a_cpu, x, weight, labels, timeout=60), [expected] * 2)
+
+
+def test_other_ranks_ids_do_not_pile_up_on_one_row():
+    weight = torch.zeros(8, 2, requires_grad=True)
+    with mock.patch.object(_functions, "add_rows", wraps=_functions.add_rows) as add:
+        _functions.Lookup.apply(torch.arange(32)[:, None], weight, 8, Group(), None).sum().backward()
+    assert add.call_args.args[1].bincount().max() == 4
+    assert_close(weight.grad, torch.ones(8, 2))
+
+
+def _peers_attention(argv):
+    llama, calls = transformers_llama(planned(argv), torch.device("cpu")), []
+
+    def backend(graph, _):
+        calls.extend(node.kwargs for node in graph.graph.nodes if "scaled_dot_product" in str(node.target))
+        return graph
+
+    torch.compile(llama, backend=backend, dynamic=False)(torch.zeros(1, 8, dtype=torch.long), use_cache=False)
+    return [(call["attn_mask"] is None, call["is_causal"]) for call in calls]
+
+
+def test_compiled_transformers_races_without_a_dense_mask():
+    pytest.importorskip("transformers")
+    argv = words(LLAMA, "--mock-data --num-layers 1 --hidden-size 24")
+    assert run_ranks(1, _peers_attention, argv) == [[(True, True)]]
 
 
 def _count_graphs(argv):

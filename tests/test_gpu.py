@@ -13,6 +13,7 @@ from support import GPT, LLAMA, TORCHRUN, launch, layout_flags, metrics, planned
 pytestmark = needs_gpu
 EAGER = "--no-compile"  # Compiling takes most of a case's time, so few do.
 FP8 = "--bf16 --fp8-format hybrid"
+LONG = "--seq-length 2048 --max-position-embeddings 2048 --kv-channels 128"  # On NCCL, tokens then go round a ring.
 
 
 def run(argv):
@@ -32,8 +33,8 @@ def run(argv):
 @pytest.mark.parametrize(
     ("flags", "stages"),
     [
-        (f"{LLAMA} --bf16", "[{}]"),
-        (f"{LLAMA} {RICH} --bf16 --recompute-granularity full", "[{tp: 2}]"),
+        (f"{LLAMA} {LONG} --bf16", "[{}]"),
+        (f"{LLAMA} {RICH} {LONG} --bf16 --recompute-granularity full", "[{tp: 2}]"),
         (f"{GPT} {RICH} {EAGER}", "[{tp: 2, tp_shares: [2, 1]}, {dp: 2}]"),
         (f"{GPT} {EAGER} --fp16 --pipeline-schedule zbv --num-layers 4", "[{}, {}]"),
         (f"{LLAMA} {EAGER} --bf16 --attention-backend flash", "[{dp: 2}]"),

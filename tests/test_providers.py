@@ -10,7 +10,7 @@ import torch
 from gpus import ALIGNED, DEVICE, RICH, needs_gpu, outcome
 from ranks import run_ranks
 from reference import attend, visible
-from support import GPT, LLAMA, layout_flags, refusal, words
+from support import GPT, LLAMA, layout_flags, refusal, start_engine, words
 
 from megasp.config._device import DeviceConfig
 from megasp.config._optimizer import OptimizerConfig
@@ -147,6 +147,28 @@ def test_each_stage_takes_what_its_device_has_and_says_so(tmp_path):
     assert "FP8 (hybrid, delayed) for products, weight gradients; Transformer Engine stand-in for norms" in first
     assert "Transformer Engine stand-in for products, weight gradients, norms, attention; apex for AdamW" in second
     assert third == "kernels of stage 2: PyTorch (on cpu)"
+
+
+def _fp8_losses():
+    _stand_in()
+    argv, losses = words(LLAMA, ALIGNED, "--mock-data --bf16 --no-compile --fp8-format hybrid --num-layers 1"), []
+    for validate in (False, True):
+        with mock.patch.object(_providers, "_on_gpu", lambda _: True):
+            job, _, engine = start_engine(argv, torch.bfloat16)
+        progress = job.progress
+        for _ in range(3):
+            step, progress = engine.advance(progress)
+            if validate:  # On inputs that are larger than any in training.
+                gain = engine.decoder.layers["0"].attention_norm.weight.data.mul_(1024)
+                engine.evaluate(job.train, range(2))
+                gain.div_(1024)
+        losses.append(step)
+    return losses
+
+
+def test_validation_leaves_delayed_scales_alone():
+    ((without, validated),) = run_ranks(1, _fp8_losses)
+    assert without == validated
 
 
 def _install_impostor():

@@ -9,7 +9,9 @@ from ranks import run_ranks
 from support import GPT, LLAMA, layout_flags, planned, words
 
 from megasp.kernels import _adam, _by_hand
+from megasp.mpu import _functions
 from megasp.optim._buffers import FlatBuffers
+from megasp.training import _verify
 
 LARGE = """--num-layers 30 --hidden-size 4096 --kv-channels 128 --ffn-hidden-size 14336 --vocab-size 128256
 --seq-length 2048 --max-position-embeddings 2048 --window-size 1024,0 --attention-dropout 0.1 --adam-eps 1e-8"""
@@ -61,3 +63,29 @@ def test_a_planted_fault_fails_on_every_rank(fault):
     for status, text in run_ranks(2, _with_fault, argv, fault):
         assert status == 1
         assert f"--verify failed: the error in {fault}" in text
+
+
+def _paths_as_on_nccl(argv):
+    engines, make = [], _verify.Engine
+
+    def engine(job, context, *rest):
+        context.tensor.prefers_collectives = True
+        engines.append(make(job, context, *rest))
+        return engines[0]
+
+    with (
+        mock.patch.object(_verify, "Engine", engine),
+        mock.patch.object(_functions, "_pass_on", wraps=_functions._pass_on) as ring,
+    ):
+        status, text = outcome(argv)
+    assert status == 0, text
+    return ring.called, len(engines[0].buffers.ownership.buffer.buckets), engines[0].decoder.plan.model.kv_channels
+
+
+@pytest.mark.parametrize(("length", "ring"), [(1024, True), (512, False)])
+def test_the_shrunken_run_takes_the_real_ones_paths(length, ring):
+    sizes = f"--seq-length {length} --max-position-embeddings 1024 --kv-channels 64 --num-layers 1"
+    argv = words(LLAMA, sizes, "--mock-data --verify --sequence-parallel --tensor-model-parallel-size 2")
+    for took_ring, buckets, head_size in run_ranks(2, _paths_as_on_nccl, argv):
+        assert (took_ring, head_size) == (ring, 64)
+        assert buckets > 1

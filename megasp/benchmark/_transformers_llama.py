@@ -22,8 +22,10 @@ _NAMES = {
 
 
 def transformers_llama(job: Job, device: torch.device) -> nn.Module:
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
 
+    # Compiled, "sdpa" is given a dense mask, which rules out the fast kernels. Under another name it gets none.
+    AttentionInterface.register("causal", AttentionInterface()["sdpa"])
     model, read = job.model, initial_weights(job.model, job.options.run.seed)
     config = LlamaConfig(
         vocab_size=model.vocab_size,
@@ -36,7 +38,7 @@ def transformers_llama(job: Job, device: torch.device) -> nn.Module:
         rms_norm_eps=model.norm_epsilon,
         rope_parameters={"rope_type": "default", "rope_theta": model.rotary_base},
         tie_word_embeddings=model.tied,
-        attn_implementation="sdpa",
+        attn_implementation="causal",
     )
     with device:
         llama = LlamaForCausalLM(config)

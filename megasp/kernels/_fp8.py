@@ -1,5 +1,7 @@
 """Transformer Engine's FP8 products. Tensors stay in 16 bits between them, and on the wire."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,13 +46,14 @@ def install(kernels: Kernels, config: DeviceConfig, linears: int, device: torch.
         made.append(_Fp8Products(*(_Cast(*operand, multiple) for operand in operands)))
         return made[-1]
 
-    def after_update() -> None:
+    def finish(move: Callable[[_Scales], None]) -> None:
         for each in made:
             each.weight = None
         for scales in (forward, backward) if delayed else ():
-            scales.advance()
+            move(scales)
 
-    kernels.products, kernels.after_update = products, after_update
+    kernels.products = products
+    kernels.after_update, kernels.after_evaluation = partial(finish, _Scales.advance), partial(finish, _Scales.forget)
     label = f"FP8 ({config.fp8_format}, {config.fp8_recipe})"
     kernels.names |= dict.fromkeys(("products", "weight gradients"), label)
 
@@ -80,7 +83,12 @@ class _Scales:
     def advance(self) -> None:
         history = self._state.amax_history.nan_to_num_(posinf=0.0)  # Casts write to row 0. An overflow is forgotten.
         self._fit(self._state.scale, history.amax(0) if self._config.fp8_amax_compute_algo == "max" else history[0])
-        history.copy_(history.roll(-1, 0))[0].zero_()
+        history.copy_(history.roll(-1, 0))
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop what casts have seen since the last step, so that validation does not steer training."""
+        self._state.amax_history[0].zero_()
 
     def _fit(self, scale: Tensor, largest: Tensor) -> None:
         fitted = self._largest / largest

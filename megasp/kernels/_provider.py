@@ -40,6 +40,7 @@ class Kernels:
         self.products: Callable[[], Products] = Products  # Called once for each linear of a layer.
         self.adamw: _adam.AdamKernel = _adam.adamw
         self.after_update: Callable[[], None] = lambda: None
+        self.after_evaluation: Callable[[], None] = lambda: None
 
     def use_norm(self, norm: Callable[[Tensor, _regions.NormWeights], Tensor]) -> None:
         self.norm, self.residual_norm = norm, partial(_by_hand.residual_norm, residual=self.residual, norm=norm)

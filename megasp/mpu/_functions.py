@@ -4,7 +4,8 @@
 and every rank holds the whole activation and its whole gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -19,6 +20,18 @@ from megasp.mpu._group import Group, Pending, ready, rows
 from megasp.mpu._weight_gradients import count_term, weight_gradient
 
 _CHUNK_ROWS = 1024  # A GPU loses more on a product of fewer tokens than it gains by hiding a transfer behind it.
+_stretch = 1.0  # Not a thread's own: a GPU's backward pass runs in another.
+
+
+@contextmanager
+def as_if_longer(factor: float) -> Iterator[None]:
+    """Choose between the ring and a collective as for sequences `factor` times as long."""
+    global _stretch
+    before, _stretch = _stretch, factor
+    try:
+        yield
+    finally:
+        _stretch = before
 
 
 def gather_tokens(x: Tensor, group: Group, tokens: Ranges | None) -> Pending[Tensor]:
@@ -57,7 +70,9 @@ def _backward(products: Products, weight: Tensor, dtype: torch.dtype) -> _Multip
 
 def _ring(x: Tensor, group: Group, tokens: Ranges | None) -> list[range] | None:
     """This rank's tokens, then those of each rank before it. None if one collective is faster. All ranks agree."""
-    if tokens is None or (group.prefers_collectives and min(map(len, tokens)) * prod(x.shape[1:-1]) < _CHUNK_ROWS):
+    if tokens is None:
+        return None
+    if group.prefers_collectives and min(map(len, tokens)) * prod(x.shape[1:-1]) * _stretch < _CHUNK_ROWS:
         return None
     return [tokens[group.rank - step] for step in range(group.size)]
 
@@ -143,7 +158,8 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, first: int, group: Group, tokens: Ranges | None) -> Tensor:
-        index = (ids - first).clamp(0, len(weight) - 1)
+        # Other ranks' ids add zeros. They are spread out, because a GPU adds one row's terms one after another.
+        index = (ids - first) % len(weight)
         elsewhere = (index + first != ids).unsqueeze(-1)
         ctx.save_for_backward(index, elsewhere)
         ctx.weight, ctx.group, ctx.tokens = weight, group, tokens

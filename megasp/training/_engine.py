@@ -108,5 +108,6 @@ class Engine:
         count = self.batches.start(dataset, numbers, dropout=False)
         self.decoder.eval()
         totals = self._executor.run(actions(self._job.pipeline, self._stage, count, False), self.batches.take)
+        self._kernels.after_evaluation()
         loss, scored = self._context.world.all_reduce(totals).wait().tolist()
         return loss / max(scored, 1)

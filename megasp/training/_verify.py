@@ -23,6 +23,7 @@ from megasp.data._datasets import Dataset
 from megasp.layout._boxes import whole, within
 from megasp.layout._resolve import check_work, with_layers
 from megasp.mpu._context import ParallelContext
+from megasp.mpu._functions import as_if_longer
 from megasp.optim._buffers import views
 from megasp.training._engine import Engine
 from megasp.training._job import Job
@@ -35,6 +36,7 @@ _LOSS_SCALE = 1024.0  # Fixed, so that no step is skipped.
 _LIMITS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1, "fp8": 0.5}  # Sound 16-bit runs use up to 40%.
 _UPDATE_LIMIT = 1e-3  # A master near 1 is rounded by 6e-8, in a step of about `_LR`.
 _PLAIN_SAMPLES = 16  # At a time.
+_BUCKET_SIZE = 2**15  # Several for each layer, so that sums start behind the backward pass, as in a real run.
 
 
 class _Error(NamedTuple):
@@ -44,12 +46,13 @@ class _Error(NamedTuple):
 
 
 def verify(job: Job, context: ParallelContext) -> None:
-    samples = _samples(job)
+    samples, seq_length = _samples(job), job.options.data.seq_length
     job = _shrunken(job, samples)
     world, model = context.world, job.model
-    engine = Engine(job, replace(context, layout=job.layout), job.dtype)
+    engine = Engine(job, replace(context, layout=job.layout), job.dtype, _BUCKET_SIZE)
     kernels = engine.describe()
-    errors = world.all_gather_json(list(_compare(job, engine, context, samples)), context.device)
+    with as_if_longer(seq_length / job.options.data.seq_length):
+        errors = world.all_gather_json(list(_compare(job, engine, context, samples)), context.device)
     found = sorted((_Error(*error) for own in errors for error in own), key=lambda error: error.size)
     worst = {error.what: error for error in found}
     limits = _limits(job.options.device)
@@ -113,9 +116,11 @@ def _shrunken(job: Job, samples: int) -> Job:
 
 def _narrowed(model: ModelConfig, layers: int, size: int) -> ModelConfig:
     """Widths are fixed where the layout allows, even for a smaller model: the limits hold for those."""
-    values: dict[str, Any] = {"hidden_size": 128, "kv_channels": 16, "max_position_embeddings": size}
+    values: dict[str, Any] = {"hidden_size": 128, "max_position_embeddings": size}
+    values["kv_channels"] = max(model.kv_channels, 16)  # It decides which attention kernel runs.
     values |= {"ffn_hidden_size": 4 * size, "vocab_size": 4 * size + 1}
-    values["rotary_percent"] = 0.5 if model.rotary_percent < 1 else 1.0
+    if model.kv_channels < 16 and model.rotary_percent < 1:
+        values["rotary_percent"] = 0.5
     if model.window is not None:
         values["window_size"] = min(model.window, size // 3), 0
     return model.model_copy(update=values | {"num_layers": layers, "attention_dropout": 0.0})
