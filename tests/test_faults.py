@@ -3,7 +3,9 @@
 import os
 import resource
 import signal
+import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -81,6 +83,32 @@ def test_all_ranks_end_with_the_first_failure_and_give_up_the_last_save(tmp_path
         assert "rank 2 on" in text
         assert "gloo" not in text.lower()
     assert names(tmp_path) == ["iter_0000001"]
+
+
+def _fail_beside_a_frozen_rank(rank):
+    _exits._ANSWER_SECONDS = 0.2
+
+    def fail():
+        time.sleep(0.5)
+        raise RuntimeError("timed out")
+
+    before_step(1, (fail, lambda: signal.raise_signal(signal.SIGSTOP))[rank])
+
+
+def test_a_failed_rank_does_not_wait_for_one_that_hangs():
+    statuses, errors = attempt(words(GPT, "--mock-data"), 2, _fail_beside_a_frozen_rank, launcher=True)
+    assert statuses == [1, KILLED]
+    assert "timed out" in errors[0]
+
+
+def _lose_a_rank_with_no_room_for_the_log(rank):
+    _exits._GRACE_SECONDS = 0.1
+    sys.stderr = Path("/dev/full").open("w")  # noqa: SIM115
+    before_step(1, (threading.Event().wait, lambda: signal.raise_signal(signal.SIGKILL))[rank])
+
+
+def test_a_stuck_rank_exits_though_it_cannot_say_why():
+    assert attempt(words(GPT, "--mock-data"), 2, _lose_a_rank_with_no_room_for_the_log)[0] == [1, KILLED]
 
 
 def _fill_the_disk(rank):

@@ -52,10 +52,16 @@ class Lifeline:
     def wait_for_news(self, seconds: float) -> None:
         self._told.wait(seconds if self._neighbours else 0)
 
-    def close(self) -> None:
-        """After `tell`, wait for the neighbours' messages. Then none of them takes this rank's exit for a death."""
+    def close(self, seconds: float | None) -> bool:
+        """After `tell`, wait for the neighbours' messages, so that none takes this rank's exit for a death.
+
+        False if one stays silent for `seconds`.
+        """
         for thread in self._threads:
-            thread.join()
+            thread.join(seconds)
+            if thread.is_alive():
+                return False
+        return True
 
     def _listen(self, peer: int) -> None:
         assert self._handle is not None

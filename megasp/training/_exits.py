@@ -19,6 +19,7 @@ from megasp.mpu._lifeline import Lifeline
 
 _ECHO_SECONDS = 1.0  # For news of the failure that may have caused this rank's.
 _GRACE_SECONDS = 3.0  # For a rank to end by itself after another has failed.
+_ANSWER_SECONDS = 10.0  # For a rank to answer the news of a failure. One that hangs never does.
 
 
 @contextmanager
@@ -27,8 +28,7 @@ def failing_together(hosts: Group) -> Iterator[None]:
 
     def abandon(failure: str) -> None:
         if not ended.wait(_GRACE_SECONDS):  # It waits for a rank that will never come.
-            tell("error", failure)
-            os._exit(1)
+            _leave(failure)
 
     ended = threading.Event()
     lifeline = Lifeline(hosts, abandon)
@@ -45,7 +45,16 @@ def failing_together(hosts: Group) -> Iterator[None]:
     finally:
         ended.set()
         lifeline.tell("")
-        lifeline.close()
+        if not lifeline.close(_ANSWER_SECONDS if lifeline.failure else None):
+            _leave(lifeline.failure)
+
+
+def _leave(failure: str) -> None:
+    """End the process, though a thread is stuck."""
+    try:
+        tell("error", failure)
+    finally:  # The log's disk may be the one that is full.
+        os._exit(1)
 
 
 @contextmanager
