@@ -56,10 +56,10 @@ def saved(tmp_path):
     return argv, tmp_path / "run"
 
 
-@pytest.mark.parametrize("precision", ["", "--bf16"])
-def test_a_stopped_run_is_bit_equal_to_an_unbroken_one(tmp_path, precision):
+@pytest.mark.parametrize(("precision", "stages"), [("", "[{tp: 2}]"), ("--bf16", UNLIKE)], ids=["fp32", "bf16"])
+def test_a_stopped_run_is_bit_equal_to_an_unbroken_one(tmp_path, precision, stages):
     argv = (
-        words(GPT, RUN, precision, "--attention-dropout 0.2") + random_data(tmp_path) + layout_flags(tmp_path, UNLIKE)
+        words(GPT, RUN, precision, "--attention-dropout 0.2") + random_data(tmp_path) + layout_flags(tmp_path, stages)
     )
     train(argv + saving_in(tmp_path / "unbroken"))
     for iteration in ("3", "6", "6"):
@@ -130,6 +130,9 @@ def test_a_resume_says_when_the_sample_order_changes(saved, capsys):
     for flags, changes in ({"--train-iters 5": False} | dict.fromkeys(changing, True)).items():
         assert main("train", argv + saving_in(folder) + words(flags, "--dry-run")) == 0
         assert ("another order" in capsys.readouterr().err) == changes
+    _edit_index(folder / "iter_0000003", lambda index: index["progress"].update(order_key=""))
+    with pytest.warns(UserWarning, match="does not record the order"):
+        planned(argv + saving_in(folder))
 
 
 def test_a_resume_keeps_the_batch_size_on_more_replicas(saved, capsys):
@@ -176,6 +179,33 @@ def test_earlier_work_is_never_overwritten(tmp_path, saved, capsys):
     assert planned(argv + saving_in(folder)).progress.iteration == 3
 
 
+def test_saves_beyond_the_pointer_are_named_at_the_start(saved, capsys):
+    argv, folder = saved
+    argv += saving_in(folder)
+    (folder / _native.POINTER).write_text("2\n")
+    with pytest.warns(UserWarning, match="replace the later saves, up to iter_0000003"):
+        assert planned(argv).progress.iteration == 2
+    (folder / "iter_0000900/mp_rank_00").mkdir(parents=True)
+    assert "iter_0000900 may be in the way" in refusal(capsys, "train", argv)
+    (folder / "iter_0000002").rename(folder / "release")
+    (folder / _native.POINTER).write_text("")
+    assert "no such save" in refusal(capsys, "train", argv)
+
+
+def test_a_second_run_cannot_save_in_the_same_folder(tmp_path, capsys):
+    argv = words(GPT, "--mock-data --train-iters 1") + saving_in(tmp_path / "run")
+    refusals, advance = [], Engine.advance
+
+    def step(engine, progress):
+        with mock.patch.object(Engine, "advance", advance):
+            refusals.append(refusal(capsys, "train", argv))
+        return advance(engine, progress)
+
+    with mock.patch.object(Engine, "advance", step):
+        assert main("train", argv) == 0
+    assert "Another run is saving in" in refusals[0]
+
+
 def test_a_model_that_does_not_fit_is_refused(tmp_path, saved, capsys):
     argv, folder = saved
     default_base = words(LLAMA, "--hidden-size 24 --mock-data --load", folder)
@@ -220,8 +250,9 @@ def test_old_saves_are_pruned_but_never_another_programs(tmp_path, flags, kept):
     argv = words(GPT, "--mock-data --train-iters 8 --save-interval 1", flags) + saving_in(tmp_path / "run")
     assert main("train", argv + words("--exit-interval 2 --save-interval 3")) == 0
     (tmp_path / "run/iter_0000001/mp_rank_00").mkdir(parents=True)
+    shutil.copytree(tmp_path / "run/iter_0000002", tmp_path / "run/iter_2")  # Someone's copy.
     assert main("train", argv) == 0
-    assert sorted(int(path.name[5:]) for path in tmp_path.glob("run/iter_*")) == [1, *kept]
+    assert sorted(int(path.name[5:]) for path in tmp_path.glob("run/iter_*")) == [1, 2, *kept]
 
 
 def test_no_load_optim_keeps_the_place_in_the_data_and_starts_adam_anew(tmp_path, saved):
@@ -301,9 +332,11 @@ def test_damage_is_named(saved, capsys, damage, message):
     assert message in refusal(capsys, "train", argv, saving_in(folder))
 
 
-def test_a_stored_version_1_checkpoint_resumes(tmp_path):
-    """`tests/data/checkpoint_v1` must open in every release. Its note says how it was made."""
-    folder = ROOT / "tests/data/checkpoint_v1"
+@pytest.mark.parametrize("version", range(1, _index.VERSION + 1))
+def test_a_stored_checkpoint_of_each_version_resumes(tmp_path, version):
+    """These must open in every release. Each one's note says how it was made."""
+    folder = ROOT / f"tests/data/checkpoint_v{version}"
+    assert _index.read_index(folder / "iter_0000002/index.json").version == version
     note = json.loads((folder / "note.json").read_text())
     assert main("train", words(note["flags"], "--load", folder, "--metrics-file", tmp_path / "metrics.jsonl")) == 0
     assert metrics(tmp_path / "metrics.jsonl", "loss") == pytest.approx(note["later_losses"], rel=1e-5)

@@ -143,13 +143,13 @@ def _train_with_infinities(argv, bad_steps):
 
 def test_an_infinity_on_one_rank_skips_the_step_on_all_and_repeats_end_the_run(tmp_path):
     flags = words(
-        GPT, "--mock-data --lr-decay-style linear --train-iters 40 --save-interval 1 --save", tmp_path / "run"
+        GPT, "--mock-data --lr-decay-style linear --train-iters 40 --save-interval 2 --save", tmp_path / "run"
     )
     argv = flags + words("--metrics-file", tmp_path / "metrics.jsonl") + layout_flags(tmp_path, "[{tp: 2}, {}]")
     first, *others = run_ranks(3, _train_with_infinities, argv, {2, *range(4, 100)})
     assert first == (1, [str(step) for step in (2, *range(4, 14))])
     assert others == [(1, [])] * 2
-    assert sorted(path.name for path in tmp_path.glob("run/iter_*")) == ["iter_0000001", "iter_0000003"]
+    assert sorted(path.name for path in tmp_path.glob("run/iter_*")) == ["iter_0000003"]  # It waited for a good step.
     finite = [norm is not None for norm in metrics(tmp_path / "metrics.jsonl", "grad_norm")]
     assert finite == [True, False, True] + [False] * 10
     assert metrics(tmp_path / "metrics.jsonl", "lr")[:3] == pytest.approx([0.01, 0.00975, 0.00975])
@@ -164,7 +164,7 @@ def test_a_skipped_step_changes_nothing(tmp_path):
 
 def test_a_run_that_ends_diverged_fails(tmp_path, capsys):
     assert "diverged" in refusal(capsys, "train", GPT, "--mock-data --lr 1e30 --train-iters 4 --save", tmp_path)
-    assert not any(tmp_path.iterdir())
+    assert not any(tmp_path.glob("iter_*"))
 
 
 @pytest.mark.parametrize("flags", ["--exit-interval 2", "--split 9,1", "--vocab-file v.json", "--skip-train --save x"])
@@ -234,6 +234,7 @@ def test_megatrons_defaults():
         ("--save {folder}/data.bin/run", "data.bin is a file"),
         ("--metrics-file {folder}", "is a folder"),
         ("--load {folder}", "holds no checkpoint"),
+        ("--skip-train --eval-iters 1 --load {folder}/a --save {folder}/a", "holds no checkpoint"),
         ("--finetune", "--finetune needs a checkpoint"),
         ("--tokenizer-type SentencePieceTokenizer --tokenizer-model {folder}/data.bin", "not a SentencePiece model"),
         ("--hetero-config {folder}/none.yaml", "Cannot read the layout"),

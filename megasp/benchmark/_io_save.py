@@ -41,6 +41,8 @@ def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
         return waited
 
     stalls = [[stall(saver, iteration) for saver in savers] for iteration in range(rounds)]
+    for saver in savers:
+        saver.close()
     figures = *map(median, zip(*stalls, strict=True)), median(later / blocking for blocking, later in stalls)
     size = sum(tensor.nbytes for pieces in state.values() for _, tensor in pieces)
     return [

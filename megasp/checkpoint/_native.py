@@ -45,19 +45,20 @@ def _iteration_folder(root: Path, iteration: int) -> Path:
     return root / f"iter_{iteration:07d}"
 
 
-def _saves(root: Path) -> dict[int, Path]:
+def saves(root: Path) -> dict[int, Path]:
     """By iteration, the oldest first. A save has such a name only while it is whole."""
-    return dict(sorted((int(path.name[5:]), path) for path in root.glob("iter_*") if path.name[5:].isdecimal()))
+    numbered = sorted((int(path.name[5:]), path) for path in root.glob("iter_*") if path.name[5:].isdecimal())
+    return {iteration: path for iteration, path in numbered if path == _iteration_folder(root, iteration)}
 
 
 def latest_iteration(root: Path) -> Path | None:
     """The folder that the pointer names or, with no pointer, the newest."""
     pointer = root / POINTER
     if not pointer.is_file():
-        return next(reversed(_saves(root).values()), None)
+        return next(reversed(saves(root).values()), None)
     text = pointer.read_text("utf-8-sig", errors="replace").strip()
     folder = _iteration_folder(root, int(text)) if text.isdecimal() else root / "release"
-    if not folder.is_dir():
+    if not (folder.is_dir() and (text.isdecimal() or text == "release")):
         raise ConfigError(
             f"{pointer} says {text!r:.40}, but there is no such save. Write an iter_ folder's number in it."
         )
@@ -128,7 +129,7 @@ def save(
 
 def prune(root: Path, newest: int, count: int, interval: int | None) -> None:
     """Of our saves up to iteration `newest`, keep the last `count`, and those at multiples of `interval`."""
-    ours = [(at, path) for at, path in _saves(root).items() if 0 < at <= newest and (path / INDEX).is_file()]
+    ours = [(at, path) for at, path in saves(root).items() if 0 < at <= newest and (path / INDEX).is_file()]
     for iteration, path in ours[:-count]:
         if not interval or iteration % interval:
             _discard(path)

@@ -1,8 +1,10 @@
 """A run's saves: blocking, or behind the steps that follow."""
 
+import fcntl
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from megasp.checkpoint._checkpoint import Progress
 from megasp.checkpoint._index import Schedule
 from megasp.checkpoint._native import prune, save
+from megasp.config._base import ConfigError
 from megasp.config._model import ModelConfig
 from megasp.config._options import CheckpointConfig
 from megasp.data._tokenizers import Tokenizer
@@ -40,6 +43,7 @@ class Saver:
         self._live = self._written = state
         if config.async_save:  # Filled now, so that a host without the memory fails at the start.
             self._written = {kind: [(piece, _host_buffer(x)) for piece, x in state[kind]] for kind in state}
+        self._lock = _claim(config.save) if config.save and hosts.rank == 0 else None
         self._thread = ThreadPoolExecutor(1, "megasp-save")
         self._writing: Future[None] | None = None
 
@@ -66,6 +70,8 @@ class Saver:
     def close(self) -> None:
         """Let a save that is under way finish, even if the run has failed."""
         self._thread.shutdown()
+        if self._lock:
+            self._lock.close()
 
     def _write(self, progress: Progress) -> None:
         config = self._config
@@ -76,6 +82,22 @@ class Saver:
         self._on_saved(progress, folder)
         if config.saves_kept and self._hosts.rank == 0:
             prune(config.save, progress.iteration, config.saves_kept, config.save_retain_interval)
+
+
+def _claim(root: Path) -> BinaryIO:
+    """Two runs in one folder would remove each other's drafts and saves. The lock ends with its process."""
+    root.mkdir(parents=True, exist_ok=True)
+    file = (root / ".lock").open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise ConfigError(
+            f"Another run is saving in {root}. Stop it, or change --save. If its node is dead, remove {file.name}."
+        ) from None
+    except OSError:
+        pass  # Some cluster file systems have no locks.
+    return file
 
 
 def _host_buffer(x: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from megasp.pipeline._plan import Pipeline, plan_pipeline
 from megasp.training._batch_sizes import BatchSizes
 from megasp.training._checks import check_flags, check_profile
 from megasp.training._model_flags import resolve_model
-from megasp.training._start import check_tokenizer, find_start, resolve_schedule
+from megasp.training._start import check_order, check_tokenizer, find_start, resolve_schedule
 
 
 @dataclass(frozen=True)
@@ -92,18 +92,10 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
     if not ((valid or test) if run.skip_train else train):
         wanted = "validation or test" if run.skip_train else "training"
         raise ConfigError(f"--split {options.data.split} leaves no {wanted} data. Give it a share.")
-    if train:
-        if progress.order_key not in ("", train.samples.order_key):
-            warnings.warn(
-                "The samples are in another order than when the checkpoint was saved, so some will repeat and some "
-                f"will be missed: the run goes on from sample {progress.consumed_samples} of the new order. "
-                "The order depends on the data, --split, --seq-length, --seed and the number of epochs "
-                "that the run needs.",
-                stacklevel=1,
-            )
-        progress = progress.model_copy(update={"order_key": train.samples.order_key})
     schedule = rate = None
     if train:
+        check_order(progress, train.samples.order_key)
+        progress = progress.model_copy(update={"order_key": train.samples.order_key})
         flags = options.rate.model_dump(exclude_defaults=True)
         given = Schedule(flags=flags, global_batch_size=batch, run_samples=run_samples)
         schedule = resolve_schedule(given, start, options.checkpoint)

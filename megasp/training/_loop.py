@@ -54,7 +54,8 @@ def _steps(
     job: Job, engine: Engine, timing: Timing, report: Reporter, saver: Saver, stop_request: Callable[[], str | None]
 ) -> tuple[Progress, str | None]:
     """Train to the run's end, or until the flag that is returned stops it."""
-    options, progress, skips = job.options, job.progress, 0
+    options, progress = job.options, job.progress
+    skips, save_due = 0, False
     if job.train and progress.iteration >= job.iterations:
         report.say(f"nothing is left to train: the run ends at iteration {job.iterations}")
     while job.train and progress.iteration < job.iterations:
@@ -71,8 +72,10 @@ def _steps(
                 f"The run has diverged: the gradients of its last {skips} steps were not finite. Start again with a "
                 "lower --lr, from scratch or with --load on an earlier iter_ folder and a new --save."
             )
-        if options.checkpoint.save and (last or (_due(progress, options.checkpoint.save_interval) and not skips)):
+        save_due |= _due(progress, options.checkpoint.save_interval)
+        if options.checkpoint.save and (last or (save_due and not skips)):
             saver.save(progress)
+            save_due = False
         if _due(progress, options.run.eval_interval) and not (finished or request):  # A request is in a hurry.
             _validate(job, engine, report, progress)
         if last and not finished:

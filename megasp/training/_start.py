@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megasp.checkpoint._checkpoint import Checkpoint, Progress
 from megasp.checkpoint._index import Schedule
-from megasp.checkpoint._native import INDEX, NativeCheckpoint, latest_iteration
+from megasp.checkpoint._native import INDEX, NativeCheckpoint, latest_iteration, saves
 from megasp.checkpoint._open import holds_checkpoint, open_checkpoint
 from megasp.config._base import ConfigError, flag, validate
 from megasp.config._optimizer import RateConfig
@@ -20,7 +20,8 @@ def find_start(config: CheckpointConfig, training: bool = True) -> Checkpoint | 
         raise ConfigError(f"--save {config.save} is one save. Name the folder that holds the saves, or a new one.")
     if name and not holds_checkpoint(Path(name)):
         will_fill = config.save is not None and config.save.resolve() == Path(name).resolve()
-        if will_fill and not config.pretrained_checkpoint and (config.finetune or config.use_checkpoint_args):
+        needs_one = config.finetune or config.use_checkpoint_args or not training
+        if will_fill and needs_one and not config.pretrained_checkpoint:
             raise ConfigError(
                 f"--load {name} holds no checkpoint to take the model from. Check the path, or give "
                 "--pretrained-checkpoint."
@@ -31,13 +32,15 @@ def find_start(config: CheckpointConfig, training: bool = True) -> Checkpoint | 
         name, weights_only = config.pretrained_checkpoint, True
     start = open_checkpoint(name) if name else None
     if start and weights_only:
-        start = Checkpoint(start.folder, start.model, {"weight": start.sources["weight"]}, start.tokenizer)
+        start = _weights_of(start)
     saved = config.save and latest_iteration(config.save)
     if saved and (weights_only or not start or start.folder.resolve() != saved.resolve()):
         raise ConfigError(
             f"--save {config.save} already holds {saved.name}, and this run does not continue from it. To resume, "
             f"give --load {config.save} without --finetune. Otherwise, save somewhere else."
         )
+    if saved and training:
+        _check_later_saves(saved)
     if not (start and start.progress and training):
         return start
     if config.no_load_optim:
@@ -47,9 +50,7 @@ def find_start(config: CheckpointConfig, training: bool = True) -> Checkpoint | 
                 stacklevel=1,
             )
         place = start.progress.model_dump(include={"iteration", "consumed_samples", "batch_size", "order_key"})
-        return Checkpoint(
-            start.folder, start.model, {"weight": start.sources["weight"]}, start.tokenizer, Progress(**place)
-        )
+        return _weights_of(start, Progress(**place))
     if "exp_avg" not in start.sources:
         warnings.warn(
             f"{start.folder} holds no optimizer state that megasp reads. The run continues from iteration "
@@ -57,6 +58,40 @@ def find_start(config: CheckpointConfig, training: bool = True) -> Checkpoint | 
             stacklevel=1,
         )
     return start
+
+
+def _weights_of(start: Checkpoint, progress: Progress | None = None) -> Checkpoint:
+    return Checkpoint(start.folder, start.model, {"weight": start.sources["weight"]}, start.tokenizer, progress)
+
+
+def _check_later_saves(latest: Path) -> None:
+    """Those beyond the pointer, after someone has moved it back or a crash has kept it from moving."""
+    folders = list(saves(latest.parent).values())
+    later = folders[folders.index(latest) + 1 :] if latest in folders else folders
+    if foreign := [folder for folder in later if not (folder / INDEX).is_file()]:
+        raise ConfigError(f"{foreign[0]} may be in the way, and is no save of megasp's. Move it, or change --save.")
+    if later:
+        warnings.warn(
+            f"The run goes on from {latest}, which the pointer names. It may replace the later saves, up to "
+            f"{later[-1].name}. Move those that you want to keep.",
+            stacklevel=1,
+        )
+
+
+def check_order(progress: Progress, order_key: str) -> None:
+    """A resume goes on from a count of samples, which holds its place only in the same order."""
+    if progress.consumed_samples and progress.order_key != order_key:
+        fault = (
+            "The samples are in another order than when the checkpoint was saved, so"
+            if progress.order_key
+            else "The checkpoint does not record the order of its samples. If this run's differs,"
+        )
+        warnings.warn(
+            f"{fault} some will repeat and some will be missed: the run goes on from sample "
+            f"{progress.consumed_samples} of the new order. The order depends on the data, --split, --seq-length, "
+            "--seed and the number of epochs that the run needs.",
+            stacklevel=1,
+        )
 
 
 def resolve_schedule(given: Schedule, start: Checkpoint | None, config: CheckpointConfig) -> Schedule:
