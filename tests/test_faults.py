@@ -18,6 +18,7 @@ from megasp.cli._main import main
 from megasp.config._base import ConfigError
 from megasp.mpu import _lifeline
 from megasp.training import _exits
+from megasp.training._boards import Boards
 from megasp.training._engine import Engine
 
 
@@ -109,6 +110,19 @@ def _lose_a_rank_with_no_room_for_the_log(rank):
 
 def test_a_stuck_rank_exits_though_it_cannot_say_why():
     assert attempt(words(GPT, "--mock-data"), 2, _lose_a_rank_with_no_room_for_the_log)[0] == [1, KILLED]
+
+
+def _fail_before_an_endless_upload(rank):
+    Boards.close = lambda *_, **__: threading.Event().wait()
+    if rank == 0:
+        before_step(1, {}.popitem)
+    _exits._GRACE_SECONDS = 0.1
+
+
+def test_news_of_a_failure_does_not_wait_for_the_boards():
+    statuses, errors = attempt(words(GPT, "--mock-data"), 2, _fail_before_an_endless_upload, launcher=True)
+    assert statuses == [KILLED, 1]
+    assert "KeyError" in errors[1]
 
 
 def _fill_the_disk(rank):

@@ -1,7 +1,7 @@
 """The training loop."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import timedelta
 
 import torch
@@ -27,10 +27,12 @@ def train(job: Job, context: ParallelContext) -> None:
     lifeline = _host_group(job, context)
     writers = _host_group(job, context) if options.checkpoint.save else Group()
     with (
+        ExitStack() as afterwards,  # The boards may take minutes to upload, so news of a failure goes first.
         failing_together(lifeline),
         stop_requests(options.exits, context, job.started) as stop_request,
-        Reporter(job, context, timing := Timing(job, context)) as report,
     ):
+        timing = Timing(job, context)
+        report = afterwards.enter_context(Reporter(job, context, timing))
         report.say(summary(job))
         engine = Engine(job, context, job.dtype)
         report.say(engine.describe())
