@@ -167,6 +167,15 @@ def test_a_run_that_ends_diverged_fails(tmp_path, capsys):
     assert not any(tmp_path.glob("iter_*"))
 
 
+def test_a_loss_scale_that_overflows_is_no_nan_loss_and_is_named(capsys):
+    argv = words(GPT, "--mock-data --fp16 --train-iters 2")
+    assert main("train", argv + words("--initial-loss-scale 1e12")) == 0
+    log, errors = capsys.readouterr()
+    assert len(re.findall(r"lm loss: 3\.\d+E.* skipped iterations:   1 .* nan iterations:   0", log)) == 2
+    assert "Every step was skipped" in errors
+    assert "lower --loss-scale" in refusal(capsys, "train", argv, "--loss-scale 1e12")
+
+
 @pytest.mark.parametrize("flags", ["--exit-interval 2", "--split 9,1", "--vocab-file v.json", "--skip-train --save x"])
 def test_an_idle_flag_is_named(capsys, flags):
     assert main("train", words(GPT, "--mock-data --dry-run --eval-iters 1", flags)) == 0

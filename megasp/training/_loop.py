@@ -1,5 +1,6 @@
 """The training loop."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from datetime import timedelta
@@ -45,6 +46,8 @@ def train(job: Job, context: ParallelContext) -> None:
                 _validate(job, engine, report, progress)
                 _test(job, engine, report, progress)
             saver.wait()
+        if progress.iteration > job.progress.iteration and not progress.updates:
+            warnings.warn("Every step was skipped, so the weights have not changed.", stacklevel=1)
         if stopped_by:
             report.say(f"exiting at iteration {progress.iteration}, as {stopped_by} asks")
         engine.buffers.wait_for_weights()
@@ -70,10 +73,7 @@ def _steps(
         request = None if finished else stop_request()
         last = finished or bool(request) or _due(progress, options.exits.exit_interval)
         if skips == _MOST_SKIPS or (last and skips > 1):
-            raise ConfigError(
-                f"The run has diverged: the gradients of its last {skips} steps were not finite. Start again with a "
-                "lower --lr, from scratch or with --load on an earlier iter_ folder and a new --save."
-            )
+            raise _diverged(job, skips)
         save_due |= _due(progress, options.checkpoint.save_interval)
         if options.checkpoint.save and (last or (save_due and not skips)):
             saver.save(progress)
@@ -83,6 +83,14 @@ def _steps(
         if last and not finished:
             return progress, request or "--exit-interval"
     return progress, None
+
+
+def _diverged(job: Job, skips: int) -> ConfigError:
+    flags = "--loss-scale or --lr" if job.options.device.loss_scale else "--lr"
+    return ConfigError(
+        f"The run has diverged: the gradients of its last {skips} steps were not finite. Start again with a "
+        f"lower {flags}, from scratch or with --load on an earlier iter_ folder and a new --save."
+    )
 
 
 def _host_group(job: Job, context: ParallelContext) -> Group:

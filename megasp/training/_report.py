@@ -51,7 +51,7 @@ class Reporter:
         if progress.iteration % job.options.run.log_interval and progress.iteration < job.iterations:
             return
         (steps, times, sizes), self._steps = zip(*self._steps, strict=True), []
-        losses = [step.loss for step in steps if not step.skipped]
+        losses = [step.loss for step in steps if math.isfinite(step.loss)]
         seconds, samples = fmean(times), fmean(sizes)
         left = job.batch_sizes.samples_after(progress.consumed_samples, job.iterations - progress.iteration)
         rates, throughput = self._throughput(seconds, samples), {}
@@ -67,8 +67,8 @@ class Reporter:
             "lm loss": f"{fmean(losses or [math.nan]):.6E}",
             "loss scale": f"{step.loss_scale:.1f}",
             "grad norm": f"{step.grad_norm:.3f}",
-            "number of skipped iterations": f"{len(steps) - len(losses):3d}",
-            "number of nan iterations": f"{sum(not math.isfinite(step.loss) for step in steps):3d}",
+            "number of skipped iterations": f"{sum(step.skipped for step in steps):3d}",
+            "number of nan iterations": f"{len(steps) - len(losses):3d}",
             "time left": timedelta(seconds=round(seconds / samples * (left - progress.consumed_samples))),
         }
         head = f" [{datetime.now():%Y-%m-%d %H:%M:%S}] iteration {progress.iteration:8d}/{job.iterations:8d} |"
