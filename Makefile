@@ -12,7 +12,7 @@ demo: .venv/.run
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 test-gpu:
 	MEGASP_TEST_DEVICE=$(DEVICE) $(RUN) -m pytest -rs tests/test_providers.py tests/test_gpu.py

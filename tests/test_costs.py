@@ -48,10 +48,10 @@ def _collectives(flags):
     spies = {
         name: mock.Mock(wraps=getattr(context.tensor, name)) for name in ("all_gather", "reduce_scatter", "all_reduce")
     }
-    with mock.patch.multiple(context.tensor, **spies), Operators() as by_transfers:
+    with Operators() as by_transfers:  # On gloo, each is a ring of transfers.
         forward()
     context.tensor.prefers_collectives = True
-    with Operators() as by_collectives:
+    with mock.patch.multiple(context.tensor, **spies), Operators() as by_collectives:
         forward()
     calls = [{op: n for op, n in m.counts.items() if op.startswith("c10d")} for m in (by_transfers, by_collectives)]
     return {name: spy.call_count for name, spy in spies.items()}, *calls

@@ -195,7 +195,7 @@ def test_megatrons_defaults():
     assert (job.model.ffn_hidden_size, job.model.kv_channels, job.global_batch_size, job.iterations) == (
         16384,
         128,
-        7,
+        6,
         16,
     )
     assert planned(words(flags, "--swiglu")).model.ffn_hidden_size == 10880

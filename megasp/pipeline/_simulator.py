@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megasp.layout._costs import Cost
 from megasp.pipeline._schedules import Action, Compute, Receive, Send
@@ -75,19 +75,21 @@ def simulate(
     """With `rooms`, weight gradients wait until a stage would be idle or out of room."""
     lanes, queues = [Lane() for _ in orders], [deque(order) for order in orders]
 
+    ends: list[dict[Any, int]] = [lane.ends for lane in lanes]
+
     def catch_up(lane: Lane) -> None:
         compute = lane.put_off.popleft()
         lane.run(compute, 0, costs[compute.chunk].weights, -costs[compute.chunk].put_off)
         lane.open_passes -= 1
 
     def advance(lane: Lane, compute: Compute, room: Room | None) -> bool:
-        source, cost = compute.source(len(costs)), costs[compute.chunk]
-        ready = lanes[stage_of[source.chunk]].ends.get(source) if source else 0
-        if ready is None:
-            return False
-        if source and stage_of[source.chunk] != stage_of[compute.chunk]:
-            ready += costs[source.chunk].delay
-        forward = compute.kind == "forward"
+        kind, micro_batch, chunk = compute
+        forward, cost, source, ready = kind == "forward", costs[chunk], chunk + (1 if kind == "backward" else -1), 0
+        if 0 <= source < len(costs):  # As `compute.source`, which is too slow for a search's inner loop.
+            end = ends[stage_of[source]].get((kind, micro_batch, source))
+            if end is None:
+                return False
+            ready = end + costs[source].delay * (stage_of[source] != stage_of[chunk])
         growth = cost.saved if forward else (cost.put_off if room else 0) - cost.saved
         while room and lane.put_off:
             full = lane.open_passes + forward > room.passes or lane.memory + growth > room.memory

@@ -24,6 +24,7 @@ from megasp.training._engine import Engine
 from megasp.training._job import Job
 
 _LEAST_SECONDS = 0.02  # A timing repeats its work until it lasts this long.
+_BURST_SECONDS = 0.005  # Of products, between two exchanges.
 _LEAST_SHARE = 0.01  # Of a measured time, for a part that is found by subtraction.
 
 Work = Callable[[], object]
@@ -113,47 +114,56 @@ def _engine_parts(job: Job, context: ParallelContext) -> dict[str, Work]:
     }
 
 
-def _in_turns(works: Mapping[str, Work], device: torch.device, seconds: float) -> dict[str, float]:
-    def timed(work: Work, repeats: int) -> float:
-        started = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        torch.zeros(1, device=device).item()  # That waits for the device.
-        return (time.perf_counter() - started) / repeats
+def _seconds(work: Work, device: torch.device, repeats: int) -> float:
+    started = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    torch.zeros(1, device=device).item()  # That waits for the device.
+    return (time.perf_counter() - started) / repeats
 
+
+def _in_turns(works: Mapping[str, Work], device: torch.device, seconds: float) -> dict[str, float]:
     for work in works.values():
-        timed(work, 1)  # It compiles, and fills caches.
+        _seconds(work, device, 1)  # It compiles, and fills caches.
     deadline = time.monotonic() + seconds
-    repeats = {name: int(_LEAST_SECONDS / timed(work, 1)) + 1 for name, work in works.items()}
+    repeats = {name: int(_LEAST_SECONDS / _seconds(work, device, 1)) + 1 for name, work in works.items()}
     times: dict[str, list[float]] = defaultdict(list)
     while not times or time.monotonic() < deadline:
         for name, work in works.items():
-            times[name].append(timed(work, repeats[name]))
-    return {name: median(own) for name, own in times.items()}
+            times[name].append(_seconds(work, device, repeats[name]))
+    # Other load only ever adds time, and may stay on one core for long. So the quiet rounds count.
+    return {name: float(np.quantile(own, 0.1)) for name, own in times.items()}
 
 
 def measure_links(world: Group, device: torch.device, size: int) -> Links:
-    """All ranks exchange at once, as in training: round their node, then round the nodes. `size` is in bytes."""
+    """All ranks exchange at once, round their node and then round the nodes. `size` is in bytes."""
     nodes = world.all_gather_json(int(os.environ.get("GROUP_RANK", 0)), device)
     local = [nodes[:rank].count(node) for rank, node in enumerate(nodes)]
     found = {}
     for name, keys in (("inside_node", nodes), ("between_nodes", local)):
         ring = [rank for rank, key in enumerate(keys) if key == keys[world.rank]]
-        world.barrier(device)
-        if len(ring) > 1:
+        if len(set(keys)) < len(keys):
             after, before = (ring[(ring.index(world.rank) + step) % len(ring)] for step in (1, -1))
             small, large = (_exchange_seconds(world, device, after, before, own) for own in (4096, size))
-            found[name] = Link(gb_per_second=size / max(large - small, large / 2) / 1e9, latency_us=small * 1e6)
+            if len(ring) > 1:
+                found[name] = Link(gb_per_second=size / max(large - small, large / 4) / 1e9, latency_us=small * 1e6)
     return Links(**found)
 
 
 def _exchange_seconds(world: Group, device: torch.device, after: int, before: int, size: int) -> float:
+    """What an exchange adds to a burst of products. Back to back, exchanges are faster than they are in training."""
     sent, received = torch.zeros(2, size // 4, device=device)
-    times = []
-    for _ in range(9):
-        started = time.perf_counter()
-        for _ in range(10):
+    square = torch.ones((1024, 1024) if device.type == "cuda" else (128, 128), device=device)
+    product = partial(torch.mm, square, square)
+    count = int(_BURST_SECONDS / min(_seconds(product, device, 50) for _ in range(3))) + 1
+
+    def burst(exchange: bool) -> None:
+        for _ in range(count):
+            product()
+        if exchange:
             world.exchange([(after, sent)], [(before, received)], add=True).wait()
-        received[0].item()
-        times.append((time.perf_counter() - started) / 10)
-    return median(times)
+
+    def slowest(exchange: bool) -> float:
+        return max(world.all_gather_json(_seconds(partial(burst, exchange), device, 5), device))
+
+    return max(median(slowest(True) - slowest(False) for _ in range(15)), 1e-6)

@@ -14,10 +14,10 @@ from megasp.planner._shapes import Pool, StageShape, cut, divisors, every_stagin
 from megasp.planner._tuning import tune
 
 _SMALL = 4  # Up to this many devices, every pipeline is drafted.
-_MOST_SAMPLES = 8  # In a larger cluster's micro-batch, for each replica on average.
+_ENOUGH_TOKENS = 8192  # In a larger cluster, more than this at a time make a replica's products no faster.
 _LEAST_CONTEXT = 2048  # Tokens that a context rank keeps there.
 _MOST_STAGES = 64
-_PASSES = 120_000
+_PASSES = 80_000
 
 Staging = tuple[StageShape, ...]
 
@@ -59,9 +59,13 @@ class Search:
                 and (own := uniform(self._pool, stages, *size))
             ):
                 batch, dp = self._problem.batch, own[0].dp
-                sizes = [dp * n for n in range(1, -(-batch // dp) + 1) if self._small or n in (1, 2, 4, _MOST_SAMPLES)]
+                sizes = [
+                    dp * n
+                    for n in range(1, -(-batch // dp) + 1)
+                    if self._small or (n.bit_count() == 1 and n <= self._most_samples(1))
+                ]
                 drafts += [self._draft(own, samples, fixed=True) for samples in sizes]
-        return next(iter(tune(self._problem, list(filter(None, drafts)), 1, _PASSES // 3)), None)
+        return next(iter(tune(self._problem, list(filter(None, drafts)), 1, _PASSES // 4)), None)
 
     def _draft(self, staging: Staging, samples: int, fixed: bool = False) -> Draft | None:
         key, layers = (staging, samples, fixed), self._problem.model.num_layers
@@ -94,6 +98,10 @@ class Search:
         }
         return sorted(sizes)
 
+    def _most_samples(self, types: int) -> int:
+        """For each replica of a stage on average. Unlike replicas need a few to share them by speed."""
+        return max(2 * types, min(_ENOUGH_TOKENS // self._problem.seq_length, 16))
+
     def _stage_counts(self, devices: int) -> list[int]:
         most = min(devices, self._problem.model.num_layers, _MOST_STAGES)
         return [n for n in range(1, most + 1) if n <= 4 or devices % n == 0]
@@ -114,7 +122,11 @@ class Search:
             rated = []
             for size in self._inner_sizes(pool):
                 staging = cut(pool, stages, *size)
-                if staging and samples <= _MOST_SAMPLES * staging[-1].dp and (own := self._stages(staging, samples)):
+                if (
+                    staging
+                    and samples <= self._most_samples(len(pool)) * staging[-1].dp
+                    and (own := self._stages(staging, samples))
+                ):
                     layers = -(-self._problem.model.num_layers // stages)
                     seconds = -(-self._problem.batch // samples) * layers * own[-1].layer_seconds[0]
                     fill = own[-1].fill("none", layers, False, False, layers * stages, stages)

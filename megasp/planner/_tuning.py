@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple, get_args
 
 from megasp.config._layout_file import ScheduleName, StageSpec
@@ -114,8 +114,8 @@ def trial_of(draft: Draft, schedule: ScheduleName, depth: Depth, counts: Counts)
     waiting = _waiting(schedule, len(stages), len(counts) // len(stages), sampled(len(stages), draft.micro_batches))
     for stage, own in zip(stages, draft.stages, strict=True):
         sizes = [len(chunk.layers) for chunk in stage.chunks]
-        held = [(sum(map(int.__mul__, passes, sizes)), sum(passes)) for passes in waiting[stage.index]]
-        fits = (k for k in KINDS if all(own.fill(k, sum(sizes), stage.first, stage.last, *h) <= 1 for h in held))
+        held = max((sum(map(int.__mul__, passes, sizes)), sum(passes)) for passes in waiting[stage.index])
+        fits = (kind for kind in KINDS if own.fill(kind, sum(sizes), stage.first, stage.last, *held) <= 1)
         stages[stage.index] = replace(stage, recompute=Recompute(next(fits, "full")))
     pipeline = Pipeline(Layout(tuple(stages)), schedule, draft.workload)
     return Trial(
@@ -124,13 +124,14 @@ def trial_of(draft: Draft, schedule: ScheduleName, depth: Depth, counts: Counts)
 
 
 @cache
-def _waiting(schedule: ScheduleName, stages: int, chunks: int, micro_batches: int) -> list[list[tuple[int, ...]]]:
-    """For each stage, the highest counts of its chunks' passes that await their backward pass at one time."""
+def _waiting(schedule: ScheduleName, stages: int, chunks: int, micro_batches: int) -> list[set[tuple[int, ...]]]:
+    """For each stage, the counts of its chunks' passes that await their backward pass, whenever they peak."""
     found = []
     for order in pass_orders(schedule, stages, chunks, micro_batches):
-        counts, seen = [0] * chunks, set()
-        for compute in order:
+        counts, peaks = [0] * chunks, set()
+        for compute, following in pairwise(order):
             counts[compute.chunk // stages] += 1 if compute.kind == "forward" else -1
-            seen.add(tuple(counts))
-        found.append([a for a in seen if not any(a != b and all(map(int.__le__, a, b)) for b in seen)])
+            if (compute.kind, following.kind) == ("forward", "backward"):
+                peaks.add(tuple(counts))
+        found.append(peaks)
     return found
