@@ -123,6 +123,14 @@ def test_a_given_layout_is_judged_on_the_clusters_devices(tmp_path, capsys):
     assert "needs 64 of a100, but the cluster has 16" in refusal(capsys, "plan", flags)
 
 
+def test_a_schedule_of_batch_sizes_is_planned_for_its_last(tmp_path, capsys):
+    (tmp_path / "cluster.yaml").write_text("devices: {a100: {count: 1, preset: A100-80GB}}")
+    flags = GPT.replace("--global-batch-size 7", "--step-batch-size-schedule '0:2 1K:8'")
+    assert main("plan", words(flags, "--cluster", tmp_path / "cluster.yaml")) == 0
+    count, size = re.search(r"(\d+) x (\d+) samples", capsys.readouterr().out).groups()
+    assert int(count) * int(size) == 8
+
+
 def test_unlike_devices_share_a_stage_by_speed(tmp_path):
     (tmp_path / "cluster.yaml").write_text(
         "devices:\n  '$a: b': {count: 1, tflops: 3, memory_gb_per_second: 3000, memory_gb: 8}\n"

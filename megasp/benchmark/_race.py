@@ -11,12 +11,12 @@ from torch import Tensor
 from megasp.benchmark._measures import added_bytes, seconds
 from megasp.config._base import ConfigError
 from megasp.kernels._ceiling import data_sheet_flops, measured_flops
+from megasp.layout._display import table
 from megasp.mpu._context import ParallelContext
 from megasp.mpu._group import Group
 from megasp.training._engine import Engine
 from megasp.training._job import Job
 from megasp.training._memory import keep_freed_memory
-from megasp.training._summary import table
 
 _CHECKED_STEPS = 2  # The second step's loss checks the first one's gradients.
 

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from megasp.cli._flags import Parser, build
 from megasp.config._base import Section
-from megasp.training._summary import table
+from megasp.layout._display import table
 
 Case = Literal["preprocess", "index", "convert", "save"]  # Each is `measure` in megasp.benchmark._io_CASE.
 

@@ -41,10 +41,6 @@ class Parser(argparse.ArgumentParser):
             advice = "".join(dict.fromkeys(self._advice(word, alone=len(words) == 1) for word in words))
             advice = advice or f" Remove {'it' if len(words) == 1 else 'them'}, or see --help."
             raise ConfigError(f"{self.prog} does not support {', '.join(words)}.{advice}")
-        if getattr(values, "output_prefix", "").endswith("/"):
-            raise ConfigError(
-                f"--output-prefix is a folder. Add the start of a name, as in {values.output_prefix}corpus."
-            )
         return vars(values)
 
     def _advice(self, word: str, alone: bool) -> str:

@@ -39,6 +39,8 @@ def run(argv: Sequence[str]) -> None:
     config = build(_Planning, vars(own))
     options, model, shape = pasted(training)
     parallel, batch = options.parallel, options.run.global_batch_size
+    if phases := options.run.batch_phases():  # Most of the run has the last size.
+        batch = phases[-1][1]
     if not batch:
         raise ConfigError("--global-batch-size is required: the planner chooses the micro-batch within it.")
     if config.output and config.output.resolve() == config.cluster.resolve():

@@ -4,9 +4,9 @@ import difflib
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 Location = tuple[int | str, ...]
 
@@ -22,6 +22,15 @@ class Section(BaseModel):
 
 
 S = TypeVar("S", bound=Section)
+
+
+def _not_a_folder(text: Any) -> Any:
+    if str(text).endswith("/"):  # A Path would drop the slash, and write beside the folder.
+        raise ValueError(f"{text} is a folder. Add the start of a name, as in {text}corpus.")
+    return text
+
+
+Prefix = Annotated[Path, BeforeValidator(_not_a_folder)]
 
 
 def flag(name: str) -> str:

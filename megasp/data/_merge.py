@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import Field
 from tqdm import tqdm
 
-from megasp.config._base import ConfigError, Section
+from megasp.config._base import ConfigError, Prefix, Section
 from megasp.data._indexed import IndexedDataset, IndexedWriter
 
 
@@ -14,7 +14,7 @@ class MergeConfig(Section):
     """Datasets"""
 
     input: list[Path] = Field(description="prefixes, in order; a folder stands for its datasets, sorted by name")
-    output_prefix: Path = Field(description="writes PREFIX.bin and .idx")
+    output_prefix: Prefix = Field(description="writes PREFIX.bin and .idx")
 
 
 def merge(config: MergeConfig) -> IndexedWriter:

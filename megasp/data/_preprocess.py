@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import Field, model_validator
 from tqdm import tqdm
 
-from megasp.config._base import ConfigError, Section
+from megasp.config._base import ConfigError, Prefix, Section
 from megasp.config._data import TokenizerConfig
 from megasp.data._corpus import Chunk, CorpusConfig, read_chunks
 from megasp.data._indexed import IndexedWriter, token_type
@@ -27,7 +27,7 @@ _tokenizer = cache(build_tokenizer)  # Once in each worker.
 class PreprocessConfig(Section):
     """Output"""
 
-    output_prefix: Path = Field(description="writes PREFIX_KEY_document.bin and .idx")
+    output_prefix: Prefix = Field(description="writes PREFIX_KEY_document.bin and .idx")
     append_eod: bool = Field(default=False, description="end each document with the end-of-document token")
     workers: int = Field(default=1, gt=0, description="processes that tokenize")
     partitions: int = Field(default=1, gt=0, description="accepted for Megatron's scripts; --workers does its job")

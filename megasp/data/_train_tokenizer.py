@@ -11,7 +11,7 @@ from typing import Literal
 import sentencepiece
 from pydantic import Field
 
-from megasp.config._base import ConfigError, Section
+from megasp.config._base import ConfigError, Prefix, Section
 from megasp.data._corpus import CorpusConfig, read_chunks
 
 _PASSAGE = 1000  # Characters. SentencePiece skips any input above 4,192 bytes.
@@ -20,7 +20,7 @@ _PASSAGE = 1000  # Characters. SentencePiece skips any input above 4,192 bytes.
 class TokenizerTrainingConfig(Section):
     """Tokenizer"""
 
-    output_prefix: Path = Field(description="writes PREFIX.model")
+    output_prefix: Prefix = Field(description="writes PREFIX.model")
     vocab_size: int = Field(default=32000, gt=259, description="ids, counting 256 bytes and 3 special tokens")
     model_type: Literal["bpe", "unigram"] = Field(default="bpe", description="the algorithm")
     character_coverage: float = Field(

@@ -8,10 +8,10 @@ from statistics import fmean
 import torch
 
 from megasp.kernels._ceiling import peak_flops
+from megasp.layout._display import table
 from megasp.mpu._context import ParallelContext
 from megasp.pipeline._plan import Pipeline
 from megasp.training._job import Job
-from megasp.training._summary import table
 
 
 class Timing:

@@ -21,6 +21,7 @@ from megasp.config._device import DeviceConfig
 from megasp.config._model import ModelConfig
 from megasp.data._datasets import Dataset
 from megasp.layout._boxes import whole, within
+from megasp.layout._display import table
 from megasp.layout._resolve import check_work, with_layers
 from megasp.mpu._context import ParallelContext
 from megasp.mpu._functions import as_if_longer
@@ -28,7 +29,6 @@ from megasp.optim._buffers import views
 from megasp.training._engine import Engine
 from megasp.training._job import Job
 from megasp.training._reference import Weights, mean_loss, random_weights
-from megasp.training._summary import table
 
 _STEPS = 3
 _LR, _DECOUPLED_LR = 1e-3, 2e-3
