@@ -127,7 +127,7 @@ def test_a_step_makes_no_tensor_on_another_device_and_reads_no_value(flags, oper
 def _head_of_a_gpu_and_a_cpu(x, weight, labels):
     group = Group(torch.distributed.group.WORLD)
     with mock.patch.object(torch.Tensor, "is_cuda", group.rank == 0):
-        return head_losses(x, weight.chunk(2)[group.rank], labels, 4 * group.rank, group, None, Kernels().softmax, 1)[0]
+        return head_losses(x, weight.chunk(2)[group.rank], labels, 4 * group.rank, group, None, Kernels(), 1)[0]
 
 
 def test_a_gpu_and_a_cpu_that_share_the_head_cut_the_same_pieces():

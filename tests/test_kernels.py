@@ -6,7 +6,7 @@ import torch
 from support import LLAMA, planned, words
 
 from megasp.config._optimizer import RateConfig
-from megasp.kernels._products import add_product, squared_norm
+from megasp.kernels._products import Products, squared_norm
 from megasp.kernels._random import DropoutMask, column_keys, token_keys
 from megasp.model._rotary import rotation
 from megasp.optim._rate import RateSchedule
@@ -45,7 +45,7 @@ def test_the_norm_of_a_large_fp32_gradient_is_accurate():
 
 def test_bf16_products_are_summed_in_fp32():
     total, ones = torch.full((1, 1), 4096.0), torch.ones(1, 257, dtype=torch.bfloat16)
-    add_product(total, ones, ones.T)
+    Products().add_weight_gradient(total, ones.T, ones.T)
     assert total == 4096 + 257
 
 

@@ -136,6 +136,12 @@ def test_linears_follow_autocast(sequence_parallel):
     run_ranks(2, _autocast, sequence_parallel)
 
 
+def test_a_linears_output_may_be_changed_in_place():
+    layer, x = mpu.ColumnParallelLinear(4, 6, group=Group()), torch.randn(3, 2, 4, requires_grad=True)
+    outputs = layer(x).relu_(), F.linear(x, layer.weight, layer.bias).relu()
+    assert_close(*(torch.autograd.grad(out.sum(), x) for out in outputs))
+
+
 def _odd_losses():
     mpu.initialize_model_parallel(2)
     whole = torch.tensor([[1.0, 2, -torch.inf, -torch.inf], [0, 1, 2, 3]], requires_grad=True)

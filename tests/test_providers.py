@@ -1,5 +1,7 @@
 """Each provider against float64: the library where it imports, and everywhere a stand-in for our side of its calls."""
 
+import itertools
+import os
 import sys
 from importlib import import_module
 from unittest import mock
@@ -12,8 +14,10 @@ from ranks import run_ranks
 from reference import attend, visible
 from support import GPT, LLAMA, layout_flags, refusal, start_engine, words
 
+from megasp.cli._main import main
 from megasp.config._device import DeviceConfig
 from megasp.config._optimizer import OptimizerConfig
+from megasp.kernels import _onednn
 from megasp.kernels._adam import Update
 from megasp.kernels._regions import NormWeights
 from megasp.layout._tiles import Sight
@@ -74,7 +78,10 @@ def _check(kernels, device, fp8):
                 )
                 out, x_grad, total = torch.empty_like(grad), torch.empty_like(x), torch.full_like(weight, size).float()
                 start, bias = total.double(), bias * size
-                products.forward(x, weight, bias, out), products.backward(grad, weight, x_grad)
+                if size > 1e-3:
+                    products.forward(x, weight, bias, out), products.backward(grad, weight, x_grad)
+                else:  # Given no memory, they take their own.
+                    out, x_grad = products.forward(x, weight, bias), products.backward(grad, weight)
                 products.add_weight_gradient(total, grad, x)
                 x, weight, bias, grad = (t.double() for t in (x, weight, bias, grad))
                 close(out, x @ weight.T + bias, 0.1 if fp8 else 0.005)
@@ -97,6 +104,47 @@ def _check(kernels, device, fp8):
 @pytest.mark.parametrize("backend", ["auto", "flash", "fused", "unfused"])
 def test_pytorch(backend, device):
     _check(_providers.Kernels(backend=backend), device, False)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+def test_onednns_products_are_as_exact_as_fp32():
+    draw, products = torch.Generator().manual_seed(0), _onednn.OneDnnProducts()
+    for tokens, inner, outer in itertools.product((0, 1, 37, 256), (1, 70, 1408), (1, 3, 130)):
+        x, grad = (torch.randn(tokens, 2 * width, generator=draw)[:, ::2] for width in (inner, outer))
+        flat = torch.randn(1 + outer * (inner + 1), generator=draw)  # Weights lie at any offset of one buffer.
+        weight, bias = flat[1:-outer].view(outer, inner), flat[-outer:]
+        room = torch.empty(tokens, inner)
+        products.backward(grad, weight, room)
+        for got, a, b, added in ((products.forward(x, weight, bias), x, weight.T, bias), (room, grad, weight, 0)):
+            bound = 1e-6 * (a.abs() @ b.abs() + abs(added))
+            assert got.shape == bound.shape
+            assert ((got - a.double() @ b.double() - added).abs() <= bound).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "vectors", "flags", "environment", "chosen"),
+    [
+        ("AMD EPYC 9654", "AVX512", "", {}, True),
+        ("AMD EPYC 7763", "AVX2", "", {}, False),
+        ("Intel Xeon Platinum 8375C", "AVX512", "", {}, False),
+        ("AMD EPYC 9654", "AVX512", "--bf16", {}, False),
+        ("AMD EPYC 9654", "AVX512", "", {"MKL_CBWR": "AUTO"}, False),
+    ],
+)
+def test_onednn_multiplies_only_where_mkl_is_slow(capsys, name, vectors, flags, environment, chosen):
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        pytest.skip("this PyTorch lacks MKL or oneDNN")
+    others = {key: value for key, value in os.environ.items() if key != "MKL_CBWR"}
+    with (
+        mock.patch.dict(os.environ, others | environment, clear=True),
+        mock.patch("torch.cpu.get_capabilities", lambda: {"cpu_name": name}),
+        mock.patch("torch.backends.cpu.get_cpu_capability", lambda: vectors),
+        torch.autograd.profiler.profile() as profile,
+    ):
+        assert main("train", words(LLAMA, "--mock-data --train-iters 1 --device cpu", flags)) == 0
+    called = {event.name for event in profile.function_events}
+    assert ("mkldnn::_linear_pointwise" in called, "aten::mm" not in called) == (chosen, chosen)
+    assert ("oneDNN for products" in capsys.readouterr().out) == chosen
 
 
 @pytest.mark.parametrize("name", PROVIDERS)

@@ -63,7 +63,8 @@ def _transfers_and_products(collectives, length):
     group.exchange = lambda *a: events.append("send") or Pending([exchange(*a)], lambda: events.append("wait"))
     options = {"group": group, "sequence_parallel": True}
     layers, tokens = (ColumnParallelLinear(4, 6, **options), RowParallelLinear(6, 4, **options)), split(3 * length, 3)
-    with mock.patch.object(Products, "forward", lambda *_: events.append("multiply")):
+    forward = Products.forward
+    with mock.patch.object(Products, "forward", lambda *a: events.append("multiply") or forward(*a)):
         layers[1](layers[0](torch.ones(length, 1, 4), tokens), tokens)
     return events
 

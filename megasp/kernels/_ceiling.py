@@ -4,6 +4,8 @@ import time
 
 import torch
 
+from megasp.kernels._onednn import plain_products
+
 # NVIDIA's data sheets: dense 16-bit TFLOP/s. The first name that matches counts.
 _DATA_SHEETS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
@@ -21,10 +23,11 @@ def data_sheet_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 def measured_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.25) -> float:
     """The rate of large square products, kept up for `seconds`."""
     size = 8192 if device.type == "cuda" else 768
-    a, b, out = torch.linspace(-1, 1, 3 * size**2, device=device).to(dtype).view(3, size, size)
-    torch.mm(a, b, out=out)[0, 0].item()  # Reading a value waits for the device.
+    a, b = torch.linspace(-1, 1, 2 * size**2, device=device).to(dtype).view(2, size, size)
+    multiply = plain_products(device, dtype).backward
+    multiply(a, b)[0, 0].item()  # Reading a value waits for the device.
     count, started = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - started) < seconds:
-        torch.mm(a, b, out=out)[0, 0].item()
+        multiply(a, b)[0, 0].item()
         count += 1
     return count * 2 * size**3 / elapsed

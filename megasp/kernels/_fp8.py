@@ -115,12 +115,14 @@ class _Fp8Products(Products):
         self._x, self._weight, self._grad = x, weight, grad
         self.weight: Any = None  # In FP8, from its first use until the update.
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        out = x.new_empty(len(x), weight.shape[0]) if out is None else out
         bias = None if bias is None else _padded(bias, self._x.multiple)
-        self._multiply(self._cast(weight), self._x(x, False), out, layout="TN", bias=bias)
+        return self._multiply(self._cast(weight), self._x(x, False), out, layout="TN", bias=bias)
 
-    def backward(self, grad: Tensor, weight: Tensor, out: Tensor) -> None:
-        self._multiply(self._cast(weight), self._grad(grad, False), out, layout="NN", grad=True)
+    def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        out = grad.new_empty(len(grad), weight.shape[1]) if out is None else out
+        return self._multiply(self._cast(weight), self._grad(grad, False), out, layout="NN", grad=True)
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
         self._multiply(self._x(x, True), self._grad(grad, True), total, layout="NT", grad=True, accumulate=True)
@@ -130,9 +132,8 @@ class _Fp8Products(Products):
             self.weight = self._weight(weight, True)
         return self.weight
 
-    def _multiply(self, a: Any, b: Any, out: Tensor, **options: Any) -> None:
+    def _multiply(self, a: Any, b: Any, out: Tensor, **options: Any) -> Tensor:
         # As in the library's layers, gradients are summed with a split accumulator.
         whole, exact = _padded(out, self._x.multiple), "grad" in options
         tex.general_gemm(a, b, out_dtype=out.dtype, out=whole, use_split_accumulator=exact, **options)
-        if whole is not out:
-            out.copy_(whole[: len(out), : out.shape[1]])
+        return out if whole is out else out.copy_(whole[: len(out), : out.shape[1]])

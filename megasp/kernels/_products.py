@@ -11,30 +11,23 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """`total += a @ b`, where `total` may be wider than its terms."""
-    if total.dtype == a.dtype:
-        total.addmm_(a, b)
-    elif total.is_cuda:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-    else:
-        total.addmm_(a.to(total.dtype), b.to(total.dtype))
-
-
 class Products:
     """A linear's three products, on matrices with a row for each token. Other providers override them."""
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        if bias is None:
-            torch.mm(x, weight.T, out=out)
-        else:
-            torch.addmm(bias, x, weight.T, out=out)
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
 
-    def backward(self, grad: Tensor, weight: Tensor, out: Tensor) -> None:
-        torch.mm(grad, weight, out=out)
+    def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.mm(grad, weight, out=out)
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
-        add_product(total, grad.T, x)
+        """`total` may be wider than its terms."""
+        if total.dtype == grad.dtype:
+            total.addmm_(grad.T, x)
+        elif total.is_cuda:
+            torch.addmm(total, grad.T, x, out_dtype=total.dtype, out=total)
+        else:
+            total.addmm_(grad.T.to(total.dtype), x.to(total.dtype))
 
 
 def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:

@@ -38,6 +38,7 @@ class Kernels:
         )
         self.attention: Callable[..., Tensor] = partial(_attention.attention, backend=backend)
         self.products: Callable[[], Products] = Products  # Called once for each linear of a layer.
+        self.head_products = Products()  # Never in FP8.
         self.adamw: _adam.AdamKernel = _adam.adamw
         self.after_update: Callable[[], None] = lambda: None
         self.after_evaluation: Callable[[], None] = lambda: None

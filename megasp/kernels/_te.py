@@ -35,11 +35,15 @@ def install(kernels: Kernels) -> None:
 class TEProducts(Products):
     """cuBLAS counts by columns, so its first operand is the right-hand one."""
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        out = x.new_empty(len(x), weight.shape[0]) if out is None else out
         tex.general_gemm(weight, x.contiguous(), out_dtype=out.dtype, layout="TN", out=out, bias=bias)
+        return out
 
-    def backward(self, grad: Tensor, weight: Tensor, out: Tensor) -> None:
+    def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        out = grad.new_empty(len(grad), weight.shape[1]) if out is None else out
         tex.general_gemm(weight, grad.contiguous(), out_dtype=out.dtype, layout="NN", out=out, grad=True)
+        return out
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
         operands = x.contiguous(), grad.contiguous()

@@ -112,5 +112,5 @@ class Decoder(nn.Module):
         x = plan.kernels.norm(x, self._use(self.final_norm).weights())
         tokens = plan.stage.tokens(len(labels)) if plan.stage.sequence_parallel else None
         shard = head.shard.start, plan.group, tokens
-        losses, grad = head_losses(x, head.weight, labels, *shard, plan.kernels.softmax, scale)
+        losses, grad = head_losses(x, head.weight, labels, *shard, plan.kernels, scale)
         return losses, x, grad

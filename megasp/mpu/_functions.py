@@ -47,15 +47,15 @@ def _matrix(x: Tensor) -> Tensor:
 
 
 class _Multiply:
-    """One product of a linear, to `width` features, for any tokens. `into` takes matrices, in and out."""
+    """One product of a linear, to `width` features, for any tokens. `product` takes matrices, in and out."""
 
-    def __init__(self, into: Callable[[Tensor, Tensor], None], width: int) -> None:
-        self._into, self.width = into, width
+    def __init__(self, product: Callable[[Tensor, Tensor | None], Tensor], width: int) -> None:
+        self._product, self.width = product, width
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty(*x.shape[:-1], self.width) if out is None else out
-        self._into(_matrix(x), _matrix(out))
-        return out
+        matrix = self._product(_matrix(x), None if out is None else _matrix(out))
+        # As in `matmul`. Autograd would forbid in-place changes to a view that a function returns.
+        return torch.ops.aten._unsafe_view.default(matrix, (*x.shape[:-1], self.width))
 
 
 def _forward(products: Products, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> _Multiply:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from megasp.kernels._products import add_product
-from megasp.kernels._regions import Softmax
+from megasp.kernels._provider import Kernels
 from megasp.layout._loads import piece_tokens
 from megasp.layout._split import Ranges, split
 from megasp.mpu._functions import gather_tokens, sum_tokens
@@ -22,7 +21,7 @@ def head_losses(
     first: int,
     group: Group,
     tokens: Ranges | None,
-    softmax: Softmax,
+    kernels: Kernels,
     scale: float,
 ) -> tuple[Tensor, Tensor | None]:
     """[s/t, b, h] -> the losses [s, b], and the gradient for `x` of `scale` times their sum, if `x` needs one.
@@ -36,18 +35,18 @@ def head_losses(
     on_gpus = x.is_cuda and (group.size == 1 or group.prefers_collectives)
     pieces = split(len(inputs), -(-len(inputs) // piece_tokens(x.shape[-1], on_gpus)), _ROW_ALIGNMENT if on_gpus else 1)
     padding = -len(matrix) % _ROW_ALIGNMENT if x.element_size() == 2 else 0
-    memory = x.new_empty(max(map(len, pieces)), len(matrix) + padding)
-    losses, gathered = [], tokens is not None
+    products, softmax, losses, gathered = kernels.head_products, kernels.softmax, [], tokens is not None
     x_grad = torch.empty_like(inputs) if training and not gathered else inputs  # A gathered copy is ours to overwrite.
     for piece in pieces:
-        logits = torch.mm(rows(inputs, piece), matrix.T, out=memory[: len(piece), : len(matrix)])
+        aligned = x.new_empty(len(piece), len(matrix) + padding)[:, : len(matrix)] if padding else None
+        logits = products.forward(rows(inputs, piece), matrix, None, aligned)
         loss, scores = score(logits, rows(targets, piece), first, group, softmax)
         losses.append(loss)
         if training:
             scores.gradient(scale, softmax)
-            add_product(weight.main_grad, logits.T, rows(inputs, piece))  # type: ignore[attr-defined]
-            torch.mm(logits, matrix, out=rows(x_grad, piece))
-    del memory, logits, scores
+            products.add_weight_gradient(weight.main_grad, logits, rows(inputs, piece))  # type: ignore[attr-defined]
+            products.backward(logits, matrix, rows(x_grad, piece))
+        del aligned, logits, scores  # The next piece takes their memory.
     if not training:
         return torch.cat(losses).view_as(labels), None
     count_term(weight)

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from megasp.kernels._products import add_product, wide
+from megasp.kernels._onednn import plain_products
+from megasp.kernels._products import wide
 from megasp.layout._loads import Load
 from megasp.layout._stages import Device
 from megasp.layout._tiles import Sight
@@ -68,7 +69,7 @@ def measure_rates(job: Job, context: ParallelContext, seconds: float) -> Rates:
 
 def _products(load: Load, dtype: torch.dtype, device: torch.device) -> Work:
     """A layer's twelve."""
-    operands = []
+    products, operands = plain_products(device, dtype), []
     for inputs, outputs in load.products:
         shapes = (load.tokens, inputs), (outputs, inputs), (load.tokens, outputs)
         x, weight, grad = (torch.randn(shape, dtype=dtype, device=device) for shape in shapes)
@@ -76,9 +77,9 @@ def _products(load: Load, dtype: torch.dtype, device: torch.device) -> Work:
 
     def work() -> None:
         for x, weight, grad, total in operands:
-            torch.mm(x, weight.T)
-            torch.mm(grad, weight)
-            add_product(total, grad.T, x)
+            products.forward(x, weight, None)
+            products.backward(grad, weight)
+            products.add_weight_gradient(total, grad, x)
 
     return work
 

@@ -42,7 +42,7 @@ class Engine:
         options, stage = job.options, context.place.stage
         self._job, self._context = job, context
         self._stage, self.batches = stage.index, MicroBatches(job, context)
-        self._kernels = kernels = choose_kernels(options.device, context)
+        self._kernels = kernels = choose_kernels(options.device, context, dtype)
         plan = Blueprint(job.model, stage, context.tensor, context.cp, context.device, kernels, options.run.seed)
         self.decoder = Decoder(plan)
         ownership = plan_ownership(job.model, job.layout, context.world.rank, bucket_size)

@@ -8,6 +8,7 @@ from torch.utils._triton import has_triton
 
 from megasp.config._base import ConfigError
 from megasp.config._device import DeviceConfig
+from megasp.kernels import _onednn
 from megasp.kernels._provider import Kernels
 from megasp.layout._stages import Layout, Stage
 from megasp.mpu._context import ParallelContext
@@ -27,7 +28,7 @@ def check_fp8_stages(config: DeviceConfig, layout: Layout) -> None:
         raise ConfigError("--fp8-format has no effect, because every stage has `fp8: false`. Drop the flag.")
 
 
-def choose_kernels(config: DeviceConfig, context: ParallelContext) -> Kernels:
+def choose_kernels(config: DeviceConfig, context: ParallelContext, dtype: torch.dtype) -> Kernels:
     """All ranks must call this."""
     on_gpu, stage = _on_gpu(context.device), context.place.stage
     compiled = on_gpu and has_triton() if config.compile is None else config.compile
@@ -37,6 +38,8 @@ def choose_kernels(config: DeviceConfig, context: ParallelContext) -> Kernels:
     try:
         if on_gpu:
             no_fp8 = _install(kernels, config, stage, context.device)
+        elif _onednn.is_faster(context.device, dtype):
+            _onednn.install(kernels)
         if stage.fp8 and no_fp8:
             raise ConfigError(
                 f"stages[{stage.index}] has `fp8: true`, but its device lacks FP8: {no_fp8} Drop the key."
