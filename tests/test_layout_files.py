@@ -38,10 +38,10 @@ def stages_of(path):
 def test_flagscales_forms_give_one_layout(tmp_path, flags):
     (tmp_path / "flagscale.yaml").write_text(FLAGSCALE)
     sizes = "--mock-data --num-layers 7 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 3"
-    pipeline = planned(words(GPT, sizes, flags.format(folder=tmp_path))).pipeline
-    stages = [(s.devices[0].type, s.tp, s.dp, len(s.layers)) for s in pipeline.layout.stages]
+    job = planned(words(GPT, sizes, flags.format(folder=tmp_path)))
+    stages = [(s.devices[0].type, s.tp, s.dp, len(s.layers)) for s in job.layout.stages]
     assert stages == [("A800", 4, 1, 4), ("4090", 2, 2, 2), ("4090", 2, 2, 1)]
-    assert (pipeline.request.current_type, pipeline.request.through_host) == ("A800", True)
+    assert (job.request.current_type, job.request.through_host) == ("A800", True)
 
 
 @pytest.mark.parametrize(

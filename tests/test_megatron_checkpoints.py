@@ -191,6 +191,13 @@ def test_a_flipped_bit_in_a_tensor_is_found(theirs, tmp_path, capsys, form):
     assert f"{path} is damaged" in message
 
 
+def test_a_config_json_beside_their_files_does_not_hide_them(tmp_path):
+    folder = export(tmp_path, f"{GPT} --mock-data", "")
+    expected = open_checkpoint(str(folder)).model
+    (folder / "release/config.json").write_text('{"model_type": "gpt2"}')
+    assert open_checkpoint(str(folder)).model == expected
+
+
 def test_rank_files_of_two_saves_are_refused(tmp_path, capsys):
     folder = export(tmp_path, f"{GPT} --mock-data", "--target-pipeline-parallel-size 2")
     path = folder / "release/mp_rank_00_001/model_optim_rng.pt"

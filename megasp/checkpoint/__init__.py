@@ -1,3 +1,3 @@
-"""Our checkpoint format, and Hugging Face's in and out."""
+"""Our checkpoint format, and Megatron's and Hugging Face's in and out."""
 
 __all__: list[str] = []

@@ -1,15 +1,28 @@
 """A checkpoint of any format, once it is open."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import Field
+from torch import Tensor
 
 from megasp.config._base import Section
 from megasp.config._data import TokenizerConfig
 from megasp.config._model import ModelConfig
+from megasp.layout._boxes import Box, shape_of, within
 from megasp.model._init import WeightSource
 from megasp.optim._loss_scale import ScaleState
+
+
+def assemble(box: Box, parts: Iterable[tuple[Box, Tensor]]) -> Tensor:
+    """The tensor of `box`, from `parts` that cover it."""
+    out = None
+    for place, part in parts:
+        out = part.new_empty(shape_of(box)) if out is None else out
+        out[within(place, box)] = part
+    assert out is not None
+    return out
 
 
 class Progress(Section):

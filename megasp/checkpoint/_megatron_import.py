@@ -3,12 +3,13 @@
 import math
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
 from torch import Tensor
 
-from megasp.checkpoint._checkpoint import Checkpoint, Progress
+from megasp.checkpoint._checkpoint import Checkpoint, Progress, assemble
 from megasp.checkpoint._megatron_args import import_args
 from megasp.checkpoint._megatron_formats import METADATA, Chunk, DistFiles, RankFiles
 from megasp.checkpoint._megatron_tensors import EMBEDDING_KEY, HEAD_KEY, Fused, fused_tensors, shifted
@@ -16,7 +17,7 @@ from megasp.checkpoint._torch_files import reading
 from megasp.config._base import ConfigError, validate
 from megasp.config._data import TokenizerConfig, TokenizerType
 from megasp.data._tokenizers import build_tokenizer, saved_tokenizer
-from megasp.layout._boxes import Box, intersect, numel, shape_of, within
+from megasp.layout._boxes import Box, intersect, numel
 from megasp.model._init import WeightSource
 
 _OPTIMIZER = "optimizer.state."
@@ -77,18 +78,14 @@ def _covers(chunks: list[Chunk] | None, fused: Fused) -> bool:
 def _source(tensors: dict[str, Fused], chunks: dict[str, list[Chunk] | None]) -> WeightSource:
     key_of = {weight.name: key for key, fused in tensors.items() for weight in fused.weights}
 
-    def read(name: str, box: Box) -> Tensor:
-        key, out = key_of[name], None
+    def parts(name: str, box: Box) -> Iterator[tuple[Box, Tensor]]:
+        key = key_of[name]
         for chunk in chunks[key] or ():
             for piece, place in tensors[key].overlaps(chunk.box):
                 if piece.name == name and (common := intersect(box, piece.box)):
-                    part = chunk.read(shifted(common, place[0].start - piece.box[0].start))
-                    out = part.new_empty(shape_of(box)) if out is None else out
-                    out[within(common, box)] = part
-        assert out is not None
-        return out
+                    yield common, chunk.read(shifted(common, place[0].start - piece.box[0].start))
 
-    return read
+    return lambda name, box: assemble(box, parts(name, box))
 
 
 def _gains_plus_one(source: WeightSource) -> WeightSource:

@@ -4,7 +4,7 @@ import math
 import shutil
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megasp.checkpoint._checkpoint import Checkpoint, Progress
+from megasp.checkpoint._checkpoint import Checkpoint, Progress, assemble
 from megasp.checkpoint._files import TensorFiles, checksum, in_shards, sync, write_bytes, write_tensors
 from megasp.checkpoint._index import FileEntry, Index, Schedule, TokenizerEntry, block_rows, damaged, read_index
 from megasp.config._base import ConfigError
 from megasp.config._model import ModelConfig
 from megasp.data._tokenizers import Tokenizer, saved_tokenizer
-from megasp.layout._boxes import Box, Piece, intersect, numel, shape_of, within
+from megasp.layout._boxes import Box, Piece, intersect, numel, within
 from megasp.layout._weights import model_weights
 from megasp.model._init import WeightSource
 from megasp.mpu._group import Group
@@ -184,8 +184,7 @@ def open_native(folder: Path) -> Checkpoint:
                 raise damaged(folder / INDEX, f"does not list the {kind} of {weight} with shape {spec.shape}")
     files = TensorFiles(folder)
 
-    def read(kind: str, name: str, box: Box) -> Tensor:
-        out = None
+    def parts(kind: str, name: str, box: Box) -> Iterator[tuple[Box, Tensor]]:
         for file, held, unchecked in stored[kind, name]:
             if common := intersect(box, held):
                 key, slices, step = _key(Piece(name, held)), within(common, held), block_rows(held)
@@ -194,11 +193,10 @@ def open_native(folder: Path) -> Checkpoint:
                     if block in unchecked and files.checksum(file, key, rows) != unchecked[block]:
                         raise damaged(folder / file)
                     unchecked.pop(block, None)
-                part = files.read(file, key, slices)
-                out = part.new_empty(shape_of(box)) if out is None else out
-                out[within(common, box)] = part
-        assert out is not None
-        return out
+                yield common, files.read(file, key, slices)
+
+    def read(kind: str, name: str, box: Box) -> Tensor:
+        return assemble(box, parts(kind, name, box))
 
     tokenizer = None
     if entry := index.tokenizer:

@@ -22,8 +22,8 @@ def open_checkpoint(name: str) -> Checkpoint:
     folder = latest_iteration(root) or root
     if (folder / INDEX).is_file():
         return open_native(folder)
+    if is_megatron(folder) and not any(folder.glob("*.safetensors")):  # People keep a config.json beside its files.
+        return open_megatron(folder)
     if (folder / CONFIG).is_file():
         return open_hf(folder)
-    if is_megatron(folder):
-        return open_megatron(folder)
     raise ConfigError(f"{folder} holds no checkpoint: it has no {POINTER}, {INDEX} or {CONFIG}. Check the path.")

@@ -19,7 +19,7 @@ from megasp.mpu._context import choose_device
 class _Request(Section):
     """Model and prompt"""
 
-    load: str = Field(description="a megasp or Hugging Face folder, or a hub name")
+    load: str = Field(description="a megasp, Megatron or Hugging Face folder, or a hub name")
     prompt: str = Field(default="", description="the text to continue; none starts a new document")
     device: Literal["cpu", "cuda"] | None = Field(default=None, description="default: cuda where there is one")
     bf16: bool = Field(default=False, description="compute in bfloat16")

@@ -43,6 +43,17 @@ def at_most_one(section: Section, *names: str) -> None:
         raise ValueError(f"{' and '.join(given)} exclude each other. Keep one.")
 
 
+def first_changed(section: Section, *names: str) -> str | None:
+    """The first of these flags that is not at its default."""
+    return next((flag(n) for n in names if getattr(section, n) != type(section).model_fields[n].default), None)
+
+
+def needs(section: Section, present: object, needed: str, *names: str) -> None:
+    """The flags `names` act only with the flag `needed`, which is there if `present`."""
+    if not present and (idle := first_changed(section, *names)):
+        raise ValueError(f"{idle} has no effect without {needed}. Add that, or drop the flag.")
+
+
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from megasp.config._base import Section, at_most_one, flag
+from megasp.config._base import Section, at_most_one, first_changed, needs
 
 AttentionBackend = Literal["flash", "fused", "unfused", "local", "auto"]
 
@@ -64,23 +64,16 @@ class DeviceConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> "DeviceConfig":
         at_most_one(self, "bf16", "fp16")
-        self._needs(self.fp16, "--fp16", "loss_scale", *_DYNAMIC_SCALE)
+        needs(self, self.fp16, "--fp16", "loss_scale", *_DYNAMIC_SCALE)
         if self.min_loss_scale > self.initial_loss_scale:
             raise ValueError(f"--min-loss-scale is above --initial-loss-scale {self.initial_loss_scale:g}. Lower it.")
-        if self.loss_scale and (idle := self._changed(*_DYNAMIC_SCALE)):
+        if self.loss_scale and (idle := first_changed(self, *_DYNAMIC_SCALE)):
             raise ValueError(f"--loss-scale fixes the scale, so {idle} has no effect. Keep one.")
-        self._needs(self.fp8_format, "--fp8-format", "fp8_recipe", *_DELAYED)
-        self._needs(self.fp8_recipe == "delayed", "--fp8-recipe delayed", *_DELAYED)
+        needs(self, self.fp8_format, "--fp8-format", "fp8_recipe", *_DELAYED)
+        needs(self, self.fp8_recipe == "delayed", "--fp8-recipe delayed", *_DELAYED)
         if self.fp8_format and self.transformer_impl == "local":
             raise ValueError("--fp8-format needs Transformer Engine. Drop --transformer-impl local.")
         if self.transformer_engine and self.element_bytes != 2:  # It would round fp32 to TF32 without a word.
-            raise ValueError(f"{self._changed('fp8_format', 'transformer_impl')} needs --bf16 or --fp16. Add one.")
+            asked = first_changed(self, "fp8_format", "transformer_impl")
+            raise ValueError(f"{asked} needs --bf16 or --fp16. Add one.")
         return self
-
-    def _changed(self, *names: str) -> str | None:
-        """The first of these flags that is not at its default."""
-        return next((flag(n) for n in names if getattr(self, n) != type(self).model_fields[n].default), None)
-
-    def _needs(self, present: object, needed: str, *names: str) -> None:
-        if not present and (idle := self._changed(*names)):
-            raise ValueError(f"{idle} has no effect without {needed}. Add that, or drop the flag.")

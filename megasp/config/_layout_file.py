@@ -45,7 +45,7 @@ class StageSpec(Keys):
 
 
 class Predicted(Keys):
-    """The planner's figures. The engine only prints them."""
+    """The planner's figures. Training ignores them."""
 
     step_seconds: Amount | None = None
     peak_memory_bytes: int | list[int] | None = None

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from megasp.config._base import Section, at_most_one, flag
+from megasp.config._base import Section, at_most_one, flag, needs
 from megasp.config._data import DataConfig, TokenizerConfig
 from megasp.config._device import DeviceConfig
 from megasp.config._optimizer import OptimizerConfig, RateConfig
@@ -14,12 +14,6 @@ from megasp.config._parallel import ParallelConfig
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _COUNT = r"(\d+(?:\.\d+)?(?:E\d\d?)?)([KMBT]?)"
-
-
-def _need(section: Section, needed: str, *names: str) -> None:
-    idle = [name for name in names if name in section.model_fields_set and getattr(section, name)]
-    if idle and not getattr(section, needed):
-        raise ValueError(f"{flag(idle[0])} has no effect without {flag(needed)}. Add that, or drop the flag.")
 
 
 class RunConfig(Section):
@@ -85,7 +79,7 @@ class ExitConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "ExitConfig":
-        _need(self, "exit_signal_handler", "exit_signal")
+        needs(self, self.exit_signal_handler, "--exit-signal-handler", "exit_signal")
         return self
 
 
@@ -101,7 +95,7 @@ class BoardConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "BoardConfig":
-        _need(self, "wandb_project", "wandb_exp_name", "wandb_entity", "wandb_save_dir")
+        needs(self, self.wandb_project, "--wandb-project", "wandb_exp_name", "wandb_entity", "wandb_save_dir")
         return self
 
 
@@ -122,8 +116,8 @@ class TimingConfig(Section):
     def _check(self) -> "TimingConfig":
         if self.profile and self.profile_step_end <= self.profile_step_start:
             raise ValueError(f"--profile-step-end must be above --profile-step-start {self.profile_step_start}.")
-        _need(self, "profile", "profile_dir", "profile_ranks", "profile_step_end", "profile_step_start")
-        _need(self, "log_throughput", "peak_tflops")
+        needs(self, self.profile, "--profile", "profile_dir", "profile_ranks", "profile_step_end", "profile_step_start")
+        needs(self, self.log_throughput, "--log-throughput", "peak_tflops")
         return self
 
 
@@ -162,7 +156,7 @@ class CheckpointConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "CheckpointConfig":
-        _need(self, "save", "save_interval", "async_save", "most_recent_k", "save_retain_interval")
+        needs(self, self.save, "--save", "save_interval", "async_save", "most_recent_k", "save_retain_interval")
         at_most_one(self, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
         if self.most_recent_k == 0:
             raise ValueError("--most-recent-k 0 would keep no save. Give 1 or more, or -1 for all.")

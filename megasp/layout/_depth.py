@@ -58,6 +58,10 @@ class Depth:
             )
         for _ in range(spare):  # Layers cost alike, so the greedy choice is the best.
             totals[min(open_stages, key=lambda s: (totals[s] + 1 + head * (s == self.stages[-1])) / speeds[s])] += 1
+        return self.spread(totals)
+
+    def spread(self, totals: Sequence[int]) -> Counts:
+        """Each stage's layers, shared evenly among its chunks unless the user has fixed those."""
         counts = [0] * len(self.stages)
         for stage, total in enumerate(totals):
             chunks = self.chunks_of(stage)

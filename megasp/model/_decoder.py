@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megasp.layout._split import ranges_of
 from megasp.layout._stages import Chunk
 from megasp.layout._tiles import Sight
 from megasp.model._layer import Blueprint, DropoutSite, KVCache, Layer, Norm, Pass
@@ -69,6 +70,7 @@ class Decoder(nn.Module):
         current = Pass(
             tokens=tokens,
             runs=stage.positions(batch.seq_length),
+            joined=ranges_of(stage.lengths(batch.seq_length)),
             sight=Sight(window=model.window, starts=batch.starts),
             rotation=rotation(model, batch.positions, dtype) if model.rotary_size else None,
             dropout_keys=None if batch.dropout_keys is None else rows(batch.dropout_keys, mine),

@@ -13,7 +13,7 @@ from megasp.config._model import ModelConfig
 from megasp.kernels._provider import Kernels
 from megasp.kernels._random import DropoutMask, column_keys
 from megasp.kernels._regions import NormWeights, Rotation
-from megasp.layout._split import Ranges, ranges_of
+from megasp.layout._split import Ranges
 from megasp.layout._stages import Stage
 from megasp.layout._tiles import Sight
 from megasp.layout._weights import Cut, Shard, shard_of
@@ -81,6 +81,7 @@ class Pass(NamedTuple):
 
     tokens: Ranges  # Each tensor rank's, under sequence parallelism.
     runs: tuple[Ranges, ...]  # Each context rank's positions.
+    joined: Ranges  # Each context rank's rows, if all lie end to end.
     sight: Sight
     rotation: Rotation | None
     dropout_keys: Tensor | None  # For this rank's tokens. None turns hidden dropout off.
@@ -133,9 +134,9 @@ class Attention(nn.Module):
         if self.ring:
             out = Ring(self.cp, current.runs, self.reads, current.sight, self.kernels.backend).attend(q, k, v, dropout)
         else:  # On one context rank, Ulysses is plain attention.
-            tokens = ranges_of([sum(map(len, runs)) for runs in current.runs])
             local = partial(self.kernels.attention, sight=current.sight, dropout=dropout)
-            out = Ulysses(self.cp, 2, 0, [tokens] * 3, self.reads, self.cp_shares).attend(local, q, k, v, overlap=True)
+            ulysses = Ulysses(self.cp, 2, 0, [current.joined] * 3, self.reads, self.cp_shares)
+            out = ulysses.attend(local, q, k, v, overlap=True)
         return self.proj(out.flatten(2), current.tokens)  # [s/t, b, h]
 
 

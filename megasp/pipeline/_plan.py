@@ -2,11 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import permutations, takewhile
 
-from megasp.config._layout_file import LayoutFile, ScheduleName, StageSpec
+from megasp.config._layout_file import ScheduleName
 from megasp.config._parallel import ParallelConfig
 from megasp.layout._costs import Cost, Workload
 from megasp.layout._depth import Counts, Depth, plan_depth
@@ -42,7 +42,6 @@ class Pipeline:
     schedule: ScheduleName
     workload: Workload
     frugal: bool = False  # A stage that recomputes in full is short of memory, and puts nothing off.
-    request: Request = field(default=Request(LayoutFile(stages=[StageSpec()])), compare=False)  # What it came from.
 
     def timeline(self, micro_batches: int) -> Timeline:
         """What the engine runs."""
@@ -104,9 +103,7 @@ def plan_pipeline(
     depth = plan_depth(request.file.stages, named or "1f1b", config, layers)
     counts = depth.balanced(layers, speeds, workload.head / (workload.linears + workload.attention))
     check_work(with_layers(ranks, depth.stages, counts), workload.model, workload.seq_length)
-    fastest = _fastest(
-        Pipeline(ranks, named or "zero-bubble", workload, not named, request), depth, counts, micro_batches
-    )
+    fastest = _fastest(Pipeline(ranks, named or "zero-bubble", workload, not named), depth, counts, micro_batches)
     check_work(fastest.layout, workload.model, workload.seq_length)  # A stage may have gained its first layer.
     if config.pipeline_schedule not in (None, named):
         warnings.warn(f"The layout file's pipeline_schedule, {named}, wins over --pipeline-schedule.", stacklevel=1)

@@ -1,9 +1,9 @@
 """What is to be planned, and a plan: a layout file with its prediction."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from megasp.config._base import ConfigError
@@ -43,11 +43,12 @@ class Problem:
     cluster: Cluster
 
     def workload(self, samples: int) -> Workload:
-        return self._workloads.setdefault(samples, Workload(self.model, self.seq_length, samples, self.element_bytes))
+        return self._workloads(samples)
 
     @cached_property
-    def _workloads(self) -> dict[int, Workload]:
-        return {}
+    def _workloads(self) -> Callable[[int], Workload]:
+        """One for each size, since a workload remembers its stages' loads."""
+        return cache(partial(Workload, self.model, self.seq_length, element_bytes=self.element_bytes))
 
     @cached_property
     def speeds(self) -> dict[str, float]:

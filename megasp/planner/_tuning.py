@@ -13,7 +13,6 @@ from megasp.config._parallel import ParallelConfig
 from megasp.layout._depth import Counts, Depth, plan_depth
 from megasp.layout._request import Request
 from megasp.layout._resolve import with_layers
-from megasp.layout._split import split
 from megasp.layout._stages import Layout, Recompute
 from megasp.pipeline._plan import Budget, Pipeline, climb, sampled
 from megasp.pipeline._schedules import pass_orders
@@ -81,14 +80,8 @@ def _first_trial(draft: Draft, schedule: ScheduleName) -> Trial:
         ends = draft.stages[0], draft.stages[-1]
         moved = min(totals[0], max(round(ends[0].times.layer.head / ends[0].layer_seconds[0]), not totals[-1]))
         totals[0], totals[-1] = totals[0] - moved, totals[-1] + moved
-    counts = [0] * len(depth.stages)
-    for stage, total in enumerate(totals):
-        chunks = depth.chunks_of(stage)
-        for chunk, part in zip(chunks, split(total, len(chunks)), strict=True):
-            counts[chunk] = len(part)
-    if not depth.allows(tuple(counts)):
-        return _first_trial(draft, "1f1b")
-    return trial_of(draft, schedule, depth, tuple(counts))
+    counts = depth.spread(totals)
+    return trial_of(draft, schedule, depth, counts) if depth.allows(counts) else _first_trial(draft, "1f1b")
 
 
 def _climbed(start: Trial, budget: Budget) -> Trial:

@@ -16,7 +16,7 @@ from megasp.config._options import Options, RunConfig
 from megasp.data._datasets import Dataset, build_datasets
 from megasp.data._tokenizers import Tokenizer, build_tokenizer
 from megasp.layout._costs import Workload
-from megasp.layout._request import requested_layout
+from megasp.layout._request import Request, requested_layout
 from megasp.layout._resolve import resolve_batch
 from megasp.layout._stages import Layout
 from megasp.optim._rate import RateSchedule
@@ -31,6 +31,7 @@ from megasp.training._start import check_order, check_tokenizer, find_start, res
 class Job:
     options: Options
     model: ModelConfig
+    request: Request  # The layout as the user gave it.
     pipeline: Pipeline
     tokenizer: Tokenizer
     start: Checkpoint | None
@@ -102,7 +103,7 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
         options = options.model_copy(update={"rate": validate(RateConfig, schedule.flags)})
         rate = RateSchedule(options.rate, schedule.global_batch_size, schedule.run_samples)
     return Job(
-        options, model, pipeline, tokenizer, start, progress, samples, batches, iterations, schedule, rate,
+        options, model, request, pipeline, tokenizer, start, progress, samples, batches, iterations, schedule, rate,
         train, valid, test, started,
     )  # fmt: skip
 

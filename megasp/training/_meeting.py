@@ -51,7 +51,7 @@ def meet(job: Job) -> ParallelContext:
         if any(pair[0] != n for n, pair in enumerate(placed)):
             raise ConfigError("Placing ranks by device type renumbers them. Let megasp start torch.distributed.")
     elif layout.world_size > 1:
-        direct = len(on_nccl) == layout.world_size and not job.pipeline.request.through_host
+        direct = len(on_nccl) == layout.world_size and not job.request.through_host
         join(device, "nccl" if direct else "gloo", timeout, store=store, rank=rank, world_size=layout.world_size)
     if rank == 0 and layout.world_size > 1:
         print(rank_map(layout, processes), flush=True)
@@ -83,7 +83,7 @@ def rank_map(layout: Layout, processes: Sequence[Process]) -> str:
 
 
 def _introduce(job: Job) -> tuple[Process, torch.device]:
-    request, asked = job.pipeline.request, job.options.device.device
+    request, asked = job.request, job.options.device.device
     label, backend = request.current_type, job.options.parallel.distributed_backend
     if job.options.parallel.hetero_current_device_type and not any(stage.device for stage in request.file.stages):
         warnings.warn("No stage names a `device`, so --hetero-current-device-type has no effect.", stacklevel=1)
@@ -103,14 +103,14 @@ def _settings(job: Job) -> dict[str, str]:
     """What all ranks must agree on, by the name that a user knows it by."""
     sections = [job.model.model_dump(mode="json"), *job.options.model_dump(mode="json").values()]
     settings = {flag(name): str(value) for section in sections for name, value in section.items() if name not in _LOCAL}
-    for key, value in job.pipeline.request.file.model_dump(exclude={"predicted"}).items():
+    for key, value in job.request.file.model_dump(exclude={"predicted"}).items():
         parts = {f"[{index}]": stage for index, stage in enumerate(value)} if key == "stages" else {"": value}
         for place, part in parts.items():
             shown = {name: v for name, v in part.items() if v is not None} if place else part
             settings[f"the layout's {key}{place}"] = str(shown)
     data = {"training": job.train, "validation": job.valid, "test": job.test}
     settings |= {f"the {name} data's fingerprint": own.samples.order_key for name, own in data.items() if own}
-    settings["--hetero-use-cpu-communication"] = str(job.pipeline.request.through_host)  # A file may set it.
+    settings["--hetero-use-cpu-communication"] = str(job.request.through_host)  # A file may set it.
     return settings | {"the iteration in --load": str(job.progress.iteration)}
 
 
