@@ -38,7 +38,7 @@ def one_layer(flags):
     length, model = len(tokens[context.tensor.rank]), job.model
     keys = torch.tensor(token_keys(0, 0, length))[:, None].repeat(1, 4, 1) if model.hidden_dropout else None
     turns = rotation(model, torch.arange(64)[:, None], torch.float32) if model.rotary_size else None
-    current = Pass(tokens, ((range(64),),), Sight(), turns, keys, None)
+    current = Pass(tokens, ((range(64),),), (range(64),), Sight(), turns, keys, None)
     x = torch.randn(length, 4, 128, requires_grad=True)
     return context, engine, lambda: engine.decoder.layers["0"](x, current)
 

@@ -191,10 +191,12 @@ def test_a_flipped_bit_in_a_tensor_is_found(theirs, tmp_path, capsys, form):
     assert f"{path} is damaged" in message
 
 
-def test_a_config_json_beside_their_files_does_not_hide_them(tmp_path):
+@pytest.mark.parametrize("strays", ["config.json", "model.safetensors", "config.json adapter.safetensors"])
+def test_other_files_beside_theirs_do_not_hide_them(tmp_path, strays):
     folder = export(tmp_path, f"{GPT} --mock-data", "")
     expected = open_checkpoint(str(folder)).model
-    (folder / "release/config.json").write_text('{"model_type": "gpt2"}')
+    for name in strays.split():
+        (folder / "release" / name).write_text("{}")
     assert open_checkpoint(str(folder)).model == expected
 
 

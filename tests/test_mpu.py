@@ -142,6 +142,16 @@ def test_a_linears_output_may_be_changed_in_place():
     assert_close(*(torch.autograd.grad(out.sum(), x) for out in outputs))
 
 
+def test_a_linears_backward_pass_keeps_its_type_and_refuses_a_second_derivative():
+    layer, x = mpu.ColumnParallelLinear(4, 6, group=Group()), torch.randn(3, 2, 4, requires_grad=True)
+    out = layer(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        (grad,) = torch.autograd.grad(out.sum(), x)
+    assert_close(grad, layer.weight.sum(0).expand_as(x))
+    with pytest.raises(RuntimeError, match="differentiation"):  # The collectives have none.
+        torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+
+
 def _odd_losses():
     mpu.initialize_model_parallel(2)
     whole = torch.tensor([[1.0, 2, -torch.inf, -torch.inf], [0, 1, 2, 3]], requires_grad=True)

@@ -111,8 +111,8 @@ def test_onednns_products_are_as_exact_as_fp32():
     draw, products = torch.Generator().manual_seed(0), _onednn.OneDnnProducts()
     for tokens, inner, outer in itertools.product((0, 1, 37, 256), (1, 70, 1408), (1, 3, 130)):
         x, grad = (torch.randn(tokens, 2 * width, generator=draw)[:, ::2] for width in (inner, outer))
-        flat = torch.randn(1 + outer * (inner + 1), generator=draw)  # Weights lie at any offset of one buffer.
-        weight, bias = flat[1:-outer].view(outer, inner), flat[-outer:]
+        flat = torch.randn(1 + outer * inner, generator=draw)  # Weights lie at any offset of one buffer.
+        weight, bias = flat[1:].view(outer, inner), torch.randn(2 * outer, generator=draw)[::2]
         room = torch.empty(tokens, inner)
         products.backward(grad, weight, room)
         for got, a, b, added in ((products.forward(x, weight, bias), x, weight.T, bias), (room, grad, weight, 0)):

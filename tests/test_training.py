@@ -213,6 +213,7 @@ def test_megatrons_defaults():
         ("--async-save", "--async-save has no effect without --save"),
         ("--save {folder}/a --most-recent-k 0", "would keep no save"),
         ("--stop-file {folder}/data.bin", "is not empty"),
+        ("--exit-signal SIGTERM", "no effect without --exit-signal-handler"),
         ("--wandb-entity team", "no effect without --wandb-project"),
         ("--no-sequence-parallel", "Remove it"),
         ("--lr-wsd-decay-style cosine", "no effect without --lr-decay-style WSD"),

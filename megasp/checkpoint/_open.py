@@ -22,8 +22,9 @@ def open_checkpoint(name: str) -> Checkpoint:
     folder = latest_iteration(root) or root
     if (folder / INDEX).is_file():
         return open_native(folder)
-    if is_megatron(folder) and not any(folder.glob("*.safetensors")):  # People keep a config.json beside its files.
+    has_config = (folder / CONFIG).is_file()  # People also keep one beside Megatron's files.
+    if is_megatron(folder) and not (has_config and any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)):
         return open_megatron(folder)
-    if (folder / CONFIG).is_file():
+    if has_config:
         return open_hf(folder)
     raise ConfigError(f"{folder} holds no checkpoint: it has no {POINTER}, {INDEX} or {CONFIG}. Check the path.")

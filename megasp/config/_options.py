@@ -73,8 +73,8 @@ class ExitConfig(Section):
     exit_duration_in_mins: float | None = Field(default=None, gt=0, description="after this many minutes")
     stop_file: Path | None = Field(default=None, description="when this file appears; the run then removes it")
     exit_signal_handler: bool = Field(default=False, description="when any rank gets --exit-signal")
-    exit_signal: Literal["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"] = Field(
-        default="SIGTERM", description="that signal"
+    exit_signal: Literal["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"] | None = Field(
+        default=None, description="that signal (default: SIGTERM)"
     )
 
     @model_validator(mode="after")

@@ -13,7 +13,7 @@ from transformer_engine.pytorch import cpp_extensions as tex
 from transformer_engine.pytorch.quantization import RecipeState
 
 from megasp.config._device import DeviceConfig
-from megasp.kernels._products import Products
+from megasp.kernels._products import Products, room
 from megasp.kernels._provider import Kernels
 
 # The library's recipe, its test of the device, and what both sides of an operand must be a multiple of.
@@ -116,12 +116,12 @@ class _Fp8Products(Products):
         self.weight: Any = None  # In FP8, from its first use until the update.
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty(len(x), weight.shape[0]) if out is None else out
+        out = room(x, weight.shape[0], out)
         bias = None if bias is None else _padded(bias, self._x.multiple)
         return self._multiply(self._cast(weight), self._x(x, False), out, layout="TN", bias=bias)
 
     def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        out = grad.new_empty(len(grad), weight.shape[1]) if out is None else out
+        out = room(grad, weight.shape[1], out)
         return self._multiply(self._cast(weight), self._grad(grad, False), out, layout="NN", grad=True)
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:

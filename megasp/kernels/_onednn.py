@@ -32,6 +32,7 @@ class OneDnnProducts(Products):
     """Weight gradients stay with MKL: this call would copy a transposed operand, and cannot add in place."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        bias = None if bias is None else bias.contiguous()  # The call ignores its strides.
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product if out is None else out.copy_(product)
 

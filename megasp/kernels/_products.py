@@ -11,14 +11,20 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def room(x: Tensor, width: int, out: Tensor | None) -> Tensor:
+    """For a product of `x`. Writing into it keeps autocast out, and has autograd refuse second derivatives."""
+    return x.new_empty(len(x), width) if out is None else out
+
+
 class Products:
     """A linear's three products, on matrices with a row for each token. Other providers override them."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        out = room(x, weight.shape[0], out)
         return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
 
     def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        return torch.mm(grad, weight, out=out)
+        return torch.mm(grad, weight, out=room(grad, weight.shape[1], out))
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
         """`total` may be wider than its terms."""

@@ -16,7 +16,7 @@ from transformer_engine.pytorch.constants import TE_DType
 
 from megasp.config._device import AttentionBackend
 from megasp.kernels._flash import Triple, end_to_end
-from megasp.kernels._products import Products
+from megasp.kernels._products import Products, room
 from megasp.kernels._provider import Kernels
 from megasp.kernels._regions import NormWeights
 from megasp.layout._tiles import Sight
@@ -36,12 +36,12 @@ class TEProducts(Products):
     """cuBLAS counts by columns, so its first operand is the right-hand one."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty(len(x), weight.shape[0]) if out is None else out
+        out = room(x, weight.shape[0], out)
         tex.general_gemm(weight, x.contiguous(), out_dtype=out.dtype, layout="TN", out=out, bias=bias)
         return out
 
     def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        out = grad.new_empty(len(grad), weight.shape[1]) if out is None else out
+        out = room(grad, weight.shape[1], out)
         tex.general_gemm(weight, grad.contiguous(), out_dtype=out.dtype, layout="NN", out=out, grad=True)
         return out
 

@@ -46,7 +46,7 @@ def head_losses(
             scores.gradient(scale, softmax)
             products.add_weight_gradient(weight.main_grad, logits, rows(inputs, piece))  # type: ignore[attr-defined]
             products.backward(logits, matrix, rows(x_grad, piece))
-        del aligned, logits, scores  # The next piece takes their memory.
+        del aligned, logits, scores  # Before the next piece makes its own.
     if not training:
         return torch.cat(losses).view_as(labels), None
     count_term(weight)

@@ -60,7 +60,7 @@ def _leave(failure: str) -> None:
 @contextmanager
 def stop_requests(config: ExitConfig, context: ParallelContext, started: float) -> Iterator[Callable[[], str | None]]:
     """Give a function that all ranks call between steps. It names the flag that stops them, the same on each."""
-    number = signal.Signals[config.exit_signal]
+    number = signal.Signals[config.exit_signal or "SIGTERM"]
     signals: list[int] = []  # No Event, whose lock a second signal could find taken.
     tests: dict[str, Callable[[], bool]] = {}
     if config.exit_signal_handler:
