@@ -23,7 +23,8 @@ from megasp.layout._split import Ranges, split
 from megasp.layout._stages import Layout, Stage
 from megasp.layout._weights import EMBEDDING, Shard, Weight, shard_of, stage_weights
 
-BUCKET_SIZE = 2**24  # Elements.
+BUCKET_SIZE = 2**24  # Elements. Larger messages are no faster on any link.
+_LEAST_BUCKETS, _SMALLEST_BUCKET = 16, 2**18
 _ALIGNMENT = 64  # Elements. Parameters and slices start on multiples of it, for vector loads.
 
 
@@ -87,13 +88,19 @@ class Ownership:
     publish: Route  # Copies the owners' weights to the other buffers.
 
 
-def plan_buffer(model: ModelConfig, stage: Stage, tp_rank: int, bucket_size: int = BUCKET_SIZE) -> BufferPlan:
-    shard = shard_of(model, stage, tp_rank)
+def default_bucket_size(weights: int) -> int:
+    """The last bucket's sum and the first one's weights overlap with nothing, so a small model takes small buckets."""
+    return min(max(weights // _LEAST_BUCKETS, _SMALLEST_BUCKET), BUCKET_SIZE)
+
+
+def plan_buffer(model: ModelConfig, stage: Stage, tp_rank: int, bucket_size: int | None = None) -> BufferPlan:
+    shard, weights = shard_of(model, stage, tp_rank), stage_weights(model, stage)
+    bucket_size = bucket_size or default_bucket_size(sum(numel(weight.box(shard)) for weight in weights))
     before = shard_of(model, stage, tp_rank - 1) if tp_rank else None
     offsets: dict[str, int] = {}
     segments, buckets = [], []
     start = end = 0
-    for weight in stage_weights(model, stage):
+    for weight in weights:
         if weight.parameter not in offsets:
             if end - start >= bucket_size:
                 buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.copies)))
@@ -106,7 +113,7 @@ def plan_buffer(model: ModelConfig, stage: Stage, tp_rank: int, bucket_size: int
     return BufferPlan(offsets, segments, buckets, stage.copies)
 
 
-def plan_ownership(model: ModelConfig, layout: Layout, rank: int, bucket_size: int = BUCKET_SIZE) -> Ownership:
+def plan_ownership(model: ModelConfig, layout: Layout, rank: int, bucket_size: int | None = None) -> Ownership:
     stage, dp_rank, cp_rank, tp_rank = layout.place(rank)
     ends = {other for other in layout.stages if other.first or other.last}
     related = ends if model.tied and stage in ends else {stage}

@@ -10,7 +10,7 @@ from torch.profiler import record_function
 from megasp.checkpoint._checkpoint import Progress
 from megasp.data._datasets import Dataset
 from megasp.kernels._random import stream
-from megasp.layout._owners import BUCKET_SIZE, plan_ownership
+from megasp.layout._owners import plan_ownership
 from megasp.model._decoder import Decoder
 from megasp.model._init import initial_weights
 from megasp.model._layer import Blueprint
@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
 
 class Engine:
-    def __init__(self, job: Job, context: ParallelContext, dtype: torch.dtype, bucket_size: int = BUCKET_SIZE) -> None:
+    def __init__(self, job: Job, context: ParallelContext, dtype: torch.dtype, bucket_size: int | None = None) -> None:
         options, stage = job.options, context.place.stage
         self._job, self._context = job, context
         self._stage, self.batches = stage.index, MicroBatches(job, context)
