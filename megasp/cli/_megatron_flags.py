@@ -28,7 +28,7 @@ NOTED = {
         --cross-entropy-fusion-impl=N --no-masked-softmax-fusion --no-bias-swiglu-fusion --no-bias-dropout-fusion
         --no-rope-fusion --no-persist-layer-norm --no-gradient-accumulation-fusion --disable-jit-fuser
         --enable-cuda-graph --cuda-graph-impl=N --te-rng-tracker""",
-    "megasp arranges its own communication": """--tp-comm-overlap --tp-comm-overlap-cfg=N --no-overlap-p2p-communication
+    "megasp arranges its own communication": """--tp-comm-overlap-cfg=N --no-overlap-p2p-communication
         --no-async-tensor-model-parallel-allreduce --no-scatter-gather-tensors-in-pipeline --ddp-bucket-size=N
         --ddp-num-buckets=N --ddp-average-in-collective --ddp-pad-buckets-for-high-nccl-busbw --no-align-grad-reduce
         --no-align-param-gather --overlap-param-gather-with-optimizer-step --use-nccl-ub --use-sharp
@@ -38,9 +38,8 @@ NOTED = {
         --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split --defer-embedding-wgrad-compute
         --wgrad-deferral-limit=N --microbatch-group-size-per-virtual-pipeline-stage=N
         --decoder-first-pipeline-num-layers=N --decoder-last-pipeline-num-layers=N""",
-    "memory is left to Python and PyTorch": """--manual-gc --manual-gc-interval=N --no-manual-gc-eval
-        --empty-unused-memory-level=N --distribute-saved-activations --use-cpu-initialization
-        --init-model-with-meta-device --no-initialization""",
+    "memory is left to PyTorch": """--empty-unused-memory-level=N --distribute-saved-activations
+        --use-cpu-initialization --init-model-with-meta-device --no-initialization""",
     "each rank reads its samples from mapped files, and builds no dense mask": """--num-workers=N --no-mmap-bin-files
         --no-create-attention-mask-in-dataloader --num-dataset-builder-threads=N --dataloader-fast-cache-load
         --dataloader-defer-npy-index-mmap""",

@@ -36,6 +36,9 @@ class RunConfig(Section):
     skip_train: bool = Field(default=False, description="only validate and test")
     log_interval: int = Field(default=100, gt=0, description="steps between log lines")
     metrics_file: Path | None = Field(default=None, description="append JSON Lines to this file")
+    manual_gc: bool = Field(default=False, description="collect Python's garbage on all ranks at once, between steps")
+    manual_gc_interval: int = Field(default=0, ge=0, description="steps between those collections; 0 for none")
+    no_manual_gc_eval: bool = Field(default=False, description="do not collect after each validation too")
     dry_run: bool = Field(default=False, description="check everything, print the layout and exit")
     world_size: int | None = Field(default=None, gt=0, description="ranks that --dry-run assumes")
 

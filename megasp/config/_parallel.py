@@ -23,6 +23,10 @@ class ParallelConfig(HeteroConfig):
     sequence_parallel: bool = Field(
         default=False, description="shard the sequence over the tensor ranks between the linears"
     )
+    tp_comm_overlap: bool | None = Field(
+        default=None,
+        description="overlap its transfers with the GEMMs in a ring (default: for large GEMMs and on slow links)",
+    )
     context_parallel_size: int | None = Field(
         default=None,
         gt=0,

@@ -87,6 +87,11 @@ class Stage:
         return any(chunk.last for chunk in self.chunks)
 
     @property
+    def reads_tokens(self) -> bool:
+        """It needs the samples' ids or labels."""
+        return self.first or self.last
+
+    @property
     def ranks(self) -> range:
         return range(self.first_rank, self.first_rank + self.tp * self.copies)
 

@@ -56,7 +56,7 @@ class MicroBatches:
         labels = np.full_like(ids, UNSCORED)
         starts: list[tuple[int, ...]] = [()] * len(numbers)
         for column, number in enumerate(numbers):
-            if number in scored and (place.stage.first or place.stage.last):
+            if number in scored and place.stage.reads_tokens:
                 ids[:, column], labels[:, column] = dataset[number]
             if number in scored and dataset.eod is not None:
                 starts[column] = dataset.starts(number)

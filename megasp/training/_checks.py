@@ -34,6 +34,9 @@ def check_flags(options: Options) -> None:
     early = [name for name, value in exits if value and name != "exit_signal"]
     notes = {
         **{f"{flag(name)} has no --save, so the run's weights will be lost.": not save for name in early},
+        "--manual-gc-interval and --no-manual-gc-eval have no effect without --manual-gc.": (
+            (run.manual_gc_interval or run.no_manual_gc_eval) and not run.manual_gc
+        ),
         "--skip-train saves nothing, so --save has no effect.": run.skip_train and save,
         "--mock-data has its own split, so --split has no effect.": data.mock_data and "split" in data.model_fields_set,
     }

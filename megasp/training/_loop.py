@@ -14,6 +14,7 @@ from megasp.mpu._context import ParallelContext, make_group
 from megasp.mpu._group import Group
 from megasp.training._engine import Engine
 from megasp.training._exits import failing_together, stop_requests
+from megasp.training._garbage import GarbageCollection
 from megasp.training._job import Job
 from megasp.training._memory import keep_freed_memory
 from megasp.training._report import Reporter
@@ -40,8 +41,8 @@ def train(job: Job, context: ParallelContext) -> None:
         keep_freed_memory(context.device)
         state = engine.optimizer.pieces_by_kind()
         saver = Saver(options.checkpoint, job.model, job.tokenizer, job.schedule, state, writers, report.saved)
-        with closing(saver):
-            progress, stopped_by = _steps(job, engine, timing, report, saver, stop_request)
+        with closing(saver), closing(GarbageCollection(options.run)) as garbage:
+            progress, stopped_by = _steps(job, engine, timing, report, saver, garbage, stop_request)
             if not stopped_by:
                 _validate(job, engine, report, progress)
                 _test(job, engine, report, progress)
@@ -56,7 +57,13 @@ def train(job: Job, context: ParallelContext) -> None:
 
 
 def _steps(
-    job: Job, engine: Engine, timing: Timing, report: Reporter, saver: Saver, stop_request: Callable[[], str | None]
+    job: Job,
+    engine: Engine,
+    timing: Timing,
+    report: Reporter,
+    saver: Saver,
+    garbage: GarbageCollection,
+    stop_request: Callable[[], str | None],
 ) -> tuple[Progress, str | None]:
     """Train to the run's end, or until the flag that is returned stops it."""
     options, progress = job.options, job.progress
@@ -66,6 +73,7 @@ def _steps(
     while job.train and progress.iteration < job.iterations:
         with timing.step(progress.iteration):
             step, progress = engine.advance(progress)
+        garbage.after_step(progress.iteration)
         skips = skips + (not step.rescaled) if step.skipped else 0
         report.step(progress, step, timing.seconds)
         saver.check()
@@ -80,6 +88,7 @@ def _steps(
             save_due = False
         if _due(progress, options.run.eval_interval) and not (finished or request):  # A request is in a hurry.
             _validate(job, engine, report, progress)
+            garbage.after_validation()
         if last and not finished:
             return progress, request or "--exit-interval"
     return progress, None
