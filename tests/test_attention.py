@@ -1,15 +1,16 @@
 """Tiles and their kernels against attention with a whole mask."""
 
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import attend, visible
 from torch.testing import assert_close
 
-from megasp.kernels import _attention
+from megasp.kernels import _sdpa
 from megasp.kernels._attention import attention
 from megasp.kernels._flash import CudaFlash
 from megasp.layout._split import zigzag
@@ -26,8 +27,10 @@ STARTS = st.lists(st.integers(1, 29), unique=True).map(lambda starts: tuple(sort
 SIGHTS = st.builds(Sight, st.booleans(), st.none() | st.integers(0, 12), st.none() | st.tuples(STARTS, STARTS))
 
 
-@given(runs(), runs(), SIGHTS, st.integers(1, 9))
+@settings(max_examples=400)
+@given(runs(), st.none() | runs(), SIGHTS, st.integers(1, 9))
 def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, sight, rows):
+    keys = keys or queries
     expected = visible(2, 30, *sight)[:, [*queries[0], *queries[1]]][:, :, [*keys[0], *keys[1]]]
     covered = torch.zeros_like(expected, dtype=torch.int64)
     for tile in (block for whole in tiles(queries, keys, sight) for block in whole.blocks(rows)):
@@ -43,7 +46,7 @@ def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, sigh
 @given(st.integers(1, 4), st.integers(4, 30), SIGHTS.map(lambda sight: sight._replace(starts=None)))
 def test_the_windows_given_to_flash_attention_are_the_tiles_bands(ranks, length, sight):
     """By FlashAttention 2's rules: a reach of all the keys is unlimited, and one unlimited side reaches that far."""
-    kernel = CudaFlash(0.0)
+    kernel = CudaFlash(0.0, 8)
     pairs = product(zigzag(length, ranks), repeat=2)
     for block in (block for runs in pairs for block in kernel.cut(tiles(*runs, sight))):
         options, queries, keys = kernel._options(block, None), len(block.queries), len(block.keys)
@@ -56,6 +59,11 @@ def test_the_windows_given_to_flash_attention_are_the_tiles_bands(ranks, length,
         else:
             left, right = (keys if reach is None else reach for reach in (left, right))
             assert torch.equal(band, (keys - queries - left <= distance) & (distance <= keys - queries + right))
+
+
+@pytest.mark.parametrize(("ranks", "length"), [(2, 8), (3, 13), (8, 64)])
+def test_each_step_of_a_causal_ring_is_one_tile(ranks, length):
+    assert {len(tiles(*runs, Sight())) for runs in product(zigzag(length, ranks), repeat=2)} == {1}
 
 
 def inputs(length):
@@ -79,7 +87,8 @@ def test_outputs_and_gradients(backend, length, sight):
 def test_the_call_that_gpus_take_for_whole_sequences(dtype, tolerance):
     qkv = [x.to(dtype) for x in inputs(20)]
     expected = attend(*(x.double() for x in qkv), visible(2, 20))
-    assert_close(_attention.pytorch_attention(*qkv, True, 0.0).double(), expected, rtol=0, atol=tolerance)
+    with mock.patch.object(_sdpa, "flash_obstacle", lambda *_: None):
+        assert_close(_sdpa.sdpa_attention(*qkv, True, 0.0, "auto").double(), expected, rtol=0, atol=tolerance)
 
 
 def test_dropout_keeps_the_mean_and_backward_draws_the_same_mask():

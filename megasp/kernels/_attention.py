@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megasp.config._device import AttentionBackend
-from megasp.kernels._flash import capability, flash_attention, takes_flash
+from megasp.kernels._flash import flash_attention, flash_obstacle
 from megasp.kernels._products import wide
+from megasp.kernels._sdpa import sdpa_attention
 from megasp.kernels._tile_kernels import PLAIN, Block, TileKernel, Triple, tile_kernel
 from megasp.layout._tiles import Sight, Tile, tiles
 
@@ -23,30 +22,15 @@ def attention(
     if sight.window is not None and sight.window >= len(k) - 1:
         sight = sight._replace(window=None)
     if q.is_cuda and len(q) == len(k) and backend not in PLAIN:  # One call does it, with nothing to merge.
-        if sight == Sight(sight.causal):
-            with sdpa_kernel(_preference(backend, q.device), set_priority=True):
-                return pytorch_attention(q, k, v, sight.causal, dropout)
-        if takes_flash(q):
+        if (
+            sight == Sight(sight.causal)
+            and (out := sdpa_attention(q, k, v, sight.causal, dropout, backend)) is not None
+        ):
+            return out
+        if not flash_obstacle(q, dropout):
             return flash_attention(q, k, v, sight, dropout)
     work = tiles((range(len(k) - len(q), len(k)),), (range(len(k)),), sight)
     return _Attention.apply(q, k, v, work, dropout, backend)
-
-
-def _preference(backend: AttentionBackend, device: torch.device) -> list[SDPBackend]:
-    """PyTorch takes the first that fits. Its FlashAttention predates Hopper, so from there on cuDNN leads."""
-    fast = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]
-    if backend == "fused" or (backend == "auto" and capability(device) >= (9, 0)):
-        fast.reverse()
-    return [*fast, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-def pytorch_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float) -> Tensor:
-    if not takes_flash(q):  # The kernel that is left takes no grouped heads.
-        k, v = (x.unsqueeze(3).expand(-1, -1, -1, q.shape[2] // k.shape[2], -1).flatten(2, 3) for x in (k, v))
-    q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
-    grouped = q.shape[1] != k.shape[1]
-    out = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, enable_gqa=grouped)
-    return out.permute(2, 0, 1, 3)
 
 
 def equal_groups(x: Tensor, reads: Sequence[int], dim: int) -> Tensor:
@@ -94,7 +78,7 @@ class AttentionSum:
                 total_lse.copy_(lse)
             else:  # By the difference of the logarithms, so that nothing overflows.
                 total.lerp_(out.to(total.dtype), (lse - total_lse).sigmoid_().unsqueeze(-1))
-                total_lse.copy_(torch.logaddexp(total_lse, lse))
+                torch.logaddexp(total_lse, lse, out=total_lse)
 
 
 class AttentionGradient:

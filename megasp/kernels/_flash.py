@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megasp.layout._tiles import Sight, Tile
@@ -21,9 +22,33 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-def takes_flash(q: Tensor) -> bool:
-    fits = q.is_cuda and q.element_size() == 2 and q.shape[-1] in range(8, 193, 8)
-    return fits and capability(q.device) >= (8, 0) and torch.backends.cuda.is_flash_attention_available()
+def flash_obstacle(q: Tensor, dropout: float) -> str | None:
+    """Why FlashAttention cannot train on `q`, which is on a GPU, or None if it can."""
+    return _obstacle(q.device, q.dtype, q.shape[-1] + _padding(q), dropout > 0)
+
+
+@cache
+def _obstacle(device: torch.device, dtype: torch.dtype, head_size: int, dropout: bool) -> str | None:
+    major, minor = capability(device)
+    if dtype.itemsize != 2:
+        return "it needs --bf16 or --fp16"
+    if major < 8 or not torch.backends.cuda.is_flash_attention_available():
+        return "it needs an Ampere GPU or a later one, and a PyTorch that was built with it"
+    if head_size > 256:
+        return "it takes heads of up to 256 channels"
+    little_shared_memory = (major == 8 and minor >= 6) or major == 12
+    if little_shared_memory and head_size > 192 and (head_size <= 224 or dropout):
+        return "on this GPU, heads of over 192 channels need over 224, and --attention-dropout 0"
+    return None
+
+
+def _padding(x: Tensor) -> int:
+    """The kernel takes heads of multiples of 8 channels. Zeros change no score, given the true size's scale."""
+    return -x.shape[-1] % 8
+
+
+def _padded(x: Tensor) -> Tensor:
+    return F.pad(x, (0, _padding(x))) if _padding(x) else x
 
 
 @lru_cache(maxsize=64)  # Every layer asks the same.
@@ -44,18 +69,25 @@ def end_to_end(attend: Callable[[Triple, Tensor, int], Tensor], qkv: Triple, sig
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float) -> Tensor:
     """Whole sequences of [s, b, n, d] in one call."""
+    size = q.shape[-1]
+    options = _band(-1 if sight.window is None else sight.window, 0 if sight.causal else -1, dropout, size)
 
-    def attend(qkv: Triple, offsets: Tensor, longest: int) -> Tensor:
-        reach = _reach(-1 if sight.window is None else sight.window, 0 if sight.causal else -1, dropout)
-        forward = torch.ops.aten._flash_attention_forward
-        return forward(*qkv, offsets, offsets, longest, longest, return_debug_mask=False, **reach)[0]
+    def attend(qkv: Sequence[Tensor], offsets: Tensor | None, longest: int) -> Tensor:
+        forward = torch.ops.aten._flash_attention_forward.default
+        return forward(*qkv, offsets, offsets, longest, longest, return_debug_mask=False, **options)[0]
 
-    return end_to_end(attend, (q, k, v), sight)
+    padded = _padded(q), _padded(k), _padded(v)
+    if sight.starts is None:  # It takes samples at any strides, so they need no copy.
+        out = attend([x.transpose(0, 1) for x in padded], None, len(q)).transpose(0, 1)
+    else:
+        out = end_to_end(attend, padded, sight)
+    return out[..., :size] if _padding(q) else out
 
 
-def _reach(left: int, right: int, dropout: float) -> dict[str, Any]:
+def _band(left: int, right: int, dropout: float, head_size: int) -> dict[str, Any]:
     """-1 is unlimited. The operator takes an unlimited left with a right of 0 for its causal case."""
-    return {"dropout_p": dropout, "is_causal": False, "window_size_left": left, "window_size_right": right}
+    window = {"is_causal": False, "window_size_left": left, "window_size_right": right}
+    return window | {"dropout_p": dropout, "scale": head_size**-0.5}
 
 
 class Diagonal(NamedTuple):
@@ -81,8 +113,8 @@ Block = Tile | Diagonal
 class CudaFlash:
     """A `TileKernel`. Few documents reach from one run of a ring to another, so only the diagonal has many tiles."""
 
-    def __init__(self, dropout: float) -> None:
-        self._dropout = dropout
+    def __init__(self, dropout: float, head_size: int) -> None:
+        self._dropout, self._head_size = dropout, head_size
 
     def cut(self, work: Sequence[Tile]) -> Iterator[Block]:
         diagonals: list[Diagonal] = []
@@ -99,15 +131,17 @@ class CudaFlash:
     def forward(self, tile: Block, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
         q, k, v = (_theirs(x, tile) for x in qkv)
         options = self._options(tile, q.device)
-        out, lse, *state, _ = torch.ops.aten._flash_attention_forward(q, k, v, return_debug_mask=False, **options)
-        return _ours(out, tile), lse.view(qkv[0].shape[:-1]), state
+        out, lse, *state, _ = torch.ops.aten._flash_attention_forward.default(
+            q, k, v, return_debug_mask=False, **options
+        )
+        return self._ours(out, tile), lse.view(qkv[0].shape[:-1]), state
 
     def backward(self, tile: Block, qkv: Triple, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> Triple:
         tensors, lse = (_theirs(x, tile) for x in (grad, *qkv, out)), lse[0] if isinstance(tile, Diagonal) else lse
-        q_grad, k_grad, v_grad = torch.ops.aten._flash_attention_backward(
+        q_grad, k_grad, v_grad = torch.ops.aten._flash_attention_backward.default(
             *tensors, lse.contiguous(), rng_state=state[0], unused=state[1], **self._options(tile, out.device)
         )
-        return _ours(q_grad, tile), _ours(k_grad, tile), _ours(v_grad, tile)
+        return self._ours(q_grad, tile), self._ours(k_grad, tile), self._ours(v_grad, tile)
 
     def _options(self, tile: Block, device: torch.device) -> dict[str, Any]:
         if isinstance(tile, Diagonal):
@@ -118,13 +152,14 @@ class CudaFlash:
             left = keys - queries - tile.first if tile.hides_earlier else -1
             right = tile.last - (keys - queries) if tile.hides_later else -1
         sizes = {"cum_seq_q": offsets, "cum_seq_k": offsets, "max_q": queries, "max_k": keys}
-        return sizes | _reach(left, right, self._dropout)
+        return sizes | _band(left, right, self._dropout, self._head_size)
+
+    def _ours(self, x: Tensor, tile: Block) -> Tensor:
+        """The inverse of `_theirs`."""
+        x = (x[None] if isinstance(tile, Diagonal) else x).transpose(1, 2)
+        return x if x.shape[-1] == self._head_size else x[..., : self._head_size]
 
 
 def _theirs(x: Tensor, tile: Block) -> Tensor:
     """[b, n, s, d] -> [b, s, n, d], or [s, n, d] for documents"""
-    return x[0].transpose(0, 1) if isinstance(tile, Diagonal) else x.transpose(1, 2)
-
-
-def _ours(x: Tensor, tile: Block) -> Tensor:
-    return (x[None] if isinstance(tile, Diagonal) else x).transpose(1, 2)
+    return _padded(x[0].transpose(0, 1) if isinstance(tile, Diagonal) else x.transpose(1, 2))

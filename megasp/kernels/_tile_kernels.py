@@ -5,6 +5,7 @@ Backward takes the output and log-sum-exp of the queries' whole rows, and gives 
 """
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor
 
 from megasp.config._device import AttentionBackend
-from megasp.kernels._flash import Block, CudaFlash, Triple, takes_flash
+from megasp.kernels._flash import Block, CudaFlash, Triple, flash_obstacle
 from megasp.kernels._products import wide
 from megasp.layout._tiles import Tile
 
 PLAIN = ("unfused", "local")
+_LEAST_QUERIES = 128  # In a block of plain products.
+_GPU_SCORES = 2**26  # In such a block on a GPU, where smaller ones would leave it waiting for their launches.
 
 
 class TileKernel(Protocol):
@@ -30,11 +33,18 @@ class TileKernel(Protocol):
 
 
 def tile_kernel(q: Tensor, dropout: float, backend: AttentionBackend) -> TileKernel:
-    if backend in PLAIN:
-        return _Products(dropout)
-    if q.device.type == "cpu" and not dropout:
-        return _CpuFlash()
-    return CudaFlash(dropout) if takes_flash(q) else _Products(dropout)
+    """For queries of [s, b, n, d]."""
+    if not q.is_cuda:
+        return _Products(dropout) if dropout or backend in PLAIN else _CpuFlash()
+    if backend not in PLAIN:
+        if not (obstacle := flash_obstacle(q, dropout)):
+            return CudaFlash(dropout, q.shape[-1])
+        if len(q) > 1:  # One query of a generation is as fast this way.
+            warnings.warn(
+                f"Attention falls back to unfused GEMMs, several times slower than FlashAttention: {obstacle}.",
+                stacklevel=1,
+            )
+    return _Products(dropout, _GPU_SCORES // q.shape[1:3].numel())
 
 
 def _mask(tile: Tile, like: Tensor) -> Tensor | None:
@@ -71,11 +81,12 @@ class _CpuFlash:
 class _Products:
     """Plain products in fp32 or wider, for any device and with dropout. Only one block's scores exist at a time."""
 
-    def __init__(self, dropout: float) -> None:
-        self._dropout = dropout
+    def __init__(self, dropout: float, scores_per_head: int = 0) -> None:
+        self._dropout, self._scores_per_head = dropout, scores_per_head
 
     def cut(self, work: Sequence[Tile]) -> Iterator[Tile]:
-        return (block for tile in work for block in tile.blocks(128))
+        for tile in work:
+            yield from tile.blocks(max(self._scores_per_head // len(tile.keys), _LEAST_QUERIES))
 
     def forward(self, tile: Tile, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
         q, k, v = self._widened(qkv)

@@ -44,8 +44,8 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, dropout: float) -> Tensor:
         total = AttentionSum(q, dropout, ring.backend)
-        for visitor in ring.visit(k, v):
-            total.add(*visitor)
+        for step, visitor in enumerate(ring.visit(k, v)):
+            total.add(*visitor, alone=step == 0 and len(visitor[2]) == 1)
         out = total.out.to(q.dtype)
         ctx.save_for_backward(q, k, v, out, total.lse)
         ctx.ring, ctx.kernel, ctx.states = ring, total.kernel, total.states
