@@ -5,7 +5,9 @@ They test our side of a call. They are no evidence that the library works.
 
 import enum
 import math
+import os
 import sys
+from functools import partial
 from itertools import pairwise
 from types import ModuleType, SimpleNamespace
 
@@ -25,15 +27,16 @@ def module(name, **members):
         setattr(sys.modules[parent], child, made)
 
 
-def _flash(q, k, v, offsets, longest, left, right):
+def _flash(q, k, v, offsets, longest, scale, window_size_left, window_size_right):
     """One sample or document at a time, each [s, n, d]. Yields its place, scores, keys and values."""
     spans = [slice(*span) for span in pairwise(offsets.tolist())] if offsets is not None else range(len(q))
-    left, right = (reach if 0 <= reach < longest else math.inf for reach in (left, right))
+    left, right = (reach if 0 <= reach < longest else math.inf for reach in (window_size_left, window_size_right))
+    assert q.shape[-1] % 8 == 0
     for span in spans:
         keys, values = (x[span].double().repeat_interleave(q.shape[-2] // k.shape[-2], 1) for x in (k, v))
         assert len(keys) <= longest
         ahead = torch.arange(len(keys)) - torch.arange(len(keys) - len(q[span]), len(keys))[:, None]
-        scores = torch.einsum("qnd,knd->nqk", q[span].double(), keys) / q.shape[-1] ** 0.5
+        scores = torch.einsum("qnd,knd->nqk", q[span].double(), keys) * scale
         yield span, scores.masked_fill((ahead < -left) | (ahead > right), -math.inf), keys, values
 
 
@@ -44,22 +47,22 @@ class FlashOnCpu(TorchDispatchMode):
         own = {"_flash_attention_forward": self.forward, "_flash_attention_backward": self.backward}
         return own.get(function.overloadpacket.__name__, function)(*args, **(kwargs or {}))
 
-    def forward(self, q, k, v, offsets, _, __, longest, *rest, window_size_left, window_size_right):
+    def forward(self, q, k, v, offsets, _, __, longest, *rest, **options):
         assert q.ndim == 4 if offsets is None else (q.ndim, offsets.dtype, offsets[-1]) == (3, torch.int32, len(q))
         self.calls += 1
         out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1])
-        for span, scores, _, values in _flash(q, k, v, offsets, longest, window_size_left, window_size_right):
+        for span, scores, _, values in _flash(q, k, v, offsets, longest, **options):
             out[span], lse[span] = torch.einsum("nqk,knd->qnd", scores.softmax(-1), values), scores.logsumexp(-1).T
         return out, lse.mT.contiguous(), torch.empty(2), torch.empty(()), torch.empty(0)
 
-    def backward(self, grad, q, k, v, out, lse, offsets, _, __, longest, *rest, window_size_left, window_size_right):
+    def backward(self, grad, q, k, v, out, lse, offsets, _, __, longest, *rest, **options):
         assert lse.is_contiguous()
-        grads = [torch.empty_like(x) for x in (q, k, v)]
-        for span, scores, keys, values in _flash(q, k, v, offsets, longest, window_size_left, window_size_right):
+        grads, scale = [torch.empty_like(x) for x in (q, k, v)], options["scale"]
+        for span, scores, keys, values in _flash(q, k, v, offsets, longest, **options):
             weights, own = (scores - lse.mT[span].T[..., None]).exp(), grad[span]
             slopes = weights * (torch.einsum("qnd,knd->nqk", own, values) - (own * out[span]).sum(-1).T[..., None])
-            grads[0][span] = torch.einsum("nqk,knd->qnd", slopes, keys) / q.shape[-1] ** 0.5
-            for total, (a, b) in zip(grads[1:], ((slopes / q.shape[-1] ** 0.5, q[span]), (weights, own)), strict=True):
+            grads[0][span] = torch.einsum("nqk,knd->qnd", slopes, keys) * scale
+            for total, (a, b) in zip(grads[1:], ((slopes * scale, q[span]), (weights, own)), strict=True):
                 total[span] = torch.einsum("nqk,qnd->knd", a, b).unflatten(1, (k.shape[-2], -1)).sum(2)
         return tuple(grads)
 
@@ -91,7 +94,25 @@ class _Format(enum.Enum):
     HYBRID = SimpleNamespace(max_fwd=448, max_bwd=57344)
 
 
+class _Quantized:
+    def __init__(self, values, rowwise, columnwise):
+        self.values, self.rowwise, self.columnwise = values, rowwise, columnwise
+
+    def update_usage(self, *, rowwise_usage, columnwise_usage):
+        assert (self.rowwise >= rowwise_usage) and (self.columnwise >= columnwise_usage)
+        self.rowwise, self.columnwise = rowwise_usage, columnwise_usage
+
+    def prepare_for_saving(self):
+        values, self.values = self.values, None
+        return [None, values], self
+
+    def restore_from_saved(self, tensors):
+        _, self.values = tensors
+
+
 class _Quantizer:
+    calls = 0
+
     def __init__(self, dtype, multiple, scale, amax):
         self.dtype, self.multiple, self.scale, self.amax = dtype, multiple, scale, amax
 
@@ -104,7 +125,8 @@ class _Quantizer:
         most, x = torch.finfo(self.dtype).max, x.float()
         self.amax.copy_(self.amax.maximum(x.abs().max()))
         scale = most / x.abs().max().clamp(min=1e-20) if self.scale is None else self.scale
-        return SimpleNamespace(values=(x * scale).clamp(-most, most).to(self.dtype).float() / scale, **self.usage)
+        _Quantizer.calls += 1
+        return _Quantized((x * scale).clamp(-most, most).to(self.dtype).float() / scale, **self.usage)
 
 
 def _recipe_state(recipe, *, mode, num_quantizers, device):
@@ -140,10 +162,13 @@ def _layernorm_bwd(grad, x, mean, scale, weight, margin, zero_centered):
     return [y.to(x.dtype) for y in (own * scale, (grad * normed).sum(0), grad.float().sum(0))]
 
 
-def _attention(heads, size, *, num_gqa_groups, attention_dropout):
+def _attention(heads, size, *, packs, num_gqa_groups, attention_dropout):
     def forward(q, k, v, *, window_size, qkv_format="sbhd", attn_mask_type="causal", cu_seqlens_q=None, **lengths):
         assert (q.shape[-2:], k.shape[-2], window_size[1]) == ((heads, size), num_gqa_groups, 0)
         assert ("padding" in attn_mask_type) == (qkv_format == "thd") == (q.ndim == 3)
+        if qkv_format == "thd" and not packs:
+            assert os.environ["NVTE_UNFUSED_ATTN"] == "0"
+            raise ValueError("No dot product attention backend is available for the provided inputs.")
         qkv, starts = [x.float().view(len(q), -1, *x.shape[-2:]) for x in (q, k, v)], None
         if qkv_format == "thd":
             starts = [cu_seqlens_q.tolist()[1:]]
@@ -153,7 +178,7 @@ def _attention(heads, size, *, num_gqa_groups, attention_dropout):
     return forward
 
 
-def install_transformer_engine(fp8=(True, "")):
+def install_transformer_engine(fp8=(True, ""), packs=True):
     def recipe(multiple):
         return lambda **options: SimpleNamespace(**{"amax_history_len": None, "multiple": multiple} | options)
 
@@ -162,7 +187,11 @@ def install_transformer_engine(fp8=(True, "")):
     top = "transformer_engine"
     module(top, __version__="stand-in"), module(f"{top}.common")
     module(f"{top}.common.recipe", Format=_Format, **{name: recipe(multiple) for name, multiple in recipes.items()})
-    module(f"{top}.pytorch", DotProductAttention=_attention, **dict.fromkeys(tests, lambda return_reason: fp8))
+    module(
+        f"{top}.pytorch",
+        DotProductAttention=partial(_attention, packs=packs),
+        **dict.fromkeys(tests, lambda return_reason: fp8),
+    )
     module(f"{top}.pytorch.constants", TE_DType={dtype: dtype for dtype in (torch.bfloat16, torch.float16)})
     module(f"{top}.pytorch.quantization", RecipeState=SimpleNamespace(create=_recipe_state))
     module(

@@ -60,7 +60,8 @@ def held_weights(engine):
 def _train(argv, steps, collectives, staged):
     Group._is_staged = lambda *_: staged
     job, context, engine = start_engine(argv, bucket_size=700)  # Many buckets, with edges inside rows.
-    context.tensor.prefers_collectives = context.copies.prefers_collectives = collectives
+    for group in (context.tensor, context.cp, context.copies):
+        group.prefers_collectives = collectives
     progress, history = job.progress, []
     for _ in range(steps):
         figures = engine.step(job.train, progress, job.options.rate.lr).tolist()

@@ -20,12 +20,12 @@ _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["megasp.cli._train", "megasp.mpu", "pytest", "hypothesis.strategies", "torch._dynamo"])
 
 
-def run_ranks(world_size, function, *arguments, timeout=120):
-    """Return each rank's result, or raise the first rank's error."""
+def run_ranks(world_size, function, *arguments, timeout=120, join=True):
+    """Return each rank's result, or raise the first rank's error. Without `join`, a rank only has RANK set."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
-            _SERVER.Process(target=_rank, args=(rank, world_size, folder, timeout, function, arguments))
+            _SERVER.Process(target=_rank, args=(rank, world_size, folder, timeout, join, function, arguments))
             for rank in range(world_size)
         ]
         deadline = time.monotonic() + timeout
@@ -46,15 +46,19 @@ def run_ranks(world_size, function, *arguments, timeout=120):
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(world_size)]
 
 
-def _rank(rank, world_size, folder, timeout, function, arguments):
+def _rank(rank, world_size, folder, timeout, join, function, arguments):
     torch.set_num_threads(1)
     try:
-        store = dist.FileStore(str(folder / "store"), world_size)
-        dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout)
-        )
+        if join:
+            store = dist.FileStore(str(folder / "store"), world_size)
+            dist.init_process_group(
+                "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout)
+            )
+        else:
+            os.environ["RANK"] = str(rank)
         result = function(*arguments)
-        dist.barrier()
+        if join:
+            dist.barrier()
         (folder / f"result-{rank}").write_bytes(pickle.dumps(result))
     except BaseException:
         (folder / f"error-{time.time_ns()}").write_text(f"rank {rank}: {traceback.format_exc()}")

@@ -79,7 +79,8 @@ def _losses_by_position(argv):
     engine.batches.start(job.train, range(2), dropout=False)
     batch = engine.batches.take()
     runs = context.place.stage.positions(batch.seq_length)[context.cp.rank]
-    losses = engine.decoder.losses(engine.decoder(None, batch), batch.labels)[0]
+    x, head = engine.decoder.before_head(engine.decoder(None, batch), len(batch.labels))
+    losses = head.losses(x, batch.labels, 1.0).losses
     return dict(zip((position for run in runs for position in run), losses, strict=True))
 
 
@@ -138,15 +139,26 @@ def test_the_rings_bf16_error_is_near_one_processs():
         assert (ring - exact).norm() <= 1.5 * (alone - exact).norm()
 
 
-def test_the_ring_merges_scores_that_are_200_apart():
-    q, k, v, grad = random_heads(32, torch.float32)
+def far_apart(dtype, gap):
+    """Quarters, so that every score is exact in fp32, in whichever order a CPU sums it."""
+    q, k, v, grad = ((4 * x).round() / 4 for x in random_heads(32, dtype))
     q[..., 0] = 4  # With the scale of 1/4, channel 0 of a key adds itself to its scores.
-    k[..., 0] = 200 * torch.tensor([0, -1, 0, 1, 0, 1, -1, 0]).repeat_interleave(4)[:, None, None]
-    ring, _, exact = ring_and_exact([q, k, v, grad])
+    k[..., 0] = gap * torch.tensor([0, -1, 0, 1, 0, 1, -1, 0]).repeat_interleave(4)[:, None, None]
+    return [q, k, v, grad]
+
+
+def test_the_ring_merges_scores_whose_exponentials_overflow_float64():
+    ring, _, exact = ring_and_exact(far_apart(torch.float64, 800))
+    assert_close(ring, exact, rtol=0, atol=1e-9)
+
+
+def test_the_ring_merges_scores_that_are_200_apart():
+    tensors = far_apart(torch.float32, 200)
+    ring, _, exact = ring_and_exact(tensors)
     # A tile's weight comes from a log-sum-exp near 200, so it is good to one fp32 step there. Each result multiplies
     # that by the values that it sums: its own size, or the keys' for the queries' gradient.
     step = np.spacing(np.float32(200))
-    for got, expected, terms in zip(ring, exact, [exact[0], k, *exact[2:]], strict=True):
+    for got, expected, terms in zip(ring, exact, [exact[0], tensors[1], *exact[2:]], strict=True):
         assert (got - expected).abs().max() <= step * terms.abs().max()
 
 

@@ -18,13 +18,14 @@ from megasp.benchmark._transformers_llama import transformers_llama
 from megasp.kernels import _attention
 from megasp.kernels._attention import AttentionGradient, AttentionSum
 from megasp.kernels._flash import CudaFlash, flash_attention
+from megasp.kernels._products import Products
 from megasp.kernels._provider import Kernels
 from megasp.layout._split import zigzag
 from megasp.layout._tiles import Sight, tiles
 from megasp.mpu import _functions
 from megasp.mpu._context import alone
 from megasp.mpu._group import Group
-from megasp.mpu._head import head_losses
+from megasp.mpu._head import HeadShard
 from megasp.training._batches import MicroBatches
 from megasp.training._engine import Engine
 
@@ -32,30 +33,32 @@ STARTS = (1, 2, 5, 9, 14, 20, 21), (11,)
 SIGHTS = [Sight(window=3), Sight(starts=STARTS), Sight(True, 2, STARTS), Sight(False, None, STARTS)]
 
 
-def exact(sight):
+def exact(sight, size):
     generator = torch.Generator().manual_seed(0)
-    *qkv, grad = (torch.randn(23, 2, n, 8, generator=generator).double().requires_grad_() for n in (4, 2, 2, 4))
+    *qkv, grad = (torch.randn(23, 2, n, size, generator=generator).double().requires_grad_() for n in (4, 2, 2, 4))
     out = attend(*qkv, visible(2, 23, *sight))
     return qkv, grad.detach(), (out, *torch.autograd.grad(out, qkv, grad))
 
 
-@pytest.mark.parametrize("sight", SIGHTS, ids=str)
-def test_flash_takes_all_documents_in_one_call(sight):
-    qkv, grad, expected = exact(sight)
+@pytest.mark.parametrize("size", [8, 10])
+@pytest.mark.parametrize("sight", [Sight(), *SIGHTS], ids=str)
+def test_flash_takes_all_documents_in_one_call(sight, size):
+    qkv, grad, expected = exact(sight, size)
     with FlashOnCpu() as flash:
         out = flash_attention(*qkv, sight, 0.0)
         assert_close((out, *torch.autograd.grad(out, qkv, grad)), expected)
     assert flash.calls == 1
 
 
-@pytest.mark.parametrize("sight", SIGHTS[:3], ids=str)
-def test_a_rings_calls_to_flash_do_not_grow_with_the_documents(sight):
-    (q, k, v), grad, expected = exact(sight)
+@pytest.mark.parametrize("size", [8, 10])
+@pytest.mark.parametrize("sight", [Sight(), *SIGHTS[:3]], ids=str)
+def test_a_rings_calls_to_flash_do_not_grow_with_the_documents(sight, size):
+    (q, k, v), grad, expected = exact(sight, size)
     runs, got = zigzag(23, 2), [torch.zeros_like(x) for x in expected]
     rows = [[position for run in own for position in run] for own in runs]
     with (
         torch.no_grad(),
-        mock.patch.object(_attention, "tile_kernel", lambda *_: CudaFlash(0.0)),
+        mock.patch.object(_attention, "tile_kernel", lambda *_: CudaFlash(0.0, size)),
         FlashOnCpu() as flash,
     ):
         for own, mine in zip(runs, rows, strict=True):
@@ -127,7 +130,7 @@ def test_a_step_makes_no_tensor_on_another_device_and_reads_no_value(flags, oper
 def _head_of_a_gpu_and_a_cpu(x, weight, labels):
     group = Group(torch.distributed.group.WORLD)
     with mock.patch.object(torch.Tensor, "is_cuda", group.rank == 0):
-        return head_losses(x, weight.chunk(2)[group.rank], labels, 4 * group.rank, group, None, Kernels(), 1)[0]
+        return HeadShard(weight.chunk(2)[group.rank], 4 * group.rank, group, None, Kernels()).losses(x, labels, 1)[0]
 
 
 def test_a_gpu_and_a_cpu_that_share_the_head_cut_the_same_pieces():
@@ -135,6 +138,28 @@ def test_a_gpu_and_a_cpu_that_share_the_head_cut_the_same_pieces():
     x, weight, labels = torch.randn(600, 1, 4), torch.randn(8, 4), torch.randint(8, (600, 1))
     expected = torch.nn.functional.cross_entropy((x @ weight.T).mT, labels, reduction="none")
     assert_close(run_ranks(2, _head_of_a_gpu_and_a_cpu, x, weight, labels, timeout=60), [expected] * 2)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_heads_gemms_meet_no_memory_that_was_never_written(on_gpu):
+    """Some bf16 GEMMs read past the end of a row of odd width."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(64, 1, 128).bfloat16().requires_grad_(), torch.randn(127, 128).bfloat16()
+    weight.main_grad, seen, backward = torch.zeros(127, 128), [], Products.backward
+
+    def watched(self, logits, *rest):
+        seen.append(logits.as_strided((len(logits), logits.stride(0)), logits.stride()).clone())
+        return backward(self, logits, *rest)
+
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", on_gpu),
+        mock.patch.object(torch.Tensor, "new_empty", lambda x, *shape: x.new_full(shape, torch.nan)),
+        mock.patch.multiple(Products, backward=watched, add_weight_gradient=lambda *_: None),
+    ):
+        result = HeadShard(weight, 0, Group(), None, Kernels()).losses(x, torch.randint(127, (64, 1)), 1)
+    assert seen[0].shape[1] == 127 + on_gpu
+    assert seen[0].isfinite().all()
+    assert result.input_grad.isfinite().all()
 
 
 def test_other_ranks_ids_do_not_pile_up_on_one_row():

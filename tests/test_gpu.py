@@ -1,6 +1,7 @@
 """Layouts on CUDA, each checked by `--verify`. Ranks that outnumber the GPUs share them, and talk through the host."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,18 +14,25 @@ from support import GPT, LLAMA, TORCHRUN, launch, layout_flags, metrics, planned
 pytestmark = needs_gpu
 EAGER = "--no-compile"  # Compiling takes most of a case's time, so few do.
 FP8 = "--bf16 --fp8-format hybrid"
-LONG = "--seq-length 2048 --max-position-embeddings 2048 --kv-channels 128"  # On NCCL, tokens then go round a ring.
+LONG = "--seq-length 2048 --max-position-embeddings 2048 --kv-channels 128"
+LIBRARIES = {"--apex": "amp_C", "--transformer-impl": "transformer_engine", "--fp8-format": "transformer_engine"}
 
 
 def run(argv):
     """With a GPU for each rank, on NCCL."""
     argv = words("--mock-data", *argv, "--device", DEVICE)
+    for (
+        flag,
+        library,
+    ) in LIBRARIES.items():  # Only an absent one skips. One that is there must import, as must our side.
+        if flag in argv and not (DEVICE == "cuda" and find_spec(library)):
+            pytest.skip(f"{flag} needs {library} and a GPU")
     ranks = planned(argv).layout.world_size
     if DEVICE == "cuda" and 1 < ranks <= torch.cuda.device_count():
         status, text = launch(Path(sys.executable), TORCHRUN, ranks, "pretrain_gpt.py", *map(repr, argv))
     else:
         (status, text), *_ = run_ranks(ranks, outcome, argv + words("--distributed-backend gloo"), timeout=280)
-    if "does not import" in text or "every rank is on a CPU" in text or "No stage can run" in text:
+    if "No stage can run" in text:  # This GPU has no FP8.
         pytest.skip(text.splitlines()[-1])
     assert status == 0, text
     return text
@@ -34,17 +42,32 @@ def run(argv):
     ("flags", "stages"),
     [
         (f"{LLAMA} {LONG} --bf16", "[{}]"),
-        (f"{LLAMA} {RICH} {LONG} --bf16 --recompute-granularity full", "[{tp: 2}]"),
+        (f"{LLAMA} {RICH} {LONG} --bf16 --recompute-granularity full --tp-comm-overlap", "[{tp: 2}]"),
         (f"{GPT} {RICH} {EAGER}", "[{tp: 2, tp_shares: [2, 1]}, {dp: 2}]"),
         (f"{GPT} {EAGER} --fp16 --pipeline-schedule zbv --num-layers 4", "[{}, {}]"),
-        (f"{LLAMA} {EAGER} --bf16 --attention-backend flash", "[{dp: 2}]"),
+        (f"{LLAMA} {EAGER} --bf16 --attention-backend flash --recompute-granularity full", "[{dp: 2}]"),
+        (f"{LLAMA} {EAGER} --bf16 --kv-channels 256 --window-size 9,0", "[{head_share: 1}, {tp: 2, head_share: 1}]"),
+        (f"{LLAMA} {RICH} {EAGER} --bf16 --kv-channels 100", "[{cp: 2}]"),
         (f"{LLAMA} {RICH} {EAGER} --bf16 --window-size 9,0", "[{cp: 2}]"),
         (f"{LLAMA} {RICH} {EAGER} --bf16", "[{cp: 2, cp_mode: ulysses}]"),
         (f"{GPT} {RICH} {EAGER} --bf16 --apex", "[{tp: 2}]"),
         (f"{GPT} {RICH} {EAGER} --bf16 --transformer-impl transformer_engine", "[{tp: 2}]"),
         (f"{LLAMA} {RICH} {EAGER} {FP8}", "[{tp: 2, tp_shares: [2, 1]}, {fp8: false}]"),
     ],
-    ids=["compiled", "compiled tp", "fp32", "fp16 zbv", "dp", "ring", "ulysses", "apex", "te", "fp8"],
+    ids=[
+        "compiled",
+        "compiled tp",
+        "fp32",
+        "fp16 zbv",
+        "dp",
+        "shared head",
+        "padded heads",
+        "ring",
+        "ulysses",
+        "apex",
+        "te",
+        "fp8",
+    ],
 )
 def test_layouts(tmp_path, flags, stages):
     text = run([flags, "--verify", *layout_flags(tmp_path, stages)])

@@ -69,10 +69,24 @@ def test_schedules_on_unlike_stages_with_tied_embeddings(tmp_path, schedule, sta
     assert_matches(tmp_path, f"{GPT} --num-layers 7 --pipeline-schedule {schedule} {flags}", stages)
 
 
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("schedule", "stages"),
+    [
+        ("zbv", "[{tp: 2, dp: 2, head_share: 2}, {cp: 2, head_share: 1}]"),
+        ("interleaved", "[{head_share: 1}, {tp: 2, sequence_parallel: false, head_share: 3}, {dp: 2, head_share: 2}]"),
+        ("zero-bubble", "[{}, {tp: 2, head_share: 1}, {tp: 3, head_share: 1}]"),
+    ],
+)
+def test_stages_that_share_the_head(tmp_path, model, schedule, stages):
+    assert_matches(tmp_path, f"{MODELS[model]} {SP} --eod-mask-loss --pipeline-schedule {schedule}", stages)
+
+
+@pytest.mark.parametrize("stages", ["[{tp: 2}]", "[{tp: 2, head_share: 1}, {head_share: 1}]"])
 @pytest.mark.parametrize("flags", ["", SP])
-def test_the_head_in_several_pieces(tmp_path, flags):
-    sizes = "--seq-length 101 --max-position-embeddings 101 --micro-batch-size 8 --global-batch-size 9 --num-layers 1"
-    assert_matches(tmp_path, f"{GPT} {sizes} --eod-mask-loss {flags}", "[{tp: 2}]")
+def test_the_head_in_several_pieces(tmp_path, flags, stages):
+    sizes = "--seq-length 131 --max-position-embeddings 131 --micro-batch-size 8 --global-batch-size 9 --num-layers 1"
+    assert_matches(tmp_path, f"{GPT} {sizes} --eod-mask-loss {flags}", stages)
 
 
 @pytest.mark.parametrize("flags", ["", SP])
@@ -183,9 +197,12 @@ def _evaluate(argv):
     return engine.evaluate(job.valid, range(3, 8))
 
 
-def test_validation_of_five_samples_on_two_replicas_has_no_dropout(tmp_path):
+@pytest.mark.parametrize(
+    "stages", ["[{dp: 2}, {tp: 2, dp: 2}]", "[{dp: 2, head_share: 1}, {tp: 2, dp: 2, head_share: 1}]"]
+)
+def test_validation_of_five_samples_on_two_replicas_has_no_dropout(tmp_path, stages):
     flags = words(GPT, SP, "--eval-iters 1 --hidden-dropout 0.5 --attention-dropout 0.5")
-    argv = flags + random_data(tmp_path) + layout_flags(tmp_path, "[{dp: 2}, {tp: 2, dp: 2}]")
+    argv = flags + random_data(tmp_path) + layout_flags(tmp_path, stages)
     job = planned(argv)
     weights = reference.random_weights(job.model)
     argv += words("--load", save_weights(tmp_path / "start", job.model, weights))
@@ -233,6 +250,13 @@ def cases(draw):
         shares = stage[f"{axis}_shares"] = [number(1, 3) for _ in range(stage[axis])]
         if len(set(shares)) == 1 or not _runs(flags, stages):
             del stage[f"{axis}_shares"]
+    holders = (stages if schedule == "zbv" else stages[::-1])[: number(1, len(stages))]
+    for stage in holders:
+        stage["head_share"] = number(1, 3)
+    if not _runs(flags, stages):
+        for stage in holders:
+            del stage["head_share"]
+    flags += draw(st.sampled_from(["", " --tp-comm-overlap", " --no-tp-comm-overlap"]))
     return flags, stages, vocab, draw(st.booleans())
 
 

@@ -71,7 +71,7 @@ class Largest(TorchDispatchMode):
         return out
 
 
-@pytest.mark.parametrize(("samples", "length", "piece"), [(4, 256, 256), (2, 150, 150)])
+@pytest.mark.parametrize(("samples", "length", "piece"), [(4, 256, 512), (4, 150, 300)])
 def test_whole_logits_never_exist(samples, length, piece):
     sizes = f"--micro-batch-size {samples} --seq-length {length} --vocab-size 4000 --num-layers 1"
     job, _, engine = start_engine(words(LLAMA, SIZES, sizes), torch.float32)
@@ -82,7 +82,7 @@ def test_whole_logits_never_exist(samples, length, piece):
 
 def test_the_head_holds_one_piece_at_a_time():
     peaks = [_peak(words(LLAMA, SIZES, "--num-layers 1 --vocab-size", size))[0] for size in (8000, 16000)]
-    assert peaks[1] - peaks[0] == pytest.approx(256 * 8000 * 4, rel=0.05)
+    assert peaks[1] - peaks[0] == pytest.approx(512 * 8000 * 4, rel=0.05)
 
 
 def _start_up(argv):

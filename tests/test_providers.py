@@ -152,8 +152,10 @@ def test_the_library(name):
     library = "amp_C" if name == "apex" else "transformer_engine.pytorch"
     try:
         import_module(library)
-    except Exception as error:
-        pytest.skip(f"{library} does not import: {error}")
+    except ModuleNotFoundError as error:
+        if error.name != library.partition(".")[0]:
+            raise
+        pytest.skip(f"{error.name} is not installed")
     if DEVICE != "cuda":
         pytest.skip("the library imports, but there is no GPU")
     kernels, lack = _install(PROVIDERS[name], DEVICE)
@@ -214,6 +216,34 @@ def _fp8_losses():
     return losses
 
 
+def _casts_in_a_step(flags):
+    _stand_in()
+    argv = words(LLAMA, ALIGNED, "--mock-data --bf16 --no-compile --fp8-format hybrid --global-batch-size 6", flags)
+    with mock.patch.object(_providers, "_on_gpu", lambda _: True):
+        job, _, engine = start_engine(argv, torch.bfloat16)
+    return engine.advance(job.progress)[0], fake_libraries._Quantizer.calls
+
+
+def test_fp8_casts_each_operand_once_and_recomputation_changes_nothing():
+    (step, casts), *others = (
+        run_ranks(1, _casts_in_a_step, flags)[0]
+        for flags in ("", "--recompute-granularity full", "--recompute-activations")
+    )
+    linears, micro_batches = 3 * 4, 3
+    assert casts == linears * (1 + 2 * micro_batches)  # The weight for the step; the input and the gradient each time.
+    assert [other for other, _ in others] == [step] * 2
+
+
+def _packed_without_a_kernel():
+    fake_libraries.install_transformer_engine(packs=False)
+    with pytest.warns(UserWarning, match="no fused kernel"):
+        _check(_install(TE, "cpu")[0], "cpu", False)
+
+
+def test_attention_that_the_library_cannot_fuse_goes_to_pytorch():
+    run_ranks(1, _packed_without_a_kernel)
+
+
 def test_validation_leaves_delayed_scales_alone():
     ((without, validated),) = run_ranks(1, _fp8_losses)
     assert without == validated
@@ -229,7 +259,7 @@ def _install_impostor():
     ("flags", "stages", "install", "message"),
     [
         ("--apex", "[{}, {}]", [_install_impostor], "APEX_CUDA_EXT=1 pip install"),
-        ("--transformer-impl transformer_engine", "[{}, {}]", [_install_impostor], "'megasp[te]'"),
+        ("--transformer-impl transformer_engine", "[{}, {}]", [_install_impostor], "'.[te]'"),
         ("--fp8-format e4m3", "[{}, {fp8: true}]", [_stand_in, (False, "Too old.")], "lacks FP8: Too old."),
         ("--fp8-format e4m3", "[{}, {}]", [_stand_in, (False, "Too old.")], "No stage can run --fp8-format"),
     ],

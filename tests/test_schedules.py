@@ -7,7 +7,7 @@ from itertools import accumulate, product
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import GPT, layout_flags, planned, refusal, words
+from support import GPT, LLAMA, UNTIED, layout_flags, planned, refusal, words
 
 from megasp.layout._costs import Cost
 from megasp.layout._resolve import with_layers
@@ -170,7 +170,9 @@ def test_the_default_split_is_within_2_percent_of_the_fastest_of_all(tmp_path, s
 def test_the_default_is_zero_bubble_where_it_is_faster_in_no_more_memory(tmp_path):
     assert planned(words(GPT, WORKLOAD)).pipeline.schedule == "1f1b"
     for stages in ("[{}, {}, {}]", "[{tp: 4}, {}, {tp: 2}]", "[{recompute: full}, {recompute: full}]"):
-        flags = words(GPT, WORKLOAD, "--num-layers 9 --sequence-parallel") + layout_flags(tmp_path, stages)
+        flags = words(GPT, WORKLOAD, "--num-layers 9 --sequence-parallel --no-head-sharing") + layout_flags(
+            tmp_path, stages
+        )
         chosen = planned(flags).pipeline
         pipelines = chosen, Pipeline(chosen.layout, "1f1b", chosen.workload)
         ours, plain = (pipeline.timeline(8) for pipeline in pipelines)
@@ -181,6 +183,22 @@ def test_the_default_is_zero_bubble_where_it_is_faster_in_no_more_memory(tmp_pat
         if "recompute" in stages:
             assert [lane.peak_memory for lane in ours.lanes] == [lane.peak_memory for lane in plain.lanes]
     assert planned(words(GPT, WORKLOAD, "--pipeline-model-parallel-size 2")).pipeline.schedule == "zero-bubble"
+
+
+def head_fractions(pipeline):
+    return [stage.head.fraction if stage.head else 0 for stage in pipeline.layout.stages]
+
+
+def test_the_head_is_shared_where_whole_layers_leave_a_stage_idle(tmp_path):
+    argv = words(LLAMA, UNTIED, WORKLOAD, "--num-layers 4 --num-query-groups 4")
+    two = words("--pipeline-model-parallel-size 2")
+    shared, whole = (planned(argv + two + words(flag)).pipeline for flag in ("", "--no-head-sharing"))
+    assert (shared.schedule, head_fractions(shared)) == ("zbv", [0.5, 0.5])
+    assert (whole.schedule, head_fractions(whole)) == ("zero-bubble", [0, 1])
+    assert shared.timeline(8).time < 0.9 * whole.timeline(8).time
+    assert max(shared.peak_bytes(8)) <= 1.05 * max(whole.peak_bytes(8))
+    for flags in (two + words("--num-layers 41"), layout_flags(tmp_path, "[{layers: 3}, {}]")):
+        assert head_fractions(planned(argv + flags).pipeline) == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -213,6 +231,10 @@ def test_flags_and_keys_set_the_chunks(tmp_path, flags, stages, schedule, counts
         ("--pipeline-schedule interleaved", "[{chunks: [1, 1]}, {chunks: [1]}]", "stages[1].chunks lists 1"),
         ("--pipeline-schedule zbv", "[{chunks: [1, 1], layers: 1}, {}]", "its chunks are [1, 1]"),
         ("--pipeline-schedule zbv", "[{}, {layers: 0}]", "stages[1].layers is 0"),
+        ("", "[{head_share: 1}, {}]", "the model ends on stages [1]"),
+        ("", "[{head_share: 1}, {head_share: 1, layers: 1}]", "stages[1] has layers in its last chunk"),
+        ("--pipeline-schedule zbv", "[{head_share: 1, chunks: [1, 1]}, {head_share: 1}]", "stages[0] has layers"),
+        ("", "[{head_share: 1}, {head_share: 1000}]", "only 0 rows in its head_share"),
         ("--recompute-method block", "[{}]", "go with --recompute-granularity full"),
         ("", "[{recompute: true}]", "'none', 'selective' or 'full'"),
     ],

@@ -23,6 +23,7 @@ from megasp.model._decoder import Decoder
 from megasp.mpu import ColumnParallelLinear, RowParallelLinear
 from megasp.mpu._context import connect
 from megasp.mpu._group import Group, Pending
+from megasp.mpu._overlap import OverlapRule
 from megasp.pipeline._boundary import Boundary
 from megasp.pipeline._plan import actions
 from megasp.pipeline._schedules import Compute, Receive
@@ -57,23 +58,63 @@ def test_buckets_move_behind_the_last_backward_pass_and_the_next_forward_pass():
     assert events == [[*first, *last, "weights"]] * 2
 
 
-def _transfers_and_products(collectives, length):
+def _transfers_and_products(collectives, rule):
     group, events = Group(dist.group.WORLD), []
-    group.prefers_collectives, exchange = collectives, group.exchange
+    group.prefers_collectives, group.overlap, exchange = collectives, rule, group.exchange
     group.exchange = lambda *a: events.append("send") or Pending([exchange(*a)], lambda: events.append("wait"))
     options = {"group": group, "sequence_parallel": True}
-    layers, tokens = (ColumnParallelLinear(4, 6, **options), RowParallelLinear(6, 4, **options)), split(3 * length, 3)
+    layers, tokens = (ColumnParallelLinear(4, 6, **options), RowParallelLinear(6, 4, **options)), split(6, 3)
     forward = Products.forward
     with mock.patch.object(Products, "forward", lambda *a: events.append("multiply") or forward(*a)):
-        layers[1](layers[0](torch.ones(length, 1, 4), tokens), tokens)
+        layers[1](layers[0](torch.ones(2, 1, 4), tokens), tokens)
     return events
 
 
-def test_each_transfer_of_tokens_runs_behind_a_product_unless_those_are_small():
-    hidden = ["send", "multiply", "wait"] * 2
-    for arguments in ((False, 2), (True, 1024)):
-        assert run_ranks(3, _transfers_and_products, *arguments) == [[*hidden, "multiply", "multiply", *hidden]] * 3
-    assert run_ranks(3, _transfers_and_products, True, 2) == [["multiply"] * 2] * 3
+@pytest.mark.parametrize(
+    ("collectives", "rule", "ring"),
+    [
+        (False, OverlapRule(), True),
+        (True, OverlapRule(), False),
+        (True, OverlapRule(peak_flops=1e3), True),
+        (True, OverlapRule(link_bytes_per_second=1e3), True),
+        (True, OverlapRule(forced=True), True),
+        (True, OverlapRule(peak_flops=1e3, forced=False), False),
+    ],
+)
+def test_tokens_go_round_a_ring_where_gemms_are_long_or_the_link_is_slow(collectives, rule, ring):
+    hidden = ["send", "multiply", "wait"] * 2 * ring
+    assert run_ranks(3, _transfers_and_products, collectives, rule) == [[*hidden, "multiply", "multiply", *hidden]] * 3
+
+
+def _backward_transfers(argv):
+    """For each gather and reduce-scatter inside a backward pass, whether a GEMM ran between its start and its wait."""
+    job, context, engine = start_engine(argv)
+    gemms, overlapped = [], []
+
+    def watched(start):
+        def call(*arguments, **options):
+            pending, before = start(*arguments, **options), len(gemms)
+            if torch._C._current_graph_task_id() < 0:
+                return pending
+            return Pending([], lambda: overlapped.append(len(gemms) > before) or pending.wait())
+
+        return call
+
+    def counted(name):
+        gemm = getattr(Products, name)
+        return lambda *arguments: gemms.append(name) or gemm(*arguments)
+
+    group = context.tensor
+    group.prefers_collectives = True
+    group.all_gather, group.reduce_scatter = watched(group.all_gather), watched(group.reduce_scatter)
+    with mock.patch.multiple(Products, **{name: counted(name) for name in ("backward", "add_weight_gradient")}):
+        engine.step(job.train, job.progress, 0.0, samples=2)
+    return overlapped
+
+
+def test_every_collective_of_a_backward_pass_but_its_first_overlaps_with_a_gemm():
+    argv = words(LLAMA, "--mock-data --tensor-model-parallel-size 2 --sequence-parallel --seq-length 12")
+    assert run_ranks(2, _backward_transfers, argv) == [[False] + [True] * 6 * 3] * 2
 
 
 def test_a_receive_is_posted_before_the_pass_that_it_arrives_behind():

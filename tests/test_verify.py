@@ -6,10 +6,12 @@ import pytest
 import torch
 from gpus import RICH, outcome
 from ranks import run_ranks
-from support import GPT, LLAMA, layout_flags, planned, words
+from support import CPU, GPT, LLAMA, layout_flags, planned, words
 
+from megasp.cli import _train
 from megasp.kernels import _adam, _by_hand
 from megasp.mpu import _functions
+from megasp.mpu._context import connect
 from megasp.optim._buffers import FlatBuffers
 from megasp.training import _verify
 
@@ -69,11 +71,16 @@ def _paths_as_on_nccl(argv):
     engines, make = [], _verify.Engine
 
     def engine(job, context, *rest):
-        context.tensor.prefers_collectives = True
         engines.append(make(job, context, *rest))
         return engines[0]
 
+    def meet(job):
+        context = connect(job.layout, CPU)
+        context.tensor.prefers_collectives = True
+        return context
+
     with (
+        mock.patch.object(_train, "meet", meet),
         mock.patch.object(_verify, "Engine", engine),
         mock.patch.object(_functions, "_pass_on", wraps=_functions._pass_on) as ring,
     ):
@@ -82,9 +89,10 @@ def _paths_as_on_nccl(argv):
     return ring.called, len(engines[0].buffers.ownership.buffer.buckets), engines[0].decoder.plan.model.kv_channels
 
 
-@pytest.mark.parametrize(("length", "ring"), [(1024, True), (512, False)])
+@pytest.mark.parametrize(("length", "ring"), [(16384, True), (1024, False)])
 def test_the_shrunken_run_takes_the_real_ones_paths(length, ring):
-    sizes = f"--seq-length {length} --max-position-embeddings 1024 --kv-channels 64 --num-layers 1"
+    sizes = f"--seq-length {length} --max-position-embeddings 16384 --kv-channels 64 --num-layers 1"
+    sizes += " --hidden-size 4096 --ffn-hidden-size 14336"
     argv = words(LLAMA, sizes, "--mock-data --verify --sequence-parallel --tensor-model-parallel-size 2")
     for took_ring, buckets, head_size in run_ranks(2, _paths_as_on_nccl, argv):
         assert (took_ring, head_size) == (ring, 64)

@@ -47,7 +47,10 @@ def plan_case(case: Case, plan: Callable[[str, int], Job], ranks: int) -> list[J
     job = plan(flags, 1 if case in ALONE else ranks)
     _check_even(case, job, ranks)
     if case == "pp":
-        return [job, *(plan(f"{flags} --pipeline-schedule {schedule}", ranks) for schedule in ("1f1b", "zbv"))]
+        return [
+            job,
+            *(plan(f"{flags} --pipeline-schedule {schedule} --no-head-sharing", ranks) for schedule in ("1f1b", "zbv")),
+        ]
     return [job, job]
 
 

@@ -3,6 +3,7 @@
 The model is a small Llama. Any training flag changes it, such as --hidden-size, --seq-length or --bf16.
 """
 
+import os
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,6 +16,7 @@ from megasp.cli._flags import Parser, build
 from megasp.cli._train_flags import parse
 from megasp.config._base import ConfigError, Section
 from megasp.mpu._context import choose_device, connect, launched_world_size
+from megasp.training._cuda import configure_cuda
 from megasp.training._job import Job, prepare_job
 
 
@@ -31,6 +33,8 @@ class _Benchmark(Section):
 
 
 def run(argv: Sequence[str]) -> None:
+    configure_cuda()
+    os.environ.setdefault("MKL_CBWR", "AUTO")  # megasp then multiplies with the peers' library on any CPU.
     own, training = Parser("benchmark", __doc__, _Benchmark).parse_known_args(argv)
     config, ranks, joined = build(_Benchmark, vars(own)), launched_world_size(), dist.is_initialized()
     cases: list[Case] = config.cases or (["single", "dp", "tp", "pp"] if ranks > 1 else ["single"])

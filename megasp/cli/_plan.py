@@ -22,7 +22,8 @@ from megasp.planner._search import Search
 
 # A written layout overrides these flags, or does not concern them. It would contradict the others.
 _HARMLESS = {"sequence_parallel", "cp_comm_type", "recompute_granularity", "recompute_activations"}
-_HARMLESS |= {"distributed_backend", "tp_comm_overlap", "hetero_current_device_type", "hetero_use_cpu_communication"}
+_HARMLESS |= {"distributed_backend", "hetero_current_device_type", "hetero_use_cpu_communication"}
+_HARMLESS |= {"tp_comm_overlap", "no_head_sharing"}
 
 
 class _Planning(Section):

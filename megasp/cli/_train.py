@@ -1,16 +1,19 @@
 """The training command."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch.distributed as dist
 
 from megasp.cli._train_flags import parse
+from megasp.config._base import ConfigError
 from megasp.mpu._context import launched_world_size
+from megasp.training._cuda import configure_cuda, prefer_flash_attention_3
 from megasp.training._job import Job, prepare_job
 from megasp.training._loop import train
 from megasp.training._meeting import meet, refusing_together
 from megasp.training._providers import check_fp8_stages
-from megasp.training._summary import summary
+from megasp.training._summary import shortfall, summary
 from megasp.training._verify import verify
 
 
@@ -22,12 +25,20 @@ def job_from(argv: Sequence[str]) -> Job:
 
 
 def run(argv: Sequence[str]) -> None:
+    configure_cuda()
     with refusing_together():
         job = job_from(argv)
     if job.options.run.dry_run:
         print(summary(job))
+        if fault := shortfall(job):
+            raise ConfigError(fault)
         return
+    if fault := shortfall(job):  # It is an estimate, so a run that was asked for gets its try.
+        warnings.warn(fault, stacklevel=1)
     joined = dist.is_initialized()
-    (verify if job.options.device.verify else train)(job, meet(job))
+    context = meet(job)
+    if context.device.type == "cuda" and not job.model.attention_dropout:
+        prefer_flash_attention_3(context.device)
+    (verify if job.options.device.verify else train)(job, context)
     if dist.is_initialized() and not joined:
         dist.destroy_process_group()

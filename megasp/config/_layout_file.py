@@ -37,6 +37,7 @@ class StageSpec(Keys):
     tp_shares: Shares | None = None
     cp_shares: Shares | None = None
     dp_shares: Shares | None = None
+    head_share: Amount | None = None  # Of the output head's rows, relative to the other stages that give one.
 
     @field_validator("device", mode="before")
     @classmethod

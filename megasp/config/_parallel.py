@@ -53,6 +53,9 @@ class ParallelConfig(HeteroConfig):
     num_layers_per_virtual_pipeline_stage: int | None = Field(
         default=None, gt=0, description="interleave chunks of this many layers"
     )
+    no_head_sharing: bool = Field(
+        default=False, description="keep the output head on one stage, even where sharing it would even them out"
+    )
     recompute_granularity: Literal["selective", "full"] | None = Field(
         default=None, description="save memory by computing again: norms and activations, or whole layers"
     )

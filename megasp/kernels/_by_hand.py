@@ -15,6 +15,8 @@ from megasp.kernels._products import wide
 from megasp.kernels._random import DropoutMask
 from megasp.kernels._regions import NormWeights, Rotation, Softmax
 
+_SOFTMAX_BLOCKS = 8
+
 
 def _wide_on_cpu(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == wide(x.dtype)
@@ -58,7 +60,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 def begin_softmax(logits: Tensor) -> Tensor:
     if not _wide_on_cpu(logits):
-        return _regions.begin_softmax(logits)
+        return torch.cat([_regions.begin_softmax(rows) for rows in _blocks(logits)]).view(logits.shape[:-1])
     top = logits.amax(-1)
     return top - torch.softmax(logits, -1, out=logits).amax(-1).log()
 
@@ -67,7 +69,13 @@ def finish_softmax(logits: Tensor, lse: Tensor, factor: Tensor) -> None:
     if _wide_on_cpu(logits):
         logits.mul_(factor.unsqueeze(-1))
     else:
-        _regions.finish_softmax(logits, lse, factor)
+        for block in zip(_blocks(logits), *(x.flatten().chunk(_SOFTMAX_BLOCKS) for x in (lse, factor)), strict=True):
+            _regions.finish_softmax(*block)
+
+
+def _blocks(logits: Tensor) -> tuple[Tensor, ...]:
+    """Unfused, a softmax makes two fp32 copies of what it is given. So it is given a few rows at a time."""
+    return logits.view(-1, logits.shape[-1]).chunk(_SOFTMAX_BLOCKS)
 
 
 softmax = Softmax(begin_softmax, finish_softmax)

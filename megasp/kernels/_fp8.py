@@ -1,6 +1,6 @@
-"""Transformer Engine's FP8 products. Tensors stay in 16 bits between them, and on the wire."""
+"""Transformer Engine's FP8 products. Their results are in 16 bits, and so is all that is sent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from transformer_engine.pytorch import cpp_extensions as tex
 from transformer_engine.pytorch.quantization import RecipeState
 
 from megasp.config._device import DeviceConfig
-from megasp.kernels._products import Products, room
+from megasp.kernels._products import Products
 from megasp.kernels._provider import Kernels
 
 # The library's recipe, its test of the device, and what both sides of an operand must be a multiple of.
@@ -43,7 +43,7 @@ def install(kernels: Kernels, config: DeviceConfig, linears: int, device: torch.
     def products() -> Products:
         slot = len(made)
         operands = (forward, 3 * slot), (forward, 3 * slot + 1), (backward, 2 * slot)
-        made.append(_Fp8Products(*(_Cast(*operand, multiple) for operand in operands)))
+        made.append(_Fp8Products(*(_Caster(*operand, multiple) for operand in operands)))
         return made[-1]
 
     def finish(move: Callable[[_Scales], None]) -> None:
@@ -95,14 +95,33 @@ class _Scales:
         scale.copy_(fitted.where(fitted.isfinite() & (fitted > 0), scale))
 
 
-class _Cast:
+class _Matrix:
+    """An operand in FP8, with the shape that it had before padding."""
+
+    def __init__(self, data: Any, like: Tensor) -> None:
+        self.data, self.rows, self.dtype, self.device = data, len(like), like.dtype, like.device
+
+    def take_saved(self) -> Sequence[Tensor | None]:
+        self.data.update_usage(rowwise_usage=False, columnwise_usage=True)
+        return self.data.prepare_for_saving()[0]
+
+    def restore(self, saved: Sequence[Tensor | None]) -> None:
+        self.data.restore_from_saved(list(saved))
+
+    def room(self, width: int, out: Tensor | None) -> Tensor:
+        return torch.empty(self.rows, width, dtype=self.dtype, device=self.device) if out is None else out
+
+
+class _Caster:
     """One operand's way to FP8. It is padded with zeros, so that any shard and any count of tokens will do."""
 
     def __init__(self, scales: _Scales, slot: int, multiple: int) -> None:
         self._scales, self._slot, self.multiple = scales, slot, multiple
 
-    def __call__(self, x: Tensor, transposed: bool) -> Any:
-        return self._scales.quantize(self._slot, _padded(x.detach(), self.multiple), transposed)
+    def __call__(self, x: Tensor | _Matrix, transposed: bool) -> _Matrix:
+        if isinstance(x, _Matrix):
+            return x
+        return _Matrix(self._scales.quantize(self._slot, _padded(x.detach(), self.multiple), transposed), x)
 
 
 def _padded(x: Tensor, multiple: int) -> Tensor:
@@ -111,29 +130,34 @@ def _padded(x: Tensor, multiple: int) -> Tensor:
 
 
 class _Fp8Products(Products):
-    def __init__(self, x: _Cast, weight: _Cast, grad: _Cast) -> None:
+    def __init__(self, x: _Caster, weight: _Caster, grad: _Caster) -> None:
         self._x, self._weight, self._grad = x, weight, grad
-        self.weight: Any = None  # In FP8, from its first use until the update.
+        self.weight: _Matrix | None = None  # From its first use until the update.
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-        out = room(x, weight.shape[0], out)
-        bias = None if bias is None else _padded(bias, self._x.multiple)
-        return self._multiply(self._cast(weight), self._x(x, False), out, layout="TN", bias=bias)
+    def cast_input(self, x: Tensor) -> _Matrix:
+        return self._x(x, True)
 
-    def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        out = room(grad, weight.shape[1], out)
-        return self._multiply(self._cast(weight), self._grad(grad, False), out, layout="NN", grad=True)
+    def cast_grad(self, grad: Tensor) -> _Matrix:
+        return self._grad(grad, True)
 
-    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
+    def forward(self, x: Tensor | _Matrix, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        x, bias = self._x(x, False), None if bias is None else _padded(bias, self._x.multiple)
+        return self._multiply(self._cast(weight), x, x.room(weight.shape[0], out), layout="TN", bias=bias)
+
+    def backward(self, grad: Tensor | _Matrix, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        grad = self._grad(grad, False)
+        return self._multiply(self._cast(weight), grad, grad.room(weight.shape[1], out), layout="NN", grad=True)
+
+    def add_weight_gradient(self, total: Tensor, grad: Tensor | _Matrix, x: Tensor | _Matrix) -> None:
         self._multiply(self._x(x, True), self._grad(grad, True), total, layout="NT", grad=True, accumulate=True)
 
-    def _cast(self, weight: Tensor) -> Any:
+    def _cast(self, weight: Tensor) -> _Matrix:
         if self.weight is None:
             self.weight = self._weight(weight, True)
         return self.weight
 
-    def _multiply(self, a: Any, b: Any, out: Tensor, **options: Any) -> Tensor:
+    def _multiply(self, a: _Matrix, b: _Matrix, out: Tensor, **options: Any) -> Tensor:
         # As in the library's layers, gradients are summed with a split accumulator.
         whole, exact = _padded(out, self._x.multiple), "grad" in options
-        tex.general_gemm(a, b, out_dtype=out.dtype, out=whole, use_split_accumulator=exact, **options)
+        tex.general_gemm(a.data, b.data, out_dtype=out.dtype, out=whole, use_split_accumulator=exact, **options)
         return out if whole is out else out.copy_(whole[: len(out), : out.shape[1]])

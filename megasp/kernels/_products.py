@@ -1,6 +1,7 @@
 """Matrix products, and sums into gradient buffers and over them, where CPU and CUDA need different calls."""
 
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,8 +17,27 @@ def room(x: Tensor, width: int, out: Tensor | None) -> Tensor:
     return x.new_empty(len(x), width) if out is None else out
 
 
+class Cast(Protocol):
+    """A matrix in a provider's own type."""
+
+    def take_saved(self) -> Sequence[Tensor | None]:
+        """Give up the tensors that the weight gradient needs, for autograd to save."""
+
+    def restore(self, saved: Sequence[Tensor | None]) -> None: ...
+
+
 class Products:
-    """A linear's three products, on matrices with a row for each token. Other providers override them."""
+    """A linear's three products, on matrices with a row for each token. Other providers override them.
+
+    Two products read the input, and two the output's gradient. A provider that must cast those offers to do it once,
+    and its products then take the result in place of the matrix.
+    """
+
+    def cast_input(self, x: Tensor) -> Cast | None:
+        return None
+
+    def cast_grad(self, grad: Tensor) -> Any:
+        return grad
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
         out = room(x, weight.shape[0], out)

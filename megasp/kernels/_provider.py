@@ -5,6 +5,7 @@ from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.nn.attention
 from torch import Tensor
 
 from megasp.config._device import AttentionBackend
@@ -49,6 +50,7 @@ class Kernels:
     def describe(self) -> str:
         jobs = {name: [job for job in self.names if self.names[job] == name] for name in self.names.values()}
         own = "PyTorch" + ", compiled" * self.compiled + f", {self.backend} attention" * (self.backend != "auto")
+        own += ", FlashAttention 3" * (torch.nn.attention.current_flash_attention_impl() == "FA3")
         return "; ".join([own, *(f"{name} for {', '.join(jobs[name])}" for name in jobs if name != "PyTorch")])
 
 

@@ -4,6 +4,8 @@ Its layers own their weights and assume equal shards, so this calls the function
 """
 
 import os
+import warnings
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -19,17 +21,21 @@ from megasp.kernels._flash import Triple, end_to_end
 from megasp.kernels._products import Products, room
 from megasp.kernels._provider import Kernels
 from megasp.kernels._regions import NormWeights
+from megasp.kernels._tile_kernels import PLAIN
 from megasp.layout._tiles import Sight
 
 NAME = f"Transformer Engine {transformer_engine.__version__}"
 _SM_MARGIN, _ZERO_CENTRED = 0, False
+_NO_KERNEL = "No dot product attention backend"
 
 
 def install(kernels: Kernels) -> None:
     kernels.use_norm(norm)
-    kernels.products, kernels.attention = TEProducts, attention
-    kernels.names |= dict.fromkeys(("products", "weight gradients", "norms", "attention"), NAME)
-    _choose_attention(kernels.backend)
+    kernels.products = TEProducts
+    kernels.names |= dict.fromkeys(("products", "weight gradients", "norms"), NAME)
+    if kernels.backend not in PLAIN:
+        kernels.attention, kernels.names["attention"] = _Attention(kernels.attention), NAME
+        _choose_attention(kernels.backend)
 
 
 class TEProducts(Products):
@@ -73,7 +79,29 @@ class _Norm(torch.autograd.Function):
         return *tex.layernorm_bwd(grad.contiguous(), x, mean, scale, weight, _SM_MARGIN, _ZERO_CENTRED), None
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.0) -> Tensor:
+class _Attention:
+    """The library's fused kernels, and PyTorch's for what they do not take, such as packed documents before Hopper."""
+
+    def __init__(self, fallback: Callable[..., Tensor]) -> None:
+        self._fallback = fallback
+        self._refused: set[tuple[object, ...]] = set()
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.0) -> Tensor:
+        case = q.shape, k.shape, sight.window, sight.starts is None, dropout
+        if case not in self._refused:
+            try:
+                return _attend(q, k, v, sight, dropout)
+            except ValueError as error:
+                if _NO_KERNEL not in str(error):
+                    raise
+                self._refused.add(case)
+                warnings.warn(
+                    "Transformer Engine has no fused kernel for this attention, so PyTorch's runs.", stacklevel=1
+                )
+        return self._fallback(q, k, v, sight=sight, dropout=dropout)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float) -> Tensor:
     """Causal attention over whole sequences of [s, b, n, d]."""
     window = -1 if sight.window is None else sight.window, 0
     module = partial(_attention_module(q.shape[2], k.shape[2], q.shape[3], dropout), window_size=window)
@@ -94,6 +122,10 @@ def _attention_module(heads: int, kv_heads: int, size: int, dropout: float) -> t
 
 
 def _choose_attention(backend: AttentionBackend) -> None:
-    """The library takes this choice only from the environment."""
-    for name in ("flash", "fused", "unfused") if backend != "auto" else ():
-        os.environ[f"NVTE_{name.upper()}_ATTN"] = str(int(name == backend.replace("local", "unfused")))
+    """The library takes this choice only from the environment.
+
+    Its unfused attention keeps every score for backward, so it never runs. PyTorch's plain products keep none.
+    """
+    os.environ["NVTE_UNFUSED_ATTN"] = "0"
+    for name in ("flash", "fused") if backend != "auto" else ():
+        os.environ[f"NVTE_{name.upper()}_ATTN"] = str(int(name == backend))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from megasp.config._model import ModelConfig
 from megasp.layout._loads import Load, loads_of
+from megasp.layout._reserve import usable_bytes
 from megasp.layout._stages import Chunk, Layout, Recompute, Stage
-
-USABLE = 0.9  # Of a device's memory. The rest is left for its runtime, communication buffers and fragmentation.
+from megasp.layout._weights import ties_in_place
 
 
 class Cost(NamedTuple):
@@ -74,6 +74,11 @@ class Workload:
         """The embedding and the output head are one table if they are tied on one stage."""
         return max(first, last) if self.model.tied else first + last
 
+    def tables_of(self, stage: Stage) -> float:
+        """The same for a stage, which may hold only a share of the head."""
+        head = stage.head.fraction if stage.head and not ties_in_place(self.model, stage) else 0
+        return stage.first + head
+
     def state_bytes(self, stage: Stage) -> int:
         """On the stage's fullest rank."""
         return max(load.state_bytes(self._weights(stage, load)) for load in self.loads(stage))
@@ -84,29 +89,34 @@ class Workload:
         most, replayed = max(load.saved_bytes(False) for load in loads), stage.recompute.at_a_time * bool(stage.layers)
         shares = [activations * load.saved_bytes(False) // most for load in loads]
         pairs = zip(loads, shares, strict=True)
-        return [(load.peak_bytes(self._weights(stage, load), own, stage.last, replayed), load) for load, own in pairs]
+        head = stage.head.fraction if stage.head and stage.last else 0
+        return [(load.peak_bytes(self._weights(stage, load), own, head, replayed), load) for load, own in pairs]
 
     def room(self, stage: Stage) -> float:
         """The most activations that the stage's devices can hold, counted as in `peaks`."""
         probe = 2**50  # So many that a peak is the activations plus a constant.
         most = max(load.saved_bytes(False) for load in self.loads(stage))
         return min(
-            probe - (peak - USABLE * load.device.memory) * most / load.saved_bytes(False)
+            probe - (peak - usable_bytes(load.device)) * most / load.saved_bytes(False)
             for peak, load in self.peaks(stage, probe)
         )
 
     def _weights(self, stage: Stage, load: Load) -> int:
-        return load.weights(sum(len(chunk.layers) for chunk in stage.chunks), self.tables(stage.first, stage.last))
+        return load.weights(sum(len(chunk.layers) for chunk in stage.chunks), self.tables_of(stage))
 
     def _cost(self, stage: Stage, chunk: Chunk, load: Load) -> Cost:
         layers, runs = len(chunk.layers), stage.recompute.replayed(chunk.layers)
         again = sum(map(len, runs))
         linears, attention = load.tokens * load.weights(1, 0), load.attended * self.meetings
-        head = chunk.last * 3 * load.tokens * load.weights(0, 1)  # With its gradients.
+        head = chunk.head_passes(load.tokens * load.weights(0, 1))
         backward = layers * (linears + 2.5 * attention) + again * (linears + attention)
-        times = (layers * (linears + attention) + head, backward, layers * linears)
+        times = layers * (linears + attention) + head[0], backward + head[1], layers * linears + head[2]
         saved = (layers - again) * load.saved_bytes(stage.recompute.kind == "selective")
         saved += (len(runs) + 1) * load.stream * load.element_bytes
         put_off = layers * load.tokens * (4 * load.hidden + load.inner) * load.element_bytes
+        if chunk.head and not chunk.last:  # It keeps its logits.
+            logits = load.tokens * round(chunk.head.fraction * load.vocab)
+            saved += (logits + load.stream) * load.element_bytes
+            put_off += (logits + load.tokens * load.hidden) * load.element_bytes
         forward, backward, weights = (max(1, round(time / load.device.speed)) for time in times)
         return Cost(forward, backward, weights, saved, put_off)

@@ -6,14 +6,16 @@ zbv           0  1  2  2  1  0
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megasp.config._base import ConfigError
 from megasp.config._layout_file import ScheduleName, StageSpec
 from megasp.config._parallel import ParallelConfig
 from megasp.layout._split import split
+from megasp.layout._stages import Shares
 
 Counts = tuple[int, ...]  # Layers in each chunk, in the model's order.
+_HEAD_UNITS = 64
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,27 @@ class Depth:
     stages: tuple[int, ...]
     totals: tuple[int | None, ...]  # By stage.
     fixed: tuple[int | None, ...]  # By chunk.
+    head: Shares = (1,)  # The last chunks' shares of the output head.
+
+    @property
+    def head_stages(self) -> tuple[int, ...]:
+        return self.stages[-len(self.head) :]
+
+    def sharing(self, head: Shares) -> "Depth":
+        """The head follows all layers, so the chunks after its first have none."""
+        followers = len(head) - 1
+        return replace(self, head=head, fixed=(*self.fixed[: len(self.fixed) - followers], *[0] * followers))
+
+    def is_open(self, stage: int) -> bool:
+        """Whether the stage's number of layers is ours to choose."""
+        return self.totals[stage] is None and any(self.fixed[chunk] is None for chunk in self.chunks_of(stage))
 
     def chunks_of(self, stage: int) -> list[int]:
         return [chunk for chunk, owner in enumerate(self.stages) if owner == stage]
 
     def least(self, stage: int) -> int:
         """A stage with neither the embedding nor the head needs a layer to have any work."""
-        return int(stage not in (self.stages[0], self.stages[-1]))
+        return int(stage not in (self.stages[0], *self.head_stages))
 
     def allows(self, counts: Counts) -> bool:
         totals = [sum(counts[chunk] for chunk in self.chunks_of(stage)) for stage in range(len(self.totals))]
@@ -42,7 +58,7 @@ class Depth:
     def balanced(self, layers: int, speeds: Sequence[float], head: float) -> Counts:
         """The counts that leave the slowest stage the least work. `head` is the output head's cost, in layers."""
         totals = [self.least(stage) if total is None else total for stage, total in enumerate(self.totals)]
-        open_stages = [stage for stage, total in enumerate(self.totals) if total is None]
+        open_stages = [stage for stage in range(len(totals)) if self.is_open(stage)]
         for stage, total in enumerate(totals):
             if total < self.least(stage):
                 raise ConfigError(
@@ -56,17 +72,31 @@ class Depth:
                 f"({' + '.join(map(str, totals))}), but the model has {layers}. "
                 "Change the stages or their `layers`, or leave `layers` out to have them balanced."
             )
+        heads = {stage: head * share / sum(self.head) for stage, share in zip(self.head_stages, self.head, strict=True)}
         for _ in range(spare):  # Layers cost alike, so the greedy choice is the best.
-            totals[min(open_stages, key=lambda s: (totals[s] + 1 + head * (s == self.stages[-1])) / speeds[s])] += 1
+            totals[min(open_stages, key=lambda s: (totals[s] + 1 + heads.get(s, 0)) / speeds[s])] += 1
         return self.spread(totals)
+
+    def even_head_shares(self, counts: Counts, speeds: Sequence[float], head: float) -> Shares:
+        """The shares that leave the slowest of the head's stages the least work. Each gets some."""
+        stages, total = self.head_stages, max(_HEAD_UNITS, len(self.head))
+        layers = [sum(counts[chunk] for chunk in self.chunks_of(stage)) for stage in stages]
+        units = [1] * len(stages)
+
+        def time_with_one_more(place: int) -> float:
+            return (layers[place] + head * (units[place] + 1) / total) / speeds[stages[place]]
+
+        for _ in range(total - len(stages)):
+            units[min(range(len(stages)), key=time_with_one_more)] += 1
+        return tuple(units)
 
     def spread(self, totals: Sequence[int]) -> Counts:
         """Each stage's layers, shared evenly among its chunks unless the user has fixed those."""
-        counts = [0] * len(self.stages)
+        counts = [fixed or 0 for fixed in self.fixed]
         for stage, total in enumerate(totals):
-            chunks = self.chunks_of(stage)
-            for chunk, part in zip(chunks, split(total, len(chunks)), strict=True):
-                counts[chunk] = len(part) if (fixed := self.fixed[chunk]) is None else fixed
+            if chunks := [chunk for chunk in self.chunks_of(stage) if self.fixed[chunk] is None]:
+                for chunk, part in zip(chunks, split(total, len(chunks)), strict=True):
+                    counts[chunk] = len(part)
         return tuple(counts)
 
 
@@ -103,4 +133,25 @@ def plan_depth(specs: Sequence[StageSpec], schedule: ScheduleName, config: Paral
     order = range(len(specs))
     stages = (*order, *reversed(order)) if schedule == "zbv" else (*order,) * (count or usual)
     fixed = tuple(own[chunk // len(specs)] if (own := lists[stage]) else None for chunk, stage in enumerate(stages))
-    return Depth(stages, tuple(sum(own) if own else s.layers for s, own in zip(specs, lists, strict=True)), fixed)
+    depth = Depth(stages, tuple(sum(own) if own else s.layers for s, own in zip(specs, lists, strict=True)), fixed)
+    return _with_head_shares(depth, specs, schedule)
+
+
+def _with_head_shares(depth: Depth, specs: Sequence[StageSpec], schedule: ScheduleName) -> Depth:
+    shares = {index: spec.head_share for index, spec in enumerate(specs) if spec.head_share}
+    if not shares:
+        return depth
+    holders = depth.stages[-len(shares) :]
+    if set(holders) != set(shares):
+        raise ConfigError(
+            f"`head_share` is on stages {list(shares)}, but under {schedule} the model ends on stages {list(holders)}. "
+            "Move it to those, or change the schedule."
+        )
+    for chunk in range(len(depth.stages) - len(holders) + 1, len(depth.stages)):
+        stage = depth.stages[chunk]
+        if depth.fixed[chunk] or (depth.totals[stage] and depth.chunks_of(stage) == [chunk]):
+            raise ConfigError(
+                f"stages[{stage}] has layers in its last chunk, but that comes after stages[{holders[0]}]'s share of "
+                "the output head. Give that chunk no layers, or drop `head_share`."
+            )
+    return depth.sharing(tuple(shares[stage] for stage in holders))

@@ -5,7 +5,7 @@ from itertools import cycle, product
 from typing import NamedTuple
 
 from megasp.config._model import ModelConfig
-from megasp.layout._owners import BUCKET_SIZE
+from megasp.layout._owners import MOST_IN_FLIGHT, default_bucket_size
 from megasp.layout._split import split
 from megasp.layout._stages import Device, Stage
 from megasp.layout._weights import shard_of
@@ -13,7 +13,7 @@ from megasp.layout._weights import shard_of
 
 def piece_tokens(hidden_size: int, on_gpu: bool) -> int:
     """The output head takes this many at a time. Each piece reads the weight twice and adds to its gradient."""
-    return max(4096 if on_gpu else 256, hidden_size // 4)
+    return max(4096 if on_gpu else 512, hidden_size // 4)
 
 
 class Load(NamedTuple):
@@ -48,9 +48,9 @@ class Load(NamedTuple):
         """Tokens in a piece of the output head."""
         return -(-self.tokens // -(-self.tokens // piece_tokens(self.hidden, self.device.on_gpu)))
 
-    def weights(self, layers: int, tables: int) -> int:
+    def weights(self, layers: int, tables: float) -> int:
         """Without norms and biases."""
-        return self.hidden * (layers * self.inner + tables * self.vocab)
+        return self.hidden * (layers * self.inner + round(tables * self.vocab))
 
     def state_bytes(self, weights: int) -> int:
         """Weights and gradients, and its slice of the masters and moments."""
@@ -61,19 +61,20 @@ class Load(NamedTuple):
         remade = 2 * self.stream + self.tokens * self.ffn
         return (4 * self.stream + self.tokens * self.inner - selective * remade) * self.element_bytes
 
-    def peak_bytes(self, weights: int, activations: int, head: bool, replayed: int) -> int:
-        """`replayed` layers are computed again at a time."""
+    def peak_bytes(self, weights: int, activations: int, head: float, replayed: int) -> int:
+        """`head` is its share of the head, if it has the loss. `replayed` layers are computed again at a time."""
         whole = self.tokens * self.hidden
         scratch = (self.tokens * self.up + whole + self.stream) * self.element_bytes + replayed * self.saved_bytes(
             False
         )
         if head:
-            scratch = max(scratch, (self.piece * self.vocab + 2 * whole + self.stream) * self.element_bytes)
-        # gloo needs room for what arrives of two buckets. The first is summed last, when the activations are gone.
+            scratch = max(
+                scratch, (self.piece * round(head * self.vocab) + 2 * whole + self.stream) * self.element_bytes
+            )
+        # gloo needs room for the buckets that are arriving. The first is summed last, when the activations are gone.
         arriving = 0 if self.device.on_gpu else 4 * (self.copies - 1) / self.copies
-        early, late = (
-            round(arriving * min(count, 2 * BUCKET_SIZE)) for count in (max(weights - BUCKET_SIZE, 0), weights)
-        )
+        before_first = max(weights - max(default_bucket_size(weights), self.hidden * self.vocab), 0)
+        early, late = (round(arriving * min(count, MOST_IN_FLIGHT)) for count in (before_first, weights))
         return self.state_bytes(weights) + max(activations + scratch + early, late)
 
 

@@ -24,6 +24,7 @@ from megasp.layout._stages import Layout, Stage
 from megasp.layout._weights import EMBEDDING, Shard, Weight, shard_of, stage_weights
 
 BUCKET_SIZE = 2**24  # Elements. Larger messages are no faster on any link.
+MOST_IN_FLIGHT = 2 * BUCKET_SIZE  # Of gradients that gloo is summing, unless two buckets are more.
 _LEAST_BUCKETS, _SMALLEST_BUCKET = 16, 2**18
 _ALIGNMENT = 64  # Elements. Parameters and slices start on multiples of it, for vector loads.
 
@@ -115,7 +116,7 @@ def plan_buffer(model: ModelConfig, stage: Stage, tp_rank: int, bucket_size: int
 
 def plan_ownership(model: ModelConfig, layout: Layout, rank: int, bucket_size: int | None = None) -> Ownership:
     stage, dp_rank, cp_rank, tp_rank = layout.place(rank)
-    ends = {other for other in layout.stages if other.first or other.last}
+    ends = {other for other in layout.stages if other.first or other.head}
     related = ends if model.tied and stage in ends else {stage}
     plans = {(s, t): plan_buffer(model, s, t, bucket_size) for s in related for t in range(s.tp)}
     shared = {part.name for plan in plans.values() for part in plan.segments if part.role is not Role.HOME}
@@ -144,7 +145,7 @@ def plan_ownership(model: ModelConfig, layout: Layout, rank: int, bucket_size: i
 def _cells(weight: Weight, stage: Stage, shard: Shard, before: Shard | None) -> Iterator[tuple[Box, Role]]:
     """Cut a rank's box where its role changes. `before` is the previous tensor rank's shard."""
     box = weight.box(shard)
-    if weight.name == EMBEDDING and not stage.first:
+    if weight.name == EMBEDDING and weight.parameter != EMBEDDING:  # A tied head's copy.
         yield box, Role.PARTIAL
     elif before and weight.cut is None:
         yield box, Role.PARTIAL if stage.sequence_parallel or weight.per_head else Role.DUPLICATE

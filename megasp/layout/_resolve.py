@@ -1,6 +1,7 @@
 """From what the user wrote to a complete layout, or to the reason why there is none."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -11,7 +12,8 @@ from megasp.config._parallel import ParallelConfig
 from megasp.config._yaml import MOST_RANKS
 from megasp.layout._request import Request
 from megasp.layout._split import ranges_of, split
-from megasp.layout._stages import Chunk, Device, Layout, Recompute, Shares, Stage
+from megasp.layout._stages import Chunk, Device, HeadShare, Layout, Recompute, Shares, Stage
+from megasp.layout._weights import head_rows
 
 
 def resolve_ranks(
@@ -43,11 +45,15 @@ def resolve_ranks(
                 "Give one type, or one for each rank."
             )
         own = tuple(devices.get(name) or Device(name) for name in spec.device or ()) or (Device(),)
-        stages.append(Stage(index, ranks.start, *shape, how, spec.fp8, tp, cp, dp, own))
+        stages.append(
+            Stage(index, ranks.start, *shape, how, spec.fp8, tp, cp, dp, own, tp_overlap=config.tp_comm_overlap)
+        )
     if (config.recompute_method or config.recompute_num_layers) and all(s.recompute.kind != "full" for s in stages):
         raise ConfigError(
             "--recompute-method and --recompute-num-layers go with --recompute-granularity full. Add it, or drop them."
         )
+    if config.tp_comm_overlap and not any(stage.sequence_parallel for stage in stages):
+        warnings.warn("--tp-comm-overlap has no effect, since no stage has sequence parallelism.", stacklevel=1)
     return Layout(tuple(stages))
 
 
@@ -60,9 +66,12 @@ def _shares(spec: StageSpec, index: int, axis: str, size: int) -> Shares:
     return shares if len(set(shares)) > 1 else ()
 
 
-def with_layers(layout: Layout, stage_of: Sequence[int], counts: Sequence[int]) -> Layout:
-    """Both lists are by chunk."""
-    chunks = [Chunk(n, stage_of[n], layers, n == len(counts) - 1) for n, layers in enumerate(ranges_of(counts))]
+def with_layers(layout: Layout, stage_of: Sequence[int], counts: Sequence[int], head: Shares = (1,)) -> Layout:
+    """Both lists are by chunk. `head` has the last chunks' shares of the output head."""
+    heads = [None] * (len(counts) - len(head)) + [HeadShare(head, place) for place in range(len(head))]
+    chunks = [
+        Chunk(n, stage_of[n], layers, n == len(counts) - 1, heads[n]) for n, layers in enumerate(ranges_of(counts))
+    ]
     return Layout(tuple(replace(s, chunks=tuple(c for c in chunks if c.stage == s.index)) for s in layout.stages))
 
 
@@ -121,8 +130,10 @@ def _check_stage(stage: Stage, model: ModelConfig, seq_length: int) -> None:
     shared = {"tokens in a sample": seq_length}
     if stage.layers:
         shared |= {"attention heads": model.num_attention_heads, "MLP columns": model.ffn_hidden_size}
-    if stage.first or stage.last:
+    if stage.first or stage.head:
         shared |= {"vocabulary rows": model.vocab_size}
+    if stage.head and not stage.head.whole:
+        shared |= {"rows in its head_share": len(head_rows(model, stage))}
     for what, count in shared.items():
         if stage.tp > count:
             raise ConfigError(

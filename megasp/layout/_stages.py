@@ -21,13 +21,34 @@ from megasp.layout._split import Ranges, rows_of, split, zigzag
 Shares = tuple[float, ...]
 
 
+class HeadShare(NamedTuple):
+    """One chunk's rows of the output head. The model's last chunks share it by vocabulary, each on its own stage."""
+
+    shares: Shares = (1,)
+    place: int = 0  # In `shares`.
+
+    @property
+    def fraction(self) -> float:
+        return self.shares[self.place] / sum(self.shares)
+
+    @property
+    def whole(self) -> bool:
+        return len(self.shares) == 1
+
+
 class Chunk(NamedTuple):
-    """A run of layers that a stage takes in one pass. The first has the embedding, and the last the output head."""
+    """A run of layers that a stage takes in one pass. The first has the embedding, and the last the loss."""
 
     number: int  # In the model's order.
     stage: int
     layers: range
     last: bool
+    head: HeadShare | None
+
+    def head_passes(self, whole: float) -> tuple[float, float, float]:
+        """What the head adds to its forward, backward and weight passes, if one GEMM of all its rows costs `whole`."""
+        own = whole * self.head.fraction if self.head else 0
+        return (3 * own, 0, 0) if self.last else (own, own, own)  # With the loss at hand, backward need not wait.
 
 
 class Recompute(NamedTuple):
@@ -71,6 +92,7 @@ class Stage:
     dp_shares: Shares = ()
     devices: tuple[Device, ...] = (Device(),)  # One for all ranks, or one for each.
     chunks: tuple[Chunk, ...] = ()
+    tp_overlap: bool | None = None  # Sequence parallelism's ring. None leaves it to the sizes.
 
     @property
     def layers(self) -> list[int]:
@@ -83,13 +105,17 @@ class Stage:
 
     @property
     def last(self) -> bool:
-        """It holds the output head."""
+        """It computes the loss."""
         return any(chunk.last for chunk in self.chunks)
+
+    @property
+    def head(self) -> HeadShare | None:
+        return self.chunks[-1].head if self.chunks else None
 
     @property
     def reads_tokens(self) -> bool:
         """It needs the samples' ids or labels."""
-        return self.first or self.last
+        return self.first or self.head is not None
 
     @property
     def ranks(self) -> range:

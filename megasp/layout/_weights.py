@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 from megasp.config._model import ModelConfig
 from megasp.layout._boxes import Box, whole
 from megasp.layout._split import split
-from megasp.layout._stages import Stage
+from megasp.layout._stages import HeadShare, Stage
 
 EMBEDDING = "embedding.weight"
 TILE = 128  # The widest alignment that matrix kernels gain from.
 
-Cut = Literal["queries", "keys", "ffn", "vocab"]
+Cut = Literal["queries", "keys", "ffn", "vocab", "head"]
 Init = Literal["normal", "residual", "ones", "zeros"]
 
 
@@ -22,11 +22,12 @@ class Shard(NamedTuple):
     heads: range
     kv_heads: range  # Those that its heads read. A group that straddles two ranks is held by both.
     ffn: range
-    vocab: range
+    vocab: range  # Rows of the embedding.
+    head: range  # Rows of the output head.
     head_size: int
 
     def indices(self, cut: Cut) -> range:
-        if cut in ("ffn", "vocab"):
+        if cut in ("ffn", "vocab", "head"):
             return getattr(self, cut)
         heads = self.heads if cut == "queries" else self.kv_heads
         return range(heads.start * self.head_size, heads.stop * self.head_size)
@@ -36,13 +37,27 @@ def shard_of(model: ModelConfig, stage: Stage, tp_rank: int) -> Shard:
     shares = stage.tp_shares or stage.tp
     heads = split(model.num_attention_heads, shares)[tp_rank]
     group = model.num_attention_heads // model.num_query_groups
+    rows = head_rows(model, stage)
+    own_rows = split(len(rows), shares, TILE)[tp_rank]
     return Shard(
         heads=heads,
         kv_heads=range(heads.start // group, -(-heads.stop // group)),
         ffn=split(model.ffn_hidden_size, shares, TILE)[tp_rank],
         vocab=split(model.vocab_size, shares, TILE)[tp_rank],
+        head=rows[own_rows.start : own_rows.stop],
         head_size=model.kv_channels,
     )
+
+
+def head_rows(model: ModelConfig, stage: Stage) -> range:
+    """The stage's rows of the output head."""
+    head = stage.head
+    return split(model.vocab_size, head.shares, TILE)[head.place] if head else range(0)
+
+
+def ties_in_place(model: ModelConfig, stage: Stage) -> bool:
+    """Whether the stage's embedding is also its output head. A tied head is otherwise a copy of its rows."""
+    return model.tied and stage.first and stage.head is not None and stage.head.whole
 
 
 @dataclass(frozen=True)
@@ -64,15 +79,15 @@ class Weight:
 
 def model_weights(model: ModelConfig) -> dict[str, Weight]:
     """Every weight once, by name."""
-    return {weight.name: weight for weight in _weights(model, range(model.num_layers), True, True)}
+    return {weight.name: weight for weight in _weights(model, range(model.num_layers), True, HeadShare())}
 
 
 def stage_weights(model: ModelConfig, stage: Stage) -> list[Weight]:
     """The stage's weights, in the order of use."""
-    return list(_weights(model, stage.layers, stage.first, stage.last))
+    return list(_weights(model, stage.layers, stage.first, stage.head))
 
 
-def _weights(model: ModelConfig, layers: Iterable[int], first: bool, last: bool) -> Iterator[Weight]:
+def _weights(model: ModelConfig, layers: Iterable[int], first: bool, head: HeadShare | None) -> Iterator[Weight]:
     embedding = Weight(EMBEDDING, (model.vocab_size, model.hidden_size), "normal", EMBEDDING, "vocab")
     if first:
         yield embedding
@@ -81,12 +96,14 @@ def _weights(model: ModelConfig, layers: Iterable[int], first: bool, last: bool)
             yield Weight("positions.weight", shape, "normal", "positions.weight")
     for layer in layers:
         yield from _layer_weights(model, f"layers.{layer}")
-    if last:
-        yield from _norm(model, "final_norm", model.hidden_size)
+    if head:
+        if head.place == 0:
+            yield from _norm(model, "final_norm", model.hidden_size)
+        rows = replace(embedding, parameter="head.weight", cut="vocab" if head.whole else "head")
         if not model.tied:
-            yield replace(embedding, name="head.weight", parameter="head.weight")
-        elif not first:
-            yield replace(embedding, parameter="head.weight")
+            yield replace(rows, name="head.weight")
+        elif not (first and head.whole):
+            yield rows
 
 
 def _layer_weights(model: ModelConfig, layer: str) -> Iterator[Weight]:

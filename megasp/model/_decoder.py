@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from megasp.layout._split import ranges_of
 from megasp.layout._stages import Chunk
 from megasp.layout._tiles import Sight
+from megasp.layout._weights import ties_in_place
 from megasp.model._layer import Blueprint, DropoutSite, KVCache, Layer, Norm, Pass
 from megasp.model._recompute import replayed
 from megasp.model._rotary import rotation
 from megasp.mpu._group import rows
-from megasp.mpu._head import head_losses
+from megasp.mpu._head import HeadShard
 from megasp.mpu._layers import VocabParallelEmbedding
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -46,11 +47,12 @@ class Decoder(nn.Module):
                 table = torch.empty(model.max_position_embeddings, model.hidden_size, device="meta")
                 self.positions = nn.ParameterDict({"weight": nn.Parameter(table)})
         self.layers = nn.ModuleDict({str(number): Layer(plan, number) for number in stage.layers})
-        if stage.last:
-            self.final_norm = Norm(model, model.hidden_size)
-            self.head = plan.column("vocab", bias=False)
-            if model.tied and stage.first:
+        if stage.head:
+            self.final_norm = Norm(model, model.hidden_size) if stage.head.place == 0 else None
+            self.head = plan.column("head", bias=False)
+            if ties_in_place(model, stage):
                 self.head.weight = self.embedding.weight
+        self._first_id = plan.shard.head.start
 
     def bind(self, memory: Callable[[str, torch.Size], Tensor]) -> None:
         """Make each parameter a view of `memory(name, shape)`."""
@@ -64,7 +66,7 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """Run a chunk, by default the stage's first, on `x`, which is None for the model's first. Gives [s/t, b, h]."""
         model, stage = self.plan.model, self.plan.stage
-        tokens = stage.tokens(len(batch.ids))
+        numbers, tokens = (chunk or stage.chunks[0]).layers, stage.tokens(len(batch.ids))
         mine = tokens[self.plan.group.rank] if stage.sequence_parallel else range(len(batch.ids))
         dtype = self.embedding.weight.dtype if x is None else x.dtype
         current = Pass(
@@ -72,13 +74,12 @@ class Decoder(nn.Module):
             runs=stage.positions(batch.seq_length),
             joined=ranges_of(stage.lengths(batch.seq_length)),
             sight=Sight(window=model.window, starts=batch.starts),
-            rotation=rotation(model, batch.positions, dtype) if model.rotary_size else None,
+            rotation=rotation(model, batch.positions, dtype) if model.rotary_size and numbers else None,
             dropout_keys=None if batch.dropout_keys is None else rows(batch.dropout_keys, mine),
             cache=cache,
         )
         if x is None:
             x = self._embed(batch.ids, rows(batch.positions, mine), current)
-        numbers = (chunk or stage.chunks[0]).layers
         runs = stage.recompute.replayed(numbers) if torch.is_grad_enabled() else []
         for run in runs:
             x = replayed([self._use(self.layers[str(n)]) for n in run], x, current, model.attention_dropout > 0)
@@ -101,18 +102,12 @@ class Decoder(nn.Module):
 
     def logits(self, x: Tensor, seq_length: int) -> Tensor:
         """[s/t, b, h] -> [s, b, vocabulary/t]"""
-        x = self.plan.kernels.norm(x, self.final_norm.weights())
-        return self.head(x, self.plan.stage.tokens(seq_length))
+        return self.head(self.before_head(x, seq_length)[0], self.plan.stage.tokens(seq_length))
 
-    def losses(self, x: Tensor, labels: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor, Tensor | None]:
-        """[s/t, b, h] -> [s, b], equal on all tensor ranks.
-
-        The head's own backward pass, for `scale` times their sum, is done here too. To go on with it, call `backward`
-        on the second result with the third.
-        """
-        plan, head = self.plan, self._use(self.head)
-        x = plan.kernels.norm(x, self._use(self.final_norm).weights())
-        tokens = plan.stage.tokens(len(labels)) if plan.stage.sequence_parallel else None
-        shard = head.shard.start, plan.group, tokens
-        losses, grad = head_losses(x, head.weight, labels, *shard, plan.kernels, scale)
-        return losses, x, grad
+    def before_head(self, x: Tensor, length: int) -> tuple[Tensor, HeadShard]:
+        """The head's input, from `x` of [s/t, b, h], and this rank's shard of the head for `length` tokens."""
+        plan, stage = self.plan, self.plan.stage
+        if self.final_norm:
+            x = plan.kernels.norm(x, self._use(self.final_norm).weights())
+        tokens = stage.tokens(length) if stage.sequence_parallel else None
+        return x, HeadShard(self._use(self.head).weight, self._first_id, plan.group, tokens, plan.kernels)

@@ -136,7 +136,8 @@ class Attention(nn.Module):
         else:  # On one context rank, Ulysses is plain attention.
             local = partial(self.kernels.attention, sight=current.sight, dropout=dropout)
             ulysses = Ulysses(self.cp, 2, 0, [current.joined] * 3, self.reads, self.cp_shares)
-            out = ulysses.attend(local, q, k, v, overlap=True)
+            overlap = self.cp.size > 1 and ulysses.overlap_pays(q, current.sight)
+            out = ulysses.attend(local, q, k, v, overlap)
         return self.proj(out.flatten(2), current.tokens)  # [s/t, b, h]
 
 
@@ -161,7 +162,7 @@ class Layer(nn.Module):
         self.mlp = MLP(plan)
         self.mlp_dropout = DropoutSite(plan, f"layers.{number}.mlp")
         for linear in (self.attention.qkv, self.attention.proj, self.mlp.up, self.mlp.down):
-            linear._products = plan.kernels.products()
+            linear._products, linear._saves_cast = plan.kernels.products(), not self.selective
 
     def forward(self, x: Tensor, current: Pass) -> Tensor:
         kernels, attention, mlp = self.kernels, self.attention, self.mlp

@@ -16,8 +16,10 @@ import torch.distributed as dist
 
 from megasp.config._base import ConfigError
 from megasp.config._layout_file import DeviceKind
+from megasp.kernels._ceiling import estimated_flops, has_nvlink
 from megasp.layout._stages import Layout, Place
 from megasp.mpu._group import Group
+from megasp.mpu._overlap import NVLINK_BYTES_PER_SECOND, PCIE_BYTES_PER_SECOND, OverlapRule
 from megasp.mpu._stopwatch import Stopwatch
 
 _ALONE = Group()
@@ -110,8 +112,14 @@ def join(device: torch.device, backend: str | None = None, timeout: timedelta | 
     """`place` is a store, a rank and the world's size, in place of torchrun's."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    backend = backend or ("nccl" if device.type == "cuda" else "gloo")
     with _patient_threads(device):
-        dist.init_process_group(backend or ("nccl" if device.type == "cuda" else "gloo"), timeout=timeout, **place)
+        dist.init_process_group(backend, timeout=timeout, pg_options=_options(backend), **place)
+
+
+def _options(backend: str) -> Any:
+    """NCCL's streams get high priority. A collective's few blocks then start ahead of a GEMM's many, and overlap."""
+    return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if backend == "nccl" else None
 
 
 def connect(
@@ -134,7 +142,20 @@ def connect(
     for partition in (layout.groups("tp"), layout.groups("cp"), layout.groups("cp", "dp")):
         shared = [ranks for ranks in partition if len(ranks) > 1]  # A rank on its own needs no process group.
         groups.append(Group(make_group(shared, device, timeout, on_nccl=on_nccl).handle, communication))
-    return ParallelContext(layout, device, communication, waiting, world, *groups)
+    tensor, cp, copies = groups
+    tensor.overlap = _overlap_rule(tensor, device)._replace(forced=layout.place(world.rank).stage.tp_overlap)
+    cp.overlap = _overlap_rule(cp, device)
+    return ParallelContext(layout, device, communication, waiting, world, tensor, cp, copies)
+
+
+def _overlap_rule(group: Group, device: torch.device) -> OverlapRule:
+    """By the group's slowest GPU and link. All of its ranks must call this."""
+    if device.type != "cuda" or not group.prefers_collectives:
+        return OverlapRule()
+    own = [estimated_flops(device), has_nvlink(device), os.environ.get("GROUP_RANK")]
+    rates, nvlinks, nodes = zip(*group.all_gather_json(own, device), strict=True)
+    fast = all(nvlinks) and len(set(nodes)) == 1
+    return OverlapRule(min(rates), NVLINK_BYTES_PER_SECOND if fast else PCIE_BYTES_PER_SECOND)
 
 
 def make_group(
@@ -148,7 +169,9 @@ def make_group(
     group = Group()
     with _patient_threads(device):
         for ranks in partition:
-            handle = dist.new_group(list(ranks), timeout, "nccl" if on_nccl >= set(ranks) else backend)
+            own = "nccl" if on_nccl >= set(ranks) else backend
+            options = _options(own or dist.get_backend()) if dist.get_rank() in ranks else None
+            handle = dist.new_group(list(ranks), timeout, own, options)
             group = Group(handle) if dist.get_rank() in ranks else group
     group.barrier(device)  # On NCCL, a group's first operation must include all of its ranks.
     return group

@@ -8,6 +8,7 @@ that in place, and `grad` stays None.
 """
 
 from collections.abc import Sequence
+from math import prod
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from megasp.kernels._random import normal_box
 from megasp.layout._boxes import shape_of, whole
 from megasp.layout._split import Ranges, ranges_of, split
 from megasp.layout._weights import TILE
-from megasp.mpu._functions import ColumnLinear, GatherFeatures, Lookup, RowLinear, SumGradient
+from megasp.mpu._functions import ColumnLinear, GatherFeatures, Lookup, Method, RowLinear, SumGradient
 from megasp.mpu._group import Group
 from megasp.mpu._state import tensor_group
 
@@ -37,6 +38,7 @@ class _ShardedWeight(nn.Module):
     """A matrix that the group's ranks share out along `axis`."""
 
     _products = Products()  # The engine gives each linear its provider's.
+    _saves_cast = True  # Not under selective recomputation, which makes the input itself again.
 
     def __init__(
         self,
@@ -58,6 +60,7 @@ class _ShardedWeight(nn.Module):
                 f"{[len(shard) for shard in self._shards]}. Each rank needs at least one, and they must add up."
             )
         self.shard = self._shards[self._group.rank]
+        self._unsharded_size = shape[1 - axis]
         self.sequence_parallel = sequence_parallel
         box = tuple(self.shard if index == axis else span for index, span in enumerate(whole(shape)))
         self.weight = nn.Parameter(torch.empty(shape_of(box), device=device, dtype=dtype))
@@ -79,6 +82,17 @@ class _ShardedWeight(nn.Module):
                 f"{self._group.size}. Give one range for each rank, and put the sequence on the first axis."
             )
         return tuple(tokens)
+
+    def _method(self, x: Tensor, tokens: Ranges | None) -> Method:
+        return Method(self._group, tokens, self._takes_ring(x, tokens), self._products, self._saves_cast)
+
+    def _takes_ring(self, x: Tensor, tokens: Ranges | None) -> bool:
+        """Whether the input `x` goes round a ring. It depends only on sizes that all ranks know, so they agree."""
+        if tokens is None:
+            return False
+        elements = min(map(len, tokens)) * prod(x.shape[1:-1]) * self._unsharded_size
+        mean_shard = self._shards[-1].stop / self._group.size
+        return self._group.overlaps(2 * elements * mean_shard, elements * x.element_size())
 
     def extra_repr(self) -> str:
         return f"weight={tuple(self.weight.shape)}, shard={self.shard}, sequence_parallel={self.sequence_parallel}"
@@ -112,8 +126,8 @@ class ColumnParallelLinear(_ShardedWeight):
 
     def forward(self, x: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
         """`tokens` is each rank's range of the sequence. Giving it saves asking the ranks for their lengths."""
-        ranges = self._tokens(tokens, len(x), sharded=True)
-        y = ColumnLinear.apply(_autocast(x), self.weight, self.bias, self._group, ranges, self._products)
+        x, ranges = _autocast(x), self._tokens(tokens, len(x), sharded=True)
+        y = ColumnLinear.apply(x, self.weight, self.bias, self._method(x, ranges))
         return GatherFeatures.apply(y, self._group, self._shards) if self.gather_output else y
 
 
@@ -145,8 +159,8 @@ class RowParallelLinear(_ShardedWeight):
 
     def forward(self, x: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
         """`tokens` is each rank's range of the output. By default, the first ranks take the remainder."""
-        ranges = self._tokens(tokens, len(x))
-        y = RowLinear.apply(_autocast(x), self.weight, self._group, ranges, self._products)
+        x, ranges = _autocast(x), self._tokens(tokens, len(x))
+        y = RowLinear.apply(x, self.weight, self._method(x, ranges))
         if self.bias is None or self.skip_bias_add:
             return y
         return y + (self.bias if ranges is None else SumGradient.apply(self.bias, self._group)).to(y.dtype)

@@ -11,36 +11,49 @@ from megasp.kernels._regions import Softmax
 from megasp.mpu._group import Group
 from megasp.mpu._state import tensor_group
 
+STATISTICS = 3  # For each token: the logits' log-sum-exp, the target's logit, and how many ranks hold the target.
+
 
 class Scores(NamedTuple):
-    """What the loss leaves for its gradient."""
+    """What a rank's part of the softmax leaves for its gradient."""
 
     logits: Tensor  # As `Softmax.begin` left them.
+    target: Tensor
     column: Tensor
     here: Tensor  # The target is at `column` on this rank.
-    scored: Tensor
     local_lse: Tensor
-    share: Tensor  # This rank's, of the probability.
-    miss: Tensor  # p - 1 at the target. It comes from the loss: in 16 bits it would cancel to nothing.
 
-    def gradient(self, grad: Tensor | float, softmax: Softmax) -> Tensor:
-        """The logits' gradient, in their own memory, from the losses'."""
-        grad = (grad * torch.ones_like(self.share)).where(self.scored, 0.0)
-        softmax.finish(self.logits, self.local_lse, grad * self.share)
-        at_target, index = (grad * self.miss).to(self.logits.dtype).unsqueeze(-1), self.column.unsqueeze(-1)
+    def gradient(self, statistics: Tensor, grad: Tensor | float, softmax: Softmax) -> Tensor:
+        """The logits' gradient, in their own memory, from the losses' and the whole vocabulary's `statistics`."""
+        share = (self.local_lse - statistics[..., 0]).exp_()  # This rank's, of the probability.
+        # p - 1 at the target comes from the loss: in 16 bits it would cancel to nothing.
+        miss = losses_of(statistics, self.target).neg_().expm1_()
+        grad = (grad * torch.ones_like(share)).where(self.target >= 0, 0.0)
+        softmax.finish(self.logits, self.local_lse, grad * share)
+        at_target, index = (grad * miss).to(self.logits.dtype).unsqueeze(-1), self.column.unsqueeze(-1)
         return self.logits.scatter_(-1, index, at_target.where(self.here.unsqueeze(-1), self.logits.gather(-1, index)))
 
 
-def score(logits: Tensor, target: Tensor, first: int, group: Group, softmax: Softmax) -> tuple[Tensor, Scores]:
-    """The losses, by one softmax that overwrites the local logits and one exchange of three numbers for each token."""
+def score(
+    logits: Tensor, target: Tensor, first: int, group: Group, softmax: Softmax, earlier: Tensor | None = None
+) -> tuple[Tensor, Scores]:
+    """The statistics [..., 3] of the group's logits and of `earlier` ones, by a softmax in place and one exchange."""
     index = (target - first).clamp(0, logits.shape[-1] - 1)
     here = index + first == target
     picked = logits.gather(-1, index.unsqueeze(-1)).squeeze(-1).where(here, 0.0)
     local_lse = softmax.begin(logits)
-    all_lse, all_picked, found = group.stack(torch.stack([local_lse, picked, here])).unbind(1)
-    lse, scored = all_lse.logsumexp(0), target >= 0
-    loss = (lse - all_picked.sum(0)).where(found.any(0), torch.nan).where(scored, 0.0)
-    return loss, Scores(logits, index, here, scored, local_lse, (local_lse - lse).exp(), torch.expm1(-loss))
+    parts = group.stack(torch.stack([local_lse, picked, here], dim=-1))
+    if earlier is not None:
+        parts = torch.cat([parts, earlier[None]])
+    statistics = parts[0]
+    if len(parts) > 1:
+        statistics = torch.cat([parts[..., :1].logsumexp(0), parts[..., 1:].sum(0)], dim=-1)
+    return statistics, Scores(logits, target, index, here, local_lse)
+
+
+def losses_of(statistics: Tensor, target: Tensor) -> Tensor:
+    lse, picked, found = statistics.unbind(-1)
+    return (lse - picked).where(found > 0, torch.nan).where(target >= 0, 0.0)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -48,13 +61,14 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, target: Tensor, first: int, group: Group) -> Tensor:
         # A copy to work in. It is finite, because a user's mask may hide all of a rank's logits for a token.
         logits = logits.clamp(min=torch.finfo(logits.dtype).min).contiguous()
-        loss, scores = score(logits, target, first, group, _by_hand.softmax)
-        ctx.save_for_backward(*scores)
-        return loss
+        statistics, scores = score(logits, target.clone(), first, group, _by_hand.softmax)
+        ctx.save_for_backward(statistics, *scores)
+        return losses_of(statistics, target)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return Scores(*ctx.saved_tensors).gradient(grad, _by_hand.softmax), None, None, None
+        statistics, *scores = ctx.saved_tensors
+        return Scores(*scores).gradient(statistics, grad, _by_hand.softmax), None, None, None
 
 
 def vocab_parallel_cross_entropy(

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+
+_UNTIMED = nullcontext()
 
 
 class Stopwatch:
@@ -16,11 +18,12 @@ class Stopwatch:
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._on = False
 
+    def running(self) -> AbstractContextManager[None]:
+        return self._timed() if self._on else _UNTIMED
+
     @contextmanager
-    def running(self) -> Iterator[None]:
-        if not self._on:
-            yield
-        elif self._on_gpu:
+    def _timed(self) -> Iterator[None]:
+        if self._on_gpu:
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
             yield

@@ -2,49 +2,74 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 
 from megasp.kernels._products import Products
+
+Product = Callable[[], None]
 
 
 class Backlog:
     """Products that were put off. Each keeps its linear's input and output gradient alive."""
 
     def __init__(self) -> None:
-        self._held: list[Callable[[], None]] | None = None
+        self._in_pass = False
+        self._held: list[Product] | None = None
+        self._postponed: Product | None = None
 
     @contextmanager
-    def holding(self, products: list[Callable[[], None]]) -> Iterator[None]:
-        """Append the products of a backward pass to `products`, in place of running them."""
-        self._held = products
+    def backward_pass(self, held: list[Product] | None) -> Iterator[None]:
+        """The pass's products have run when it ends. Given `held`, they are appended to that instead."""
+        self._in_pass, self._held = True, held
         try:
             yield
+            self.run_postponed()
         finally:
-            self._held = None
+            self._in_pass, self._held, self._postponed = False, None, None
 
-    def submit(self, product: Callable[[], None]) -> None:
-        if self._held is None:
-            product()
-        else:
+    def submit(self, product: Product, postpone: bool = False) -> None:
+        """With `postpone`, it waits for `run_postponed`, which the next transfer calls to have something to overlap."""
+        if self._held is not None:
             self._held.append(product)
+        elif postpone and self._in_pass:
+            self.run_postponed()
+            self._postponed = product
+        else:
+            product()
+
+    def run_postponed(self) -> None:
+        product, self._postponed = self._postponed, None
+        if product:
+            product()
 
 
-def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor, products: Products) -> Tensor | None:
-    """Add into `weight.main_grad`, through `weight.backlog`. Without those, the gradient goes to autograd."""
+_AT_ONCE = Backlog()  # For weights outside a pipeline. It is never in a pass, so it holds nothing.
+
+
+def weight_gradient(weight: Tensor, grad: Any, x: Any, products: Products, postpone: bool = False) -> Tensor | None:
+    """Add into `weight.main_grad`, through `weight.backlog`. Without those, the gradient goes to autograd.
+
+    `grad` and `x` are matrices with a row for each token, or their casts by `products`.
+    """
     if not weight.requires_grad:
         return None
-    grad, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
     if not hasattr(weight, "main_grad"):
         return grad.T @ x
-    x = x.detach()
+    x = x.detach() if isinstance(x, Tensor) else x
 
     def product() -> None:
         products.add_weight_gradient(weight.main_grad, grad, x)
         count_term(weight)
 
-    getattr(weight, "backlog", Backlog()).submit(product)
+    getattr(weight, "backlog", _AT_ONCE).submit(product, postpone)
     return None
+
+
+def run_postponed(weight: Tensor) -> None:
+    """Run the product that waits in the backlog that `weight` shares with the others."""
+    getattr(weight, "backlog", _AT_ONCE).run_postponed()
 
 
 def count_term(weight: Tensor) -> None:

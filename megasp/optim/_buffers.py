@@ -10,14 +10,12 @@ from torch import Tensor, nn
 
 from megasp.kernels._products import wide
 from megasp.layout._boxes import Route, numel, shape_of
-from megasp.layout._owners import Ownership, Segment
+from megasp.layout._owners import MOST_IN_FLIGHT, Ownership, Segment
 from megasp.model._decoder import Decoder
 from megasp.mpu._context import ParallelContext
 from megasp.mpu._group import Pending, rows
 from megasp.mpu._reshard import messages
 from megasp.mpu._weight_gradients import count_term
-
-_SUMS_IN_FLIGHT = 2  # On gloo, each has a buffer for what arrives.
 
 
 def views(flat: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
@@ -58,7 +56,7 @@ class FlatBuffers:
             self._terms[self._bucket_of[parameter]] += 1
             parameter.on_term = partial(self._count_term, self._bucket_of[parameter])  # type: ignore[attr-defined]
         self._missing = [0] * len(starts)
-        self._summing: deque[Pending[Tensor]] = deque()
+        self._summing: deque[tuple[Pending[Tensor], int]] = deque()  # With the buckets' sizes.
         self._gathering: deque[Pending[Tensor]] = deque()  # The last buckets, in order.
         decoder.before_use = self._wait_for
         self._weight_parts = views(self.weights, ownership.parts)
@@ -72,7 +70,7 @@ class FlatBuffers:
         """Leave each element's whole gradient with its owner."""
         assert not any(self._missing)
         while self._summing:
-            self._summing.popleft().wait()
+            self._summing.popleft()[0].wait()
         self._move(self.ownership.collect, self._grad_parts, add=True)
 
     def publish_weights(self) -> None:
@@ -96,10 +94,14 @@ class FlatBuffers:
         self._missing[index] -= 1
         if self._missing[index] == 0:
             plan, bucket = self.ownership.buffer, self.ownership.buffer.buckets[index]
-            if len(self._summing) == _SUMS_IN_FLIGHT:
-                self._summing.popleft().wait()
-            grads, slices = rows(self.grads, bucket), plan.slices(bucket)
-            self._summing.append(self._context.copies.reduce_scatter(grads, slices, in_place=True))
+            grads, slices, copies = rows(self.grads, bucket), plan.slices(bucket), self._context.copies
+            # A collective sums in place. Sends and receives need a buffer for what arrives, so those are limited.
+            while not copies.takes_collective(slices) and self._would_overfill(len(bucket)):
+                self._summing.popleft()[0].wait()
+            self._summing.append((copies.reduce_scatter(grads, slices, in_place=True), len(bucket)))
+
+    def _would_overfill(self, size: int) -> bool:
+        return len(self._summing) > 1 and size + sum(own for _, own in self._summing) > MOST_IN_FLIGHT
 
     def _move(self, route: Route, parts: list[Tensor], add: bool) -> None:
         self._context.world.exchange(messages(route.sends, parts), messages(route.receives, parts), add).wait()

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -12,8 +11,9 @@ from torch.profiler import record_function
 from megasp.model._decoder import Batch, Decoder
 from megasp.mpu._context import ParallelContext
 from megasp.mpu._group import Pending, ready
-from megasp.mpu._weight_gradients import Backlog
-from megasp.pipeline._boundary import Boundary
+from megasp.mpu._head import SavedLogits
+from megasp.mpu._weight_gradients import Backlog, Product
+from megasp.pipeline._boundary import Boundary, Parcel
 from megasp.pipeline._schedules import Action, Compute, Receive, Send
 
 _SENDS_IN_FLIGHT = 2
@@ -24,7 +24,8 @@ class _Graph(NamedTuple):
 
     x: Tensor | None
     out: Tensor
-    grad: Tensor | None  # Of `out`, where the loss has given it already.
+    from_loss: Parcel | None = None  # The gradient of `out`, in the model's last chunk.
+    logits: SavedLogits | None = None  # In an earlier chunk that has some of the head.
 
 
 class Executor:
@@ -47,37 +48,51 @@ class Executor:
 
         Returns this rank's share of [summed loss, scored tokens]. The shares add up over the world.
         """
-        own = self._context.place.stage.chunks
+        own, decoder = self._context.place.stage.chunks, self._decoder
         totals = torch.zeros(2, dtype=torch.float64, device=self._context.device)
         begun: dict[int, Batch] = {}
-        results: dict[Compute | None, Pending[Tensor]] = {}  # By the pass that made them, here or on another stage.
+        results: dict[Compute | None, Pending[Parcel]] = {}  # By the pass that made them, here or on another stage.
         graphs: dict[tuple[int, int], _Graph] = {}
-        put_off: dict[tuple[int, int], list[Callable[[], None]]] = {
+        put_off: dict[tuple[int, int], list[Product]] = {
             action[1:]: [] for action in actions if isinstance(action, Compute) and action.kind == "weights"
         }
         sending: deque[Pending[None]] = deque()
 
-        def forward(action: Compute, x: Tensor | None) -> None:
-            chunk, grad = self._chunks[action.chunk], None
+        def forward(action: Compute, arrived: Parcel | None) -> None:
+            chunk = self._chunks[action.chunk]
             if chunk == own[0]:
                 begun[action.micro_batch] = batches()
             batch = begun.pop(action.micro_batch) if chunk == own[-1] else begun[action.micro_batch]
-            out = self._decoder(x if x is None else x.requires_grad_(), batch, chunk=chunk)
-            if chunk.last:
-                losses, out, grad = self._decoder.losses(out, batch.labels, loss_scale)
-                totals.add_(torch.stack([losses.sum(dtype=totals.dtype), (batch.labels >= 0).sum(dtype=totals.dtype)]))
-            else:
-                results[action] = ready(out.detach())
+            x, statistics = (arrived.x.requires_grad_(), arrived.statistics) if arrived else (None, None)
+            out, from_loss, logits = decoder(x, batch, chunk=chunk), None, None
+            if chunk.head:
+                out, head = decoder.before_head(out, len(batch.labels))
+                if chunk.last:
+                    losses, statistics, grad = head.losses(out, batch.labels, loss_scale, statistics)
+                    scored = (batch.labels >= 0).sum(dtype=totals.dtype)
+                    totals.add_(torch.stack([losses.sum(dtype=totals.dtype), scored]))
+                    from_loss = None if grad is None else Parcel(grad, statistics)
+                else:
+                    statistics, logits = head.begin(out, batch.labels, statistics)
+            if not chunk.last:
+                results[action] = ready(Parcel(out.detach(), statistics))
             if torch.is_grad_enabled():
-                graphs[action[1:]] = _Graph(x, out, grad)
+                graphs[action[1:]] = _Graph(x, out, from_loss, logits)
 
-        def backward(action: Compute, grad: Tensor | None) -> None:
-            graph, later = graphs.pop(action[1:]), put_off.get(action[1:])
-            with nullcontext() if later is None else self._backlog.holding(later):
-                graph.out.backward(graph.grad if grad is None else grad)
-            if graph.x is not None:
-                assert graph.x.grad is not None
-                results[action] = ready(graph.x.grad)
+        def backward(action: Compute, arrived: Parcel | None) -> None:
+            x, out, from_loss, logits = graphs.pop(action[1:])
+            arrived = arrived or from_loss
+            assert arrived is not None
+            grad, statistics = arrived
+            with self._backlog.backward_pass(put_off.get(action[1:])):
+                if logits:
+                    assert statistics is not None
+                    grad = logits.backward(statistics, loss_scale).add_(grad)
+                    del logits
+                out.backward(grad)
+            if x is not None:
+                assert x.grad is not None
+                results[action] = ready(Parcel(x.grad, statistics if self._crosses_head(action) else None))
 
         def weights(action: Compute, _: None) -> None:
             products = put_off.pop(action[1:])[::-1]
@@ -87,9 +102,9 @@ class Executor:
         def compute(action: Compute) -> None:
             source = action.source(len(self._chunks))
             with record_function("wait for input"):
-                x = results.pop(source).wait() if source else None
+                arrived = results.pop(source).wait() if source else None
             with record_function(f"{action.kind} {action.micro_batch}, chunk {action.chunk}"):
-                passes[action.kind](action, x)
+                passes[action.kind](action, arrived)
 
         passes: dict[str, Callable[..., None]] = {"forward": forward, "backward": backward, "weights": weights}
         for action in actions:
@@ -97,7 +112,7 @@ class Executor:
                 case Compute():
                     compute(action)
                 case Receive(result_of, stage):
-                    results[result_of] = self._boundaries[stage].receive()
+                    results[result_of] = self._boundaries[stage].receive(self._crosses_head(result_of))
                 case Send(result_of, stage):
                     with record_function(f"send to stage {stage}"):
                         sending.append(self._boundaries[stage].send(results.pop(result_of).wait()))
@@ -106,3 +121,8 @@ class Executor:
         for pending in sending:
             pending.wait()
         return totals if self._context.tensor.rank == 0 else totals.zero_()
+
+    def _crosses_head(self, compute: Compute) -> bool:
+        """Whether the pass's result goes from one chunk with some of the head to another."""
+        earlier = compute.chunk - (compute.kind == "backward")
+        return self._chunks[earlier].head is not None

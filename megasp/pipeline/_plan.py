@@ -1,11 +1,14 @@
 """Choosing the schedule and the layers' split by simulation. It is pure arithmetic, so all ranks choose alike."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import permutations, takewhile
+from statistics import fmean
 
+from megasp.config._base import ConfigError
 from megasp.config._layout_file import ScheduleName
 from megasp.config._parallel import ParallelConfig
 from megasp.layout._costs import Cost, Workload
@@ -18,6 +21,8 @@ from megasp.pipeline._simulator import Room, Timeline, simulate
 
 _LEAST_GAPS = (0.5, 1.0, 0.0)  # No one rule for filling waits is best on all unequal stages.
 _SEARCH_PASSES = 150_000  # A search ends once it has simulated this many.
+_LEAST_GAIN = 1.05  # For a shared head. The simulator does not see what its further transfers cost.
+_MOST_GROWTH = 1.05  # Of the fullest rank's memory, for the same.
 
 
 def timeline(
@@ -48,6 +53,11 @@ class Pipeline:
         if micro_batches not in self._timelines:
             self._timelines[micro_batches] = self._play(micro_batches, self.workload.costs(self.layout), _LEAST_GAPS)
         return self._timelines[micro_batches]
+
+    def peak_bytes(self, micro_batches: int) -> list[int]:
+        """Of tensors, on each stage's fullest rank."""
+        pairs = zip(self.layout.stages, self.timeline(micro_batches).lanes, strict=True)
+        return [max(peak for peak, _ in self.workload.peaks(stage, lane.peak_memory)) for stage, lane in pairs]
 
     @cached_property
     def _timelines(self) -> dict[int, Timeline]:
@@ -99,28 +109,80 @@ def plan_pipeline(
     chunked = virtual or any(spec.chunks for spec in request.file.stages)
     named = request.file.pipeline_schedule or config.pipeline_schedule or ("interleaved" if chunked else None)
     layers = workload.model.num_layers
-    speeds = [sum(stage.device_of(rank).speed for rank in stage.ranks) for stage in ranks.stages]
     depth = plan_depth(request.file.stages, named or "1f1b", config, layers)
-    counts = depth.balanced(layers, speeds, workload.head / (workload.linears + workload.attention))
-    check_work(with_layers(ranks, depth.stages, counts), workload.model, workload.seq_length)
-    fastest = _fastest(Pipeline(ranks, named or "zero-bubble", workload, not named), depth, counts, micro_batches)
+    blank = Pipeline(ranks, named or "zero-bubble", workload, not named)
+    counts = _balanced(blank, depth)
+    check_work(with_layers(ranks, depth.stages, counts, depth.head), workload.model, workload.seq_length)
+    fastest = _fastest(blank, depth, counts, micro_batches, Budget(_SEARCH_PASSES))
     check_work(fastest.layout, workload.model, workload.seq_length)  # A stage may have gained its first layer.
     if config.pipeline_schedule not in (None, named):
         warnings.warn(f"The layout file's pipeline_schedule, {named}, wins over --pipeline-schedule.", stacklevel=1)
-    if named == "interleaved" and micro_batches % len(speeds):
-        fault = f"{micro_batches} micro-batches are no multiple of {len(speeds)} stages"
+    if named == "interleaved" and micro_batches % len(ranks.stages):
+        fault = f"{micro_batches} micro-batches are no multiple of {len(ranks.stages)} stages"
         warnings.warn(f"{fault}, so interleaved gains less or nothing. Change the batch, or use zbv.", stacklevel=1)
-    if named:
-        return fastest
     plain = replace(fastest, schedule="1f1b")
-    return fastest if fastest.timeline(micro_batches).time < plain.timeline(micro_batches).time else plain
+    if not named and plain.timeline(micro_batches).time <= fastest.timeline(micro_batches).time:
+        fastest = plain
+    chosen = any(spec.head_share for spec in request.file.stages) or any(total is not None for total in depth.totals)
+    if chosen or config.no_head_sharing:
+        return fastest
+    # Under zbv, every stage has a chunk at the model's end.
+    depth = depth if named else plan_depth(request.file.stages, "zbv", config, layers)
+    return _with_shared_head(fastest, replace(blank, schedule=named or "zbv"), depth, micro_batches)
 
 
-def _fastest(blank: Pipeline, depth: Depth, counts: Counts, micro_batches: int) -> Pipeline:
-    budget = Budget(_SEARCH_PASSES)
+def _speeds(layout: Layout) -> list[float]:
+    return [sum(stage.device_of(rank).speed for rank in stage.ranks) for stage in layout.stages]
+
+
+def _head_in_layers(workload: Workload) -> float:
+    return workload.head / (workload.linears + workload.attention)
+
+
+def _balanced(blank: Pipeline, depth: Depth) -> Counts:
+    return depth.balanced(blank.workload.model.num_layers, _speeds(blank.layout), _head_in_layers(blank.workload))
+
+
+def _with_shared_head(best: Pipeline, blank: Pipeline, depth: Depth, micro_batches: int) -> Pipeline:
+    """The head divides far more finely than layers do. Share it out where that is clearly faster than `best`."""
+    workload, stages, before = blank.workload, len(depth.totals), best.timeline(micro_batches)
+    busy = [lane.busy for lane in before.lanes]
+    if max(busy) < _LEAST_GAIN * fmean(busy):
+        return best
+    fullest, budget = max(best.peak_bytes(micro_batches)), Budget(_SEARCH_PASSES // 2)
+    time_to_beat = before.time / _LEAST_GAIN
+    for holders in sorted({min(2**power, stages) for power in range(1, stages.bit_length() + 1)}):
+        shared = depth.sharing((1,) * holders)
+        try:
+            tried = _fastest(blank, shared, _balanced(blank, shared), micro_batches, budget, choose_shares=True)
+            check_work(tried.layout, workload.model, workload.seq_length)
+        except ConfigError:  # There are too few layers or rows to go round.
+            continue
+        played = tried.timeline(micro_batches)
+        evener = max(lane.busy for lane in played.lanes) * _LEAST_GAIN <= max(busy)
+        if evener and played.time <= time_to_beat and _fits(tried, micro_batches, fullest):
+            best, time_to_beat = tried, played.time
+    return best
+
+
+def _fits(pipeline: Pipeline, micro_batches: int, fullest: int) -> bool:
+    """In each stage's memory or, where that is not known, in about `fullest` bytes."""
+    lanes, peaks = pipeline.timeline(micro_batches).lanes, pipeline.peak_bytes(micro_batches)
+    rooms = map(pipeline.workload.room, pipeline.layout.stages)
+    return all(
+        lane.peak_memory <= room if room < math.inf else peak <= _MOST_GROWTH * fullest
+        for lane, peak, room in zip(lanes, peaks, rooms, strict=True)
+    )
+
+
+def _fastest(
+    blank: Pipeline, depth: Depth, counts: Counts, micro_batches: int, budget: "Budget", choose_shares: bool = False
+) -> Pipeline:
+    speeds, head = _speeds(blank.layout), _head_in_layers(blank.workload)
 
     def pipeline(counts: Counts) -> Pipeline:
-        return replace(blank, layout=with_layers(blank.layout, depth.stages, counts))
+        shares = depth.even_head_shares(counts, speeds, head) if choose_shares else depth.head
+        return replace(blank, layout=with_layers(blank.layout, depth.stages, counts, shares))
 
     def judge(counts: Counts) -> tuple[tuple[float, ...], list[int]]:
         tried = pipeline(counts)

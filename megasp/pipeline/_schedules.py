@@ -69,11 +69,11 @@ def _v_shaped(stage: int, stages: int, chunks: int, micro_batches: int) -> list[
 
     The model goes down the stages and back up, so the first backward pass starts where the first forward pass did:
 
-        stage 0   F0 F1 F2 f0 b0 w0 f1 b1 w1 F3 B0 W0 f2 b2 ...
-        stage 1      F0 f0 F1 f1 b0 w0 F2 B0 W0 f2 b1 w1 F3 ...
+        stage 0   F0 F1 F2 f0 b0 w0 f1 b1 B0 w1 F3 W0 f2 b2 B1 ...
+        stage 1      F0 f0 F1 f1 b0 B0 w0 F2 W0 f2 b1 B1 w1 F3 ...
     """
     rounds, later = max(micro_batches, 2 * stages - 1), stages - stage
-    steps = "F" * (2 * later - 1) + "fF" * stage + "fb" * later + "FBfb" * rounds + "Bb" * stage + "B" * later
+    steps = "F" * (2 * later - 1) + "fF" * stage + "fb" * later + "BFfb" * rounds + "Bb" * stage + "B" * later
     order, done = [], dict.fromkeys("FfBb", 0)
     for step in steps:
         chunk = stage if step.isupper() else 2 * stages - 1 - stage

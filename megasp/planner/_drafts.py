@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from megasp.config._layout_file import RecomputeKind, StageSpec
-from megasp.layout._costs import USABLE, Workload
+from megasp.layout._costs import Workload
+from megasp.layout._reserve import usable_bytes
 from megasp.planner._predict import StageTimes
 from megasp.planner._shapes import StageShape
 
@@ -41,7 +42,7 @@ class Candidate:
             stream = load.stream * load.element_bytes
             activations = held * (stream if full else load.saved_bytes(kind == "selective")) + passes * stream
             peak = load.peak_bytes(load.weights(layers, tables), activations, last, full and layers > 0)
-            most = max(most, peak / (USABLE * load.device.memory))
+            most = max(most, peak / usable_bytes(load.device))
         return most
 
 

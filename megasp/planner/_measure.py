@@ -99,8 +99,8 @@ def _engine_parts(job: Job, context: ParallelContext) -> dict[str, Work]:
         torch.autograd.grad(out, (q, k, v), q)
 
     def head() -> None:
-        _, out, grad = engine.decoder.losses(x, batch.labels)
-        out.backward(grad)
+        out, shard = engine.decoder.before_head(x, length)
+        out.backward(shard.losses(out, batch.labels, 1.0).input_grad)
 
     def update() -> None:
         engine.buffers.start_step(0)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from megasp.layout._costs import USABLE, Cost, Workload
+from megasp.layout._costs import Cost, Workload
 from megasp.layout._loads import Load
+from megasp.layout._reserve import usable_bytes
 from megasp.layout._stages import Chunk, Recompute, Stage
 from megasp.pipeline._plan import Pipeline
 from megasp.pipeline._simulator import Timeline
@@ -51,9 +52,14 @@ class StageTimes:
         layer, count = self.layer, len(chunk.layers)
         again = sum(map(len, recompute.replayed(chunk.layers))) * layer.forward
         again += count * layer.remade * (recompute.kind == "selective")
-        return count * layer.forward + chunk.last * layer.head, count * layer.backward + again, count * layer.weights
+        head = chunk.head_passes(layer.head / 3)
+        return (
+            count * layer.forward + head[0],
+            count * layer.backward + again + head[1],
+            count * layer.weights + head[2],
+        )
 
-    def finish(self, layers: int, tables: int) -> float:
+    def finish(self, layers: int, tables: float) -> float:
         """After the last pass: the gradients' sum, the update, and the weights' way back."""
         copies, link, seconds = self.stage.copies, self._between_replicas, 0.0
         for load in self.loads:
@@ -152,15 +158,15 @@ def predict(
         costs.append(Cost(forward, backward, weights, cost.saved, cost.put_off, round(TICKS * delay)))
     played, ticks = pipeline.sample(micro_batches, costs)
     pairs = list(zip(layout.stages, times, strict=True))
-    finish = max(own.finish(len(stage.layers), workload.tables(stage.first, stage.last)) for stage, own in pairs)
-    if workload.model.tied and chunks[-1].stage:
+    finish = max(own.finish(len(stage.layers), workload.tables_of(stage)) for stage, own in pairs)
+    if workload.model.tied and any(stage.head and not stage.first for stage in layout.stages):
         table = max(load.weights(0, 1) / load.copies for own in (times[0], times[-1]) for load in own.loads)
         finish += link_between(times[0], times[-1]).seconds(table * (4 + workload.element_bytes), 2)
     lanes = (engines or played).lanes
     peaks = [workload.peaks(stage, lane.peak_memory) for stage, lane in zip(layout.stages, lanes, strict=True)]
     memory = [
         max(
-            (Memory(peak, USABLE * load.device.memory, str(load.device.type)) for peak, load in own),
+            (Memory(peak, usable_bytes(load.device), str(load.device.type)) for peak, load in own),
             key=lambda m: m.peak / m.usable,
         )
         for own in peaks

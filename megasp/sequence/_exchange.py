@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megasp.layout._split import Ranges
-from megasp.mpu._group import Group, Pending
+from megasp.mpu._group import Group, Pending, ready
 
 Tensors = Sequence[Tensor]
 
@@ -34,13 +34,16 @@ class Cuts(NamedTuple):
 
 
 class AllToAll:
-    """One journey of some tensors, from wholes to lots or from lots to wholes."""
+    """One journey of some tensors, from wholes to lots or from lots to wholes.
+
+    On the wire, the gathered axis comes first. A lot is then the ranks' messages end to end, and needs no copy.
+    """
 
     def __init__(self, group: Group, scatter_dim: int, gather_dim: int, cuts: Sequence[Cuts]) -> None:
         self._group, self._scatter_dim, self._gather_dim, self._cuts = group, scatter_dim, gather_dim, cuts
         self._lots = range(len(cuts[0].lots))
         self._moving: dict[int, list[Pending[Tensor]]] = {}
-        self._wholes: Tensors = ()
+        self._blocks: list[list[tuple[range, Tensor]]] = [[] for _ in cuts]  # Of each whole, as they arrive.
 
     def send_wholes(self, *wholes: Tensor) -> Tensors:
         """Returns a ticket for each lot: an empty tensor that links the two steps in the graph."""
@@ -57,47 +60,82 @@ class AllToAll:
 
     def settle(self) -> None:
         """Wait for all that is in flight. A transfer that is dropped would leave the group unusable."""
-        for lot in list(self._moving):
-            self._receive_lot(lot, ())
+        while self._moving:
+            for moving in self._moving.pop(min(self._moving)):
+                moving.wait()
 
     def _send_wholes(self, wholes: Tensors) -> Tensors:
         for lot in self._lots:
-            self._moving[lot] = []
-            for whole, cuts in zip(wholes, self._cuts, strict=True):
-                part = self._like(whole, len(cuts.lots[lot][self._group.rank]), cuts.gathered[-1].stop)
-                self._moving[lot].append(self._group.exchange(*self._views(whole, part, cuts, lot)).then(part))
+            self._moving[lot] = [self._scatter(x, cuts, lot) for x, cuts in zip(wholes, self._cuts, strict=True)]
         return [wholes[0].new_empty(0) for _ in self._lots]
 
     def _receive_lot(self, lot: int, _: Tensors) -> Tensors:
-        return [moving.wait() for moving in self._moving.pop(lot)]
+        # Autograd forbids in-place work on a view that a function returns, hence `detach`.
+        return [moving.wait().movedim(0, self._gather_dim).contiguous().detach() for moving in self._moving.pop(lot)]
 
     def _send_lot(self, lot: int, parts: Tensors) -> Tensors:
-        if not self._wholes:
-            pairs = zip(parts, self._cuts, strict=True)
-            empties = [(self._like(x, c.size, len(c.gathered[self._group.rank])), c) for x, c in pairs]
-            self._wholes = [whole.zero_() if cuts.overlaps else whole for whole, cuts in empties]
-        self._moving[lot] = []
-        for whole, part, cuts in zip(self._wholes, parts, self._cuts, strict=True):
-            receives, sends = self._views(whole, part, cuts, lot)
-            self._moving[lot].append(self._group.exchange(sends, receives, add=cuts.overlaps).then(whole))
+        self._moving[lot] = [self._gather(index, part, lot) for index, part in enumerate(parts)]
         return [parts[0].new_empty(0)]
 
     def _receive_wholes(self, _: Tensors) -> Tensors:
         self.settle()
-        wholes, self._wholes = self._wholes, ()
-        return wholes
+        arrived, self._blocks = self._blocks, [[] for _ in self._cuts]
+        return [self._join(blocks, cuts) for blocks, cuts in zip(arrived, self._cuts, strict=True)]
 
-    def _like(self, x: Tensor, scattered: int, gathered: int) -> Tensor:
-        shape = list(x.shape)
-        shape[self._scatter_dim], shape[self._gather_dim] = scattered, gathered
-        return x.new_empty(shape)
+    def _scatter(self, whole: Tensor, cuts: Cuts, lot: int) -> Pending[Tensor]:
+        """Start sending each rank its range of the whole. Gives this rank's lot, with the gathered axis first."""
+        spans = cuts.lots[lot]
+        blocks = [whole.narrow(self._scatter_dim, span.start, len(span)).movedim(self._gather_dim, 0) for span in spans]
+        others = blocks[self._group.rank].shape[1:]
+        part = whole.new_empty(cuts.gathered[-1].stop, *others)
+        if not any(spans):
+            return ready(part)
+        received = [len(span) * others.numel() for span in cuts.gathered]
+        return self._group.all_to_all(_end_to_end(blocks), [block.numel() for block in blocks], part, received)
 
-    def _views(self, whole: Tensor, part: Tensor, cuts: Cuts, lot: int) -> tuple[list[Any], list[Any]]:
-        """Each peer's share of the whole, and of the lot."""
-        return (
-            [(peer, whole.narrow(self._scatter_dim, r.start, len(r))) for peer, r in enumerate(cuts.lots[lot])],
-            [(peer, part.narrow(self._gather_dim, r.start, len(r))) for peer, r in enumerate(cuts.gathered)],
-        )
+    def _gather(self, index: int, part: Tensor, lot: int) -> Pending[Tensor]:
+        """Start sending each rank its range of a lot of tensor `index`, and note where the arrivals will lie."""
+        cuts = self._cuts[index]
+        spans, own = cuts.lots[lot], len(cuts.gathered[self._group.rank])
+        shapes = [self._wire_shape(part, len(span), own) for span in spans]
+        received = [shape.numel() for shape in shapes]
+        arrivals = part.new_empty(sum(received))
+        for span, flat, shape in zip(spans, arrivals.split(received), shapes, strict=True):
+            self._blocks[index].append((span, flat.view(shape).movedim(0, self._gather_dim)))
+        if not any(spans):
+            return ready(arrivals)
+        outgoing = part.movedim(self._gather_dim, 0).contiguous()
+        sent = [len(span) * outgoing.shape[1:].numel() for span in cuts.gathered]
+        return self._group.all_to_all(outgoing, sent, arrivals, received)
+
+    def _join(self, blocks: list[tuple[range, Tensor]], cuts: Cuts) -> Tensor:
+        shape = list(blocks[0][1].shape)
+        shape[self._scatter_dim] = cuts.size
+        whole = blocks[0][1].new_empty(shape)
+        if not cuts.overlaps:
+            ordered = sorted(blocks, key=lambda pair: pair[0].start)
+            return torch.cat([block for _, block in ordered], self._scatter_dim, out=whole)
+        whole.zero_()
+        for span, block in blocks:
+            whole.narrow(self._scatter_dim, span.start, len(span)).add_(block)
+        return whole
+
+    def _wire_shape(self, like: Tensor, scattered: int, gathered: int) -> torch.Size:
+        shape = list(like.shape)
+        shape[self._scatter_dim] = scattered
+        del shape[self._gather_dim]
+        return torch.Size([gathered, *shape])
+
+
+def _end_to_end(blocks: list[Tensor]) -> Tensor:
+    """The blocks' elements in one contiguous tensor: by one kernel if their shapes are equal."""
+    first, sizes = blocks[0], [block.numel() for block in blocks]
+    if all(block.shape == first.shape for block in blocks):
+        return torch.cat(blocks, out=first.new_empty(len(blocks) * len(first), *first.shape[1:]))
+    flat = first.new_empty(sum(sizes))
+    for block, room in zip(blocks, flat.split(sizes), strict=True):
+        room.view(block.shape).copy_(block)
+    return flat
 
 
 class _Step(torch.autograd.Function):

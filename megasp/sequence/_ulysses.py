@@ -14,6 +14,7 @@ from torch import Tensor
 from megasp.config._base import ConfigError
 from megasp.kernels._attention import equal_groups
 from megasp.layout._split import Ranges, split
+from megasp.layout._tiles import Sight
 from megasp.mpu._group import Group
 from megasp.sequence._exchange import AllToAll, Cuts
 
@@ -37,6 +38,13 @@ class Ulysses(NamedTuple):
                 return back.receive_wholes([back.send_lot(lot, local(*qkv)) for lot, qkv in enumerate(arrivals)])[0]
             finally:
                 back.settle()
+
+    def overlap_pays(self, q: Tensor, sight: Sight) -> bool:
+        """For causal attention on [s/p, b, n, d]. It depends only on sizes that all ranks know, so they agree."""
+        length = self.tokens[0][-1].stop
+        half = length * q.shape[1:].numel() / (2 * self.group.size)  # The queries' elements in one lot.
+        keys_seen = length / 2 if sight.window is None else min(length / 2, sight.window + 1)
+        return self.group.overlaps(4 * half * keys_seen, 2 * half * q.element_size())
 
     def lots(self, overlap: bool) -> list[Ranges]:
         """Each rank's query heads, in one lot or two."""

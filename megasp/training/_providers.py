@@ -1,5 +1,6 @@
 """Each rank chooses its kernels by its own device. All ranks refuse together what one of them cannot do."""
 
+import warnings
 from importlib import import_module
 from types import ModuleType
 
@@ -9,12 +10,13 @@ from torch.utils._triton import has_triton
 from megasp.config._base import ConfigError
 from megasp.config._device import DeviceConfig
 from megasp.kernels import _onednn
+from megasp.kernels._flash import capability
 from megasp.kernels._provider import Kernels
 from megasp.layout._stages import Layout, Stage
 from megasp.mpu._context import ParallelContext
 
 _INSTALL = {
-    "Transformer Engine": "pip install --no-build-isolation 'megasp[te]'",
+    "Transformer Engine": "pip install --no-build-isolation '.[te]' && pip install --upgrade --no-deps nvidia-cublas",
     "apex": "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation git+https://github.com/NVIDIA/apex",
 }
 _LINEARS = 4  # In a layer.
@@ -32,10 +34,17 @@ def choose_kernels(config: DeviceConfig, context: ParallelContext, dtype: torch.
     """All ranks must call this."""
     on_gpu, stage = _on_gpu(context.device), context.place.stage
     compiled = on_gpu and has_triton() if config.compile is None else config.compile
+    if on_gpu and config.compile is None and not compiled:
+        warnings.warn("Triton is missing, so norms and activations fall back to slower, unfused kernels.", stacklevel=1)
     kernels = Kernels(compiled, config.attention_backend)
     asked = "Transformer Engine" if config.transformer_engine else "apex" if config.apex else None
     fault, no_fp8 = None, "it is a CPU."
     try:
+        if dtype == torch.bfloat16 and context.device.type == "cuda" and capability(context.device) < (8, 0):
+            name = torch.cuda.get_device_name(context.device)
+            raise ConfigError(
+                f"--bf16 needs an Ampere GPU or a later one, but stages[{stage.index}] has a {name}. Use --fp16."
+            )
         if on_gpu:
             no_fp8 = _install(kernels, config, stage, context.device)
         elif _onednn.is_faster(context.device, dtype):

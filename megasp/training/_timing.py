@@ -13,6 +13,8 @@ from megasp.mpu._context import ParallelContext
 from megasp.pipeline._plan import Pipeline
 from megasp.training._job import Job
 
+_GPU_SAMPLE_INTERVAL = 100  # Steps. Timing a GPU's waits takes two events for each, which slows the host.
+
 
 class Timing:
     def __init__(self, job: Job, context: ParallelContext) -> None:
@@ -35,16 +37,18 @@ class Timing:
         if traced and not self._profiler and iteration in range(config.profile_step_start, config.profile_step_end):
             self._profiler, self._traced_from = torch.profiler.profile(), iteration + 1
             self._profiler.start()
-        for watch in watches:
+        self._steps += 1
+        sampled = self._context.device.type != "cuda" or self._steps <= 2 or self._steps % _GPU_SAMPLE_INTERVAL == 0
+        for watch in watches if sampled else ():
             watch.arm()
         started = time.perf_counter()
         with torch.profiler.record_function(f"iteration {iteration + 1}"):
             yield
         self.seconds = time.perf_counter() - started
-        spent = [self.seconds, *(watch.read() for watch in watches)]
-        self._steps += 1
-        # The first step also warms up, so it counts only while it is the only one.
-        self._totals = spent if self._steps <= 2 else [a + b for a, b in zip(self._totals, spent, strict=True)]
+        if sampled:
+            spent = [self.seconds, *(watch.read() for watch in watches)]
+            # The first step also warms up, so it counts only while it is the only one.
+            self._totals = spent if self._steps <= 2 else [a + b for a, b in zip(self._totals, spent, strict=True)]
         if iteration + 1 == config.profile_step_end:
             self.write_trace()
 

@@ -24,7 +24,6 @@ from megasp.layout._boxes import whole, within
 from megasp.layout._display import table
 from megasp.layout._resolve import check_work, with_layers
 from megasp.mpu._context import ParallelContext
-from megasp.mpu._functions import as_if_longer
 from megasp.optim._buffers import views
 from megasp.training._engine import Engine
 from megasp.training._job import Job
@@ -46,13 +45,13 @@ class _Error(NamedTuple):
 
 
 def verify(job: Job, context: ParallelContext) -> None:
-    samples, seq_length = _samples(job), job.options.data.seq_length
+    samples = _samples(job)
+    _keep_overlap(job, context)
     job = _shrunken(job, samples)
     world, model = context.world, job.model
     engine = Engine(job, replace(context, layout=job.layout), job.dtype, _BUCKET_SIZE)
     kernels = engine.describe()
-    with as_if_longer(seq_length / job.options.data.seq_length):
-        errors = world.all_gather_json(list(_compare(job, engine, context, samples)), context.device)
+    errors = world.all_gather_json(list(_compare(job, engine, context, samples)), context.device)
     found = sorted((_Error(*error) for own in errors for error in own), key=lambda error: error.size)
     worst = {error.what: error for error in found}
     limits = _limits(job.options.device)
@@ -73,6 +72,23 @@ def verify(job: Job, context: ParallelContext) -> None:
         print("verified: this layout and these kernels match one plain process", flush=True)
 
 
+def _keep_overlap(job: Job, context: ParallelContext) -> None:
+    """Small sizes never repay moving data in pieces. So force that on the groups where the run's own sizes may."""
+    workload = job.pipeline.workload
+    loads = workload.loads(context.place.stage)
+    tokens, size = max(load.tokens for load in loads), workload.element_bytes
+    piece = tokens * job.model.hidden_size / context.tensor.size
+    widest = max(max(load.up, load.queries + 2 * load.keys) for load in loads)
+    half = max(load.attended for load in loads) / 2
+    pieces = (
+        (context.tensor, 2 * piece * widest, piece * size),
+        (context.cp, 2 * half * workload.meetings, 2 * half * size),
+    )
+    for group, flops, sent_bytes in pieces:
+        if group.size > 1:
+            group.overlap = group.overlap._replace(forced=group.overlaps(flops, sent_bytes))
+
+
 def _limits(config: DeviceConfig) -> dict[str, float]:
     limit = _LIMITS["fp8" if config.fp8_format else config.dtype_name]
     # A vector has few elements, and each is a sum that mostly cancels, so its error varies more.
@@ -89,7 +105,8 @@ def _shrunken(job: Job, samples: int) -> Job:
     """The same ranks, heads, chunks and micro-batch, with up to two layers a chunk and small widths."""
     chunks, options = job.layout.chunks, job.options
     layers = [min(len(chunk.layers), 2) for chunk in chunks]
-    layout = with_layers(job.layout, [chunk.stage for chunk in chunks], layers)
+    head = next(chunk.head.shares for chunk in chunks if chunk.head)
+    layout = with_layers(job.layout, [chunk.stage for chunk in chunks], layers, head)
     for length in (64 * 2**power for power in count()):  # It ends, since the run's own heads fit the layout.
         model = _narrowed(job.model, sum(layers), length)
         try:
