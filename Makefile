@@ -6,13 +6,24 @@ DEVICE ?= cuda
 RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))
 TOY := --num-layers 1 --hidden-size 64 --ffn-hidden-size 64 --vocab-size 256 --seq-length 32 --global-batch-size 4 --rounds 1
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-cuda test-install test-gpu benchmark lint
 
 demo: .venv/.run
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# The CUDA path with no GPU: PyTorch's CUDA build drives a device that computes nothing. It needs Linux and g++.
+test-cuda: .venv-cuda/.dev
+	.venv-cuda/bin/python -m pytest tests/nullcuda
+
+test-install:
+	$(PYTHON) tests/install/readme_job.py newest
+	$(PYTHON) tests/install/readme_job.py oldest
+
+benchmark: .venv/.run
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 tools/benchmark.py --compile
 
 test-gpu:
 	MEGASP_TEST_DEVICE=$(DEVICE) $(RUN) -m pytest -rs tests/test_providers.py tests/test_gpu.py
@@ -30,4 +41,9 @@ lint: .venv/.dev
 
 .venv/.dev: .venv/.run
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-cuda/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/python -m pip install --quiet --editable . torch==2.14.1 hypothesis pytest pytest-timeout
 	touch $@

@@ -1,0 +1,61 @@
+"""Builds the null device, and gives the environment in which a process takes it for its GPU."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+GPUS = ("H100", "A100", "B200", "RTX4090", "T4")  # As in null_cuda.cpp.
+COUNTS = ("launches", "events", "timed_events", "syncs", "nccl_calls", "nccl_bytes")  # In the stub's order.
+FOLDER = Path(sys.prefix, "nullcuda")
+STUB = FOLDER / "libcuda.so.1"
+_SOURCE = Path(__file__).with_name("null_cuda.cpp")
+_PACKAGES = Path(sysconfig.get_path("purelib"))
+# The runtime's wheel has the structures that PyTorch was built with, and Triton's has the headers that those include.
+_HEADERS = _PACKAGES / "nvidia/cu13/include", _PACKAGES / "triton/backends/nvidia/include"
+
+
+def has_cuda_build():
+    return all(folder.is_dir() for folder in _HEADERS)
+
+
+def build():
+    if not has_cuda_build():
+        raise SystemExit("This needs PyTorch's CUDA 13 build. `make test-cuda` installs it in .venv-cuda.")
+    if STUB.exists() and STUB.stat().st_mtime > _SOURCE.stat().st_mtime:
+        return
+    FOLDER.mkdir(exist_ok=True)
+    options = ["-std=gnu++17", "-O2", "-Wall", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"]
+    options += [f"-isystem{folder}" for folder in _HEADERS]
+    draft = FOLDER / f"draft-{os.getpid()}"
+    subprocess.run([os.environ.get("CXX", "g++"), *options, _SOURCE, "-o", draft, "-ldl", "-pthread"], check=True)
+    draft.replace(STUB)
+    if not (nvml := FOLDER / "libnvidia-ml.so.1").is_symlink():
+        nvml.symlink_to(STUB.name)
+
+
+def preloading():
+    """The variables that must be set when a process starts."""
+    build()
+    return {
+        "OMP_NUM_THREADS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # A pool for each rank would fill the host's memory.
+        "GLOO_SOCKET_IFNAME": "lo",
+        "LD_PRELOAD": str(STUB),
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("LD_LIBRARY_PATH")])),
+        "TRITON_LIBCUDA_PATH": str(FOLDER),
+        "CUDNN_FRONTEND_CUDART_LIB_NAME": STUB.name,  # It opens the runtime by name, past any preloading.
+    }
+
+
+def settings(gpu, lag, folder):
+    """The variables that must be set when it starts CUDA. The device trails the host by `lag` launches."""
+    return {
+        # Autotuning's choices rest on made-up times, so they must stay out of the caches that a real GPU reads.
+        "TORCHINDUCTOR_CACHE_DIR": str(FOLDER / "cache" / gpu),
+        "TRITON_CACHE_DIR": str(FOLDER / "cache" / gpu / "triton"),
+        "NULL_CUDA_GPU": gpu,
+        "NULL_CUDA_LAG": str(lag),
+        "NULL_CUDA_FOLDER": str(folder),
+    }

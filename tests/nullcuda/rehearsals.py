@@ -1,0 +1,77 @@
+"""The training command on null devices, in forked ranks, with what each step cost."""
+
+import ctypes
+import os
+import socket
+import tempfile
+from typing import NamedTuple
+from unittest import mock
+
+import device
+import torch
+from gpus import outcome
+from ranks import run_ranks
+from support import planned, words
+
+from megasp.layout._boxes import shape_of
+from megasp.training import _engine
+
+LLAMA = """--group-query-attention --position-embedding-type rope --max-position-embeddings 32768 --swiglu
+--normalization RMSNorm --disable-bias-linear --untie-embeddings-and-output-weights --hidden-dropout 0
+--attention-dropout 0 --mock-data --tokenizer-type NullTokenizer --lr 1e-4 --log-interval 1 --eval-iters 0"""
+LLAMA3_8B = f"""{LLAMA} --bf16 --num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32
+--num-query-groups 8 --vocab-size 128256 --seq-length 8192 --micro-batch-size 1 --sequence-parallel"""
+
+
+class Rehearsal(NamedTuple):
+    """Of one rank."""
+
+    log: str
+    steps: list[dict[str, int]]  # By `device.COUNTS`.
+    allocated: int  # The allocator's peaks, in bytes.
+    reserved: int
+
+
+def rehearse(*parts, gpu="H100", lag=1000, **environment):
+    """The `Rehearsal` of each stage's first rank, which has the most of any uneven split. Only those compile."""
+    argv = words(*parts, "--data-cache-path", os.environ["SAMPLE_ORDERS"])
+    layout = planned(argv).layout
+    size, firsts = layout.world_size, [stage.first_rank for stage in layout.stages]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, device.preloading()):
+        environment |= address | device.settings(gpu, lag, folder)
+        environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
+        ranks = run_ranks(size, _rank, argv, firsts, environment, timeout=900, join=False)
+    return [ranks[rank] for rank in firsts]
+
+
+def _totals():
+    totals = (ctypes.c_uint64 * len(device.COUNTS))()
+    ctypes.CDLL(str(device.STUB)).null_cuda_totals(totals)
+    return totals
+
+
+def _rank(argv, compiling, environment):
+    argv = argv if int(os.environ["RANK"]) in compiling else [*argv, "--no-compile"]
+    os.environ.update(environment, LOCAL_RANK=os.environ["RANK"])
+    steps, advance = [], _engine.Engine.advance
+
+    def counted(*arguments):
+        before, result = _totals(), advance(*arguments)
+        steps.append({name: b - a for name, a, b in zip(device.COUNTS, before, _totals(), strict=True)})
+        return result
+
+    def undrawn(*_):
+        """Drawing billions of weights would take most of the time, and the device keeps none of them."""
+        return lambda _, box: torch.empty(shape_of(box))
+
+    with (
+        mock.patch.object(_engine.Engine, "advance", counted),
+        mock.patch.object(_engine, "initial_weights", undrawn),
+    ):
+        status, log = outcome(argv)
+    assert status == 0, log
+    assert "(on cuda)" in log or os.environ["RANK"] != "0"
+    return Rehearsal(log, steps, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())

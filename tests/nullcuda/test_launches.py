@@ -1,0 +1,52 @@
+"""What Llama 3 8B's layers ask of the host."""
+
+import pytest
+from rehearsals import LLAMA3_8B, rehearse
+
+pytestmark = pytest.mark.timeout(1200)
+
+SHORT = "--vocab-size 1024 --global-batch-size 4 --train-iters 3"
+TP = "--tensor-model-parallel-size"
+
+
+def one_layer(flags, **options):
+    """For one layer and micro-batch: what four more layers add to a step of four micro-batches, over 16."""
+    few, many = (rehearse(LLAMA3_8B, SHORT, flags, "--num-layers", n, **options)[0].steps[-1] for n in (2, 6))
+    assert (many["syncs"], many["timed_events"]) == (1, 0)
+    return {name: (many[name] - few[name]) / 16 for name in many}
+
+
+@pytest.mark.parametrize(
+    ("flags", "launches", "collectives"),
+    [
+        ("", 40, 0),
+        (f"{TP} 8", 60, 10),
+        ("--context-parallel-size 8 --cp-comm-type a2a", 80, 10),
+        ("--context-parallel-size 8", 200, 23),
+    ],
+    ids=["one GPU", "tp 8", "Ulysses", "ring"],
+)
+def test_a_layers_budget(flags, launches, collectives):
+    layer = one_layer(flags)
+    assert layer["launches"] <= launches
+    assert layer["nccl_calls"] <= collectives
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "rings"),
+    [
+        ("H100", "", 0),
+        ("H100", "--tp-comm-overlap", 6),
+        ("RTX4090", "", 6),
+        ("RTX4090", "--no-tp-comm-overlap", 0),
+        ("H100", "--micro-batch-size 3 --global-batch-size 12", 1),  # Only the widest GEMM is long enough.
+    ],
+)
+def test_the_ring_is_for_long_gemms_and_slow_links(gpu, flags, rings):
+    """A ring of four ranks is three batches of transfers, in place of one of a layer's ten collectives."""
+    assert one_layer(f"{TP} 4 --no-compile {flags}", gpu=gpu)["nccl_calls"] == 10 + 2 * rings
+
+
+def test_one_hardware_queue_is_not_kept():
+    (rank,) = rehearse(LLAMA3_8B, SHORT, "--num-layers 1 --no-compile", CUDA_DEVICE_MAX_CONNECTIONS="1")
+    assert "CUDA_DEVICE_MAX_CONNECTIONS=1 is ignored" in rank.log

@@ -1,0 +1,62 @@
+"""Transformer Engine where it is installed, and a stand-in for FlashAttention 3."""
+
+from importlib.util import find_spec
+
+import pytest
+from rehearsals import LLAMA3_8B, rehearse
+from support import layout_flags
+
+pytestmark = pytest.mark.timeout(1200)
+needs_te = pytest.mark.skipif(not find_spec("transformer_engine"), reason="transformer_engine is not installed")
+
+SHORT = "--num-layers 2 --vocab-size 1024 --global-batch-size 2 --train-iters 2 --eval-iters 1 --no-compile"
+PACKED = "--reset-attention-mask --reset-position-ids"
+TE = "--transformer-impl transformer_engine"
+
+# The operators that PyTorch looks for, with the shapes of their results.
+FLASH_ATTENTION_3 = """
+import torch
+
+def fwd(q, *_):
+    print("FlashAttention 3 ran")
+    return torch.empty_like(q), q.new_empty(q.transpose(-3, -2).shape[:-1], dtype=torch.float32), None, None
+
+torch.ops.flash_attn_3.fwd, torch.ops.flash_attn_3.bwd = fwd, lambda *_: None
+"""
+
+
+@needs_te
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+@pytest.mark.parametrize("flags", ["", PACKED, "--window-size 1023,0", "--attention-backend flash"])
+def test_transformer_engine_keeps_no_scores(gpu, flags):
+    (ours,), (theirs,) = (rehearse(LLAMA3_8B, SHORT, flags, more, gpu=gpu) for more in ("", TE))
+    assert "Transformer Engine 2" in theirs.log
+    if gpu == "H100" and "flash" not in flags:
+        assert "no fused kernel" not in theirs.log
+    assert theirs.allocated < 1.1 * ours.allocated
+
+
+@needs_te
+@pytest.mark.parametrize(
+    ("gpu", "recipe"), [("H100", "delayed"), ("H100", "tensorwise"), ("H100", "blockwise"), ("B200", "mxfp8")]
+)
+def test_fp8(tmp_path, gpu, recipe):
+    stages = layout_flags(tmp_path, "[{tp: 2, tp_shares: [5, 3], layers: 1}, {recompute: full}]")
+    first, _ = rehearse(LLAMA3_8B, SHORT, "--fp8-format hybrid --fp8-recipe", recipe, *stages, gpu=gpu)
+    assert f"FP8 (hybrid, {recipe})" in first.log
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "taken"),
+    [
+        ("H100", PACKED, True),
+        ("H100", "--context-parallel-size 2", True),
+        ("H100", f"{PACKED} --attention-dropout 0.1", False),
+        ("A100", PACKED, False),
+    ],
+)
+def test_flash_attention_3_serves_hopper_without_dropout(tmp_path, monkeypatch, gpu, flags, taken):
+    (tmp_path / "flash_attn_interface.py").write_text(FLASH_ATTENTION_3)
+    monkeypatch.syspath_prepend(tmp_path)
+    (rank,) = rehearse(LLAMA3_8B, SHORT, flags, gpu=gpu)
+    assert ("FlashAttention 3 ran" in rank.log, ", FlashAttention 3" in rank.log) == (taken, taken)

@@ -1,0 +1,35 @@
+"""What the allocator reserves, against its tensors and against `--dry-run`."""
+
+import re
+
+import pytest
+from gpus import outcome
+from rehearsals import LLAMA3_8B, rehearse
+from support import layout_flags, words
+
+pytestmark = pytest.mark.timeout(1200)
+
+
+@pytest.mark.parametrize(
+    ("stages", "flags"),
+    [
+        ("[{tp: 2, dp: 4}]", ""),
+        ("[{tp: 4}, {tp: 2}, {tp: 2}]", ""),
+        ("[{cp: 2, recompute: full}, {cp: 2, cp_mode: ulysses, recompute: selective}]", "--num-layers 16"),
+        (
+            "[{tp: 2, head_share: 1}, {dp: 2, head_share: 1}]",
+            "--num-layers 8 --pipeline-schedule zbv --micro-batch-size 2",
+        ),
+        ("[{}]", "--num-layers 4 --no-compile"),
+    ],
+)
+def test_the_dry_run_covers_what_is_reserved_within_5_percent(tmp_path, stages, flags):
+    argv = words(LLAMA3_8B, "--global-batch-size 16 --train-iters 2 --eval-iters 1", flags)
+    argv += layout_flags(tmp_path, stages)
+    status, table = outcome([*argv, "--dry-run"])
+    assert status == 0
+    promised = [float(size.replace(",", "")) * 2**20 for size in re.findall(r"([\d,.]+) MiB +\d+%$", table, re.M)]
+    for stage, peak in zip(rehearse(*argv), promised, strict=True):
+        print(f"allocated {stage.allocated / 2**30:.2f}, reserved {stage.reserved / 2**30:.2f}, {peak / 2**30:.2f}")
+        assert stage.reserved <= 1.05 * stage.allocated
+        assert stage.reserved <= peak <= 1.05 * stage.reserved

@@ -1,0 +1,111 @@
+"""Every pair of settings runs, saves and validates on the CUDA path, and no slow path is silent."""
+
+import random
+from itertools import combinations, product
+
+import pytest
+from device import GPUS
+from rehearsals import LLAMA, rehearse
+from support import layout_flags
+
+pytestmark = pytest.mark.timeout(1200)
+
+SMALL = """--num-layers 4 --hidden-size 256 --ffn-hidden-size 512 --num-attention-heads 8 --num-query-groups 2
+--vocab-size 1001 --seq-length 4096 --micro-batch-size 2 --global-batch-size 4 --train-iters 2 --eval-iters 1"""
+SETTINGS = {
+    "gpu": GPUS,
+    "precision": ("--bf16", "--fp16", ""),
+    "backend": ("auto", "flash", "fused", "unfused"),
+    "head": (64, 100, 128, 200, 256, 320),
+    "window": ("", "--window-size 1023,0"),
+    "packing": ("", "--reset-attention-mask --reset-position-ids --eod-mask-loss"),
+    "dropout": ("", "--attention-dropout 0.1 --hidden-dropout 0.1"),
+    "recompute": ("", "--recompute-granularity selective", "--recompute-granularity full"),
+    "schedule": ("1f1b", "interleaved", "zero-bubble", "zbv"),
+    "stages": (
+        "[{}]",
+        "[{tp: 2, sequence_parallel: true}]",
+        "[{cp: 2}]",
+        "[{cp: 2, cp_mode: ulysses}]",
+        "[{dp: 2}]",
+        "[{tp: 2, tp_shares: [5, 3], sequence_parallel: true}, {}]",
+        "[{head_share: 1}, {head_share: 1}]",
+    ),
+}
+REFUSED = ("gpu", "T4"), ("precision", "--bf16")
+# For one layer and micro-batch, with a share of the head and the update. Plain products take 700 and more.
+MOST_LAUNCHES = 350
+
+
+def pairs_of(case):
+    return set(combinations(case.items(), 2))
+
+
+def covering_cases():
+    """Few cases that hold every pair of two settings' values between them."""
+    draw, cases = random.Random(0), []
+    missing = {((a, x), (b, y)) for a, b in combinations(SETTINGS, 2) for x, y in product(SETTINGS[a], SETTINGS[b])}
+    missing.remove(REFUSED)
+    while missing:
+        start = dict(min(missing, key=str))
+        tries = [{name: draw.choice(values) for name, values in SETTINGS.items()} | start for _ in range(100)]
+        tries = [case for case in tries if REFUSED not in pairs_of(case)]
+        cases.append(max(tries, key=lambda case: len(pairs_of(case) & missing)))
+        missing -= pairs_of(cases[-1])
+    return cases
+
+
+def flash_fits(case):
+    large_on_a_small_gpu = case["head"] > 192 and case["gpu"] == "RTX4090" and (case["head"] <= 224 or case["dropout"])
+    return case["precision"] and case["gpu"] != "T4" and case["head"] <= 256 and not large_on_a_small_gpu
+
+
+def run(folder, case, *more):
+    flags = [case[name] for name in ("precision", "window", "packing", "dropout", "recompute")]
+    flags += ["--kv-channels", case["head"], "--attention-backend", case["backend"]]
+    flags += ["--pipeline-schedule", case["schedule"], *layout_flags(folder, case["stages"])]
+    first, *others = rehearse(LLAMA, SMALL, *flags, "--save", folder / "run", *more, gpu=case["gpu"])
+    assert "saved iteration 2" in first.log
+    assert "validation loss" in first.log
+    for stage in (first, *others):
+        assert stage.steps[-1]["syncs"] == 1
+    logs = "".join(stage.log for stage in (first, *others))
+    told = "Attention falls back" in logs
+    if case["backend"] != "unfused":
+        assert told or first.steps[-1]["launches"] < 4 * 2 * MOST_LAUNCHES
+        assert not (told and flash_fits(case))
+        assert told or flash_fits(case) or case["backend"] == "fused"  # cuDNN may take what FlashAttention does not.
+
+
+@pytest.mark.parametrize("case", covering_cases(), ids=lambda case: " ".join(filter(None, map(str, case.values()))))
+def test_eager(tmp_path, case):
+    run(tmp_path, case, "--no-compile")
+
+
+PLAIN = {name: values[0] for name, values in SETTINGS.items()}
+FULL = PLAIN | {"recompute": "--recompute-granularity full"}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        FULL | {"backend": "flash"},
+        FULL | {"backend": "fused", "gpu": "A100", "precision": "--fp16"},
+        {name: values[1] for name, values in SETTINGS.items()} | {"gpu": "H100", "precision": "--bf16"},
+    ],
+    ids=["flash", "fused", "all options"],
+)
+def test_compiled(tmp_path, case):
+    run(tmp_path, case)
+
+
+@pytest.mark.parametrize("head", [100, 256])
+def test_a_window_costs_few_launches_at_any_head_size(head):
+    flags = LLAMA, SMALL, "--bf16 --no-compile --eval-iters 0 --kv-channels", head
+    (whole,), (windowed,) = rehearse(*flags), rehearse(*flags, "--window-size 1023,0")
+    assert windowed.steps[-1]["launches"] < 1.25 * whole.steps[-1]["launches"]
+
+
+def test_bf16_is_refused_before_ampere():
+    with pytest.raises(AssertionError, match=r"megasp: error: --bf16 needs an Ampere GPU .* Tesla T4. Use --fp16"):
+        rehearse(LLAMA, SMALL, "--bf16", gpu="T4")
