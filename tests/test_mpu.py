@@ -11,6 +11,7 @@ from support import CPU, layout_flags
 from torch.testing import assert_close
 
 from megasp import ConfigError, mpu
+from megasp import sequence as sp
 from megasp.layout._split import ranges_of
 from megasp.mpu._group import Group
 
@@ -51,6 +52,63 @@ def test_groups_from_a_layout(tmp_path):
     ranks = run_ranks(6, _axes, (), {"hetero_config": path, "sequence_parallel": True})
     assert ranks[3] == [([2, 3], 1, 2), ([2, 3, 5], 0, 2), ([1, 3], 1, 2), ([2, 3], 1, 2), ([3], 0, 1)]
     assert ranks[4] == [([4], 0, 1), ([0, 1, 4], 1, 2), ([4, 5], 0, 2), ([4], 0, 1), ([4], 0, 1)]
+
+
+def _both_libraries():
+    def describe():
+        assert sp.get_data_parallel_group() is mpu.get_data_parallel_group()
+        tokens = sp.split_for_sequence_parallel(torch.arange(4), dim=0)
+        assert sp.gather_for_sequence_parallel(tokens, dim=0).tolist() == [0, 1, 2, 3]
+        groups = sp.get_sequence_parallel_group(), mpu.get_context_parallel_group(), mpu.get_data_parallel_group()
+        return [*map(dist.get_process_group_ranks, groups), list(sp.SequenceParallelSampler(range(2), shuffle=False))]
+
+    seen = {}
+    mpu.initialize_model_parallel(2, context_parallel_size=2)
+    seen["mpu alone"] = describe()
+    with pytest.raises(ConfigError, match="size of 1 does not fit tp 2, cp 2 and dp 1"):
+        sp.init_sequence_parallel(1)
+    mpu.destroy_model_parallel()
+    assert not sp.is_sequence_parallel_enabled()
+    sp.init_sequence_parallel(2)
+    seen["sequence alone"] = describe()
+    with pytest.raises(ConfigError, match="does not fit"):
+        mpu.initialize_model_parallel(context_parallel_size=4)
+    mpu.initialize_model_parallel(1, 2)
+    seen["two stages"] = describe()
+    mpu.destroy_model_parallel()
+    assert describe() == seen["sequence alone"]
+    mpu.initialize_model_parallel(2, sequence_parallel=True)
+    seen["over the tensor group"] = describe()
+    sp.destroy_sequence_parallel()
+    seen["tensor ranks alone"] = describe()
+    return seen
+
+
+def test_mpu_and_sequence_share_one_state():
+    assert run_ranks(4, _both_libraries, timeout=60)[3] == {
+        "mpu alone": [[1, 3], [1, 3], [3], [0, 1]],
+        "sequence alone": [[2, 3], [2, 3], [1, 3], [1]],
+        "two stages": [[2, 3], [2, 3], [3], [0, 1]],
+        "over the tensor group": [[2, 3], [3], [1, 3], [1]],
+        "tensor ranks alone": [[3], [3], [1, 3], [1]],
+    }
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ("stages: [{tp: 2, tp_shares: [2, 1]}]", "tp_shares is unequal"),
+        ("stages: [{}, {cp: 2, cp_shares: [2, 1]}]", r"stages\[1\].cp_shares is unequal"),
+        ("stages: [{dp: 2, dp_shares: [2, 1]}]", "dp_shares is unequal"),
+        ("stages: [{device: a}, {device: b}]", "places its stages on a and b"),
+        ("{devices: {a: {kind: cuda}}, stages: [{device: a}]}", "neither chooses devices"),
+    ],
+)
+def test_a_layouts_shares_and_devices_are_refused(tmp_path, layout, message):
+    (tmp_path / "layout.yaml").write_text(layout)
+    with pytest.raises(ConfigError, match=message):
+        mpu.initialize_model_parallel(hetero_config=tmp_path / "layout.yaml")
+    assert not mpu.model_parallel_is_initialized()
 
 
 def test_groups_with_context_parallelism():

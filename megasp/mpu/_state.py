@@ -1,18 +1,27 @@
-"""Megatron-style set-up and getters for library users. The engine hands its groups down instead."""
+"""Megatron-style set-up and getters for library users. The engine hands its groups down instead.
+
+`megasp.mpu` and `megasp.sequence` share this state, so they always agree on which ranks read the same samples.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from megasp.config._base import ConfigError, validate
+from megasp.config._layout_file import LayoutFile, StageSpec
 from megasp.config._parallel import ParallelConfig
 from megasp.layout._request import requested_layout
 from megasp.layout._resolve import resolve_ranks
+from megasp.layout._stages import Layout
 from megasp.mpu._context import launched_world_size, make_group, start_distributed
 from megasp.mpu._group import Group
+
+_Partition = tuple[tuple[int, ...], ...]
 
 
 class _Axis(NamedTuple):
@@ -21,7 +30,31 @@ class _Axis(NamedTuple):
     size: int
 
 
-_axes: dict[str, _Axis] = {}
+class _Request(NamedTuple):
+    """What `initialize_model_parallel` was given."""
+
+    stages: list[StageSpec]
+    config: ParallelConfig
+
+
+@dataclass
+class _State:
+    request: _Request | None = None
+    sequence_size: int | None = None  # What `init_sequence_parallel` was given.
+    world: dist.ProcessGroup | None = None  # The one that the groups belong to.
+    axes: dict[str, _Axis] = field(default_factory=dict)
+    # Every group so far, by its partition and backend. Users may hold any of them until both set-ups are undone.
+    groups: dict[tuple[_Partition, str | None], Group] = field(default_factory=dict)
+
+
+_state = _State()
+
+
+def _current() -> _State:
+    global _state
+    if _state.world not in (None, dist.group.WORLD):  # Its groups ended with `destroy_process_group`.
+        _state = _State()
+    return _state
 
 
 def initialize_model_parallel(
@@ -37,7 +70,8 @@ def initialize_model_parallel(
     Spare ranks become data replicas. If `torch.distributed` is not set up yet, this does it, with NCCL
     where there is a GPU and gloo elsewhere.
     """
-    if _axes:
+    state = _current()
+    if state.request:
         raise ConfigError("Model parallelism is already set up. Call destroy_model_parallel() first.")
     options = {
         "tensor_model_parallel_size": tensor_model_parallel_size,
@@ -47,35 +81,113 @@ def initialize_model_parallel(
         "hetero_config": hetero_config and Path(hetero_config),
     }
     config = validate(ParallelConfig, options, lambda place: str(place[0]))
-    layout = resolve_ranks(requested_layout(config).file.stages, launched_world_size(), config)
+    file = requested_layout(config).file
+    _refuse_what_only_training_does(file, hetero_config)
+    # A size of 1 asked for nothing, so it does not stand in the way.
+    _arrange(_Request(file.stages, config), None if state.sequence_size == 1 else state.sequence_size)
+
+
+def _refuse_what_only_training_does(file: LayoutFile, path: object) -> None:
+    for index, stage in enumerate(file.stages):
+        for key in ("tp_shares", "cp_shares", "dp_shares"):
+            if len(set(getattr(stage, key) or ())) > 1:
+                raise ConfigError(
+                    f"{path}: stages[{index}].{key} is unequal, but megasp.mpu shares work out equally. Drop the key. "
+                    "A layer takes unequal parts from its own shard_sizes= and tokens=."
+                )
+    types = {name for stage in file.stages for name in stage.device or ()}
+    if len(types) > 1 or any(spec.kind or spec.match for name, spec in file.devices.items() if name in types):
+        raise ConfigError(
+            f"{path} places its stages on {' and '.join(sorted(types))}, but megasp.mpu neither chooses devices nor "
+            "reorders ranks. Drop the device keys, and launch the ranks in the order of the stages."
+        )
+
+
+def set_sequence_size(size: int | None) -> None:
+    """Make `megasp.sequence` shard over this many ranks, or with None over the context group."""
+    _arrange(_current().request, size)
+
+
+def sequence_size() -> int | None:
+    return _current().sequence_size
+
+
+def _arrange(request: _Request | None, size: int | None) -> None:
+    """Make the state follow both set-ups. If they contradict each other, it stays as it was."""
+    global _state
+    state = _current()
+    if request is None and (size is None or launched_world_size() == 1):  # One rank needs no `torch.distributed`.
+        _state = _State(sequence_size=size)
+        for group in state.groups.values():
+            dist.destroy_process_group(group.handle)
+        return
+    layout = _layout(request or _Request([StageSpec()], ParallelConfig()), size)
     device = start_distributed()  # The getters promise real groups, even without torchrun.
-    stage = layout.place(dist.get_rank()).stage
-    sequences = (g for s in layout.stages for g in (s.groups("cp", "tp") if s.sequence_parallel else s.groups("cp")))
-    partitions: dict[str, Iterable[Sequence[int]]] = {
-        "tensor": layout.groups("tp"),
-        "context": layout.groups("cp"),
-        "data": layout.groups("dp"),
-        "data and context": layout.groups("cp", "dp"),
-        "pipeline": layout.pipeline_groups(),
-        "sequence": sequences,
-    }
-    Group(dist.group.WORLD).barrier(device)  # `reshard` may then use it with only some of its ranks.
-    for name, partition in partitions.items():
-        group = make_group(partition, device)
+    if not state.groups:
+        Group(dist.group.WORLD).barrier(device)  # `reshard` may then use it with only some of its ranks.
+    state.world = dist.group.WORLD
+
+    def axis(partition: Iterable[Sequence[int]], backend: str | None = None) -> _Axis:
+        key = tuple(map(tuple, partition)), backend
+        if key not in state.groups:
+            state.groups[key] = make_group(key[0], torch.device("cpu") if backend else device, backend=backend)
+        group = state.groups[key]
         assert group.handle is not None
-        _axes[name] = _Axis(group.handle, group.rank, group.size)
-    _axes["pipeline"] = _axes["pipeline"]._replace(rank=stage.index, size=len(layout.stages))
+        return _Axis(group.handle, group.rank, group.size)
+
+    sequences = (g for s in layout.stages for g in (s.groups("cp", "tp") if s.sequence_parallel else s.groups("cp")))
+    stage = layout.place(dist.get_rank()).stage
+    # The groups of `megasp.sequence`: the context groups, unless its size asks for all ranks of a replica.
+    by_context = all(size in (None, other.cp) for other in layout.stages)
+    shards = layout.groups("cp") if by_context else layout.groups("cp", "tp")
+    needs_gloo = device.type != "cpu" and any(len(ranks) > 1 for ranks in shards)
+    state.axes = {
+        "tensor": axis(layout.groups("tp")),
+        "context": axis(layout.groups("cp")),
+        "data": axis(layout.groups("dp")),
+        "data and context": axis(layout.groups("cp", "dp")),
+        "pipeline": axis(layout.pipeline_groups())._replace(rank=stage.index, size=len(layout.stages)),
+        "sequence": axis(sequences),
+        "shards": axis(shards),
+        "shards on the host": axis(shards, "gloo" if needs_gloo else None),
+    }
+    state.request, state.sequence_size = request, size
+
+
+def _layout(request: _Request, size: int | None) -> Layout:
+    """Where each replica is one rank, groups of `size` of them become context groups."""
+    layout = resolve_ranks(request.stages, launched_world_size(), request.config)
+    if size is None or {size} in ({s.cp for s in layout.stages}, {s.cp * s.tp for s in layout.stages}):
+        return layout
+    if any(stage.cp * stage.tp > 1 or stage.dp % size for stage in layout.stages):
+        sizes = "; ".join(dict.fromkeys(f"tp {s.tp}, cp {s.cp} and dp {s.dp}" for s in layout.stages))
+        raise ConfigError(
+            f"megasp.sequence shares its groups with megasp.mpu, and a sequence-parallel size of {size} "
+            f"does not fit {sizes}. Give initialize_model_parallel that context_parallel_size, or pass a group of "
+            "your own as sp_group."
+        )
+    stages = [
+        spec.model_copy(update={"cp": size, "dp": stage.dp // size, "cp_shares": None, "dp_shares": None})
+        for spec, stage in zip(request.stages, layout.stages, strict=True)
+    ]
+    return resolve_ranks(stages, launched_world_size(), request.config)
 
 
 def model_parallel_is_initialized() -> bool:
-    return bool(_axes)
+    """Whether `initialize_model_parallel` has been called."""
+    return _current().request is not None
 
 
 def destroy_model_parallel() -> None:
-    """Free the groups, so that `initialize_model_parallel` can be called again."""
-    for group in dict.fromkeys(axis.group for axis in _axes.values()) if dist.is_initialized() else ():
-        dist.destroy_process_group(group)
-    _axes.clear()
+    """Undo `initialize_model_parallel`, so that it can be called again. Call it on every rank."""
+    if model_parallel_is_initialized():
+        _arrange(None, sequence_size())
+
+
+def group_if_any(name: str) -> dist.ProcessGroup | None:
+    """An axis's group, or None before any set-up."""
+    axis = _current().axes.get(name)
+    return axis.group if axis else None
 
 
 def tensor_group(group: dist.ProcessGroup | Group | None) -> Group:
@@ -86,9 +198,10 @@ def tensor_group(group: dist.ProcessGroup | Group | None) -> Group:
 
 
 def _axis(name: str) -> _Axis:
-    if not _axes:
+    axes = _current().axes
+    if not axes:
         raise ConfigError(f"There is no {name} group yet. Call megasp.mpu.initialize_model_parallel() first.")
-    return _axes[name]
+    return axes[name]
 
 
 def _data(with_context_parallel: bool) -> _Axis:
