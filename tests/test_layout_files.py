@@ -44,6 +44,69 @@ def test_flagscales_forms_give_one_layout(tmp_path, flags):
     assert (job.request.current_type, job.request.through_host) == ("A800", True)
 
 
+SIZES = "tensor_model_parallel_size: 2, pipeline_model_parallel_size: 3"
+FIRST_FORM = "--tensor-model-parallel-size 2 --hetero-mode pp --hetero-pipeline-stages"
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "stages"),
+    [
+        ("", f"{FIRST_FORM} 1 4 2 2 1 --hetero-device-types a b", [("a", 2, 4), ("b", 2, 2), ("b", 2, 1)]),
+        (
+            f"system: {{{SIZES}, hetero_mode: pp, hetero_device_types: a, hetero_pipeline_stages: [3, 4, 2, 1],\n"
+            "  process_meshes: [2, 1, 1, 1, 1, 2], hetero_current_device_type: null}\nmodel: {num_layers: 7}",
+            "",
+            [("a", 2, 4), ("a", 1, 2), ("a", 1, 1)],
+        ),
+        (
+            f"system: {{{SIZES}, hetero: {{hetero_mode: pp, hetero_pipeline_stages: [3, 4, 2, 1]}}}}",
+            "",
+            [(None, 2, 4), (None, 2, 2), (None, 2, 1)],
+        ),
+        (
+            '{"distributed": {"tensor_model_parallel_size": 2}, "__comment__hetero": {"hetero_mode": "dp"}, "hetero":'
+            ' {"hetero_mode": "pp", "hetero_device_types": "a b", "hetero_pipeline_stages": "1 5 1 2"}}',
+            "",
+            [("a", 2, 5), ("b", 2, 2)],
+        ),
+        (
+            "",
+            "--enable-hetero --hetero-process-meshes 2 1 1 1 1 1 1 1 1 1 --hetero-pipeline-layer-split 4 3 "
+            "--hetero-device-types a",
+            [("a", 2, 4), ("a", 1, 3)],
+        ),
+    ],
+)
+def test_flagscales_options_as_its_examples_combine_them(tmp_path, text, flags, stages):
+    (tmp_path / "theirs.yaml").write_text(text)
+    given = words("--hetero-config", tmp_path / "theirs.yaml") if text else words(flags)
+    layout = planned(words(GPT, "--mock-data --num-layers 7") + given).layout
+    assert [(s.devices[0].type, s.tp, len(s.layers)) for s in layout.stages] == stages
+
+
+def test_meshes_replace_the_size_flags_and_say_so():
+    flags = "--tensor-model-parallel-size 4 --enable-hetero --hetero-process-meshes 2 1 1 2 1 4 1 1 1 1"
+    with pytest.warns(UserWarning, match=r"size 4 has no effect: the meshes give tp \[2, 4\]"):
+        assert [stage.tp for stage in planned(words(GPT, "--mock-data", flags)).layout.stages] == [2, 4]
+
+
+def test_a_hetero_block_that_is_switched_off_leaves_the_files_own_sizes(tmp_path):
+    (tmp_path / "theirs.yaml").write_text(FLAGSCALE.replace("enable_hetero: True", "enable_hetero: False"))
+    with pytest.warns(UserWarning, match="other hetero keys have no effect"):
+        assert [(stage.tp, stage.dp) for stage in stages_of(tmp_path / "theirs.yaml")] == [(4, 1)]
+
+
+def test_flagscales_replicas_with_micro_batches_of_their_own():
+    flags = """--mock-data --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --global-batch-size 16
+        --hetero-mode dp --hetero-device-types a b --hetero-micro-batch-sizes 1 2 2 1"""
+    job = planned(words(GPT, flags))
+    assert job.request.micro_batch_samples == 4
+    assert len(job.layout.stages) == 2
+    for stage in job.layout.stages:
+        assert [len(part) for part in stage.samples(4)] == [2, 1, 1]
+        assert [stage.device_of(rank).type for rank in stage.ranks] == list("aabbbb")
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
@@ -85,6 +148,11 @@ def test_flagscales_forms_give_one_layout(tmp_path, flags):
         ("hetero: {enable_hetero: true}", "", "has no hetero_process_meshes"),
         ("hetero: {enable_hetero: true, hetero_process_meshes: [1, 1, 2, 2, 1]}", "", "expert parallelism"),
         ("hetero: {enable_hetero: true, hetero_process_meshes: [1, 1, 1]}", "", "Give 5 for each mesh"),
+        ("system: {hetero_mod: pp}", "", "Did you mean hetero_mode?"),
+        ("hetero: {hetero_mode: dp}", "", "go together"),
+        ("hetero: {hetero_mode: dp, hetero_micro_batch_sizes: [2, 1, 3]}", "", "takes two numbers for each"),
+        ("hetero: {hetero_mode: pp, hetero_pipeline_stages: [1, 3], hetero_device_types: a b}", "", "lists 2 for 1"),
+        ("stages: [{}]", "--hetero-mode pp --hetero-pipeline-stages 1 3", "both describe the stages"),
         ("hetero: {hetero_proces_meshes: [1]}", "", "Did you mean hetero_process_meshes?"),
     ],
 )
