@@ -1,8 +1,11 @@
 """Archives, Parquet, limits and merging."""
 
+import csv
 import gzip
 import io
 import json
+import os
+import struct
 import sys
 
 import numpy as np
@@ -45,6 +48,10 @@ def written(prefix):
     return [data.read(index, 0, length).tolist() for index, length in enumerate(data.lengths)]
 
 
+def table(header, row, ending="\n"):
+    return ending.join([header, *(row.format(number=number, text=text) for number, text in enumerate(TEXTS))]).encode()
+
+
 GZIP, ZSTD = gzip.compress(JSONL, mtime=0), zstandard.ZstdCompressor(write_checksum=True).compress(JSONL)
 PARQUET = parquet(id=range(700), text=TEXTS)
 FILES = {
@@ -54,6 +61,12 @@ FILES = {
     "a.jsonl.zst": ZSTD,
     "joined.jsonl.zstd": zstandard.compress(JSONL[:999]) + zstandard.compress(b"") + zstandard.compress(JSONL[999:]),
     "cat.txt": b"".join(f"{text}\n\n".encode("utf-8-sig") for text in TEXTS),
+    "a.csv": table("id,text", '{number},"{text}"'),
+    "excel.CSV": b"\xef\xbb\xbfsep=;\r\n" + table("text;id;;", "{text};{number},5;;\r\n;;;", "\r\n"),
+    "semicolons.csv.gz": gzip.compress(table('"a,b"; text ', "x, y;{text}")),
+    "one column.csv": b"\n" + table("text", "{text}\n"),
+    "tabs.tsv": table("\ttext", "{number}\t{text}"),
+    "cat.csv": table("id,text", "{number},{text}\n\ufeffid,text"),
     "a.parquet": PARQUET,
     "large.parquet": parquet(text=pa.array(["", *TEXTS], pa.large_string())),
     "category.parquet": parquet(text=pa.array(TEXTS).dictionary_encode()),
@@ -65,6 +78,15 @@ def test_every_kind_of_file_gives_the_same_documents(tmp_path, monkeypatch, name
     monkeypatch.setattr(_corpus, "_CHUNK_CHARACTERS", 5000)
     assert main("preprocess", flags(tmp_path, {name: FILES[name]})) == 0
     assert written(tmp_path / "out_text_document") == DOCUMENTS
+
+
+def test_csv_cells_come_back_as_written(tmp_path):
+    texts = ['a, "b";\tc\n\nd ', " NA", "007", "null", "x" * 200_000]
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("title", "text"), *zip(reversed(texts), texts, strict=True)])
+    chunks = _corpus.read_chunks(_corpus.CorpusConfig(input=[tmp_path / "a.csv"], json_keys=["text", "title"]))
+    documents = [pair for chunk in chunks for _, pair in chunk.documents()]
+    assert documents == [list(pair) for pair in zip(texts, reversed(texts), strict=True)]
 
 
 def test_several_files_keep_their_order_and_a_pattern_sorts_them(tmp_path):
@@ -90,6 +112,13 @@ FAULTS = {
     "column.parquet": (parquet(Text=["1"]), "row 1 has no key 'text', only ['Text']"),
     "null.parquet": (parquet(text=["1", None]), "row 2: 'text' is null"),
     "bytes.parquet": (parquet(text=[b"1"]), "must be a string"),
+    "column.csv": (b"id;Text\n1;2", "line 1 has no column 'text', only ['id', 'Text']. Did you mean Text?"),
+    "title.csv": (b"My corpus\n\nid,text\n1,2", "The first row must name the columns"),
+    "twice.csv": (b"text,text\n1,2", "names the column 'text' twice"),
+    "unquoted.csv": (b'id,text\n1,"2\n3"\n4,5, 6', "line 4 has 3 cells, but the header has 2"),
+    "broken line.csv": (b"id,text,n\n1,2,3\n4", "line 3 has 1 cells"),
+    "open quote.csv": (b'text\n1\n"2\n3', "the row from line 3 is not valid CSV"),
+    "latin.csv": (b"text\ncaf\xe9", "line 2 is not valid UTF-8"),
     "line.jsonl.gz": (gzip.compress(JSONL + b"{"), "line 701 is not JSON"),
     "zipped.jsonl": (GZIP, "must end in .gz or .zst"),
     "utf16.txt": ("1 2".encode("utf-16-le"), "line 1 is not valid UTF-8"),
@@ -144,6 +173,25 @@ def test_a_hole_in_an_index_is_found(tmp_path):
         file.write(bytes(512))
     with pytest.raises(ConfigError, match=r"data\.idx is damaged"):
         IndexedDataset(str(tmp_path / "data")).read(130, 0, 9)
+
+
+@pytest.mark.parametrize(
+    ("place", "content", "message"),
+    [
+        (-8, struct.pack("<q", 3), "do not cover its 4 sequences"),
+        (-40, struct.pack("<q", 1), "do not cover"),
+        (-24, struct.pack("<q", 0), "do not cover"),
+        (-64, struct.pack("<q", 0), "lengths and offsets disagree"),
+        (0, bytes(4), "multimodal"),
+    ],
+)
+def test_a_merge_does_not_hide_a_fault_in_an_index(tmp_path, capsys, place, content, message):
+    prefix = write_documents(tmp_path / "data", [[1, 2]] * 4)
+    with (tmp_path / "data.idx").open("r+b") as file:
+        file.seek(place, os.SEEK_END)
+        file.write(content)
+    assert message in refusal(capsys, "merge", "--input", prefix, "--output-prefix", tmp_path / "all")
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_merging_gives_megatrons_files_byte_for_byte(tmp_path, monkeypatch):

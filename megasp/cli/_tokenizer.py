@@ -1,4 +1,4 @@
-"""Train a SentencePiece model on JSON Lines or plain text."""
+"""Train a SentencePiece model on JSON Lines, CSV, Parquet or plain text."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Documents from JSON Lines, plain text and Parquet."""
+"""Documents from JSON Lines, plain text, CSV and Parquet."""
 
 import glob
 import io
@@ -13,26 +13,30 @@ from pydantic import Field, field_validator, model_validator
 
 from megasp.config._base import ConfigError, Section, did_you_mean
 from megasp.data._archives import check_extra, compression_of, decompressed, parquet_rows
+from megasp.data._csv import csv_rows
 
 MAX_CHARACTERS = 100_000_000  # In a line or a document. The longest novels have a tenth of that.
 _CHUNK_CHARACTERS = 2**18
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "jsonl"),
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
 _ONE_OBJECT = """Each line must be one object, such as {"text": "..."}; `jq -c '.[]'` makes that of a JSON array."""
-_Record = tuple[int, Any]  # The number of a document's first line, and its text. In Parquet: of its row, and the row.
+_Record = tuple[int, Any]  # The number of a document's first line or Parquet row, and its text or its cells.
 
 
 class CorpusConfig(Section):
     """Input"""
 
     input: list[Path] = Field(
-        description="files or patterns: UTF-8 JSON Lines or text, also as .gz or .zst; or Parquet"
+        description="files or patterns: UTF-8 JSON Lines, CSV or text, also as .gz or .zst; or Parquet"
     )
-    input_format: Literal["jsonl", "text", "parquet"] | None = Field(default=None, description="default: by the suffix")
-    json_keys: list[str] = Field(default=["text"], description="the JSON fields or Parquet columns that hold text")
+    input_format: Literal["jsonl", "text", "csv", "parquet"] | None = Field(
+        default=None, description="default: by the suffix"
+    )
+    json_keys: list[str] = Field(default=["text"], description="the JSON fields, or the columns, that hold text")
     text_documents: Literal["paragraph", "line", "file"] = Field(
         default="paragraph", description="what makes one document of plain text; blank lines end paragraphs"
     )
@@ -66,7 +70,7 @@ class CorpusConfig(Section):
             kind = self.format_of(path)
             if kind is None:
                 raise ValueError(
-                    f"The name {path} does not say what it holds. Give --input-format jsonl, text or parquet. "
+                    f"The name {path} does not say what it holds. Give --input-format jsonl, text, csv or parquet. "
                     "Of archives, only .gz and .zst of a single file are read: unpack any other."
                 )
             if kind == "text" and len(self.json_keys) > 1:
@@ -136,6 +140,9 @@ def read_chunks(config: CorpusConfig, advance: Callable[[int], object] = lambda 
             records: Iterable[_Record]
             if kind == "parquet":
                 records = enumerate(parquet_rows(path, file, keys), start=1)
+            elif kind == "csv":
+                delimiter = "\t" if ".tsv" in map(str.lower, path.suffixes) else ","
+                records = csv_rows(path, _lines(path, file), keys, delimiter, MAX_CHARACTERS)
             elif kind == "jsonl" or config.text_documents == "line":
                 records = ((number, line.rstrip("\n")) for number, line in _lines(path, file) if line.strip())
             else:

@@ -1,6 +1,8 @@
 """Megatron's token files: `PREFIX.bin` holds the tokens, and `PREFIX.idx` says where each sequence lies."""
 
+import glob
 import os
+import re
 import shutil
 import struct
 import tempfile
@@ -12,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megasp.config._base import ConfigError
+from megasp.data._drafts import is_held, open_held
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, documents + 1.
@@ -54,6 +57,24 @@ class IndexedDataset:
             raise self._damaged()
         return self.tokens[first // itemsize + start : first // itemsize + stop]
 
+    def check_whole_index(self) -> None:
+        """Training needs only the sequences that it reads, but a copy would pass on or hide any other fault."""
+        count, bounds = len(self.lengths), self.boundaries
+        if Path(f"{self.name}.idx").stat().st_size != _HEADER.size + 12 * count + 8 * len(bounds):
+            raise ConfigError(f"{self.name}.idx has more than an index of text, such as multimodal modes. {_AGAIN}")
+        steps = (np.diff(bounds[start : start + _BLOCK + 1]) for start in range(0, len(bounds), _BLOCK))
+        if not len(bounds) or bounds[0] or bounds[-1] != count or any((step < 0).any() for step in steps):
+            raise ConfigError(
+                f"{self.name}.idx is damaged: its documents do not cover its {count:,} sequences in order. {_AGAIN}"
+            )
+        position = 0
+        for start in range(0, count, _BLOCK):
+            sizes = self.lengths[start : start + _BLOCK].astype(np.int64) * self.tokens.itemsize
+            ends = position + sizes.cumsum()
+            if (sizes < 0).any() or not np.array_equal(ends - sizes, self._offsets[start : start + _BLOCK]):
+                raise self._damaged()
+            position = int(ends[-1])
+
     def _damaged(self) -> ConfigError:
         return ConfigError(f"{self.name}.idx is damaged: its lengths and offsets disagree. {_AGAIN}")
 
@@ -70,6 +91,14 @@ def token_type(vocab_size: int) -> np.dtype[Any]:
     return np.dtype("<u2" if vocab_size < 65500 else "<i4")
 
 
+def _remove_abandoned_drafts(prefix: Path) -> None:
+    for path in prefix.parent.glob(f"{glob.escape(prefix.name)}.*.tmp"):
+        if re.fullmatch(r"\.(bin|idx)\.\d+\.tmp", path.name.removeprefix(prefix.name)):
+            if is_held(path):
+                raise ConfigError(f"Another command is writing {prefix}. Wait for it, or change --output-prefix.")
+            path.unlink(missing_ok=True)
+
+
 class IndexedWriter:
     """Writes in flat memory. The files get their names only in `finish`."""
 
@@ -77,11 +106,12 @@ class IndexedWriter:
         self.prefix, self._dtype = prefix, dtype
         self.tokens = self.documents = self._sequences = 0
         prefix.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_drafts(prefix)
         self._drafts = {suffix: Path(f"{prefix}{suffix}.{os.getpid()}.tmp") for suffix in (".bin", ".idx")}
         with ExitStack() as stack:
             for draft in self._drafts.values():
                 stack.callback(draft.unlink, missing_ok=True)
-            self._data, self._index = (stack.enter_context(draft.open("wb")) for draft in self._drafts.values())
+            self._data, self._index = (stack.enter_context(open_held(draft)) for draft in self._drafts.values())
             # The index is three arrays. The lengths go straight in, and the other two wait here.
             self._offsets = stack.enter_context(tempfile.TemporaryFile(dir=prefix.parent))
             self._boundaries = stack.enter_context(tempfile.TemporaryFile(dir=prefix.parent))

@@ -22,7 +22,11 @@ def merge(config: MergeConfig) -> IndexedWriter:
     if config.output_prefix.resolve() in (prefix.resolve() for prefix in prefixes):
         raise ConfigError(f"{config.output_prefix} is both an input and the output. Choose another --output-prefix.")
     # Each is opened twice, so that a fault shows before any copying and few files are open at once.
-    types = {IndexedDataset(str(prefix), "--input").tokens.dtype: prefix for prefix in prefixes}
+    types = {}
+    for prefix in prefixes:
+        dataset = IndexedDataset(str(prefix), "--input")
+        dataset.check_whole_index()
+        types[dataset.tokens.dtype] = prefix
     if len(types) > 1:
         found = " and ".join(f"{prefix} holds {dtype.name}" for dtype, prefix in types.items())
         raise ConfigError(f"{found}, so their tokenizers differ. Preprocess them with the same one.")
