@@ -132,13 +132,21 @@ def test_the_published_form_of_gpt2(tmp_path):
     ("change", "message"),
     [
         ({"model_type": "mixtral"}, "model_type is 'mixtral'"),
-        ({"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types mixes"),
+        (
+            {"model_type": "mistral", "sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"]},
+            "layer_types mixes",
+        ),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type is 'yarn'"),
-        ({"use_sliding_window": True}, "use_sliding_window is True"),
+        (
+            {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+            "max_window_layers mixes",
+        ),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "one set of settings for all layers"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"transformers_weights": "../other.safetensors"}, "no file inside the model's folder"),
         ({"num_hidden_layers": None}, "num_hidden_layers is required"),
         ({"num_hidden_layers": 1}, "holds model.layers.1."),
-        ({"tie_word_embeddings": True}, "holds lm_head.weight"),
         ({"intermediate_size": 30}, "of shape [30, 24], but the weights have [29, 24]"),
     ],
 )

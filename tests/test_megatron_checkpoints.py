@@ -339,6 +339,20 @@ def test_trained_rows_are_not_cut_off_as_padding(tmp_path, args):
         assert open_checkpoint(str(folder)).model.vocab_size == 128
 
 
+def test_a_last_stage_whose_copy_of_the_embedding_differs_keeps_it(tmp_path):
+    def change_last_row(state):
+        if "output_layer.weight" in state:
+            state["output_layer.weight"][VOCAB - 1, -1] += 1
+        return state
+
+    folder = export(tmp_path, f"{GPT} --mock-data", "--target-pipeline-parallel-size 2")
+    assert open_checkpoint(str(folder)).model.tied
+    with pytest.warns(UserWarning, match="both are kept, untied"):
+        weights = stored(edit(folder, change_last_row))
+    difference = weights["weight", "head.weight"] - weights["weight", "embedding.weight"]
+    assert difference.nonzero().tolist() == [[VOCAB - 1, 19]]
+
+
 def test_conversion_shows_progress_and_refuses_to_overflow(tmp_path, capsys):
     folder = export(tmp_path, f"{GPT} --mock-data")
     assert "converting: 100%" in capsys.readouterr().err

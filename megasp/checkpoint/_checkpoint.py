@@ -8,8 +8,8 @@ from pydantic import Field
 from torch import Tensor
 
 from megasp.config._base import Section
-from megasp.config._data import TokenizerConfig
 from megasp.config._model import ModelConfig
+from megasp.data._tokenizer_files import SavedTokenizer
 from megasp.layout._boxes import Box, shape_of, within
 from megasp.model._init import WeightSource
 from megasp.optim._loss_scale import ScaleState
@@ -52,5 +52,10 @@ class Checkpoint:
     folder: Path
     model: ModelConfig
     sources: dict[str, WeightSource]  # "weight", and Adam's moments if there is `progress`.
-    tokenizer: TokenizerConfig | None = None
+    tokenizer: SavedTokenizer | None = None
     progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        if self.tokenizer:  # Whichever tokenizer is built over it must know which ids the model has.
+            tokenizer = self.tokenizer.model_copy(update={"embedding_rows": self.model.vocab_size})
+            object.__setattr__(self, "tokenizer", tokenizer)

@@ -1,8 +1,7 @@
-"""From a checkpoint of any format to another. Only the weights and the tokenizer are carried."""
+"""From a checkpoint of any format to another. The optimizer and the iteration are left behind."""
 
 import math
-import shutil
-import uuid
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from megasp.checkpoint._checkpoint import Checkpoint
+from megasp.checkpoint._draft_folder import check_free, draft_of
 from megasp.checkpoint._hf import save_hf
 from megasp.checkpoint._megatron_export import MegatronTarget, save_megatron
 from megasp.checkpoint._native import save
@@ -57,21 +57,22 @@ class _Reader:
         self.bar.update(count)
         return tensor
 
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
 
 def convert(config: ConvertConfig, megatron: MegatronTarget) -> Checkpoint:
     """Returns the source."""
     if megatron.model_fields_set and config.saver != "megatron":
         raise ConfigError(f"{flag(min(megatron.model_fields_set))} goes with --saver megatron only. Drop it.")
     target = config.save_dir.resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ConfigError(f"--save-dir {config.save_dir} is not empty. Name a new folder, or empty it.")
+    check_free(config.save_dir, "--save-dir")
     checkpoint = open_checkpoint(config.load_dir)
     model = checkpoint.model
     tokenizer = build_tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None
     source = _Reader(checkpoint, getattr(torch, _DTYPES.get(config.dtype, config.dtype)) if config.dtype else None)
-    draft = target / f"{uuid.uuid4().hex}.tmp"
-    draft.mkdir(parents=True)
-    try:
+    with draft_of(target) as draft, closing(source):
         if config.saver == "hf":
             save_hf(draft, model, source, tokenizer)
         elif config.saver == "megatron":
@@ -81,10 +82,4 @@ def convert(config: ConvertConfig, megatron: MegatronTarget) -> Checkpoint:
             pieces = (Piece(weight.name, box) for weight in weights for box in slabs(whole(weight.shape)))
             state = {"weight": ((piece, source(*piece)) for piece in pieces)}
             save(draft, model, tokenizer, None, state, Group(), torch.device("cpu"))
-        for path in list(draft.iterdir()):
-            path.rename(target / path.name)
-    finally:
-        if source.bar is not None:
-            source.bar.close()
-        shutil.rmtree(draft)
     return checkpoint

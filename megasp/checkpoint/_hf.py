@@ -1,7 +1,7 @@
 """Hugging Face folders in and out, a tensor at a time."""
 
-import json
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,20 +12,22 @@ from torch import Tensor
 
 from megasp.checkpoint._checkpoint import Checkpoint
 from megasp.checkpoint._files import TensorFiles, write_bytes
-from megasp.checkpoint._hf_config import export_config, import_config
-from megasp.checkpoint._streams import Stream, slabs, type_of, write_safetensors
+from megasp.checkpoint._hf_config import import_config
+from megasp.checkpoint._hf_metadata import export_metadata
+from megasp.checkpoint._streams import Stream, head_is_embedding, slabs, type_of, write_safetensors
 from megasp.config._base import ConfigError, read_json
 from megasp.config._model import ModelConfig
-from megasp.data._tokenizers import Tokenizer, saved_tokenizer
-from megasp.layout._boxes import Box, whole
+from megasp.data._hub import SHARD_INDEX, SINGLE_FILE, weight_files
+from megasp.data._tokenizer_files import CONFIG, GENERATION_CONFIG, Origin, json_bytes, settings_in
+from megasp.data._tokenizers import Tokenizer, folder_tokenizer
+from megasp.layout._boxes import Box, shape_of, whole
 from megasp.layout._weights import EMBEDDING, Weight, model_weights
 from megasp.model._init import WeightSource
 
-CONFIG = "config.json"
-_SINGLE, _INDEX, _HEAD = "model.safetensors", "model.safetensors.index.json", "lm_head.weight"
-WEIGHT_FILES = (_SINGLE, _INDEX, "model-*.safetensors")
+WEIGHT_FILES = (SINGLE_FILE, SHARD_INDEX)
+_HEAD = "lm_head.weight"
 _SHARD_BYTES = 2 * 10**9
-_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))")
 
 # Our module -> (GPT-2's, Llama's).
 _MODULES = {
@@ -72,26 +74,29 @@ def _stacks(model: ModelConfig, family: str) -> dict[str, _Stack]:
 
 def open_hf(folder: Path) -> Checkpoint:
     config = read_json(folder / CONFIG)
-    model, files = import_config(config, folder / CONFIG), TensorFiles(folder)
-    if (folder / _SINGLE).is_file():
-        names = {_SINGLE}
-    elif (folder / _INDEX).is_file():
-        names = set(read_json(folder / _INDEX).get("weight_map", {}).values())
-    else:
+    model, family = import_config(config, folder / CONFIG), config["model_type"]
+    names, files = weight_files(folder), TensorFiles(folder)
+    if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).is_file():
         raise ConfigError(
-            f"{folder} has no {_SINGLE}, and megasp does not unpickle .bin files. Load the model in "
+            f"{folder} has no {SINGLE_FILE}, and megasp does not unpickle .bin files. Load the model in "
             "transformers and call save_pretrained, which writes safetensors."
         )
-    file_of = {key: name for name in sorted(names) for key in files.open(name).keys()}  # noqa: SIM118
+    file_of = {key: name for name in names for key in files.open(name).keys()}  # noqa: SIM118
+    untied = model.model_copy(update={"untie_embeddings_and_output_weights": True})
+    stacks = _stacks(untied if _HEAD in file_of else model, family)
     places: dict[str, tuple[str, int, bool]] = {}  # Our name -> their key, our first row in it, transposed.
-    for name, stack in _stacks(model, config["model_type"]).items():
-        key = name if name in file_of else name.split(".", 1)[1]  # A base model's file has no prefix.
+    for name, stack in stacks.items():
+        keys = [name, name.split(".", 1)[1]]  # A base model's file has no prefix.
+        if model.tied and stack.weights[0].name == EMBEDDING:  # Either of two tied names may be the stored one.
+            keys.append(_HEAD)
+        key = next((key for key in keys if key in file_of), name)
         shape = files.open(file_of[key]).get_slice(key).get_shape() if key in file_of else None
         if shape != stack.shape:
             found = "lack it" if shape is None else f"have {shape}"
             raise ConfigError(
                 f"{folder / CONFIG} implies {name} of shape {stack.shape}, but the weights {found}. "
-                "Use the config.json that was saved with them."
+                + ("If they are tied, set tie_word_embeddings. Otherwise use" if name == _HEAD else "Use")
+                + " the config.json that was saved with them."
             )
         first = 0
         for weight in stack.weights:
@@ -102,40 +107,48 @@ def open_hf(folder: Path) -> Checkpoint:
         slices = (slice(first + box[0].start, first + box[0].stop), *(slice(a.start, a.stop) for a in box[1:]))
         return files.read(file_of[key], key, slices[::-1]).t() if transposed else files.read(file_of[key], key, slices)
 
-    unused = {key for key in file_of if not _BUFFERS.fullmatch(key)} - {key for key, _, _ in places.values()}
-    if _HEAD in unused:  # Some tied models store the table twice.
-        corner = (range(min(8, model.vocab_size)), range(model.hidden_size))
-        if torch.equal(files.read(file_of[_HEAD], _HEAD, (slice(len(corner[0])),)), read(EMBEDDING, corner)):
-            unused.remove(_HEAD)
-    if unused:
+    used = {key for key, _, _ in places.values()}
+    if unused := {key for key in file_of if not _BUFFERS.fullmatch(key)} - used:
         raise ConfigError(
             f"{folder} holds {min(unused)}, for which its config.json has no place. "
             "Use the config.json that was saved with the weights."
         )
-    tokenizer = None
-    if (folder / "tokenizer.json").is_file():
-        tokenizer = saved_tokenizer("HuggingFaceTokenizer", folder)
-    elif (folder / "tokenizer.model").is_file():
-        tokenizer = saved_tokenizer("SentencePieceTokenizer", folder)
-    elif (folder / "merges.txt").is_file() and not config["model_type"].startswith("qwen"):  # Qwen splits differently.
-        tokenizer = saved_tokenizer("GPT2BPETokenizer", folder)
-    return Checkpoint(folder, model, {"weight": read}, tokenizer)
+    stored_twice = model.tied and _HEAD in file_of and places[EMBEDDING][0] != _HEAD
+    if stored_twice and not head_is_embedding(read, untied):
+        warnings.warn(
+            f"{folder / CONFIG} ties the head to the embedding, but the stored {_HEAD} differs from it. "
+            "As in transformers, both are kept, untied.",
+            stacklevel=1,
+        )
+        model = untied
+    origin = Origin(
+        config=config,
+        generation_config=settings_in(folder, GENERATION_CONFIG) or None,
+        dtype=_dtype_name(read, model),
+    )
+    return Checkpoint(folder, model, {"weight": read}, folder_tokenizer(folder, origin))
+
+
+def _dtype_name(source: WeightSource, model: ModelConfig) -> str:
+    return str(type_of(source, model_weights(model)[EMBEDDING])).removeprefix("torch.")
 
 
 def save_hf(folder: Path, model: ModelConfig, source: WeightSource, tokenizer: Tokenizer | None) -> None:
-    config = export_config(model)
-    for role in ("bos", "eos", "pad"):
-        config[f"{role}_token_id"] = getattr(tokenizer, role, None)
+    metadata = export_metadata(model, tokenizer, _dtype_name(source, model))
+    ours = model_weights(model)
+    dtype = type_of(source, ours[EMBEDDING])
+
+    def read(name: str, box: Box) -> Tensor:
+        return source(name, box) if name in ours else torch.zeros(shape_of(box), dtype=dtype)
 
     def rows(stack: _Stack) -> Iterator[Tensor]:
-        parts = (source(weight.name, box) for weight in stack.weights for box in slabs(whole(weight.shape)))
+        parts = (read(weight.name, box) for weight in stack.weights for box in slabs(whole(weight.shape)))
         yield from [torch.cat(list(parts)).t()] if stack.transposed else parts
 
     streams = {
-        name: Stream(tuple(stack.shape), type_of(source, stack.weights[0]), rows(stack))
-        for name, stack in _stacks(model, config["model_type"]).items()
+        name: Stream(tuple(stack.shape), type_of(read, *stack.weights), rows(stack))
+        for name, stack in _stacks(metadata.model, metadata.family).items()
     }
-    config["dtype"] = config["torch_dtype"] = str(next(iter(streams.values())).dtype).removeprefix("torch.")
     shards: list[dict[str, Stream]] = []
     for key, stream in streams.items():
         if not shards or sum(held.nbytes for held in shards[-1].values()) + stream.nbytes > _SHARD_BYTES:
@@ -143,13 +156,11 @@ def save_hf(folder: Path, model: ModelConfig, source: WeightSource, tokenizer: T
         shards[-1][key] = stream
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else _SINGLE
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else SINGLE_FILE
         write_safetensors(folder / name, shard)
         weight_map |= dict.fromkeys(shard, name)
-    texts = {CONFIG: config}
     if len(shards) > 1:
         size = sum(stream.nbytes for stream in streams.values())
-        texts[_INDEX] = {"metadata": {"total_size": size}, "weight_map": weight_map}
-    contents = {name: json.dumps(text, indent=2).encode() for name, text in texts.items()}
-    for name, content in (contents | (tokenizer.files if tokenizer else {})).items():
+        write_bytes(folder / SHARD_INDEX, json_bytes({"metadata": {"total_size": size}, "weight_map": weight_map}))
+    for name, content in metadata.files.items():
         write_bytes(folder / name, content)

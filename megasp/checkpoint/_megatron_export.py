@@ -31,6 +31,8 @@ from megasp.checkpoint._streams import Stream, slabs, type_of
 from megasp.checkpoint._torch_files import write_archive
 from megasp.config._base import ConfigError, Section, flag
 from megasp.config._model import ModelConfig
+from megasp.config._yaml import MOST_RANKS
+from megasp.data._tokenizer_files import unbundled
 from megasp.data._tokenizers import Tokenizer, saved_tokenizer
 from megasp.layout._boxes import Box, shape_of, whole
 from megasp.layout._weights import Weight
@@ -45,13 +47,17 @@ _OFF = {"add_bias_linear": "--disable-bias-linear", "bias_gelu_fusion": "--no-bi
 class MegatronTarget(Section):
     """With --saver megatron"""
 
-    target_tensor_parallel_size: int = Field(default=1, gt=0, description="tensor ranks that will load it")
-    target_pipeline_parallel_size: int = Field(default=1, gt=0, description="pipeline stages that will load it")
+    target_tensor_parallel_size: int = Field(
+        default=1, gt=0, le=MOST_RANKS, description="tensor ranks that will load it"
+    )
+    target_pipeline_parallel_size: int = Field(
+        default=1, gt=0, le=MOST_RANKS, description="pipeline stages that will load it"
+    )
     saver_transformer_impl: Literal["local", "transformer_engine"] = Field(
         default="local", description="the --transformer-impl that will load it: the two name their norms differently"
     )
     make_vocab_size_divisible_by: int = Field(
-        default=128, gt=0, description="pad each tensor rank's vocabulary to a multiple of this"
+        default=128, gt=0, le=2**20, description="pad each tensor rank's vocabulary to a multiple of this"
     )
 
 
@@ -104,12 +110,12 @@ def save_megatron(
             state = {}
             for key, fused in held.items():
                 boxes = fused.held_by(rank, tp)
-                stream = Stream(stacked_shape(boxes), type_of(source, fused.weights[0]), rows(fused, boxes))
+                stream = Stream(stacked_shape(boxes), type_of(source, *fused.weights), rows(fused, boxes))
                 state[respelled(key, to.saver_transformer_impl == "local")] = stream
             path = folder / _RELEASE / rank_folder(rank, stage, pp) / RANK_FILE
             path.parent.mkdir(parents=True)
             write_archive(path, envelope | {"model": state})
-    for name, content in tokenizer.files.items() if tokenizer else ():
+    for name, content in unbundled(tokenizer.files).items() if tokenizer else ():
         write_bytes(folder / _RELEASE / "tokenizer" / name, content)
     write_bytes(folder / FLAGS_FILE, "".join(f"{line}\n" for line in _flags(args)).encode())
     write_bytes(folder / POINTER, _RELEASE.encode())
@@ -156,9 +162,9 @@ def _stage_tensors(tensors: dict[str, Fused], layers: range, first: bool, last: 
 
 
 def _tokenizer_args(tokenizer: Tokenizer | None, folder: Path) -> dict[str, Any]:
-    if not tokenizer:
+    if not (tokenizer and tokenizer.vocab_size):
         return {"tokenizer_type": None}
-    return saved_tokenizer(tokenizer.kind, folder).model_dump(mode="json", exclude_none=True)
+    return {name: str(value) for name, value in saved_tokenizer(tokenizer.kind, folder).options().items()}
 
 
 def _flags(args: dict[str, Any]) -> Iterator[str]:

@@ -13,9 +13,12 @@ from megasp.checkpoint._checkpoint import Checkpoint, Progress, assemble
 from megasp.checkpoint._megatron_args import import_args
 from megasp.checkpoint._megatron_formats import METADATA, Chunk, DistFiles, RankFiles
 from megasp.checkpoint._megatron_tensors import EMBEDDING_KEY, HEAD_KEY, Fused, fused_tensors, shifted
+from megasp.checkpoint._streams import head_is_embedding
 from megasp.checkpoint._torch_files import reading
 from megasp.config._base import ConfigError, validate
-from megasp.config._data import TokenizerConfig, TokenizerType
+from megasp.config._data import TokenizerType
+from megasp.config._model import ModelConfig
+from megasp.data._tokenizer_files import ORIGIN, SavedTokenizer
 from megasp.data._tokenizers import build_tokenizer, saved_tokenizer
 from megasp.layout._boxes import Box, intersect, numel
 from megasp.model._init import WeightSource
@@ -41,14 +44,16 @@ def open_megatron(folder: Path) -> Checkpoint:
             raise ConfigError(f"{folder} has no {EMBEDDING_KEY}. megasp reads Megatron's GPT models only.")
         rows = files.rows(EMBEDDING_KEY)
         tokenizer, vocab_size = _vocabulary(folder, args, rows)
-        tensors = fused_tensors(model := model.model_copy(update={"vocab_size": vocab_size}), rows)
+        model = model.model_copy(update={"vocab_size": vocab_size})
+        if model.tied and HEAD_KEY in keys:  # The last stage of a tied model keeps a copy of the embedding.
+            model = _untied_if_head_differs(files, model, rows)
+        tensors = fused_tensors(model, rows)
         chunks = {key: files.chunks(key, fused) for key, fused in tensors.items()}
         if missing := next((key for key, fused in tensors.items() if not _covers(chunks[key], fused)), None):
             raise ConfigError(
                 f"The args of {folder} imply {missing} of shape {list(tensors[missing].shape)}, which its files "
                 "do not hold. Check that they all come from one save."
             )
-        # The last stage of a tied model keeps a copy of the embedding.
         if unused := {key for key in keys - {*tensors, HEAD_KEY} if "optimizer." not in key}:
             raise ConfigError(f"{folder} holds {min(unused)}, a part of the model that megasp lacks.")
 
@@ -69,6 +74,21 @@ def open_megatron(folder: Path) -> Checkpoint:
     if args.get("apply_layernorm_1p") or args.get("layernorm_zero_centered_gamma"):
         weights = _gains_plus_one(weights)
     return Checkpoint(folder, model, {"weight": weights, **moments}, tokenizer, progress)
+
+
+def _untied_if_head_differs(files: RankFiles | DistFiles, model: ModelConfig, rows: int) -> ModelConfig:
+    untied = model.model_copy(update={"untie_embeddings_and_output_weights": True})
+    tensors = {key: fused for key, fused in fused_tensors(untied, rows).items() if key in (EMBEDDING_KEY, HEAD_KEY)}
+    chunks = {key: files.chunks(key, fused) for key, fused in tensors.items()}
+    whole = all(_covers(chunks[key], fused) for key, fused in tensors.items())
+    if not whole or head_is_embedding(_source(tensors, chunks), untied):
+        return model
+    warnings.warn(
+        f"The args in {files.path} tie the head to the embedding, but the stored {HEAD_KEY} differs from it. "
+        "Megatron would compute with both, so both are kept, untied.",
+        stacklevel=1,
+    )
+    return untied
 
 
 def _covers(chunks: list[Chunk] | None, fused: Fused) -> bool:
@@ -105,18 +125,21 @@ def _progress(folder: Path, common: dict[str, Any], args: dict[str, Any], has_mo
     return validate(Progress, values, lambda place: f"{folder}: {place[0]}")
 
 
-def _vocabulary(folder: Path, args: dict[str, Any], rows: int) -> tuple[TokenizerConfig | None, int]:
+def _vocabulary(folder: Path, args: dict[str, Any], rows: int) -> tuple[SavedTokenizer | None, int]:
     """The tokenizer, and how many of the embedding's `rows` are not padding. Megatron stores only the padded count."""
     kind, stated = args.get("tokenizer_type"), args.get("vocab_size") or 0
+    # An export of ours keeps the configs of a Hugging Face model there, with or without a tokenizer.
+    carried = folder / "tokenizer" if (folder / "tokenizer" / ORIGIN).is_file() else None
     if kind == "NullTokenizer":  # It had one more id until the versions that let a flag choose the last.
         size = min(rows, stated + ("null_tokenizer_eod_id" not in args))
-        return TokenizerConfig(tokenizer_type=kind, vocab_size=size), size
+        return SavedTokenizer(tokenizer_type=kind, vocab_size=size, folder=carried), size
     multiple = args.get("make_vocab_size_divisible_by", 128) * args.get("tensor_model_parallel_size", 1)
     if not rows - multiple < stated <= rows:  # Other tokenizers ignore --vocab-size, so it may be anything.
         stated = 0
+    real_rows = stated if carried and stated else rows  # Megatron itself gives every added token a row.
     for tokenizer in _tokenizers(folder, args):
         try:
-            size = build_tokenizer(tokenizer).vocab_size
+            size = build_tokenizer(tokenizer.model_copy(update={"embedding_rows": real_rows})).vocab_size
         except ConfigError:
             continue
         if size > rows:
@@ -136,7 +159,7 @@ def _vocabulary(folder: Path, args: dict[str, Any], rows: int) -> tuple[Tokenize
             f"Put its tokenizer.json, tokenizer.model, or vocab.json and merges.txt in {folder / 'tokenizer'}.",
             stacklevel=1,
         )
-    return None, stated or rows
+    return SavedTokenizer(folder=carried) if carried else None, stated or rows
 
 
 def _adds_tokens(args: dict[str, Any]) -> bool:
@@ -146,7 +169,7 @@ def _adds_tokens(args: dict[str, Any]) -> bool:
     return bool(named or (legacy and args["tokenizer_type"] == "SentencePieceTokenizer"))
 
 
-def _tokenizers(folder: Path, args: dict[str, Any]) -> list[TokenizerConfig]:
+def _tokenizers(folder: Path, args: dict[str, Any]) -> list[SavedTokenizer]:
     """Where the tokenizer may be: in the save, then at the paths that training was given. A hub is never asked."""
     kind, candidates = args.get("tokenizer_type", ""), []
     if kind not in get_args(TokenizerType):
@@ -156,5 +179,5 @@ def _tokenizers(folder: Path, args: dict[str, Any]) -> list[TokenizerConfig]:
     names = ("vocab_file", "merge_file") if kind == "GPT2BPETokenizer" else ("tokenizer_model",)
     paths = {name: args.get(name) for name in names}
     if all(isinstance(path, str) and os.path.exists(path) for path in paths.values()):  # noqa: PTH110 - never raises.
-        candidates.append(TokenizerConfig.model_validate({"tokenizer_type": kind, **paths}))
+        candidates.append(SavedTokenizer.model_validate({"tokenizer_type": kind, **paths}))
     return candidates

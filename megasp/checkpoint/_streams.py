@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from megasp.checkpoint._files import sync
-from megasp.layout._boxes import Box, numel
-from megasp.layout._weights import Weight
+from megasp.config._model import ModelConfig
+from megasp.layout._boxes import Box, numel, whole
+from megasp.layout._weights import EMBEDDING, Weight
 from megasp.model._init import WeightSource
 
 _SLAB_ELEMENTS = 2**22
@@ -38,8 +40,16 @@ def slabs(box: Box) -> Iterator[Box]:
     return ((rows[first : first + height], *box[1:]) for first in range(0, len(rows), height))
 
 
-def type_of(source: WeightSource, weight: Weight) -> torch.dtype:
-    return source(weight.name, tuple(range(1) for _ in weight.shape)).dtype
+def type_of(source: WeightSource, *weights: Weight) -> torch.dtype:
+    """The narrowest type that holds all of `weights`."""
+    types = (source(weight.name, tuple(range(1) for _ in weight.shape)).dtype for weight in weights)
+    return reduce(torch.promote_types, types)
+
+
+def head_is_embedding(source: WeightSource, untied: ModelConfig) -> bool:
+    """Compare every row: a head may differ in only a few, such as those of tokens that were added late."""
+    boxes = slabs(whole((untied.vocab_size, untied.hidden_size)))
+    return all(bool((source("head.weight", box) == source(EMBEDDING, box)).all()) for box in boxes)
 
 
 def write_safetensors(path: Path, streams: Mapping[str, Stream]) -> None:

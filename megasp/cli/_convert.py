@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from megasp.checkpoint._convert import ConvertConfig, convert
 from megasp.checkpoint._megatron_export import FLAGS_FILE, MegatronTarget
 from megasp.cli._flags import Parser, build
+from megasp.cli._signals import unwinding_on_termination
 
 
 def run(argv: Sequence[str]) -> None:
     given = Parser("convert", __doc__, ConvertConfig, MegatronTarget).given(argv)
     config, target = build(ConvertConfig, given), build(MegatronTarget, given)
-    source = convert(config, target)
+    with unwinding_on_termination():
+        source = convert(config, target)
     print(f"wrote {config.save_dir}")
     if source.progress:
         print(f"It has the weights of iteration {source.progress.iteration}; a run from it starts at iteration 0.")

@@ -9,11 +9,14 @@ from pydantic import Field
 
 from megasp.checkpoint._open import open_checkpoint
 from megasp.cli._flags import Parser, build
-from megasp.config._base import ConfigError, Section
+from megasp.cli._tokenizer_flags import add_special_tokens_switch
+from megasp.config._base import ConfigError, Section, flag
 from megasp.config._data import TokenizerConfig
 from megasp.data._tokenizers import build_tokenizer
 from megasp.model._generation import SamplingConfig, generate, whole_decoder
 from megasp.mpu._context import choose_device
+
+_LIMIT = 2**31
 
 
 class _Request(Section):
@@ -26,8 +29,13 @@ class _Request(Section):
 
 
 def run(argv: Sequence[str]) -> None:
-    given = Parser("generate", __doc__, _Request, SamplingConfig, TokenizerConfig).given(argv)
+    parser = Parser("generate", __doc__, _Request, SamplingConfig, TokenizerConfig)
+    add_special_tokens_switch(parser)
+    given = parser.given(argv)
     request, sampling = build(_Request, given), build(SamplingConfig, given)
+    for name in ("max_new_tokens", "top_k", "temperature"):
+        if getattr(sampling, name) > _LIMIT:
+            raise ConfigError(f"{flag(name)} is {getattr(sampling, name)}, and the limit is {_LIMIT:,}. Lower it.")
     device, checkpoint = choose_device(request.device), open_checkpoint(request.load)
     config = build(TokenizerConfig, given)
     if config.tokenizer_hf_include_special_tokens is None:  # As `transformers` does for a prompt.
@@ -43,12 +51,14 @@ def run(argv: Sequence[str]) -> None:
         raise ConfigError(
             f"--prompt has {len(ids)} tokens, but the model has {model.max_position_embeddings} positions. Shorten it."
         )
+    if spare := [tokenizer.token(number) for number in ids if number >= model.vocab_size]:
+        raise ConfigError(f"--prompt holds the token {spare[0]}, for which the model has no embedding. Remove it.")
     prompt = list(ids) or [tokenizer.eod("An empty --prompt")]
     decoder = whole_decoder(
         model, checkpoint.sources["weight"], device, torch.bfloat16 if request.bf16 else torch.float32
     )
     for token in generate(decoder, prompt, sampling, tokenizer.vocab_size):
-        if token == tokenizer.eos:
+        if token in tokenizer.end_ids:
             break
         ids.append(token)
     else:

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 
 from megasp.cli._flags import Parser, build
+from megasp.cli._signals import unwinding_on_termination
 from megasp.data._merge import MergeConfig, merge
 
 
 def run(argv: Sequence[str]) -> None:
-    print(merge(build(MergeConfig, Parser("merge", __doc__, MergeConfig).given(argv))).summary)
+    config = build(MergeConfig, Parser("merge", __doc__, MergeConfig).given(argv))
+    with unwinding_on_termination():
+        print(merge(config).summary)

@@ -1,10 +1,14 @@
 """Folders that may be named by their place on the Hugging Face hub."""
 
+import glob
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from megasp.config._base import ConfigError
+from megasp.config._base import ConfigError, read_json
+
+SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def is_hub_name(name: str) -> bool:
@@ -13,15 +17,46 @@ def is_hub_name(name: str) -> bool:
 
 
 def local_folder(name: str, patterns: Sequence[str]) -> Path:
-    """The folder `name`, or the files of that hub model that match `patterns`."""
+    """The folder `name`, or the files of that hub model that match `patterns`. With the index come its shards."""
     if Path(name).is_dir():
         return Path(name)
     if not is_hub_name(name):
         raise ConfigError(f"{name} is not a folder. Check the path.")
+    folder = _download(name, patterns)
+    if SHARD_INDEX in patterns and (folder / "config.json").is_file():
+        for _ in range(2):  # The config may name an index, which names the shards.
+            if missing := [glob.escape(file) for file in weight_files(folder) if not (folder / file).is_file()]:
+                _download(name, missing, revision=folder.name)
+    return folder
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The files from which `transformers` takes a model's weights, or the one that it would miss."""
+    entry = read_json(folder / "config.json").get("transformers_weights")
+    if entry is None:
+        entry = (
+            SHARD_INDEX if (folder / SHARD_INDEX).is_file() and not (folder / SINGLE_FILE).is_file() else SINGLE_FILE
+        )
+    entry = _inside(entry, folder / "config.json")
+    if not (entry.endswith(".json") and (folder / entry).is_file()):
+        return [entry]
+    shards = read_json(folder / entry).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ConfigError(f"{folder / entry} has no weight_map of tensors and their files. Fetch it again.")
+    return sorted({_inside(shard, folder / entry) for shard in shards.values()})
+
+
+def _inside(name: Any, source: Path) -> str:
+    if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise ConfigError(f"{source} names {name!r:.80}, which is no file inside the model's folder. Repair it.")
+    return name
+
+
+def _download(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download  # Slow to import, and most runs need no hub.
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The hub's client raises its own errors and its HTTP library's.
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ConfigError(

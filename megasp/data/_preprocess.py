@@ -1,15 +1,11 @@
 """Text to token files, on several workers, in the input's order and in flat memory."""
 
-import multiprocessing
 import os
+import warnings
 from array import array
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import ExitStack, closing
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from pydantic import Field, model_validator
 from tqdm import tqdm
@@ -19,6 +15,7 @@ from megasp.config._data import TokenizerConfig
 from megasp.data._corpus import Chunk, CorpusConfig, read_chunks
 from megasp.data._indexed import IndexedWriter, token_type
 from megasp.data._tokenizers import build_tokenizer
+from megasp.data._workers import map_in_order
 
 _Encoded = list[tuple["array[int]", list[int]]]  # For each key: the documents' tokens end to end, and lengths.
 _tokenizer = cache(build_tokenizer)  # Once in each worker.
@@ -29,10 +26,14 @@ class PreprocessConfig(Section):
 
     output_prefix: Prefix = Field(description="writes PREFIX_KEY_document.bin and .idx")
     append_eod: bool = Field(default=False, description="end each document with the end-of-document token")
-    workers: int = Field(default=1, gt=0, description="processes that tokenize")
-    partitions: int = Field(default=1, gt=0, description="accepted for Megatron's scripts; --workers does its job")
+    workers: int = Field(default=1, gt=0, le=4096, description="processes that tokenize")
+    partitions: int = Field(
+        default=1, gt=0, le=2**31, description="accepted for Megatron's scripts; --workers does its job"
+    )
     keep_sequential_samples: bool = Field(default=False, description="keep the input's order, as is always done")
-    log_interval: int | None = Field(default=None, description="accepted for Megatron's scripts; a bar shows progress")
+    log_interval: int | None = Field(
+        default=None, le=2**40, description="accepted for Megatron's scripts; a bar shows progress"
+    )
 
     @model_validator(mode="after")
     def _check(self) -> "PreprocessConfig":
@@ -51,12 +52,15 @@ def preprocess(corpus: CorpusConfig, tokenizer: TokenizerConfig, config: Preproc
     if tokenizer.vocab_size not in (None, size := _tokenizer(tokenizer).vocab_size):
         raise ConfigError(f"--vocab-size is {tokenizer.vocab_size}, but this tokenizer has {size} ids. Drop the flag.")
     ending = [_tokenizer(tokenizer).eod("--append-eod")] if config.append_eod else []
+    _warn_of_missing_template(tokenizer)
     with ExitStack() as stack:
         prefixes = [Path(f"{config.output_prefix}_{key}_document") for key in corpus.json_keys]
         writers = [stack.enter_context(closing(IndexedWriter(prefix, dtype))) for prefix in prefixes]
         size = sum(path.stat().st_size for path in corpus.input)
         bar = stack.enter_context(tqdm(total=size, desc="tokenizing", unit="B", unit_scale=True))
-        for encoded in _encode_all(read_chunks(corpus, bar.update), config.workers, tokenizer, ending):
+        encode = partial(_encode, config=tokenizer, ending=ending)
+        results = stack.enter_context(closing(map_in_order(encode, read_chunks(corpus, bar.update), config.workers)))
+        for encoded in results:
             for writer, documents in zip(writers, encoded, strict=True):
                 writer.add(*documents)
         if not all(writer.documents for writer in writers):
@@ -66,20 +70,14 @@ def preprocess(corpus: CorpusConfig, tokenizer: TokenizerConfig, config: Preproc
     return writers
 
 
-def _encode_all(chunks: Iterable[Chunk], workers: int, *arguments: Any) -> Iterator[_Encoded]:
-    if workers == 1:
-        yield from (_encode(chunk, *arguments) for chunk in chunks)
-        return
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        queue: deque[Future[_Encoded]] = deque()
-        try:
-            for chunk in chunks:
-                queue.append(pool.submit(_encode, chunk, *arguments))
-                if len(queue) > 2 * workers:
-                    yield queue.popleft().result()
-            yield from (future.result() for future in queue)
-        except BrokenExecutor:
-            raise ConfigError("A worker was killed, most likely for lack of memory. Lower --workers.") from None
+def _warn_of_missing_template(config: TokenizerConfig) -> None:
+    if config.tokenizer_hf_include_special_tokens is None and (tokens := _tokenizer(config).template_tokens()):
+        warnings.warn(
+            f"This tokenizer's special tokens ({' '.join(tokens)}) are not added to the documents, though Megatron "
+            "and transformers add them, a BOS for example. Give --tokenizer-hf-include-special-tokens for their ids, "
+            "or --tokenizer-hf-no-include-special-tokens to leave them out without this warning.",
+            stacklevel=1,
+        )
 
 
 def _encode(chunk: Chunk, config: TokenizerConfig, ending: list[int]) -> _Encoded:
@@ -90,13 +88,14 @@ def _encode(chunk: Chunk, config: TokenizerConfig, ending: list[int]) -> _Encode
         filled = {number: texts[column] for number, texts in documents if texts[column]}
         results, tokens, lengths = tokenizer.encode_all(list(filled.values())), array("I"), []
         for number in filled:
+            before = len(tokens)
             try:
-                ids = next(results)
+                for ids in next(results):
+                    tokens.fromlist(ids)
             except ConfigError as error:
                 raise ConfigError(f"{chunk.place(number)}: {error}") from None
-            if ids:
-                tokens.fromlist(ids)
+            if len(tokens) > before:
                 tokens.fromlist(ending)
-                lengths.append(len(ids) + len(ending))
+                lengths.append(len(tokens) - before)
         encoded.append((tokens, lengths))
     return encoded

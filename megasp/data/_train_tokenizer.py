@@ -15,19 +15,25 @@ from megasp.config._base import ConfigError, Prefix, Section
 from megasp.data._corpus import CorpusConfig, read_chunks
 
 _PASSAGE = 1000  # Characters. SentencePiece skips any input above 4,192 bytes.
+_MOST_IDS = 2**22  # Sixteen times the largest vocabularies in use. SentencePiece spends time on each, reached or not.
 
 
 class TokenizerTrainingConfig(Section):
     """Tokenizer"""
 
     output_prefix: Prefix = Field(description="writes PREFIX.model")
-    vocab_size: int = Field(default=32000, gt=259, description="ids, counting 256 bytes and 3 special tokens")
+    vocab_size: int = Field(
+        default=32000, gt=259, le=_MOST_IDS, description="ids, counting 256 bytes and 3 special tokens"
+    )
     model_type: Literal["bpe", "unigram"] = Field(default="bpe", description="the algorithm")
     character_coverage: float = Field(
         default=0.9995, ge=0.98, le=1, description="share of the text whose characters get ids; the rest is bytes"
     )
     max_passages: int = Field(
-        default=1_000_000, gt=0, description=f"train on a sample of this many runs of up to {_PASSAGE} characters"
+        default=1_000_000,
+        gt=0,
+        le=2**40,
+        description=f"train on a sample of this many runs of up to {_PASSAGE} characters",
     )
 
 
