@@ -65,6 +65,7 @@ FILES = {
     "excel.CSV": b"\xef\xbb\xbfsep=;\r\n" + table("text;id;;", "{text};{number},5;;\r\n;;;", "\r\n"),
     "semicolons.csv.gz": gzip.compress(table('"a,b"; text ', "x, y;{text}")),
     "one column.csv": b"\n" + table("text", "{text}\n"),
+    "typed.csv": table("ID, Text", '{number}, "{text}"'),
     "tabs.tsv": table("\ttext", "{number}\t{text}"),
     "cat.csv": table("id,text", "{number},{text}\n\ufeffid,text"),
     "a.parquet": PARQUET,
@@ -78,6 +79,14 @@ def test_every_kind_of_file_gives_the_same_documents(tmp_path, monkeypatch, name
     monkeypatch.setattr(_corpus, "_CHUNK_CHARACTERS", 5000)
     assert main("preprocess", flags(tmp_path, {name: FILES[name]})) == 0
     assert written(tmp_path / "out_text_document") == DOCUMENTS
+
+
+def test_a_document_of_many_lines_is_joined_in_blocks_to_the_same_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(_corpus, "_BLOCK_LINES", 2)
+    text = "\n".join(TEXTS[:9]) + "\n\n \n\n\n1"
+    (tmp_path / "a.txt").write_text(f"\n{text}\n \n \n \n \n")
+    (chunk,) = _corpus.read_chunks(_corpus.CorpusConfig(input=[tmp_path / "a.txt"], text_documents="file"))
+    assert list(chunk.documents()) == [(2, [text])]
 
 
 def test_csv_cells_come_back_as_written(tmp_path):
@@ -112,7 +121,7 @@ FAULTS = {
     "column.parquet": (parquet(Text=["1"]), "row 1 has no key 'text', only ['Text']"),
     "null.parquet": (parquet(text=["1", None]), "row 2: 'text' is null"),
     "bytes.parquet": (parquet(text=[b"1"]), "must be a string"),
-    "column.csv": (b"id;Text\n1;2", "line 1 has no column 'text', only ['id', 'Text']. Did you mean Text?"),
+    "column.csv": (b"id;texts\n1;2", "line 1 has no column 'text', only ['id', 'texts']. Did you mean texts?"),
     "title.csv": (b"My corpus\n\nid,text\n1,2", "The first row must name the columns"),
     "twice.csv": (b"text,text\n1,2", "names the column 'text' twice"),
     "unquoted.csv": (b'id,text\n1,"2\n3"\n4,5, 6', "line 4 has 3 cells, but the header has 2"),

@@ -2,23 +2,27 @@
 
 import json
 import shutil
-from fnmatch import fnmatchcase
+from types import SimpleNamespace
 from unittest import mock
 
+import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import GPT, LLAMA, refusal, words
+from support import GPT, LLAMA, refusal, stored, words
 from tokenizer_folders import SIZE, TEXTS, byte_pairs, file_sets, gpt2_files, sentencepiece_model, write_files
 from torch.testing import assert_close
 
 from megasp.checkpoint import _streams
+from megasp.checkpoint._native import save
 from megasp.checkpoint._open import open_checkpoint
 from megasp.cli._main import main
 from megasp.data._tokenizers import build_tokenizer
+from megasp.layout._boxes import Piece, whole
 from megasp.model._decoder import Batch
 from megasp.model._generation import whole_decoder
+from megasp.mpu._group import Group
 
 FILE_SETS = file_sets() | {"no tokenizer": ({}, "mistral"), "tekken": ({"tekken.json": {"config": {}}}, "mistral")}
 ROWS = SIZE + 8
@@ -272,12 +276,11 @@ def test_a_hub_models_shards_may_have_any_names(tmp_path, index):
         edit_json(hub / "config.json", transformers_weights=index)
     cache = tmp_path / "commit"
 
-    def download(name, revision, allow_patterns):
-        names = (str(path.relative_to(hub)) for path in hub.rglob("*.*"))
-        wanted = [name for name in names if any(fnmatchcase(name, pattern) for pattern in allow_patterns)]
-        return write_files(cache, {name: (hub / name).read_bytes() for name in wanted})
+    def download(name, file, revision):
+        return write_files(cache, {file: (hub / file).read_bytes()}) / file
 
-    with mock.patch("huggingface_hub.snapshot_download", download):
+    listing = mock.Mock(siblings=[mock.Mock(rfilename=str(path.relative_to(hub))) for path in hub.rglob("*.*")])
+    with mock.patch.multiple(huggingface_hub, model_info=lambda *_, **__: listing, hf_hub_download=download):
         assert main("convert", words("--load-dir someone/model --saver hf --save-dir", tmp_path / "export")) == 0
     assert torch.equal(logits(tmp_path / "export"), logits(source))
     assert other_files(tmp_path / "export").keys() == other_files(source).keys()
@@ -293,6 +296,19 @@ def test_added_tokens_may_lie_beyond_the_embedding(tmp_path, capsys, flags):
     assert main("generate", words("--prompt the --max-new-tokens 2 --load", run)) == 0
     assert "holds the token [PAD]" in refusal(capsys, "generate", "--prompt the[PAD] --load", run)
     assert other_files(convert(convert(run, "megatron"), "hf")) == other_files(source)
+
+
+def test_a_checkpoint_that_records_no_origin_still_opens_and_exports(tmp_path):
+    """Its model was given no rows for tokens that only tokenizer_config.json lists."""
+    source = write_files(save_model(tmp_path / "source", vocab_size=SIZE), FILE_SETS["numbered tokens"][0])
+    checkpoint = open_checkpoint(str(source))
+    files = {name: (source / name).read_bytes() for name in ("tokenizer.json", "tokenizer_config.json")}
+    tokenizer = SimpleNamespace(kind="HuggingFaceTokenizer", vocab_size=SIZE, files=files)
+    pieces = [(Piece(name, whole(t.shape)), t) for (_, name), t in stored(source).items()]
+    save(tmp_path / "old", checkpoint.model, tokenizer, None, {"weight": pieces}, Group(), torch.device("cpu"))
+    export = convert(fine_tune(tmp_path / "old"), "hf")
+    before, after = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (source, export))
+    assert after(TEXTS).input_ids == before(TEXTS).input_ids
 
 
 def test_ordinary_tokens_may_not(tmp_path, capsys):

@@ -63,6 +63,7 @@ def test_a_supplied_tokenizer_keeps_its_ids_beside_any_model(tmp_path, name):
         assert (len(theirs), theirs.chat_template) == (ours.vocab_size, before.chat_template)
 
 
+@pytest.mark.filterwarnings("ignore:Where two ways to cut")
 @pytest.mark.parametrize(
     "options",
     [

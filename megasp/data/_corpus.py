@@ -17,6 +17,7 @@ from megasp.data._csv import csv_rows
 
 MAX_CHARACTERS = 100_000_000  # In a line or a document. The longest novels have a tenth of that.
 _CHUNK_CHARACTERS = 2**18
+_BLOCK_LINES = 2**12
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "jsonl"),
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
@@ -189,12 +190,15 @@ def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, str]]:
 def _passages(path: Path, lines: Iterable[tuple[int, str]], whole: bool) -> Iterator[_Record]:
     """Paragraphs, or the `whole` file as one."""
     passage: list[str] = []
-    first = size = 0
+    first = size = blocks = 0
     for number, line in lines:
         if line.strip() or (whole and passage):
             if not passage:
-                first, size = number, 0
+                first, size, blocks = number, 0, 0
             passage.append(line)
+            if len(passage) > blocks + _BLOCK_LINES and line.strip():  # A short line costs far more than its text.
+                passage[blocks:] = ["".join(passage[blocks:])]
+                blocks += 1
             if (size := size + len(line)) > MAX_CHARACTERS:
                 raise _too_long(f"{path}: the document from line {first}", "Split it, or give --text-documents line.")
         elif passage:

@@ -28,7 +28,10 @@ def csv_rows(
     csv.field_size_limit(cell_limit)
     delimiter, header = _read_header(f"{path}, line {first}", line, columns, candidates)
     places = {column: header.index(column) for column in columns}
-    reader = csv.reader(chain([line], (text for _, text in lines)), delimiter=delimiter, strict=True)
+    # A space after each delimiter of the header is part of the delimiter. Otherwise spaces belong to the text.
+    spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+    texts = chain([line], (text for _, text in lines))
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     number = first
     try:
         header_row = next(reader)
@@ -52,6 +55,9 @@ def _read_header(place: str, line: str, columns: Sequence[str], delimiters: str)
     headers = {}
     for delimiter in delimiters:
         names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+        # A spreadsheet's `Text` serves for `text`, unless there is that too.
+        spellings = {column.casefold(): column for column in columns if column not in names}
+        names = [name if name in columns else spellings.get(name.casefold(), name) for name in names]
         while names and not names[-1]:
             names.pop()
         if twice := [column for column in columns if names.count(column) > 1]:

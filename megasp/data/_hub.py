@@ -3,12 +3,16 @@
 import glob
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from megasp.config._base import ConfigError, read_json
 
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_DOWNLOADS_AT_ONCE = 8
 
 
 def is_hub_name(name: str) -> bool:
@@ -53,10 +57,22 @@ def _inside(name: Any, source: Path) -> str:
 
 
 def _download(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download  # Slow to import, and most runs need no hub.
+    """File by file, as `transformers` does. `snapshot_download` needs a listing that some mirrors do not serve."""
+    import huggingface_hub as hub  # Slow to import, and most runs need no hub.
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        try:
+            listed = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or ()]
+        except Exception:  # The call below finds the model in the cache, or says why there is none.
+            listed = []
+        wanted = [file for file in listed if any(fnmatchcase(file, pattern) for pattern in patterns)]
+        if not wanted:
+            return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        first = Path(hub.hf_hub_download(name, wanted[0], revision=revision))
+        folder = first.parents[wanted[0].count("/")]  # It is named after the commit, which the others must share.
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+            list(threads.map(partial(hub.hf_hub_download, name, revision=folder.name), wanted[1:]))
+        return folder
     except Exception as error:  # The hub's client raises its own errors and its HTTP library's.
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ConfigError(

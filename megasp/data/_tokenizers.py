@@ -152,8 +152,15 @@ class _SentencePiece(Tokenizer):
         return self._model.id_to_piece(number) if number < self.vocab_size else None
 
     def for_transformers(self) -> Files:
+        spec = sentencepiece_spec(self._model)
+        if spec.trainer_spec.model_type == spec.trainer_spec.UNIGRAM:
+            warnings.warn(
+                "Where two ways to cut a text are equally likely, as in a run of one character, transformers may "
+                f"choose another than this unigram model. For exactly its ids, use {SENTENCEPIECE_MODEL}.",
+                stacklevel=1,
+            )
         try:
-            model = from_sentencepiece(sentencepiece_spec(self._model))
+            model = from_sentencepiece(spec)
         except ConfigError as error:
             warnings.warn(f"{error} Only {SENTENCEPIECE_MODEL} is exported, which transformers misreads.", stacklevel=1)
             return {SENTENCEPIECE_MODEL: self.files[SENTENCEPIECE_MODEL]}
