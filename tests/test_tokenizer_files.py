@@ -21,7 +21,7 @@ from tokenizer_folders import (
 
 from megasp.cli._main import main
 from megasp.config._data import TokenizerConfig
-from megasp.data import _long_texts, _tokenizers
+from megasp.data import _long_texts, _tokenizer_kinds
 from megasp.data._indexed import IndexedDataset
 from megasp.data._tokenizer_files import unbundled
 from megasp.data._tokenizers import build_tokenizer, saved_tokenizer
@@ -126,7 +126,7 @@ def test_a_long_text_is_encoded_in_parts_to_the_same_ids(tmp_path, kind, text):
     else:
         files = gpt2_files() | {"tokenizer.model": sentencepiece_model()}
         ours = build_tokenizer(saved_tokenizer(kind, write_files(tmp_path, files)))
-    with mock.patch.object(_tokenizers, "LONG_TEXT", 8192), mock.patch.object(_long_texts, "_PART", 4096):
+    with mock.patch.object(_tokenizer_kinds, "LONG_TEXT", 8192), mock.patch.object(_long_texts, "_PART", 4096):
         short, parts = map(list, ours.encode_all(["short", LONG_TEXTS[text]]))
     assert short == [ours.encode("short")]
     assert len(parts) > 4
