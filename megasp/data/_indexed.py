@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from megasp.config._base import ConfigError
 from megasp.data._drafts import is_held, open_held
+from megasp.data._mapped import map_file
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, documents + 1.
@@ -36,7 +37,7 @@ class IndexedDataset:
             raise ConfigError(f"{index} is not a Megatron index of tokens. Make one with `megasp preprocess`.")
         if index.stat().st_size < _HEADER.size + 12 * count + 8 * documents:
             raise ConfigError(f"{index} is cut short. {_AGAIN}")
-        raw = np.asarray(np.memmap(index, mode="r"))[_HEADER.size :]
+        raw = map_file(index)[_HEADER.size :]
         self.lengths: NDArray[np.int32] = raw[: 4 * count].view("<i4")
         self._offsets = raw[4 * count : 12 * count].view("<i8")
         self.boundaries = raw[12 * count : 12 * count + 8 * documents].view("<i8")  # Of documents, in sequences.
@@ -48,7 +49,7 @@ class IndexedDataset:
             raise ConfigError(f"{data} holds no tokens. Check the text that it was made from.")
         if data.stat().st_size != size:
             raise ConfigError(f"{data} has {data.stat().st_size} bytes, but its index needs {size}. {_AGAIN}")
-        self.tokens = np.asarray(np.memmap(data, dtype, "r", shape=size // dtype.itemsize))
+        self.tokens = map_file(data).view(dtype)
 
     def read(self, sequence: int, start: int, stop: int) -> NDArray[Any]:
         first, itemsize = int(self._offsets[sequence]), self.tokens.itemsize
