@@ -1,12 +1,15 @@
 """Token files and sample order, against megatron-core's."""
 
+import json
 import os
 import re
+import resource
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,9 +23,11 @@ from support import GPT, VOCAB, refusal, words, write_documents
 from megasp import ConfigError
 from megasp.cli._main import main
 from megasp.config._data import SPLIT_PATHS, DataConfig, TokenizerConfig
+from megasp.data import _blend, _cache, _sources
 from megasp.data._blend import block_counts
 from megasp.data._datasets import build_datasets
 from megasp.data._indexed import IndexedDataset, IndexedWriter
+from megasp.data._samples import DocumentSamples
 from megasp.data._tokenizers import build_tokenizer
 
 
@@ -60,7 +65,7 @@ def assert_same(our_splits, their_splits, limit=None):
             assert len(mine) == len(theirs)
             for index in range(limit or len(mine)):
                 (ids, labels), sample = mine[index], theirs[index]
-                assert ids.tolist() == sample["tokens"].tolist()
+                assert np.where(ids == mine.pad, 0, ids).tolist() == sample["tokens"].tolist()  # Megatron feeds 0.
                 assert labels.tolist() == sample["labels"].where(sample["loss_mask"] > 0, -100).tolist()
 
 
@@ -128,6 +133,12 @@ def test_data_flags_that_cannot_work(corpora, capsys, flags, message):
 def test_masks(corpora, pad):
     options = {"sizes": [50, 1, 1], "seq_length": 13, "data_path": corpora[:1], "split": "1", "eod_mask_loss": True}
     assert_same(ours(pad=pad, **options), megatrons(pad=pad, **options))
+
+
+def test_a_pad_id_in_the_text_stays_itself(tmp_path):
+    prefix = write_documents(tmp_path / "data", [[5, 3, 6, 3, 7]])
+    ids, labels = ours([1, 0, 0], pad=3, seq_length=4, data_path=[str(prefix)], split="1")[0][0]
+    assert (ids.tolist(), labels.tolist()) == ([5, 3, 6, 3], [-100, 6, -100, 7])
 
 
 def test_mock_data():
@@ -246,3 +257,106 @@ def test_an_id_beyond_the_vocabulary_is_caught_wherever_it_lies(tmp_path):
     dataset = ours([1, 0, 0], seq_length=2**20, data_path=[str(prefix)], split="1")[0]
     with pytest.raises(ConfigError, match="holds the id 37"):
         dataset[0]
+
+
+def drawn(count, **options):
+    dataset = ours([count, 0, 0], seq_length=13, **options)[0]
+    return [dataset[index][0].tolist() for index in range(count)]
+
+
+def weighted(corpora):
+    return [word for number, corpus in enumerate(corpora) for word in (str(number + 1), corpus)]
+
+
+@pytest.mark.parametrize("smallest_mapped", [0, 2**16])
+@pytest.mark.parametrize("name", ["order", "ends", "shuffle", "blend"])
+def test_a_damaged_cache_file_is_built_again(tmp_path, corpora, monkeypatch, name, smallest_mapped):
+    monkeypatch.setattr(_cache, "_SMALLEST_MAPPED", smallest_mapped)
+    options = {"data_path": weighted(corpora), "data_cache_path": tmp_path / "cache"}
+    expected = drawn(1100, data_path=weighted(corpora))
+    assert drawn(1100, **options) == expected
+    path = min((tmp_path / "cache").glob(f"*-{name}.npy"))
+    sound, other = path.read_bytes(), max(set((tmp_path / "cache").iterdir()) - {path}).read_bytes()
+    for damaged in (sound[:128] + bytes(len(sound) - 140) + sound[-12:], bytes(len(sound)), sound[:140], b"", other):
+        path.write_bytes(damaged)
+        with pytest.warns(UserWarning, match=f"{path.name} was damaged"):
+            assert drawn(1100, **options) == expected
+        assert path.read_bytes() == sound
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_restart_builds_nothing_and_a_cache_without_seals_gains_them(tmp_path, corpora):
+    options = {"data_path": weighted(corpora), "data_cache_path": tmp_path / "cache"}
+    expected = drawn(1100, **options)
+    for path in (tmp_path / "cache").iterdir():
+        np.save(path, np.load(path))  # As the first release wrote them.
+    assert drawn(1100, **options) == expected
+    with mock.patch.object(DocumentSamples, "_build", None), mock.patch.object(_blend, "block_counts", None):
+        assert drawn(1100, **options) == expected
+
+
+def test_a_cache_that_cannot_be_written_is_gone_without(corpora):
+    with pytest.warns(UserWarning, match="Cannot write to --data-cache-path"):
+        samples = drawn(50, data_path=corpora[:1], data_cache_path=Path(f"{corpora[0]}.bin/cache"))
+    assert samples == drawn(50, data_path=corpora[:1])
+
+
+def _read_all_with_few_descriptors(prefixes, cache):
+    _cache._SMALLEST_MAPPED = 0
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    blend = [word for prefix in prefixes for word in ("1", prefix)]
+    return {sample[0] for sample in drawn(len(prefixes), data_path=blend, split="1", data_cache_path=cache)}
+
+
+def test_a_blend_holds_no_file_open(tmp_path):
+    prefixes = [str(write_documents(tmp_path / str(n), [[n % VOCAB] * 20])) for n in range(100)]
+    assert run_ranks(1, _read_all_with_few_descriptors, prefixes, tmp_path / "cache") == [set(range(VOCAB))]
+
+
+def test_the_fingerprint_of_a_large_corpus_reaches_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(_sources, "_FINGERPRINT_TOKENS", 1024)
+    keys = set()
+    for changed in (slice(0), slice(0, 20), slice(-20, None)):
+        tokens = np.zeros(10_240)
+        tokens[changed] = 1
+        prefix = write_documents(tmp_path / "data", [tokens])
+        keys.add(ours([1, 0, 0], seq_length=13, data_path=[str(prefix)], split="1")[0].source.tokens_key)
+    assert len(keys) == 3
+
+
+def test_a_cyclic_loader_shuffles_each_round_as_megatrons_sampler_does(corpora):
+    """That sampler is no part of megatron-core. On one replica, it takes `randperm` with the epoch as its seed."""
+    theirs = megatrons([2000, 0, 0], 13, corpora, "1")[0]
+    rounds = [torch.randperm(len(theirs), generator=torch.Generator().manual_seed(epoch)) for epoch in range(5)]
+    assert len(theirs) < 1000
+    expected = [theirs[index]["tokens"].tolist() for index in torch.cat(rounds)[:2000].tolist()]
+    assert drawn(2000, data_path=corpora, split="1", dataloader_type="cyclic") == expected
+
+
+def test_blends_in_files(tmp_path, corpora):
+    text, splits = tmp_path / "blend.txt", tmp_path / "blend.json"
+    text.write_bytes("\ufeff1 {}\r\n2\t{}\r\n\r\n3 {}\r\n".format(*corpora).encode())
+    options = {"sizes": [400, 30, 30], "seq_length": 13}
+    assert_same(
+        ours(data_args_path=text, split="8,1,1", **options),
+        megatrons(data_path=weighted(corpora), split="8,1,1", **options),
+    )
+    splits.write_text(json.dumps({"train": [1, corpora[0], 2, corpora[1]], "valid": corpora[2], "test": None}))
+    theirs = megatrons(train_data_path=weighted(corpora[:2]), valid_data_path=corpora[2:], **options)
+    assert_same(ours(per_split_data_args_path=splits, **options), theirs)
+
+
+@pytest.mark.parametrize(
+    ("flag", "content", "message"),
+    [
+        ("--data-args-path", b" \n", "is empty"),
+        ("--data-args-path", b"\xff\xfe1", "is not UTF-8"),
+        ("--data-args-path", b"1 lost", "lost.idx does not exist"),
+        ("--mock-data --data-args-path", b"a", "exclude each other"),
+        ("--per-split-data-args-path", b'{"validation": "a"}', "should be train, valid and test"),
+        ("--per-split-data-args-path", b'{"valid": "a"}', "Give `train` in"),
+    ],
+)
+def test_a_blend_file_that_cannot_work(tmp_path, capsys, flag, content, message):
+    (tmp_path / "blend").write_bytes(content)
+    assert message in refusal(capsys, "train", GPT, flag, tmp_path / "blend")

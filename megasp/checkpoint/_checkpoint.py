@@ -34,6 +34,7 @@ class Progress(Section):
     updated_samples: int = Field(default=0, ge=0)  # Their samples, for the learning rate.
     batch_size: int = Field(default=0, ge=0)  # Of the last step.
     order_key: str = ""  # Identifies the order of the training samples.
+    tokens_key: str = ""  # Identifies the tokens that they are cut from.
     loss_scale: ScaleState | None = None  # Of a run with a dynamic one.
 
     def after_step(self, samples: int, skipped: bool) -> "Progress":

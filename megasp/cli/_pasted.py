@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megasp.cli._train_flags import parse
+from megasp.config._base import flag
+from megasp.config._data import SPLIT_PATHS, WHOLE_DATA
 from megasp.config._model import ModelConfig
 from megasp.config._options import Options
 from megasp.data._tokenizers import build_tokenizer
@@ -14,7 +16,7 @@ from megasp.training._model_flags import resolve_model
 def pasted(argv: Sequence[str]) -> tuple[Options, ModelConfig, Shape]:
     """No data is read, and a checkpoint or tokenizer only if the model's size depends on it."""
     given = {word.split("=")[0] for word in argv}
-    data = [] if given & {"--data-path", "--train-data-path", "--mock-data"} else ["--mock-data"]
+    data = [] if given & set(map(flag, WHOLE_DATA + SPLIT_PATHS)) else ["--mock-data"]
     length = [] if given & {"--train-iters", "--train-samples"} else ["--train-iters", "1"]
     options, model_flags = parse([*argv, *data, *length])
     saves, start = options.checkpoint, None

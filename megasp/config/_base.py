@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
 
 Location = tuple[int | str, ...]
+
+_LARGEST_INTEGER = 2**63 - 1  # Of NumPy and PyTorch.
 
 
 class ConfigError(ValueError):
@@ -19,6 +21,14 @@ class Section(BaseModel):
     """A group of options."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+    @field_validator("*")
+    @classmethod
+    def _fits_64_bits(cls, value: Any) -> Any:
+        for number in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(number, int) and abs(number) > _LARGEST_INTEGER:
+                raise ValueError(f"{number} is too large, since no count may need more than 63 bits. Lower it.")
+        return value
 
 
 S = TypeVar("S", bound=Section)

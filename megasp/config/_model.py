@@ -6,6 +6,11 @@ from typing import Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from megasp.config._base import Section
+from megasp.config._data import MOST_IDS, MOST_POSITIONS
+
+_MOST_LAYERS = 10_000
+_MOST_HEADS = 2**16
+_WIDEST = 2**24
 
 
 def _default_ffn_size(values: dict[str, Any]) -> int:
@@ -20,25 +25,29 @@ def _default_head_size(values: dict[str, Any]) -> int:
 class ModelConfig(Section):
     """Model"""
 
-    num_layers: int = Field(gt=0, description="transformer layers")
-    hidden_size: int = Field(gt=0, description="width of the residual stream")
-    num_attention_heads: int = Field(gt=0, description="query heads")
+    num_layers: int = Field(gt=0, le=_MOST_LAYERS, description="transformer layers")
+    hidden_size: int = Field(gt=0, le=_WIDEST, description="width of the residual stream")
+    num_attention_heads: int = Field(gt=0, le=_MOST_HEADS, description="query heads")
     num_query_groups: int = Field(
         default_factory=lambda values: values.get("num_attention_heads", 1),
         gt=0,
         description="KV heads, with --group-query-attention",
     )
     kv_channels: int = Field(
-        default_factory=_default_head_size, gt=0, description="size of a head (default: hidden size / heads)"
+        default_factory=_default_head_size,
+        gt=0,
+        le=_WIDEST,
+        description="size of a head (default: hidden size / heads)",
     )
     swiglu: bool = Field(default=False, description="a gated SiLU MLP in place of GELU")
     ffn_hidden_size: int = Field(
         default_factory=_default_ffn_size,
         gt=0,
+        le=_WIDEST,
         description="MLP width (default: 4 x hidden size, or two thirds of that with --swiglu)",
     )
-    vocab_size: int = Field(gt=0, description="rows of the embedding (default: the tokenizer's size)")
-    max_position_embeddings: int = Field(gt=0, description="the longest sequence")
+    vocab_size: int = Field(gt=0, le=MOST_IDS, description="rows of the embedding (default: the tokenizer's size)")
+    max_position_embeddings: int = Field(gt=0, le=MOST_POSITIONS, description="the longest sequence")
     position_embedding_type: Literal["learned_absolute", "rope"] = Field(
         default="learned_absolute", description="how the model sees positions"
     )

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megasp.data._samples import DocumentSamples
+from megasp.data._cache import cached
+from megasp.data._samples import Samples
 
 _BLOCK = 1024
 
@@ -43,8 +45,8 @@ def block_counts(weights: NDArray[Any], size: int) -> NDArray[Any]:
 
 
 class Blend:
-    def __init__(self, members: Sequence[DocumentSamples], weights: Sequence[float], size: int) -> None:
-        self._members, self._size = members, size
+    def __init__(self, members: Sequence[Samples], weights: Sequence[float], size: int, cache: Path | None) -> None:
+        self._members, self._size, self._cache = members, size, cache
         self._weights = np.array(weights, np.float64) / np.sum(weights, dtype=np.float64)
         parts = [member.order_key for member in members], self._weights.tolist()
         self.order_key = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
@@ -60,7 +62,8 @@ class Blend:
 
     @cached_property
     def _counts(self) -> NDArray[Any]:
-        return block_counts(self._weights, self._size)
+        key = hashlib.sha256(repr((self._weights.tolist(), self._size, _BLOCK)).encode()).hexdigest()[:32]
+        return cached(self._cache, key, ["blend"], lambda: [block_counts(self._weights, self._size)])[0]
 
     def _expand(self, block: int) -> list[tuple[int, int]]:
         taken, items = self._counts[[block]], []

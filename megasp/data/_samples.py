@@ -1,7 +1,7 @@
 """Samples cut from shuffled documents, in Megatron's order."""
 
 import hashlib
-import uuid
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,6 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megasp.config._base import ConfigError
+from megasp.data._cache import cached
+
+_MOST_ENTRIES = 2**35  # Documents and samples in one order, which takes up to 12 bytes for each.
+
+
+class Samples(Protocol):
+    """Runs of token ids. Each has one more than the model reads, for the last label."""
+
+    order_key: str  # Equal keys mean an equal order.
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> NDArray[np.int64]: ...
 
 
 class Documents(Protocol):
@@ -42,6 +55,22 @@ def check_ids(tokens: NDArray[Any], vocab_size: int, source: str) -> None:
             )
 
 
+def read_stream(
+    documents: Documents, order: Sequence[int] | NDArray[Any], ends: NDArray[Any], span: range, vocab_size: int
+) -> NDArray[np.int64]:
+    """The tokens `span` of the stream in which the documents `order` end at `ends`."""
+    position, slot = span.start, int(ends.searchsorted(span.start, side="right"))
+    pieces = []
+    while position < span.stop:
+        document, end = int(order[slot]), int(ends[slot])
+        start = end - int(documents.lengths[document])
+        pieces.append(documents.read(document, position - start, min(span.stop, end) - start))
+        position, slot = end, slot + 1
+    tokens = np.concatenate(pieces, dtype=np.int64)
+    check_ids(tokens, vocab_size, documents.name)
+    return tokens
+
+
 class DocumentSamples:
     """At least `wanted` samples from the documents `ids`, or one epoch's if that is None.
 
@@ -65,13 +94,18 @@ class DocumentSamples:
         tokens = int(lengths.sum(dtype=np.int64))
         self._epochs = -(-((wanted or 0) * seq_length + 1) // tokens)
         self._count = (self._epochs * tokens - 1) // seq_length
+        if self._epochs * len(ids) + self._count > _MOST_ENTRIES:
+            raise ConfigError(
+                f"The run needs {self._count:,} samples from {self._epochs:,} epochs of {documents.name}, but an order "
+                f"holds at most {_MOST_ENTRIES:,} samples and documents. Lower --train-iters or --eval-iters."
+            )
         # A last epoch that is mostly left unread is shuffled apart, so that the others are read in full.
         self._early = ((self._epochs - 1) * tokens - 1) // seq_length
         last_is_partial = (wanted or 0) - self._early < int(0.8 * ((tokens - 1) // seq_length))
         self._apart = self._epochs > 1 and last_is_partial
         digest = hashlib.sha256(repr((ids, seq_length, seed, self._epochs, self._apart)).encode())
         digest.update(lengths.data)
-        self.order_key = digest.hexdigest()[:32]  # Equal keys mean an equal order.
+        self.order_key = digest.hexdigest()[:32]
 
     def __len__(self) -> int:
         return self._count
@@ -79,37 +113,13 @@ class DocumentSamples:
     def __getitem__(self, index: int) -> NDArray[np.int64]:
         order, ends, shuffle = self._indices
         position = int(shuffle[index]) * self._seq_length
-        stop, slot = position + self._seq_length + 1, int(ends.searchsorted(position, side="right"))
-        pieces = []
-        while position < stop:
-            document, end = int(order[slot]), int(ends[slot])
-            start = end - int(self._documents.lengths[document])
-            pieces.append(self._documents.read(document, position - start, min(stop, end) - start))
-            position, slot = end, slot + 1
-        sample = np.concatenate(pieces, dtype=np.int64)
-        check_ids(sample, self._vocab_size, self._documents.name)
-        return sample
+        span = range(position, position + self._seq_length + 1)
+        return read_stream(self._documents, order, ends, span, self._vocab_size)
 
     @cached_property
     def _indices(self) -> list[NDArray[Any]]:
         """Built on first use by each rank that reads, so no rank waits for another or needs its disk."""
-        if self._cache is None:
-            return self._build()
-        paths = [self._cache / f"{self.order_key}-v1-{name}.npy" for name in ("order", "ends", "shuffle")]
-        if not all(path.exists() for path in paths):
-            self._cache.mkdir(parents=True, exist_ok=True)
-            for path, values in zip(paths, self._build(), strict=True):
-                draft = path.with_name(f"{uuid.uuid4().hex}.tmp.npy")
-                try:
-                    np.save(draft, values)
-                    if not path.exists():  # Another rank may have been faster, and mapped its file already.
-                        draft.replace(path)
-                finally:
-                    draft.unlink(missing_ok=True)
-        try:
-            return [np.asarray(np.load(path, mmap_mode="r")) for path in paths]
-        except (ValueError, EOFError):
-            raise ConfigError(f"The cached {self._cache / self.order_key}-* is damaged. Delete those files.") from None
+        return cached(self._cache, self.order_key, ("order", "ends", "shuffle"), self._build)
 
     def _build(self) -> list[NDArray[Any]]:
         """The documents in stream order, where each ends in the stream, and the order of the cuts."""
