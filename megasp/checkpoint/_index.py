@@ -13,8 +13,16 @@ from megasp.config._data import TokenizerType
 from megasp.config._model import ModelConfig
 from megasp.layout._boxes import Box, numel
 
-VERSION = 2
+VERSION = 3
 _BLOCK_ELEMENTS = 2**20
+
+
+class DamagedSave(ConfigError):
+    """A save's files are not what was written."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"{fault} Copy the save again, or load an earlier iter_ folder if there is one.")
+        self.fault = fault
 
 
 class FileEntry(Section):
@@ -22,6 +30,7 @@ class FileEntry(Section):
     bytes: int
     pieces: list[tuple[str, list[tuple[int, int]]]]  # A weight's name, and a [start, stop) for each axis.
     checksums: list[list[int]] | None = None  # For each piece, of each block of its rows. Version 1 has none.
+    types: list[str] | None = None  # Of each piece, as safetensors names them. From version 3 on.
 
 
 class TokenizerEntry(Section):
@@ -53,19 +62,26 @@ class Index(Section):
 
 
 def read_index(path: Path) -> Index:
-    content = read_json(path)
+    try:
+        content = read_json(path)
+    except ConfigError:
+        raise damaged(path, "is not valid JSON, or holds no object") from None
     if isinstance(content.get("version"), int) and content["version"] > VERSION:
         raise ConfigError(
             f"{path.parent} has format version {content['version']}, but this megasp reads up to {VERSION}. "
             "Upgrade megasp."
         )
-    if "checksum" in content and content.pop("checksum") != _json_checksum(content):
+    checksum = content.pop("checksum", None)
+    if checksum not in (None, _json_checksum(content)):
         raise damaged(path, "does not match its checksum (remove that key if you edited the file on purpose)")
-    return validate(Index, content, key_in(path))
+    try:
+        return validate(Index, content, key_in(path))
+    except ConfigError as error:
+        raise (DamagedSave(str(error)) if checksum is None else error) from None
 
 
-def damaged(path: Path, fault: str = "is damaged: it does not match its checksum") -> ConfigError:
-    return ConfigError(f"{path} {fault}. Copy it again, or load an earlier iter_ folder.")
+def damaged(path: Path, fault: str = "is damaged: it does not match its checksum") -> DamagedSave:
+    return DamagedSave(f"{path} {fault}.")
 
 
 def block_rows(box: Box) -> int:

@@ -11,36 +11,56 @@ from megasp.config._data import DataConfig, TokenizerConfig
 from megasp.config._device import DeviceConfig
 from megasp.config._optimizer import OptimizerConfig, RateConfig
 from megasp.config._parallel import ParallelConfig
+from megasp.config._yaml import MOST_RANKS
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _COUNT = r"(\d+(?:\.\d+)?(?:E\d\d?)?)([KMBT]?)"
+_LARGEST_BATCH = 2**24
+_MOST_STEPS = 10**9
+_MOST_SAMPLES = 10**11
+_MOST_EVAL_ITERS = 10**7
 
 
 class RunConfig(Section):
     """Run"""
 
     micro_batch_size: int | None = Field(
-        default=None, gt=0, description="samples that a replica of the first stage takes at a time"
+        default=None, gt=0, le=_LARGEST_BATCH, description="samples that a replica of the first stage takes at a time"
     )
     global_batch_size: int | None = Field(
-        default=None, gt=0, description="samples in a step (default: the resumed run's, or one micro-batch a replica)"
+        default=None,
+        gt=0,
+        le=_LARGEST_BATCH,
+        description="samples in a step (default: the resumed run's, or one micro-batch a replica)",
     )
     step_batch_size_schedule: str | None = Field(
         default=None, description='global batch sizes, each from a count of tokens on, as in "0:16 2.4B:320"'
     )
-    train_iters: int | None = Field(default=None, gt=0, description="steps in the whole run")
-    train_samples: int | None = Field(default=None, gt=0, description="the same, in samples")
+    train_iters: int | None = Field(default=None, gt=0, le=_MOST_STEPS, description="steps in the whole run")
+    train_samples: int | None = Field(default=None, gt=0, le=_MOST_SAMPLES, description="the same, in samples")
     seed: int = Field(default=1234, ge=0, lt=2**32, description="for weights, dropout and sample order")
     eval_interval: int = Field(default=1000, gt=0, description="steps between validations")
-    eval_iters: int = Field(default=100, ge=0, description="global batches in a validation")
+    eval_iters: int = Field(
+        default=100, ge=-1, le=_MOST_EVAL_ITERS, description="global batches in a validation; -1 for a full pass"
+    )
+    eval_global_batch_size: int | None = Field(
+        default=None, gt=0, le=_LARGEST_BATCH, description="samples in each of them (default: --global-batch-size)"
+    )
+    full_validation: bool = Field(default=False, description="score every token of the validation and test data once")
     skip_train: bool = Field(default=False, description="only validate and test")
     log_interval: int = Field(default=100, gt=0, description="steps between log lines")
+    log_params_norm: bool = Field(default=False, description="log the L2 norm of all weights")
+    log_num_zeros_in_grad: bool = Field(default=False, description="log how many elements of the gradient are zero")
     metrics_file: Path | None = Field(default=None, description="append JSON Lines to this file")
     manual_gc: bool = Field(default=False, description="collect Python's garbage on all ranks at once, between steps")
     manual_gc_interval: int = Field(default=0, ge=0, description="steps between those collections; 0 for none")
     no_manual_gc_eval: bool = Field(default=False, description="do not collect after each validation too")
     dry_run: bool = Field(default=False, description="check everything, print the layout and exit")
-    world_size: int | None = Field(default=None, gt=0, description="ranks that --dry-run assumes")
+    world_size: int | None = Field(default=None, gt=0, le=MOST_RANKS, description="ranks that --dry-run assumes")
+
+    @property
+    def full_pass(self) -> bool:
+        return self.full_validation or self.eval_iters == -1
 
     def batch_phases(self) -> list[tuple[int, int]]:
         """The (tokens, batch size) pairs of --step-batch-size-schedule, in order."""
@@ -59,10 +79,12 @@ class RunConfig(Section):
         sound = 0 in phases and all(phases.values()) and len(phases) == len(self.batch_phases())
         if self.step_batch_size_schedule is not None and not sound:
             raise ValueError("--step-batch-size-schedule must start at 0 tokens, with one size above 0 for each count.")
+        if any(size > _LARGEST_BATCH for size in phases.values()):
+            raise ValueError(f"--step-batch-size-schedule has a size above {_LARGEST_BATCH}, the limit. Lower it.")
         at_most_one(self, "train_iters", "train_samples")
         if not (self.train_iters or self.train_samples or self.skip_train):
             raise ValueError("The run has no length. Give --train-iters or --train-samples.")
-        if self.skip_train and not self.eval_iters:
+        if self.skip_train and not (self.eval_iters or self.full_pass):
             raise ValueError("--skip-train with --eval-iters 0 leaves nothing to do. Raise --eval-iters.")
         if self.world_size and not self.dry_run:
             raise ValueError("--world-size goes with --dry-run. A real run takes its size from torchrun.")
@@ -91,15 +113,11 @@ class BoardConfig(Section):
 
     tensorboard_dir: Path | None = Field(default=None, description="write TensorBoard's events to this folder")
     tensorboard_log_interval: int = Field(default=1, gt=0, description="steps between the points of a curve")
+    log_memory_to_tensorboard: bool = Field(default=False, description="add curves of the allocator's figures")
     wandb_project: str | None = Field(default=None, description="log to this project of Weights & Biases")
     wandb_exp_name: str | None = Field(default=None, description="the run's name there")
     wandb_entity: str | None = Field(default=None, description="the team or user that owns the project")
     wandb_save_dir: Path | None = Field(default=None, description="folder for its local files (default: --save)")
-
-    @model_validator(mode="after")
-    def _check(self) -> "BoardConfig":
-        needs(self, self.wandb_project, "--wandb-project", "wandb_exp_name", "wandb_entity", "wandb_save_dir")
-        return self
 
 
 class TimingConfig(Section):
@@ -119,7 +137,7 @@ class TimingConfig(Section):
     def _check(self) -> "TimingConfig":
         if self.profile and self.profile_step_end <= self.profile_step_start:
             raise ValueError(f"--profile-step-end must be above --profile-step-start {self.profile_step_start}.")
-        needs(self, self.profile, "--profile", "profile_dir", "profile_ranks", "profile_step_end", "profile_step_start")
+        needs(self, self.profile, "--profile", "profile_dir")
         needs(self, self.log_throughput, "--log-throughput", "peak_tflops")
         return self
 
@@ -134,7 +152,12 @@ class CheckpointConfig(Section):
     save_retain_interval: int | None = Field(
         default=None, gt=0, description="keep the saves at multiples of this step, and of the others only the last"
     )
+    no_save_optim: bool = Field(default=False, description="leave Adam's moments out of the saves")
     load: str | None = Field(default=None, description="checkpoint to resume from")
+    ckpt_step: int | None = Field(default=None, ge=0, description="load the save of this iteration, not the latest")
+    exit_on_missing_checkpoint: bool = Field(
+        default=False, description="refuse to start from random weights when --load holds nothing"
+    )
     finetune: bool = Field(default=False, description="take only the weights of --load, and start at step 0")
     pretrained_checkpoint: str | None = Field(
         default=None, description="weights to start from while --load holds nothing"
@@ -159,7 +182,8 @@ class CheckpointConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "CheckpointConfig":
-        needs(self, self.save, "--save", "save_interval", "async_save", "most_recent_k", "save_retain_interval")
+        if self.ckpt_step is not None and not (self.load or self.pretrained_checkpoint):
+            raise ValueError("--ckpt-step needs a checkpoint. Give --load or --pretrained-checkpoint.")
         at_most_one(self, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")
         if self.most_recent_k == 0:
             raise ValueError("--most-recent-k 0 would keep no save. Give 1 or more, or -1 for all.")
