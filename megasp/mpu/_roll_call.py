@@ -24,9 +24,17 @@ def launchers_store(timeout: timedelta) -> tuple[dist.Store, int]:
 
 
 def roll_call(
-    store: dist.Store, index: int, count: int, card: Any, decide: Callable[[list[Any]], Any], timeout: timedelta
+    store: dist.Store,
+    index: int,
+    count: int,
+    card: Any,
+    decide: Callable[[list[Any]], Any],
+    timeout: timedelta,
+    apart: bool = False,
 ) -> tuple[Any, dist.Store]:
     """Process 0 calls `decide` on all the cards. Every process gets its result, or raises its `ConfigError`.
+
+    With `apart`, the result is a list, and each process gets only its own item.
 
     torchrun's store outlives a restart, and nodes do not agree on how many there have been. So each process makes up
     a name, and process 0 answers to that name with its own. The returned store holds only this attempt's keys.
@@ -38,18 +46,20 @@ def roll_call(
             store.wait([f"megasp/answer/{name}"], timeout)
             fresh = dist.PrefixStore(store.get(f"megasp/answer/{name}").decode(), store)
             fresh.set(f"card/{index}", json.dumps(card))
-            fresh.wait(["verdict"], 2 * timeout)
-            verdict = json.loads(fresh.get("verdict"))
+            fresh.wait([f"verdict/{index}"], 2 * timeout)
+            verdict = json.loads(fresh.get(f"verdict/{index}"))
             fresh.add("heard", 1)
         except RuntimeError:
             raise ConfigError("The first node did not answer at start-up. See its log for the cause.") from None
     else:
         fresh = dist.PrefixStore(name, store)
         try:
-            verdict = {"result": decide([json.loads(json.dumps(card)), *_cards(store, fresh, name, count, timeout)])}
+            result = decide([json.loads(json.dumps(card)), *_cards(store, fresh, name, count, timeout)])
+            verdict, *others = ({"result": own} for own in (result if apart else [result] * count))
         except ConfigError as error:
-            verdict = {"error": str(error)}
-        fresh.set("verdict", json.dumps(verdict))
+            verdict, *others = [{"error": str(error)}] * count
+        for other, theirs in enumerate(others, 1):
+            fresh.set(f"verdict/{other}", json.dumps(theirs))
         deadline = time.monotonic() + 5
         while "error" in verdict and fresh.add("heard", 0) < count - 1 and time.monotonic() < deadline:
             time.sleep(0.01)  # The store may end with this node.
