@@ -5,4 +5,5 @@ The public names are those in an `__all__`. Modules that start with an underscor
 
 from megasp.config._base import ConfigError
 
+__version__ = "0.1.0"
 __all__ = ["ConfigError"]

@@ -1,7 +1,9 @@
 """Saving, resuming and fine-tuning through the training command."""
 
 import json
+import os
 import shutil
+import socket
 import threading
 from pathlib import Path
 from unittest import mock
@@ -203,7 +205,7 @@ def test_a_second_run_cannot_save_in_the_same_folder(tmp_path, capsys):
 
     with mock.patch.object(Engine, "advance", step):
         assert main("train", argv) == 0
-    assert "Another run is saving in" in refusals[0]
+    assert f"Another run is saving in {tmp_path}/run: process {os.getpid()} on {socket.gethostname()}." in refusals[0]
 
 
 def test_a_model_that_does_not_fit_is_refused(tmp_path, saved, capsys):
@@ -321,22 +323,112 @@ def _edit_index(folder, edit):
         (lambda f: _flip(f / "exp_avg_sq-00000-000.safetensors", -1), "exp_avg_sq-00000-000.safetensors is damaged"),
         (lambda f: _replace(f / "index.json", '"updates":3', '"updates":2'), "index.json does not match its checksum"),
         (lambda f: (f / "index.json").write_text("{"), "not valid JSON"),
-        (lambda f: _edit_index(f, lambda index: index.update(version=3)), "Upgrade megasp"),
+        (lambda f: (f / "index.json").unlink(), "has no index.json"),
         (lambda f: _edit_index(f, lambda index: index["files"].popitem()), "does not list"),
-        (shutil.rmtree, "no such save"),
+        (lambda f: _edit_header(f, b'"F32"', b'"I32"'), "not of the type and shape"),
+        (lambda f: _edit_header(f, b"[29,24]", b"[24,29]"), "not of the type and shape"),
+        (lambda f: _edit_header(f, b'"F32"', b'"F3 "'), "header cannot be read"),
     ],
 )
-def test_damage_is_named(saved, capsys, damage, message):
+def test_a_resume_falls_back_from_a_damaged_save_and_keeps_it(tmp_path, saved, capsys, damage, message):
     argv, folder = saved
+    sound = stored(folder)
     damage(folder / "iter_0000003")
-    assert message in refusal(capsys, "train", argv, saving_in(folder))
+    files = {path.name: path.read_bytes() for path in folder.glob("iter_0000003/*")}
+    assert message in refusal(capsys, "train", argv, saving_in(folder), "--ckpt-step 3")
+    assert main("train", argv + saving_in(folder)) == 0
+    warned = capsys.readouterr().err
+    assert "iter_0000003 IS DAMAGED, so the run falls back on iter_0000002" in warned
+    assert message in warned
+    assert {path.name: path.read_bytes() for path in folder.glob("iter_0000003.damaged/*")} == files
+    assert_close(stored(folder), sound, rtol=0, atol=0)
+
+
+def _edit_header(folder, old, new):
+    path = folder / "weight-00000-000.safetensors"
+    assert old in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+
+
+def test_all_ranks_fall_back_past_damage_that_one_of_them_reads(tmp_path):
+    argv = words(GPT, "--train-iters 4 --save-interval 1 --tensor-model-parallel-size 2") + random_data(tmp_path)
+    argv += saving_in(folder := tmp_path / "run")
+    train(argv)
+    sound = stored(folder)
+    _flip(folder / "iter_0000004/exp_avg-00001-000.safetensors", -1)
+    (folder / "iter_0000003/index.json").write_text("")
+    _flip(folder / "iter_0000002/weight-00000-000.safetensors", -1)
+    train(argv)
+    assert metrics(tmp_path / "run.jsonl", "iteration") == [1, 2, 3, 4, 2, 3, 4]
+    assert len(list(folder.glob("*.damaged"))) == 3
+    assert_close(stored(folder), sound, rtol=0, atol=0)
+
+
+def test_only_a_resume_falls_back_and_only_its_own_folder_changes(tmp_path, saved, capsys):
+    argv, folder = saved
+    _flip(folder / "iter_0000003/weight-00000-000.safetensors", -1)
+    for flags in ("--finetune", "--skip-train --eval-iters 1", f"--load {folder}/iter_0000003"):
+        assert "is damaged" in refusal(capsys, "train", argv, "--load", folder, flags)
+    assert main("train", argv + words("--load", folder, "--save", tmp_path / "other")) == 0
+    assert "falls back on iter_0000002" in capsys.readouterr().err
+    _flip(folder / "iter_0000002/weight-00000-000.safetensors", -1)
+    assert "no earlier save to fall back on" in refusal(capsys, "train", argv, saving_in(folder))
+    assert sorted(path.name for path in folder.glob("iter_*")) == ["iter_0000002", "iter_0000003"]
+    assert (folder / _native.POINTER).read_text() == "3"
+    _edit_index(folder / "iter_0000003", lambda index: index.update(version=_index.VERSION + 1))
+    assert "Upgrade megasp" in refusal(capsys, "train", argv, saving_in(folder))
+    shutil.rmtree(folder / "iter_0000003")
+    assert "no such save" in refusal(capsys, "train", argv, saving_in(folder))
+
+
+def test_a_header_of_an_earlier_version_is_checked_too(tmp_path):
+    shutil.copytree(ROOT / "tests/data/checkpoint_v2", tmp_path / "run")
+    _edit_header(tmp_path / "run/iter_0000002", b'"F32"', b'"I32"')
+    with pytest.raises(ConfigError, match="not of the type and shape"):
+        stored(tmp_path / "run")
+
+
+def test_ckpt_step_goes_back_to_an_earlier_save(saved, capsys):
+    argv, folder = saved
+    argv, sound = argv + saving_in(folder), stored(folder)
+    assert "The last are 2, 3" in refusal(capsys, "train", argv, "--ckpt-step 1")
+    assert main("train", argv + words("--ckpt-step 2")) == 0
+    assert "Drop --ckpt-step after the next save" in capsys.readouterr().err
+    assert metrics(folder.with_suffix(".jsonl"), "iteration") == [1, 2, 3, 3]
+    assert_close(stored(folder), sound, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["", "--async-save"])
+def test_a_save_without_the_optimizer_resumes_with_adam_anew(tmp_path, saved, capsys, mode):
+    argv, full = saved
+    argv += saving_in(folder := tmp_path / "light") + words(mode)
+    assert main("train", argv + words("--no-save-optim")) == 0
+    assert {path.name.split("-")[0] for path in folder.glob("*/*.safetensors")} == {"weight"}
+    assert_close(stored(folder), {key: x for key, x in stored(full).items() if key[0] == "weight"}, rtol=0, atol=0)
+    assert main("train", argv + words("--train-iters 4")) == 0
+    assert "holds no optimizer state" in capsys.readouterr().err
+    progress = open_checkpoint(str(folder)).progress
+    assert (progress.consumed_samples, progress.updated_samples, progress.updates) == (28, 28, 1)
+
+
+def test_a_resume_notices_one_other_token_but_not_the_same_ones_written_again(tmp_path, capsys):
+    documents = torch.randint(30, (20, 32), generator=torch.Generator().manual_seed(0)).numpy()
+    argv = words(GPT, "--split 1,1 --data-path", write_documents(tmp_path / "data", documents))
+    argv += saving_in(tmp_path / "run")
+    assert main("train", argv + words("--exit-interval 1")) == 0
+    for document, noticed in ((15, False), (7, True)):  # The first is not for training.
+        documents[document, 9] += 1
+        write_documents(tmp_path / "data", documents, vocab_size=70_000)  # In wider integers, too.
+        assert main("train", [*argv, "--dry-run"]) == 0
+        assert ("holds other tokens" in capsys.readouterr().err) == noticed
 
 
 @pytest.mark.parametrize("version", range(1, _index.VERSION + 1))
-def test_a_stored_checkpoint_of_each_version_resumes(tmp_path, version):
+def test_a_stored_checkpoint_of_each_version_resumes(tmp_path, capsys, version):
     """These must open in every release. Each one's note says how it was made."""
     folder = ROOT / f"tests/data/checkpoint_v{version}"
     assert _index.read_index(folder / "iter_0000002/index.json").version == version
     note = json.loads((folder / "note.json").read_text())
     assert main("train", words(note["flags"], "--load", folder, "--metrics-file", tmp_path / "metrics.jsonl")) == 0
     assert metrics(tmp_path / "metrics.jsonl", "loss") == pytest.approx(note["later_losses"], rel=1e-5)
+    assert not capsys.readouterr().err

@@ -1,11 +1,13 @@
 """The commands as users launch them."""
 
 import io
+import os
 import re
 import runpy
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from ranks import run_ranks
@@ -45,6 +47,24 @@ def test_under_torchrun_a_refusal_is_printed_once():
     assert status == 1
     assert output.count("The layout needs 2 ranks") == 1
     assert "megasp/" not in output  # No traceback of ours.
+
+
+@pytest.mark.parametrize("place", [0, 1, 99])
+@pytest.mark.parametrize("flag", ["--local-rank=3", "--local_rank=3"])
+def test_a_launchers_local_rank_is_taken(flag, place):
+    argv = words("train", GPT, "--mock-data --dry-run")
+    argv.insert(place, flag)
+    with mock.patch.dict(os.environ):
+        assert main(None, argv) == 0
+        assert os.environ["LOCAL_RANK"] == "3"
+
+
+def test_the_version_is_the_packages(capsys):
+    version = re.search(r'^version = "(.+)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    assert main(None, ["--version"]) == 0
+    with pytest.raises(SystemExit):
+        main("train", ["--version"])
+    assert capsys.readouterr().out == f"megasp {version}\n" * 2
 
 
 def _printed(command, argv):

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 import yaml
 from ranks import run_ranks
-from support import CPU, GPT, ROOT, metrics, random_data, refusal, words, write_documents
+from support import CPU, GPT, ROOT, layout_flags, metrics, planned, random_data, refusal, words, write_documents
 
 from megasp import ConfigError
 from megasp.cli._main import main
@@ -22,10 +22,12 @@ from megasp.config._layout_file import DeviceSpec, StageSpec
 from megasp.config._parallel import ParallelConfig
 from megasp.layout._placement import Process, place_ranks, recognise
 from megasp.layout._resolve import resolve_ranks
+from megasp.mpu import _tree
 from megasp.mpu._context import connect
+from megasp.mpu._group import Group
 from megasp.mpu._roll_call import roll_call
 from megasp.planner._figures import PRESETS
-from megasp.training._meeting import meet
+from megasp.training._meeting import _seats, meet
 
 TWO_TYPES = """
 devices: {big: {kind: cpu}, small: {kind: cpu}}
@@ -71,6 +73,38 @@ def test_a_ring_stays_inside_a_node_too():
     processes = cluster(("a", 8), ("a", 4))
     placed = place_ranks(lay_out("[{device: a, cp: 8}, {device: a, cp: 4}]"), processes)
     assert [processes[index].node for index in placed] == [0] * 8 + [1] * 4
+
+
+def test_without_device_keys_ranks_move_only_to_keep_a_tensor_group_inside_a_node():
+    layout, processes = lay_out("[{tp: 4}, {tp: 8}, {tp: 4}]"), cluster((None, 8), (None, 8))
+    assert place_ranks(layout, processes) == [*range(4), *range(8, 16), *range(4, 8)]
+    by_host_alone = [process._replace(node=0) for process in processes]
+    assert place_ranks(layout, by_host_alone) == place_ranks(layout, processes)
+    assert place_ranks(lay_out("[{tp: 2}, {tp: 2}, {tp: 4, dp: 3}]"), processes) == list(range(16))
+
+
+@pytest.mark.parametrize(
+    ("stages", "second", "ranks"), [("[{tp: 3}, {}]", "GPU", "0-2"), ("[{}, {tp: 2}, {}]", "other", "1-2")]
+)
+def test_a_tensor_group_that_must_span_nodes_gets_a_warning(tmp_path, stages, second, ranks):
+    job = planned(words(GPT, "--mock-data") + layout_flags(tmp_path, stages))
+    processes = [process._replace(name=second if process.node else "GPU") for process in cluster((None, 2), (None, 2))]
+    first, *others = _seats(job, processes)
+    assert f"tensor group of ranks {ranks} spans several nodes" in first["warning"]
+    assert others == [{"rank": rank, "on_nccl": [(0, 4)]} for rank in (1, 2, 3)]  # None grows with the job.
+
+
+def _talk_through_a_tree():
+    _tree._CHILDREN = 2
+    tree = _tree.make_tree(Group(dist.group.WORLD), timedelta(seconds=60))
+    return tree.above.size, tree.below.size, tree.gather("x" * tree.rank), tree.broadcast(f"from {tree.rank}")
+
+
+def test_the_tree_of_hosts_has_only_small_groups_and_reaches_all():
+    above, below, gathered, heard = zip(*run_ranks(8, _talk_through_a_tree), strict=True)
+    assert (above, below) == ((1, 3, 3, 3, 3, 3, 3, 2), (3, 3, 3, 2, 1, 1, 1, 1))
+    assert gathered == (["x" * rank for rank in range(8)], *[[]] * 7)
+    assert heard == ("from 0",) * 8
 
 
 def test_a_cluster_that_does_not_fit_is_told_what_was_wanted_and_found():

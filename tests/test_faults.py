@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -10,13 +11,14 @@ from pathlib import Path
 
 import pytest
 from kills import KILLED, RANKS, attempt, kill_at, run_flags, trial
-from support import GPT, TORCHRUN, launch, metrics, stored, words
+from support import GPT, ROOT, TORCHRUN, launch, metrics, random_data, stored, words
 from torch.testing import assert_close
 
 from megasp.checkpoint._native import latest_iteration
 from megasp.cli._main import main
 from megasp.config._base import ConfigError
-from megasp.mpu import _lifeline
+from megasp.data._datasets import Dataset
+from megasp.mpu import _tree
 from megasp.training import _exits
 from megasp.training._boards import Boards
 from megasp.training._engine import Engine
@@ -60,7 +62,7 @@ def test_a_kill_in_any_phase_of_a_save_leaves_a_whole_one(tmp_path):
 
 def _fail_on_the_last_rank(rank, how):
     """Rank 0 is two links from it, and never returns, as in a collective of NCCL's."""
-    _lifeline._CHILDREN, _exits._GRACE_SECONDS = 1, 1.5
+    _tree._CHILDREN, _exits._GRACE_SECONDS = 1, 1.5
 
     def fail():
         if how == "signal":
@@ -119,8 +121,9 @@ def _fail_before_an_endless_upload(rank):
     _exits._GRACE_SECONDS = 0.1
 
 
-def test_news_of_a_failure_does_not_wait_for_the_boards():
-    statuses, errors = attempt(words(GPT, "--mock-data"), 2, _fail_before_an_endless_upload, launcher=True)
+def test_news_of_a_failure_does_not_wait_for_the_boards(tmp_path):
+    argv = words(GPT, "--mock-data --tensorboard-dir", tmp_path)
+    statuses, errors = attempt(argv, 2, _fail_before_an_endless_upload, launcher=True)
     assert statuses == [KILLED, 1]
     assert "KeyError" in errors[1]
 
@@ -180,3 +183,61 @@ def test_torchrun_restarts_a_job_and_it_resumes(tmp_path):
     assert status == 0, output
     assert metrics(tmp_path / "metrics", "iteration") == [1, 2, 3, 3, 4]
     assert "Traceback" not in output
+
+
+def _lose_a_sample(rank, split):
+    read = Dataset.__getitem__
+
+    def failing(dataset, index):
+        if rank == 1 and index >= 14 and (dataset.source.share[0] > 0) == (split == "validation"):
+            raise OSError(5, "Input/output error", "data.bin")
+        return read(dataset, index)
+
+    Dataset.__getitem__ = failing
+
+
+@pytest.mark.parametrize("split", ["training", "validation"])
+def test_data_that_cannot_be_read_ends_the_run_with_the_steps_before_it_saved(tmp_path, split):
+    argv = words(GPT, "--eval-iters 3 --eval-interval 2") + random_data(tmp_path)
+    assert attempt(argv + words("--exit-interval 2 --save", tmp_path / "sound"), 2)[0] == [0, 0]
+    statuses, errors = attempt(argv + saving(tmp_path, "--async-save"), 2, _lose_a_sample, split)
+    assert statuses == [1, 1]
+    assert all("Input/output error: 'data.bin'" in text for text in errors)
+    assert names(tmp_path) == ["iter_0000002"]
+    assert_close(stored(tmp_path / "run"), stored(tmp_path / "sound"), rtol=0, atol=0)
+
+
+def test_ranks_save_and_end_when_torchrun_is_killed(tmp_path):
+    psutil = pytest.importorskip("psutil")
+    argv = words(GPT, "--train-iters 9999 --metrics-file", tmp_path / "metrics") + random_data(tmp_path)
+    command = [sys.executable, *words(TORCHRUN, "2 pretrain_gpt.py"), *argv, *saving(tmp_path)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
+        next(line for line in launcher.stdout if "] iteration" in line)
+        ranks = psutil.Process(launcher.pid).children()
+        launcher.kill()
+        try:
+            errors = launcher.communicate(timeout=60)[1]  # The pipes close when the last rank ends.
+        except subprocess.TimeoutExpired:
+            for rank in ranks:
+                rank.kill()
+            raise
+    assert "torchrun" in errors.partition("megasp: error: ")[2]
+    assert names(tmp_path) == [f"iter_{metrics(tmp_path / 'metrics', 'iteration')[-1]:07d}"]
+
+
+ORPHANED = """import os, time
+from megasp.training._launcher import watch_launcher
+read, write = os.pipe()
+if os.fork():
+    os.read(read, 1)
+else:
+    watch_launcher()
+    os.write(write, b"1")
+    time.sleep(30)
+"""
+
+
+def test_a_rank_with_nothing_to_save_ends_with_torchrun_at_once():
+    environment = os.environ | {"TORCHELASTIC_RUN_ID": "none"}
+    done = subprocess.run([sys.executable, "-c", ORPHANED], cwd=ROOT, env=environment, capture_output=True, timeout=60)
+    assert b"is gone, so its ranks end too" in done.stderr

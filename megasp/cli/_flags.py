@@ -1,6 +1,7 @@
 """Flags made from config fields, so that each option is declared once."""
 
 import argparse
+import os
 import types
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -8,9 +9,13 @@ from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from megasp import __version__
 from megasp.config._base import ConfigError, Section, did_you_mean, flag, validate
 
 S = TypeVar("S", bound=Section)
+
+VERSION = f"megasp {__version__}"
+LOCAL_RANK_FLAGS = ("--local-rank", "--local_rank")  # Of torch.distributed.launch, and of DeepSpeed's launcher.
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,6 +26,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             f"megasp {command}", usage, description, allow_abbrev=False, argument_default=argparse.SUPPRESS
         )
+        self.add_argument("--version", action="version", version=VERSION)
+        self.add_argument(*LOCAL_RANK_FLAGS, type=int, help=argparse.SUPPRESS)
         self.lacking: dict[str, str] = {}  # Patterns of flags, and the feature that each asks for.
         self.groups = {section: self.add_argument_group(section.__doc__) for section in sections}
         for section, group in self.groups.items():
@@ -38,12 +45,15 @@ class Parser(argparse.ArgumentParser):
             if not word.startswith("-"):
                 raise ConfigError(f"{unknown[0]!r} follows no flag that takes a value. Remove it.")
             words = list(dict.fromkeys([word, *(other.split("=")[0] for other in unknown if other.startswith("--"))]))
-            advice = "".join(dict.fromkeys(self._advice(word, alone=len(words) == 1) for word in words))
+            advice = "".join(dict.fromkeys(self.advice(word, alone=len(words) == 1) for word in words))
             advice = advice or f" Remove {'it' if len(words) == 1 else 'them'}, or see --help."
             raise ConfigError(f"{self.prog} does not support {', '.join(words)}.{advice}")
-        return vars(values)
+        given = vars(values)
+        if "local_rank" in given:
+            os.environ.setdefault("LOCAL_RANK", str(max(given.pop("local_rank"), 0)))  # Some scripts pass -1 for none.
+        return given
 
-    def _advice(self, word: str, alone: bool) -> str:
+    def advice(self, word: str, alone: bool = True) -> str:
         for pattern, feature in self.lacking.items():
             if fnmatchcase(word, pattern):
                 return f" megasp lacks {feature}."

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from megasp.config._base import Section, at_most_one, flag, needs
+from megasp.config._base import Section, at_most_one, flag
 
 
 class OptimizerConfig(Section):
@@ -48,8 +48,6 @@ class RateConfig(Section):
             raise ValueError(
                 "--lr-decay-style WSD goes with --lr-wsd-decay-iters or --lr-wsd-decay-samples. Give both or neither."
             )
-        needs(self, self.lr_decay_style == "WSD", "--lr-decay-style WSD", "lr_wsd_decay_style")
-        needs(self, self.decoupled_lr is not None, "--decoupled-lr", "decoupled_min_lr")
         floor = "min_lr" if self.decoupled_min_lr is None else "decoupled_min_lr"
         for peak, lowest in (("lr", "min_lr"), ("decoupled_lr", floor)):
             for name in (lowest, "lr_warmup_init"):

@@ -5,29 +5,39 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
-from megasp.mpu._group import Group
+from megasp.mpu._tree import Tree
 
-_CHILDREN = 8
 _MESSAGE_BYTES = 8192
 _FOREVER = timedelta(days=3650)
 
 
+class _Neighbour(NamedTuple):
+    group: dist.ProcessGroup
+    rank: int  # In that group.
+    name: str
+
+
 class Lifeline:
-    """The ranks of `hosts`, a gloo group that nothing else uses, form a tree. It is silent until the run ends.
+    """Runs on `hosts`, a tree that nothing else uses. It is silent until the run ends.
 
     Each rank sends each neighbour one message: the first failure that it learns of, or an empty one after a good
     run. A thread waits for each neighbour's. A rank that is killed sends none, but its sockets close.
     """
 
-    def __init__(self, hosts: Group, on_failure: Callable[[str], None]) -> None:
+    def __init__(self, hosts: Tree, on_failure: Callable[[str], None]) -> None:
         """`on_failure` runs on one of those threads, when the first failure is another rank's."""
-        self._handle, self._on_failure, rank = hosts.handle, on_failure, hosts.rank
-        family = [(rank - 1) // _CHILDREN, *range(rank * _CHILDREN + 1, (rank + 1) * _CHILDREN + 1)]
-        self._neighbours = [peer for peer in family if 0 <= peer < hosts.size]
-        self.names = hosts.all_gather_json(f"rank {rank} on {socket.gethostname()}", torch.device("cpu"))
+        self._on_failure = on_failure
+        self.name = f"rank {hosts.rank} on {socket.gethostname()}"
+        self._neighbours: list[_Neighbour] = []
+        for family, peers in ((hosts.below, range(1, hosts.below.size)), (hosts.above, range(1))):
+            if family.handle is not None:
+                names = family.all_gather_json(self.name, hosts.device)
+                self._neighbours += [_Neighbour(family.handle, peer, names[peer]) for peer in peers]
         self.failure = ""
         self._lock, self._told = threading.Lock(), threading.Event()
         self._threads = [threading.Thread(target=self._listen, args=[peer], daemon=True) for peer in self._neighbours]
@@ -44,9 +54,8 @@ class Lifeline:
             text = failure.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
             message = torch.frombuffer(bytearray(text), dtype=torch.uint8)
             for peer in self._neighbours:
-                assert self._handle is not None
                 with suppress(RuntimeError):  # It is dead.
-                    self._handle.send([message], peer, 0).wait()
+                    peer.group.send([message], peer.rank, 0).wait()
             return True
 
     def wait_for_news(self, seconds: float) -> None:
@@ -63,13 +72,12 @@ class Lifeline:
                 return False
         return True
 
-    def _listen(self, peer: int) -> None:
-        assert self._handle is not None
+    def _listen(self, peer: _Neighbour) -> None:
         message = torch.empty(_MESSAGE_BYTES, dtype=torch.uint8)
         try:
-            self._handle.recv([message], peer, 0).wait(_FOREVER)
+            peer.group.recv([message], peer.rank, 0).wait(_FOREVER)
             failure = message.numpy().tobytes().rstrip(b"\0").decode(errors="replace")
         except RuntimeError:
-            failure = f"The run lost {self.names[peer]}, which was killed or crashed. See that node's logs."
+            failure = f"The run lost {peer.name}, which was killed or crashed. See that node's logs."
         if failure and self.tell(failure):
             self._on_failure(failure)

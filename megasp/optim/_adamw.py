@@ -34,11 +34,10 @@ class AdamW:
         }
 
     def load(self, sources: dict[str, WeightSource]) -> None:
-        """Fill the named kinds of state. Each rank reads only what it owns, and the rest is sent to it."""
+        """Fill the named kinds of state. Each rank reads only what it owns, and `publish` sends it the rest."""
         for kind, source in sources.items():
             for piece, tensor in zip(self.pieces, self.state[kind], strict=True):
                 tensor.copy_(source(*piece))
-        self._publish()
 
     def pieces_by_kind(self) -> dict[str, list[tuple[Piece, Tensor]]]:
         """What this rank adds to a checkpoint."""
@@ -46,6 +45,14 @@ class AdamW:
 
     def squared_grad_norm(self) -> Tensor:
         return squared_norm(self.grads or [self._buffers.grads.new_zeros(1)])
+
+    def squared_weight_norm(self) -> Tensor:
+        return squared_norm(self.state["weight"] or [self._buffers.grads.new_zeros(1)])
+
+    def count_zeros(self) -> Tensor:
+        """How many elements of the gradient are zero, in float64."""
+        counts = [grad.numel() - grad.count_nonzero() for grad in self.grads]
+        return torch.stack(counts or [self._buffers.grads.new_zeros(())]).sum(dtype=torch.float64)
 
     def step(self, update: int, lr: float, scale: Tensor, norm: Tensor, decoupled_lr: float | None = None) -> None:
         """Make update number `update` from the gradients times `scale`, whose global norm is `norm`.
@@ -62,9 +69,10 @@ class AdamW:
         for (rate, decay), chosen in alike.items():
             tensors = [[kind[index] for index in chosen] for kind in (self.grads, *self.state.values())]
             self._kernel(tensors, Update(update, rate, decay, config, scale, ~norm.isfinite()))
-        self._publish()
+        self.publish()
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
+        """Start sending the masters to all who hold the weights."""
         if self._narrow and self._weights:
             torch._foreach_copy_(self._weights, self.state["weight"])
         self._buffers.publish_weights()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megasp.config._base import ConfigError
 from megasp.data._datasets import UNSCORED, Dataset
 from megasp.kernels._random import token_keys
 from megasp.model._decoder import Batch
@@ -24,12 +25,17 @@ class _Place(NamedTuple):
 
 
 class MicroBatches:
-    """A thread reads one micro-batch ahead. Unscored samples fill a short last one."""
+    """A thread reads one micro-batch ahead. Unscored samples fill a short last one.
+
+    They also stand in for a micro-batch that cannot be read, so that the rank stays in step with the others until all
+    can learn of the `fault`.
+    """
 
     def __init__(self, job: Job, context: ParallelContext) -> None:
         self._job, self._context = job, context
         self._reader = ThreadPoolExecutor(1, "megasp reader")
         self._next: tuple[_Place, Future[Batch]] | None = None
+        self.fault: str | None = None
 
     def start(self, dataset: Dataset, numbers: range, dropout: bool) -> int:
         """Go to the samples `numbers`, and return how many micro-batches they make."""
@@ -46,7 +52,12 @@ class MicroBatches:
             numbers, first = range(numbers.stop, numbers.stop + len(numbers)), numbers.stop
         place = _Place(dataset, numbers, first, dropout)
         self._next = place, self._reader.submit(self._read, *place)
-        return Batch._make(self._upload(x) if isinstance(x, Tensor) else x for x in reading.result())
+        try:
+            batch = reading.result()
+        except (ConfigError, OSError) as error:
+            self.fault = self.fault or str(error)
+            batch = self._read(dataset, range(0), first, dropout)
+        return Batch._make(self._upload(x) if isinstance(x, Tensor) else x for x in batch)
 
     def _read(self, dataset: Dataset, scored: range, first: int, dropout: bool) -> Batch:
         job, place = self._job, self._context.place
@@ -57,7 +68,8 @@ class MicroBatches:
         starts: list[tuple[int, ...]] = [()] * len(numbers)
         for column, number in enumerate(numbers):
             if number in scored and place.stage.reads_tokens:
-                ids[:, column], labels[:, column] = dataset[number]
+                inputs, targets = dataset[number]  # The last of a full pass may be short.
+                ids[: len(inputs), column], labels[: len(inputs), column] = inputs, targets
             if number in scored and dataset.eod is not None:
                 starts[column] = dataset.starts(number)
         # Labels and positions are made for whole samples, and only then cut to this context rank's tokens.

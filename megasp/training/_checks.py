@@ -8,8 +8,11 @@ from pathlib import Path
 
 import torch
 
-from megasp.config._base import ConfigError, flag
+from megasp.config._base import ConfigError, first_changed, flag
 from megasp.config._options import Options, TimingConfig
+
+_LONGEST_TIMEOUT_MINUTES = 10**6
+_MOST_MICRO_BATCHES = 2**17  # In a step. Start-up simulates each.
 
 
 def check_flags(options: Options) -> None:
@@ -31,18 +34,51 @@ def check_flags(options: Options) -> None:
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
     if options.device.compile and on_cpu and not run.dry_run and not any(map(shutil.which, compilers)):
         raise ConfigError(f"--compile on a CPU needs a C++ compiler, but there is no {compilers[0]}. Drop the flag.")
+    if options.device.distributed_timeout_minutes > _LONGEST_TIMEOUT_MINUTES:
+        raise ConfigError(f"--distributed-timeout-minutes is above {_LONGEST_TIMEOUT_MINUTES:,}, the limit. Lower it.")
+    _note_idle_flags(options)
+
+
+def _note_idle_flags(options: Options) -> None:
+    """Scripts keep the settings of a feature that they turn on and off, and Megatron accepts that."""
+    run, data, save, exits = options.run, options.data, options.checkpoint.save, options.exits
+    rate, boards, timing = options.rate, options.boards, options.timing
+    features = [
+        (
+            "--save",
+            save,
+            options.checkpoint,
+            "save_interval async_save most_recent_k save_retain_interval no_save_optim",
+        ),
+        ("--load", options.checkpoint.load, options.checkpoint, "exit_on_missing_checkpoint"),
+        ("--manual-gc", run.manual_gc, run, "manual_gc_interval no_manual_gc_eval"),
+        ("--lr-decay-style WSD", rate.lr_decay_style == "WSD", rate, "lr_wsd_decay_style"),
+        ("--decoupled-lr", rate.decoupled_lr is not None, rate, "decoupled_min_lr"),
+        ("--profile", timing.profile, timing, "profile_ranks profile_step_start profile_step_end"),
+        ("--wandb-project", boards.wandb_project, boards, "wandb_exp_name wandb_entity wandb_save_dir"),
+        ("--tensorboard-dir", boards.tensorboard_dir or boards.wandb_project, boards, "log_memory_to_tensorboard"),
+    ]
+    for feature, present, section, names in features:
+        if not present and (idle := list(filter(None, (first_changed(section, name) for name in names.split())))):
+            verb = "has" if len(idle) == 1 else "have"
+            warnings.warn(f"{', '.join(idle)} {verb} no effect without {feature}.", stacklevel=1)
     early = [name for name, value in exits if value and name != "exit_signal"]
     notes = {
         **{f"{flag(name)} has no --save, so the run's weights will be lost.": not save for name in early},
-        "--manual-gc-interval and --no-manual-gc-eval have no effect without --manual-gc.": (
-            (run.manual_gc_interval or run.no_manual_gc_eval) and not run.manual_gc
-        ),
         "--skip-train saves nothing, so --save has no effect.": run.skip_train and save,
         "--mock-data has its own split, so --split has no effect.": data.mock_data and "split" in data.model_fields_set,
     }
     for note, applies in notes.items():
         if applies:
             warnings.warn(note, stacklevel=1)
+
+
+def check_micro_batches(batch: int, micro_batch_samples: int) -> None:
+    if batch > _MOST_MICRO_BATCHES * micro_batch_samples:
+        raise ConfigError(
+            f"A global batch of {batch} makes more than {_MOST_MICRO_BATCHES} micro-batches of {micro_batch_samples} "
+            "samples, which is the limit. Lower --global-batch-size, or raise --micro-batch-size."
+        )
 
 
 def check_profile(config: TimingConfig, world_size: int, steps: range) -> None:

@@ -5,17 +5,22 @@ import signal
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-import torch
+from pathlib import Path
 
 from megasp.config._base import ConfigError
 from megasp.config._notices import tell
 from megasp.config._options import ExitConfig
-from megasp.mpu._context import ParallelContext
-from megasp.mpu._group import Group
 from megasp.mpu._lifeline import Lifeline
+from megasp.mpu._tree import Tree
+from megasp.training._job import Job
+from megasp.training._launcher import launcher_is_gone, outliving_launcher
+from megasp.training._poll import Poll
+
+_SIGNAL, _FILE, _DURATION = "--exit-signal-handler", "--stop-file", "--exit-duration-in-mins"
+LAUNCHER = "the loss of torchrun"
 
 _ECHO_SECONDS = 1.0  # For news of the failure that may have caused this rank's.
 _GRACE_SECONDS = 3.0  # For a rank to end by itself after another has failed.
@@ -23,7 +28,7 @@ _ANSWER_SECONDS = 10.0  # For a rank to answer the news of a failure. One that h
 
 
 @contextmanager
-def failing_together(hosts: Group) -> Iterator[None]:
+def failing_together(hosts: Tree) -> Iterator[None]:
     """If the body fails on any rank, or a rank dies, all end within seconds and show that first failure."""
 
     def abandon(failure: str) -> None:
@@ -38,7 +43,7 @@ def failing_together(hosts: Group) -> Iterator[None]:
         if isinstance(error, RuntimeError):  # As backends report a lost peer.
             lifeline.wait_for_news(_ECHO_SECONDS)
         own = str(error) if isinstance(error, ConfigError | OSError) else traceback.format_exc(-8).rstrip()
-        first = lifeline.tell(f"The first to fail was {lifeline.names[hosts.rank]}: {own}")
+        first = lifeline.tell(f"The first to fail was {lifeline.name}: {own}")
         if first or isinstance(error, KeyboardInterrupt) or lifeline.failure.endswith(own):
             raise
         raise ConfigError(lifeline.failure) from None
@@ -51,40 +56,53 @@ def failing_together(hosts: Group) -> Iterator[None]:
 
 def _leave(failure: str) -> None:
     """End the process, though a thread is stuck."""
-    try:
-        tell("error", failure)
-    finally:  # The log's disk may be the one that is full.
-        os._exit(1)
+    tell("error", failure)
+    os._exit(1)
 
 
 @contextmanager
-def stop_requests(config: ExitConfig, context: ParallelContext, started: float) -> Iterator[Callable[[], str | None]]:
-    """Give a function that all ranks call between steps. It names the flag that stops them, the same on each."""
+def stop_requests(config: ExitConfig, started: float) -> Iterator[dict[str, Callable[[], object]]]:
+    """Give the questions for a `Poll` that the flags ask for. Each is named after its flag."""
     number = signal.Signals[config.exit_signal or "SIGTERM"]
     signals: list[int] = []  # No Event, whose lock a second signal could find taken.
-    tests: dict[str, Callable[[], bool]] = {}
+    questions: dict[str, Callable[[], object]] = {}
     if config.exit_signal_handler:
-        tests["--exit-signal-handler"] = lambda: bool(signals)
+        questions[_SIGNAL] = lambda: signals
         handler = signal.signal(number, lambda caught, _: signals.append(caught))
     # One rank of each node looks, which spares a shared disk and finds a file on a local one.
     path = config.stop_file if os.environ.get("LOCAL_RANK", "0") == "0" else None
     if config.stop_file:
-        tests["--stop-file"] = lambda: path is not None and path.is_file()
+        questions[_FILE] = lambda: path and os.path.isfile(path)  # noqa: PTH113 (Path raises if the disk fails.)
     if minutes := config.exit_duration_in_mins:
-        tests["--exit-duration-in-mins"] = lambda: time.monotonic() - started >= 60 * minutes
-
-    def request() -> str | None:
-        if not tests:
-            return None
-        # The step has just waited for the device and for all ranks, so this holds nothing up.
-        votes = torch.tensor([float(test()) for test in tests.values()], device=context.device)
-        counts = context.world.all_reduce(votes).wait().tolist()
-        return next((name for name, count in zip(tests, counts, strict=True) if count), None)
-
+        questions[_DURATION] = lambda: time.monotonic() - started >= 60 * minutes
     try:
-        yield request
-        if path:  # It has been obeyed, and must not stop the next run too.
-            path.unlink(missing_ok=True)
+        yield questions
+        if path:
+            _remove_stop_file(path)
     finally:
         if config.exit_signal_handler:
             signal.signal(number, handler)
+
+
+def _remove_stop_file(path: Path) -> None:
+    """It has been obeyed, and must not stop the next run too."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        warnings.warn(f"Cannot remove --stop-file {path} ({error.strerror}). It will stop the next run.", stacklevel=1)
+
+
+@contextmanager
+def saving_without_launcher(job: Job, poll: Poll) -> Iterator[None]:
+    """In a run that saves, the loss of any node's torchrun is a stop request, not the end of its ranks."""
+    if not job.options.checkpoint.save:
+        yield
+        return
+    poll.questions[LAUNCHER] = launcher_is_gone
+    with outliving_launcher():
+        yield
+
+
+def stop_request(carried: frozenset[str]) -> str | None:
+    """Which of a poll's `carried` questions asks the run to stop, if any does."""
+    return next((name for name in (_SIGNAL, _FILE, _DURATION, LAUNCHER) if name in carried), None)

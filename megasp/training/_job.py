@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from megasp.config._base import ConfigError, validate
 from megasp.config._model import ModelConfig
 from megasp.config._optimizer import RateConfig
 from megasp.config._options import Options, RunConfig
-from megasp.data._datasets import Dataset, build_datasets
+from megasp.data._datasets import Dataset, build_sets
 from megasp.data._tokenizers import Tokenizer, build_tokenizer
 from megasp.layout._costs import Workload
 from megasp.layout._request import Request, requested_layout
@@ -22,9 +22,9 @@ from megasp.layout._stages import Layout
 from megasp.optim._rate import RateSchedule
 from megasp.pipeline._plan import Pipeline, plan_pipeline
 from megasp.training._batch_sizes import BatchSizes
-from megasp.training._checks import check_flags, check_profile
+from megasp.training._checks import check_flags, check_micro_batches, check_profile
 from megasp.training._model_flags import resolve_model
-from megasp.training._start import check_order, check_tokenizer, find_start, resolve_schedule
+from megasp.training._start import Damaged, check_order, check_tokenizer, find_start, resolve_schedule
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,17 @@ class Job:
     schedule: Schedule | None  # None with --skip-train, like `rate` and `train`.
     rate: RateSchedule | None
     train: Dataset | None
-    valid: Dataset | None
+    valid_sets: tuple[Dataset, ...]
     test: Dataset | None
     started: float  # By `time.monotonic`.
+    eval_samples: int | None  # In a validation or the test. None for a full pass.
+    damaged: Damaged  # The saves that are newer than `start`, but damaged.
+    model_flags: dict[str, Any]
+
+    @property
+    def valid(self) -> Dataset | None:
+        """The only validation set, or the first."""
+        return self.valid_sets[0] if self.valid_sets else None
 
     @property
     def layout(self) -> Layout:
@@ -63,13 +71,19 @@ class Job:
         """Samples in the step that follows `progress`."""
         return self.batch_sizes.at(progress.consumed_samples)
 
+    def without(self, damaged: Damaged) -> "Job":
+        """The same run, resumed from the save before those."""
+        return replace(
+            prepare_job(self.options, self.model_flags, self.layout.world_size, damaged), started=self.started
+        )
 
-def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int | None) -> Job:
+
+def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int | None, damaged: Damaged = ()) -> Job:
     """`world_size` None takes the size from the layout."""
     run, seq_length, started = options.run, options.data.seq_length, time.monotonic()
     request = requested_layout(options.parallel)
     check_flags(options)
-    start = find_start(options.checkpoint, training=not run.skip_train)
+    start, damaged = find_start(options.checkpoint, not run.skip_train, damaged)
     tokenizer = build_tokenizer(options.tokenizer, start.tokenizer if start else None)
     if start:
         check_tokenizer(tokenizer, start)
@@ -83,37 +97,61 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
     progress = (start and start.progress) or Progress()
     batches = _batch_sizes(options, progress, samples)
     batch = batches.last
+    check_micro_batches(max(size for _, size in batches.phases), samples)
     workload = Workload(model, seq_length, samples, options.device.element_bytes)
     pipeline = plan_pipeline(request, options.parallel, ranks, workload, -(-batch // samples))
     iterations, run_samples = _length(run, batches, progress)
     check_profile(options.timing, ranks.world_size, range(progress.iteration, iterations))
-    held_out = run.eval_iters * batch
-    sizes = [0 if run.skip_train else run_samples, (iterations // run.eval_interval + 1) * held_out, held_out]
-    train, valid, test = build_datasets(options.data, sizes, tokenizer, model.vocab_size, run.seed)
+    eval_samples = None if run.full_pass else run.eval_iters * (run.eval_global_batch_size or batch)
+    # A dataset's size decides its order. With --skip-train, nothing of the run's length may enter that.
+    validations = 1 if run.skip_train else iterations // run.eval_interval + 1
+    sizes = [0 if run.skip_train else run_samples, eval_samples and validations * eval_samples, eval_samples]
+    trains, valid, tests = build_sets(options.data, sizes, tokenizer, model.vocab_size, run.seed)
+    train, test = next(iter(trains), None), next(iter(tests), None)
     if not ((valid or test) if run.skip_train else train):
         wanted = "validation or test" if run.skip_train else "training"
         raise ConfigError(f"--split {options.data.split} leaves no {wanted} data. Give it a share.")
     schedule = rate = None
     if train:
-        check_order(progress, train.samples.order_key)
-        progress = progress.model_copy(update={"order_key": train.samples.order_key})
+        assert train.source is not None
+        keys = {"order_key": train.samples.order_key, "tokens_key": train.source.tokens_key}
+        check_order(progress, **keys)
+        progress = progress.model_copy(update=keys)
         flags = options.rate.model_dump(exclude_defaults=True)
         given = Schedule(flags=flags, global_batch_size=batch, run_samples=run_samples)
         schedule = resolve_schedule(given, start, options.checkpoint)
         options = options.model_copy(update={"rate": validate(RateConfig, schedule.flags)})
         rate = RateSchedule(options.rate, schedule.global_batch_size, schedule.run_samples)
     return Job(
-        options, model, request, pipeline, tokenizer, start, progress, samples, batches, iterations, schedule, rate,
-        train, valid, test, started,
-    )  # fmt: skip
+        options=options,
+        model=model,
+        request=request,
+        pipeline=pipeline,
+        tokenizer=tokenizer,
+        start=start,
+        progress=progress,
+        micro_batch_samples=samples,
+        batch_sizes=batches,
+        iterations=iterations,
+        schedule=schedule,
+        rate=rate,
+        train=train,
+        valid_sets=tuple(valid),
+        test=test,
+        started=started,
+        eval_samples=eval_samples,
+        damaged=damaged,
+        model_flags=model_flags,
+    )
 
 
 def _batch_sizes(options: Options, progress: Progress, micro_batch_samples: int) -> BatchSizes:
     run = options.run
     if phases := run.batch_phases():
         return BatchSizes(tuple({tokens // options.data.seq_length: size for tokens, size in phases}.items()))
-    batch = run.global_batch_size or progress.batch_size or micro_batch_samples  # A new layout must not change it.
-    if progress.batch_size not in (0, batch) and not run.skip_train:
+    resumed = 0 if run.skip_train else progress.batch_size
+    batch = run.global_batch_size or resumed or micro_batch_samples  # A new layout must not change it.
+    if resumed not in (0, batch):
         warnings.warn(
             f"The checkpoint was trained with --global-batch-size {progress.batch_size}, not {batch}. The learning "
             "rate follows the samples, so a warm-up or decay that is given in iterations moves.",

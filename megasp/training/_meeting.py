@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 from megasp.config._base import ConfigError, flag
 from megasp.config._layout_file import DeviceKind
+from megasp.config._notices import say
 from megasp.layout._display import span, table
-from megasp.layout._placement import Process, place_ranks, recognise
+from megasp.layout._placement import Process, machines_of, place_ranks, recognise
 from megasp.layout._stages import Layout
 from megasp.mpu._context import ParallelContext, choose_device, connect, device_names, join, launched_world_size
 from megasp.mpu._roll_call import launchers_store, roll_call
@@ -24,13 +25,13 @@ from megasp.training._job import Job
 # These may differ by node: they name a node's own devices or files, or they are compared by what they lead to.
 _LOCAL = {"device", "compile", "peak_tflops", "transformer_impl", "attention_backend", "hetero_current_device_type"}
 _LOCAL |= {"hetero_config", "tokenizer_model", "vocab_file", "merge_file", "data_cache_path", "profile_dir"}
-_LOCAL |= {"wandb_save_dir"}
+_LOCAL |= {"wandb_save_dir", "data_args_path", "per_split_data_args_path"}
 _LOCAL |= {"data_path", "train_data_path", "valid_data_path", "test_data_path", "metrics_file", "tensorboard_dir"}
 _LAST_WORDS = timedelta(seconds=60)
 
 
 def meet(job: Job) -> ParallelContext:
-    layout, config = job.layout, job.options.parallel
+    layout = job.layout
     timeout = timedelta(minutes=job.options.device.distributed_timeout_minutes)
     with refusing_together():
         me, device = _introduce(job)
@@ -38,24 +39,48 @@ def meet(job: Job) -> ParallelContext:
 
     def decide(cards: list[Any]) -> list[Any]:
         _check_cards(cards)
-        processes = [Process(*card["process"]) for card in cards]
-        return [[index, processes[index]] for index in place_ranks(layout, processes)]
+        return _seats(job, [Process(*card["process"]) for card in cards])
 
-    store, index = launchers_store(timeout)
-    placed, store = roll_call(store, index, layout.world_size, card, decide, timeout)
-    rank, processes = [pair[0] for pair in placed].index(index), [Process(*pair[1]) for pair in placed]
-    on_nccl = {
-        n for n, process in enumerate(processes) if process.kind == "cuda" and config.distributed_backend != "gloo"
-    }
-    if dist.is_initialized():
-        if any(pair[0] != n for n, pair in enumerate(placed)):
-            raise ConfigError("Placing ranks by device type renumbers them. Let megasp start torch.distributed.")
-    elif layout.world_size > 1:
+    seat, store = roll_call(*launchers_store(timeout), layout.world_size, card, decide, timeout, apart=True)
+    rank = seat["rank"]
+    on_nccl = {n for first, stop in seat["on_nccl"] for n in range(first, stop)}
+    if not dist.is_initialized() and layout.world_size > 1:
         direct = len(on_nccl) == layout.world_size and not job.request.through_host
         join(device, "nccl" if direct else "gloo", timeout, store=store, rank=rank, world_size=layout.world_size)
-    if rank == 0 and layout.world_size > 1:
-        print(rank_map(layout, processes), flush=True)
+    if "map" in seat and layout.world_size > 1:
+        say(seat["map"])
+    if seat.get("warning"):
+        warnings.warn(seat["warning"], stacklevel=1)
     return connect(layout, device, timeout, on_nccl)
+
+
+def _seats(job: Job, processes: Sequence[Process]) -> list[dict[str, Any]]:
+    """What each process needs to know. Only rank 0's grows with the job."""
+    layout = job.layout
+    placed = place_ranks(layout, processes)
+    if dist.is_initialized() and placed != sorted(placed):
+        if any(device.type for stage in layout.stages for device in stage.devices):
+            raise ConfigError("Placing ranks by device type renumbers them. Let megasp start torch.distributed.")
+        placed = sorted(placed)
+    ranks = [processes[index] for index in placed]
+    nccl = job.options.parallel.distributed_backend != "gloo"
+    runs = [list(run) for _, run in groupby(range(len(ranks)), lambda rank: ranks[rank].kind)]
+    on_nccl = [(run[0], run[-1] + 1) for run in runs if nccl and ranks[run[0]].kind == "cuda"]
+    seats: dict[int, dict[str, Any]] = {index: {"rank": rank, "on_nccl": on_nccl} for rank, index in enumerate(placed)}
+    seats[placed[0]] |= {"map": rank_map(layout, ranks), "warning": _straddling(layout, ranks)}
+    return [seats[index] for index in range(len(placed))]
+
+
+def _straddling(layout: Layout, ranks: Sequence[Process]) -> str | None:
+    split = [group for group in layout.groups("tp") if len(machines_of(group, ranks)) > 1]
+    if not split:
+        return None
+    others = f", like {len(split) - 1} more," if len(split) > 1 else ""
+    return (
+        f"The tensor group of ranks {span(range(split[0][0], split[0][-1] + 1))}{others} spans several nodes, so "
+        "each layer's collectives cross the network. Choose tp sizes that pack into the nodes, or name each "
+        "stage's `device`."
+    )
 
 
 @contextmanager
@@ -108,8 +133,10 @@ def _settings(job: Job) -> dict[str, str]:
         for place, part in parts.items():
             shown = {name: v for name, v in part.items() if v is not None} if place else part
             settings[f"the layout's {key}{place}"] = str(shown)
-    data = {"training": job.train, "validation": job.valid, "test": job.test}
-    settings |= {f"the {name} data's fingerprint": own.samples.order_key for name, own in data.items() if own}
+    data = {"training": [job.train], "validation": job.valid_sets, "test": [job.test]}
+    for name, sets in data.items():
+        keys = [f"{own.samples.order_key}-{own.source.tokens_key}" for own in sets if own and own.source]
+        settings[f"the {name} data's fingerprint"] = " ".join(keys)
     settings["--hetero-use-cpu-communication"] = str(job.request.through_host)  # A file may set it.
     return settings | {"the iteration in --load": str(job.progress.iteration)}
 

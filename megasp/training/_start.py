@@ -1,10 +1,11 @@
 """Where a run starts from: which checkpoint, and what it takes from it."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from megasp.checkpoint._checkpoint import Checkpoint, Progress
-from megasp.checkpoint._index import Schedule
+from megasp.checkpoint._index import DamagedSave, Schedule
 from megasp.checkpoint._native import INDEX, NativeCheckpoint, latest_iteration, saves
 from megasp.checkpoint._open import holds_checkpoint, open_checkpoint
 from megasp.config._base import ConfigError, flag, validate
@@ -12,15 +13,23 @@ from megasp.config._optimizer import RateConfig
 from megasp.config._options import CheckpointConfig
 from megasp.data._tokenizers import Tokenizer, build_tokenizer
 
+Damaged = tuple[Path, ...]  # Saves, the newest first.
 
-def find_start(config: CheckpointConfig, training: bool = True) -> Checkpoint | None:
-    """The checkpoint to start from. It has `progress` and moments only if the run resumes."""
+
+def find_start(
+    config: CheckpointConfig, training: bool = True, damaged: Damaged = ()
+) -> tuple[Checkpoint | None, Damaged]:
+    """The checkpoint to start from, and the saves that a resume passes over, which begin with `damaged`.
+
+    It has `progress` and moments only if the run resumes.
+    """
     name, weights_only = config.load, config.finetune
     if config.save and (config.save / INDEX).is_file():
         raise ConfigError(f"--save {config.save} is one save. Name the folder that holds the saves, or a new one.")
     if name and not holds_checkpoint(Path(name)):
         will_fill = config.save is not None and config.save.resolve() == Path(name).resolve()
-        needs_one = config.finetune or config.use_checkpoint_args or not training
+        asked = config.finetune, config.use_checkpoint_args, config.exit_on_missing_checkpoint, config.ckpt_step
+        needs_one = any(asked) or not training
         if will_fill and needs_one and not config.pretrained_checkpoint:
             raise ConfigError(
                 f"--load {name} holds no checkpoint to take the model from. Check the path, or give "
@@ -30,26 +39,73 @@ def find_start(config: CheckpointConfig, training: bool = True) -> Checkpoint | 
             name = None
     if name is None:
         name, weights_only = config.pretrained_checkpoint, True
-    start = open_checkpoint(name) if name else None
+    start = None
+    if name and training and not weights_only and config.ckpt_step is None:
+        start, damaged = _open_soundest(name, damaged)
+    elif name:
+        start = open_checkpoint(name, config.ckpt_step)
     if start and weights_only:
         start = _weights_of(start)
-    saved = config.save and latest_iteration(config.save)
-    if saved and (weights_only or not start or start.folder.resolve() != saved.resolve()):
+    _check_save(config, None if weights_only else start, training, damaged)
+    return (_resumed(config, start) if start and start.progress and training else start), damaged
+
+
+def _open_soundest(name: str, damaged: Damaged) -> tuple[Checkpoint, Damaged]:
+    """The latest save, or the newest before it that is not known to be damaged."""
+    while True:
+        folder = earlier_save(damaged[-1]) if damaged else None
+        try:
+            return open_checkpoint(str(folder or name)), damaged
+        except DamagedSave as error:
+            damaged = pass_over(folder or latest_iteration(Path(name)), error, damaged)
+
+
+def earlier_save(folder: Path) -> Path | None:
+    folders = list(saves(folder.parent).values())
+    return next(reversed(folders[: folders.index(folder)]), None) if folder in folders else None
+
+
+def pass_over(folder: Path | None, error: DamagedSave, damaged: Damaged) -> Damaged:
+    """Add the save `folder` to `damaged` and say so, or refuse if there is none to fall back on."""
+    if folder is None:  # The user named this very save.
+        raise error
+    if not (earlier := earlier_save(folder)):
+        raise ConfigError(
+            f"{error.fault} There is no earlier save to fall back on. Copy it again, or start anew in another folder."
+        )
+    warnings.warn(f"THE SAVE {folder} IS DAMAGED, so the run falls back on {earlier.name}. {error.fault}", stacklevel=1)
+    return (*damaged, folder)
+
+
+def _check_save(config: CheckpointConfig, start: Checkpoint | None, training: bool, damaged: Damaged) -> None:
+    """A run may write only among saves that it continues."""
+    if not (config.save and (saved := latest_iteration(config.save))):
+        return
+    goes_back = damaged or config.ckpt_step is not None
+    ours = start and start.folder.resolve()
+    if not (start and (ours == saved.resolve() or (goes_back and start.folder.parent.samefile(config.save)))):
         raise ConfigError(
             f"--save {config.save} already holds {saved.name}, and this run does not continue from it. To resume, "
-            f"give --load {config.save} without --finetune. Otherwise, save somewhere else."
+            f"give --load {config.save} without --finetune, and --ckpt-step for an earlier save. Otherwise, save "
+            "somewhere else."
         )
-    if saved and training:
-        _check_later_saves(saved)
-    if not (start and start.progress and training):
-        return start
+    if training:
+        _check_later_saves(
+            config.save / start.folder.name if goes_back else saved, config.ckpt_step is not None, damaged
+        )
+
+
+def _resumed(config: CheckpointConfig, start: Checkpoint) -> Checkpoint:
+    assert start.progress is not None
     if config.no_load_optim:
-        if saved:
+        if config.save and latest_iteration(config.save):
             warnings.warn(
                 "--no-load-optim resets Adam and the learning rate at every restart. Drop it after the next save.",
                 stacklevel=1,
             )
-        place = start.progress.model_dump(include={"iteration", "consumed_samples", "batch_size", "order_key"})
+        place = start.progress.model_dump(
+            include={"iteration", "consumed_samples", "batch_size", "order_key", "tokens_key"}
+        )
         return _weights_of(start, Progress(**place))
     if "exp_avg" not in start.sources:
         warnings.warn(
@@ -57,6 +113,8 @@ def find_start(config: CheckpointConfig, training: bool = True) -> Checkpoint | 
             f"{start.progress.iteration} with Adam's moments at zero. Give --finetune to start at iteration 0.",
             stacklevel=1,
         )
+        # Moments that start at zero need the bias correction of a first update.
+        return replace(start, progress=start.progress.model_copy(update={"updates": 0}))
     return start
 
 
@@ -64,22 +122,23 @@ def _weights_of(start: Checkpoint, progress: Progress | None = None) -> Checkpoi
     return Checkpoint(start.folder, start.model, {"weight": start.sources["weight"]}, start.tokenizer, progress)
 
 
-def _check_later_saves(latest: Path) -> None:
-    """Those beyond the pointer, after someone has moved it back or a crash has kept it from moving."""
+def _check_later_saves(latest: Path, by_flag: bool, damaged: Damaged) -> None:
+    """Those beyond the run's start, after someone has gone back or a crash has kept the pointer from moving."""
     folders = list(saves(latest.parent).values())
     later = folders[folders.index(latest) + 1 :] if latest in folders else folders
+    later = [folder for folder in later if folder.name not in [save.name for save in damaged]]
     if foreign := [folder for folder in later if not (folder / INDEX).is_file()]:
         raise ConfigError(f"{foreign[0]} may be in the way, and is no save of megasp's. Move it, or change --save.")
     if later:
         warnings.warn(
-            f"The run goes on from {latest}, which the pointer names. It may replace the later saves, up to "
-            f"{later[-1].name}. Move those that you want to keep.",
+            f"The run goes on from {latest}. It may replace the later saves, up to {later[-1].name}. Move those that "
+            "you want to keep." + " Drop --ckpt-step after the next save, or each restart goes back again." * by_flag,
             stacklevel=1,
         )
 
 
-def check_order(progress: Progress, order_key: str) -> None:
-    """A resume goes on from a count of samples, which holds its place only in the same order."""
+def check_order(progress: Progress, order_key: str, tokens_key: str) -> None:
+    """A resume goes on from a count of samples, which holds its place only in the same order of the same data."""
     if progress.consumed_samples and progress.order_key != order_key:
         fault = (
             "The samples are in another order than when the checkpoint was saved, so"
@@ -90,6 +149,12 @@ def check_order(progress: Progress, order_key: str) -> None:
             f"{fault} some will repeat and some will be missed: the run goes on from sample "
             f"{progress.consumed_samples} of the new order. The order depends on the data, --split, --seq-length, "
             "--seed and the number of epochs that the run needs.",
+            stacklevel=1,
+        )
+    elif progress.tokens_key not in ("", tokens_key):
+        warnings.warn(
+            "The training data holds other tokens than when the checkpoint was saved, in documents of the same "
+            f"lengths. The run goes on from sample {progress.consumed_samples} of the new data. Check its paths.",
             stacklevel=1,
         )
 
