@@ -12,12 +12,12 @@ from tokenizers import ByteLevelBPETokenizer
 from torch.testing import assert_close
 
 from megasp.cli._main import main
-from megasp.cli._megatron_flags import ALWAYS, LACKING, NOTED
+from megasp.cli._megatron_flags import ALWAYS, LACKING, NOTED, OFF
 from megasp.cli._train_flags import make_parser, parse
 from megasp.training._batch_sizes import BatchSizes
 
 STANDINGS = {
-    name: row[0]
+    (name, row[0])
     for row in re.findall(r"^\| ([a-z ]+) \| .* \| (`--.*) \|$", (ROOT / "docs/megatron.md").read_text(), re.MULTILINE)
     for name in re.findall("`(.+?)`", row[1])
 }
@@ -41,11 +41,18 @@ LLAMA3 = f"""{SHARED} --use-mcore-models --ffn-hidden-size 32 --group-query-atte
 --no-create-attention-mask-in-dataloader --no-mmap-bin-files --num-workers 1 --log-interval 1 --eval-iters 1
 --eval-interval 100 --save-interval 1000 --log-throughput --profile --profile-step-start 4 --profile-step-end 6
 --ckpt-format torch_dist --distributed-timeout-minutes 60"""
+# Flags that its post-training scripts for Qwen and Llama add.
+QWEN3 = f"""{SHARED} --bf16 --no-masked-softmax-fusion --disable-bias-linear --untie-embeddings-and-output-weights
+--position-embedding-type rope --no-rope-fusion --normalization RMSNorm --swiglu --ffn-hidden-size 32
+--group-query-attention --num-query-groups 2 --kv-channels 4 --qk-layernorm --make-vocab-size-divisible-by 1187
+--use-mcore-models --rotary-percent 1.0 --rotary-base 1000000 --no-bias-swiglu-fusion --padded-vocab-size 128
+--no-position-embedding --expert-model-parallel-size 1 --expert-tensor-parallel-size 1 --save-interval 100000
+--data-path {{0}}/data --tokenizer-type NullTokenizer --vocab-size 50 --train-iters 2 --lr 1e-4 --eval-iters 0"""
 FP8 = "--fp8-format hybrid --fp8-amax-history-len 1024 --fp8-amax-compute-algo max --fp8-param-gather"
 
 
 def listed(standing):
-    return {name for name in STANDINGS if STANDINGS[name] == standing}
+    return {name for name, own in STANDINGS if own == standing}
 
 
 def names_in(table):
@@ -57,15 +64,16 @@ def test_the_docs_give_each_flags_standing(capsys):
     assert listed("always so") == names_in(ALWAYS)
     assert listed("noted") == names_in(NOTED) | {"--tiktoken-pattern"}
     assert listed("refused") == names_in(LACKING)
+    assert listed("only off") == names_in({"": OFF})
     assert listed("implemented") <= set(actions) - names_in(ALWAYS) - names_in(NOTED)
-    assert set(re.findall(r"--[\w-]+", f"{GPT3} {LLAMA3} {FP8}")) <= set(STANDINGS) - listed("refused")
-    refused = [name.replace("*", "x") for name in sorted(listed("refused"))]
+    assert set(re.findall(r"--[\w-]+", f"{GPT3} {LLAMA3} {FP8}")) <= set(dict(STANDINGS)) - listed("refused")
+    refused = [name.replace("*", "x") for name in sorted(listed("refused") - listed("only off"))]
     message = refusal(capsys, "train", refused)
     assert f"does not support {', '.join(refused)}." in message
     assert all(feature in message for feature in LACKING)
 
 
-@pytest.mark.parametrize(("table", "notes"), [(ALWAYS, False), (NOTED, True)])
+@pytest.mark.parametrize(("table", "notes"), [(ALWAYS, False), (NOTED, True), ({"": OFF}, False)])
 def test_an_accepted_flag_sets_nothing_and_a_noted_one_says_so(recwarn, table, notes):
     argv = words(GPT, "--mock-data")
     assert parse(argv + [word.split("|")[0] for word in " ".join(table.values()).split()]) == parse(argv)
@@ -73,7 +81,9 @@ def test_an_accepted_flag_sets_nothing_and_a_noted_one_says_so(recwarn, table, n
     assert named == (names_in(table) if notes else set())
 
 
-@pytest.mark.parametrize(("script", "last"), [(GPT3, "24"), (LLAMA3, "7")], ids=["gpt3", "llama3"])
+@pytest.mark.parametrize(
+    ("script", "last"), [(GPT3, "24"), (LLAMA3, "7"), (QWEN3, "2")], ids=["gpt3", "llama3", "qwen3"]
+)
 def test_megatrons_example_scripts_run(tmp_path, monkeypatch, script, last):
     monkeypatch.chdir(tmp_path)
     random_data(tmp_path)

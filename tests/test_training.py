@@ -26,7 +26,9 @@ from support import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
+from megasp.checkpoint._open import open_checkpoint
 from megasp.cli._main import main
+from megasp.cli._train_flags import make_parser
 from megasp.optim._buffers import FlatBuffers
 
 
@@ -39,6 +41,7 @@ def test_the_log_and_the_metrics_file(tmp_path, capsys):
         r"\| elapsed time per iteration \(ms\): [\d.]+ "
         r"\| learning rate: 1.000000E-02 \| global batch size:     7 \| lm loss: 3.\d{6}E\+00 \| loss scale: 1.0 "
         r"\| grad norm: \d.\d{3} \| number of skipped iterations:   0 \| number of nan iterations:   0 "
+        r"\| tokens per second: \d+ \| consumed tokens: 308 \| epochs: 0.1\d{3} \| peak memory \(GiB\): \d+\.\d\d "
         r"\| time left: 0:00:\d\d \|\n",
         capsys.readouterr().out,
     )
@@ -162,6 +165,33 @@ def test_a_skipped_step_changes_nothing(tmp_path):
     assert_close(stored(tmp_path / "iter_0000002"), stored(tmp_path / "iter_0000001"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("flags", "status", "last"), [("--exit-interval 4", 0, 4), ("--train-iters 4", 0, 4), ("", 1, 12)]
+)
+def test_the_good_steps_before_skipped_ones_are_saved_and_prune_nothing(tmp_path, flags, status, last):
+    argv = words(GPT, "--mock-data --train-iters 20 --most-recent-k 1 --save", tmp_path, "--load", tmp_path)
+    assert main("train", argv + words("--exit-interval 1")) == 0
+    with mock.patch.object(dist, "get_rank", lambda: 2):
+        assert _train_with_infinities(argv + words(flags), range(2, 100))[0] == status
+    assert sorted(path.name for path in tmp_path.glob("iter_*")) == ["iter_0000001", f"iter_{last:07d}"]
+    assert open_checkpoint(str(tmp_path)).progress.updates == 2
+
+
+def test_a_stop_after_two_steps_with_no_finite_loss_is_no_divergence(tmp_path, capsys):
+    assert main("train", words(GPT, "--mock-data --lr 1e30 --train-iters 9 --exit-interval 3 --save", tmp_path)) == 0
+    assert "The 2 steps up to iteration 3 were skipped" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mode", ["", "--async-save"])
+def test_weights_that_are_not_finite_are_never_saved(tmp_path, capsys, mode):
+    argv = words(GPT, "--mock-data --save-interval 1 --most-recent-k 1 --save", tmp_path, "--load", tmp_path, mode)
+    assert main("train", argv + words("--exit-interval 1")) == 0
+    assert "is not finite, so it was not saved" in refusal(
+        capsys, "train", argv, "--lr 1e39 --override-opt_param-scheduler"
+    )
+    assert [path.name for path in tmp_path.glob("iter_*")] == ["iter_0000001"]
+
+
 def test_a_run_that_ends_diverged_fails(tmp_path, capsys):
     assert "diverged" in refusal(capsys, "train", GPT, "--mock-data --lr 1e30 --train-iters 4 --save", tmp_path)
     assert not any(tmp_path.glob("iter_*"))
@@ -176,7 +206,20 @@ def test_a_loss_scale_that_overflows_is_no_nan_loss_and_is_named(capsys):
     assert "lower --loss-scale" in refusal(capsys, "train", argv, "--loss-scale 1e12")
 
 
-@pytest.mark.parametrize("flags", ["--exit-interval 2", "--split 9,1", "--vocab-file v.json", "--skip-train --save x"])
+def test_no_flag_takes_a_number_beyond_64_bits(capsys):
+    flags = {action.option_strings[0] for action in make_parser()._actions if action.metavar == "N"}
+    assert len(flags) > 40
+    for flag in flags:
+        assert flag in refusal(capsys, "train", GPT, "--mock-data", flag, 10**30)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *("--exit-interval 2", "--split 9,1", "--vocab-file v.json", "--skip-train --save x", "--save-interval 9"),
+        *("--async-save", "--wandb-entity team", "--lr-wsd-decay-style cosine", "--profile-step-start 4"),
+    ],
+)
 def test_an_idle_flag_is_named(capsys, flags):
     assert main("train", words(GPT, "--mock-data --dry-run --eval-iters 1", flags)) == 0
     assert flags.split()[0] in capsys.readouterr().err
@@ -210,15 +253,25 @@ def test_megatrons_defaults():
         ("--colour 8 --no-sequence-parallel", "--colour, --no-sequence-parallel. Remove them"),
         ("--optimizer sgd", "--optimizer: invalid choice: 'sgd'"),
         ("--step-batch-size-schedule 0:4", "exclude each other"),
-        ("--async-save", "--async-save has no effect without --save"),
         ("--save {folder}/a --most-recent-k 0", "would keep no save"),
         ("--stop-file {folder}/data.bin", "is not empty"),
         ("--exit-signal SIGTERM", "no effect without --exit-signal-handler"),
-        ("--wandb-entity team", "no effect without --wandb-project"),
         ("--no-sequence-parallel", "Remove it"),
-        ("--lr-wsd-decay-style cosine", "no effect without --lr-decay-style WSD"),
         ("--save {folder}/a/b --metrics-file {folder}/a", "is a folder of --save"),
-        ("--ffn-hidden-size 10000000000000", "Out of memory"),
+        ("--ffn-hidden-size 16000000 --hidden-size 16000000", "Out of memory"),
+        ("--num-layers 1000000000", "--num-layers is 1000000000, but should be less than or equal to 10000"),
+        ("--global-batch-size 1000000000", "--global-batch-size is 1000000000, but should be less"),
+        ("--global-batch-size 1000000", "more than 131072 micro-batches"),
+        ("--vocab-size 1000000000", "--vocab-size is 1000000000, but should be less"),
+        ("--train-iters 1000000000000", "--train-iters is 1000000000000, but should be less"),
+        ("--eval-iters 1000000000000", "--eval-iters is 1000000000000, but should be less"),
+        ("--train-iters 1000000000 --global-batch-size 100", "an order holds at most"),
+        ("--distributed-timeout-minutes 1e30", "the limit"),
+        ("--exit-on-missing-checkpoint --load {folder}/a --save {folder}/a", "holds no checkpoint"),
+        ("--ckpt-step 5", "--ckpt-step needs a checkpoint"),
+        ("--no-position-embedding", "goes with --position-embedding-type rope"),
+        ("--expert-model-parallel-size 2", "--expert-model-parallel-size 2. megasp lacks mixtures of experts"),
+        ("--multiple-validation-sets --validation-set-names a b --eval-iters 1", "has 1 validation sets"),
         ("--hidden-size x", "--hidden-size: invalid int value"),
         ("--hidden-size 0", "--hidden-size is 0, but should be greater than 0"),
         ("--lr nan", "--lr is nan"),
