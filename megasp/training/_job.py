@@ -23,8 +23,9 @@ from megasp.optim._rate import RateSchedule
 from megasp.pipeline._plan import Pipeline, plan_pipeline
 from megasp.training._batch_sizes import BatchSizes
 from megasp.training._checks import check_flags, check_micro_batches, check_profile
+from megasp.training._fallback import Damaged
 from megasp.training._model_flags import resolve_model
-from megasp.training._start import Damaged, check_order, check_tokenizer, find_start, resolve_schedule
+from megasp.training._start import check_order, check_tokenizer, find_start, resolve_schedule
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from megasp.checkpoint._index import DamagedSave
 from megasp.checkpoint._native import set_aside
 from megasp.mpu._context import ParallelContext
 from megasp.training._engine import Engine
+from megasp.training._fallback import pass_over
 from megasp.training._job import Job
-from megasp.training._start import pass_over
 
 
 def load_engine(job: Job, context: ParallelContext) -> tuple[Job, Engine]:

@@ -5,15 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from megasp.checkpoint._checkpoint import Checkpoint, Progress
-from megasp.checkpoint._index import DamagedSave, Schedule
+from megasp.checkpoint._index import Schedule
 from megasp.checkpoint._native import INDEX, NativeCheckpoint, latest_iteration, saves
 from megasp.checkpoint._open import holds_checkpoint, open_checkpoint
 from megasp.config._base import ConfigError, flag, validate
 from megasp.config._optimizer import RateConfig
 from megasp.config._options import CheckpointConfig
 from megasp.data._tokenizers import Tokenizer, build_tokenizer
-
-Damaged = tuple[Path, ...]  # Saves, the newest first.
+from megasp.training._fallback import Damaged, open_soundest
 
 
 def find_start(
@@ -41,40 +40,13 @@ def find_start(
         name, weights_only = config.pretrained_checkpoint, True
     start = None
     if name and training and not weights_only and config.ckpt_step is None:
-        start, damaged = _open_soundest(name, damaged)
+        start, damaged = open_soundest(name, damaged)
     elif name:
         start = open_checkpoint(name, config.ckpt_step)
     if start and weights_only:
         start = _weights_of(start)
     _check_save(config, None if weights_only else start, training, damaged)
     return (_resumed(config, start) if start and start.progress and training else start), damaged
-
-
-def _open_soundest(name: str, damaged: Damaged) -> tuple[Checkpoint, Damaged]:
-    """The latest save, or the newest before it that is not known to be damaged."""
-    while True:
-        folder = earlier_save(damaged[-1]) if damaged else None
-        try:
-            return open_checkpoint(str(folder or name)), damaged
-        except DamagedSave as error:
-            damaged = pass_over(folder or latest_iteration(Path(name)), error, damaged)
-
-
-def earlier_save(folder: Path) -> Path | None:
-    folders = list(saves(folder.parent).values())
-    return next(reversed(folders[: folders.index(folder)]), None) if folder in folders else None
-
-
-def pass_over(folder: Path | None, error: DamagedSave, damaged: Damaged) -> Damaged:
-    """Add the save `folder` to `damaged` and say so, or refuse if there is none to fall back on."""
-    if folder is None:  # The user named this very save.
-        raise error
-    if not (earlier := earlier_save(folder)):
-        raise ConfigError(
-            f"{error.fault} There is no earlier save to fall back on. Copy it again, or start anew in another folder."
-        )
-    warnings.warn(f"THE SAVE {folder} IS DAMAGED, so the run falls back on {earlier.name}. {error.fault}", stacklevel=1)
-    return (*damaged, folder)
 
 
 def _check_save(config: CheckpointConfig, start: Checkpoint | None, training: bool, damaged: Damaged) -> None:
