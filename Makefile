@@ -26,7 +26,7 @@ benchmark: .venv/.run
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 tools/benchmark.py --compile
 
 test-gpu:
-	MEGASP_TEST_DEVICE=$(DEVICE) $(RUN) -m pytest -rs tests/test_providers.py tests/test_gpu.py
+	MEGASP_TEST_DEVICE=$(DEVICE) $(RUN) -m pytest -rs tests/kernels/test_providers.py tests/test_gpu.py
 	$(RUN) tools/benchmark.py --cases llama-1b --device $(DEVICE) $(if $(filter cpu,$(DEVICE)),$(TOY))
 
 lint: .venv/.dev

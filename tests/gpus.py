@@ -7,7 +7,7 @@ from contextlib import redirect_stderr, redirect_stdout
 import pytest
 import torch
 
-from megasp.cli._main import main
+from megasp.cli.main import main
 
 DEVICE = os.environ.get("MEGASP_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
 needs_gpu = pytest.mark.skipif(DEVICE is None, reason="PyTorch sees no GPU")

@@ -18,8 +18,8 @@ from ranks import _SERVER
 from support import GPT, layout_flags, random_data, stored, words
 from torch.testing import assert_close
 
-from megasp.checkpoint._native import latest_iteration
-from megasp.cli._main import main
+from megasp.checkpoint.native import latest_iteration
+from megasp.cli.main import main
 
 RANKS = 3
 KILLED = -signal.SIGKILL

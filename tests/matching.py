@@ -11,9 +11,9 @@ from ranks import run_ranks
 from support import layout_flags, planned, random_data, save_weights, start_engine, words
 from torch.testing import assert_close
 
-from megasp.layout._boxes import whole, within
-from megasp.mpu._group import Group
-from megasp.optim._buffers import views
+from megasp.layout.boxes import whole, within
+from megasp.mpu.group import Group
+from megasp.optim.buffers import views
 
 TOLERANCE = 1e-10
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["megasp.cli._train", "megasp.mpu", "pytest", "hypothesis.strategies", "torch._dynamo"])
+_SERVER.set_forkserver_preload(["megasp.cli.train", "megasp.mpu", "pytest", "hypothesis.strategies", "torch._dynamo"])
 
 
 def run_ranks(world_size, function, *arguments, timeout=120, join=True):

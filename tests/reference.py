@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from megasp.training._reference import attend, logits, mean_loss, random_weights, visible
+from megasp.training.reference import attend, logits, mean_loss, random_weights, visible
 
 __all__ = ["attend", "logits", "mean_loss", "random_weights", "train", "visible"]
 

@@ -13,16 +13,16 @@ import torch
 import yaml
 from ranks import run_ranks
 
-from megasp.checkpoint._native import save
-from megasp.checkpoint._open import open_checkpoint
-from megasp.cli._main import main
-from megasp.cli._train import job_from
-from megasp.data._indexed import IndexedWriter, token_type
-from megasp.layout._boxes import Piece, whole
-from megasp.layout._weights import model_weights
-from megasp.mpu._context import connect
-from megasp.mpu._group import Group
-from megasp.training._engine import Engine
+from megasp.checkpoint.formats import open_checkpoint
+from megasp.checkpoint.native import save
+from megasp.cli.main import main
+from megasp.cli.train import job_from
+from megasp.data.indexed import IndexedWriter, token_type
+from megasp.layout.boxes import Piece, whole
+from megasp.layout.parameters import model_weights
+from megasp.mpu.context import connect
+from megasp.mpu.group import Group
+from megasp.training.engine import Engine
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")

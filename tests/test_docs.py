@@ -21,10 +21,10 @@ from ranks import run_ranks
 from stand_ins import MANUAL, hub_model
 from support import ROOT, planned, words
 
-from megasp.cli import _benchmark
-from megasp.cli._commands import COMMANDS
-from megasp.cli._main import main
-from megasp.cli._train_flags import make_parser
+from megasp.cli import benchmark
+from megasp.cli.commands import COMMANDS
+from megasp.cli.main import main
+from megasp.config.train_flags import make_parser
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB_NAMES = ("HuggingFaceTB/", "openai-community/", "meta-llama/", "Qwen/")
@@ -120,8 +120,8 @@ class Checked(Exception):
 def run(ranks, command, argv, monkeypatch):
     toy = argv + words(TOY_FLAGS.get(command, ""))
     if command == "benchmark":
-        monkeypatch.setattr(_benchmark, "launched_world_size", lambda: ranks)
-        monkeypatch.setattr(_benchmark, "choose_device", Mock(side_effect=Checked))
+        monkeypatch.setattr(benchmark, "launched_world_size", lambda: ranks)
+        monkeypatch.setattr(benchmark, "choose_device", Mock(side_effect=Checked))
         with pytest.raises(Checked):
             main(command, argv)
     elif command != "train" or "--dry-run" in argv:

@@ -17,7 +17,7 @@ import transformers
 from once import once
 from support import ROOT, TORCHRUN, words
 
-LOADED_ON_DEMAND = ("megasp/kernels/_te.py", "megasp/kernels/_fp8.py")
+LOADED_ON_DEMAND = ("megasp/kernels/transformer_engine.py", "megasp/kernels/fp8.py")
 
 
 def run(prefix, program, *arguments):

@@ -1,6 +1,6 @@
 """Sample text from a checkpoint. The same as `megasp generate`."""
 
-from megasp.cli._main import main
+from megasp.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main("generate"))

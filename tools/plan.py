@@ -1,6 +1,6 @@
 """Choose a layout for a cluster. The same as `megasp plan`."""
 
-from megasp.cli._main import main
+from megasp.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main("plan"))

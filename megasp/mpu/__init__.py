@@ -1,9 +1,8 @@
 """Groups, parallel layers, the loss and resharding, for the engine and for models of your own."""
 
-from megasp.mpu._layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from megasp.mpu._loss import vocab_parallel_cross_entropy
-from megasp.mpu._reshard import reshard
-from megasp.mpu._state import (
+from megasp.mpu.cross_entropy import vocab_parallel_cross_entropy
+from megasp.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from megasp.mpu.parallel_state import (
     destroy_model_parallel,
     get_context_parallel_group,
     get_context_parallel_rank,
@@ -23,6 +22,7 @@ from megasp.mpu._state import (
     initialize_model_parallel,
     model_parallel_is_initialized,
 )
+from megasp.mpu.resharding import reshard
 
 __all__ = [
     "ColumnParallelLinear",

@@ -3,13 +3,13 @@
 The names and signatures are XTuner's, and DeepSpeed's for `DistributedAttention`. No size has to divide.
 """
 
-from megasp.sequence._attention import (
+from megasp.sequence.attention import (
     DistributedAttention,
     post_process_for_sequence_parallel_attn,
     pre_process_for_sequence_parallel_attn,
     sequence_parallel_wrapper,
 )
-from megasp.sequence._collectives import (
+from megasp.sequence.collectives import (
     all_to_all,
     gather_for_sequence_parallel,
     gather_forward_split_backward,
@@ -17,8 +17,8 @@ from megasp.sequence._collectives import (
     split_for_sequence_parallel,
     split_forward_gather_backward,
 )
-from megasp.sequence._data import SequenceParallelSampler, pad_for_sequence_parallel
-from megasp.sequence._state import (
+from megasp.sequence.data import SequenceParallelSampler, pad_for_sequence_parallel
+from megasp.sequence.parallel_state import (
     destroy_sequence_parallel,
     get_data_parallel_group,
     get_data_parallel_rank,

@@ -13,8 +13,8 @@ from gpus import outcome
 from ranks import run_ranks
 from support import planned, words
 
-from megasp.layout._boxes import shape_of
-from megasp.training import _engine
+from megasp.layout.boxes import shape_of
+from megasp.training import engine
 
 LLAMA = """--group-query-attention --position-embedding-type rope --max-position-embeddings 32768 --swiglu
 --normalization RMSNorm --disable-bias-linear --untie-embeddings-and-output-weights --hidden-dropout 0
@@ -56,7 +56,7 @@ def _totals():
 def _rank(argv, compiling, environment):
     argv = argv if int(os.environ["RANK"]) in compiling else [*argv, "--no-compile"]
     os.environ.update(environment, LOCAL_RANK=os.environ["RANK"])
-    steps, advance = [], _engine.Engine.advance
+    steps, advance = [], engine.Engine.advance
 
     def counted(*arguments):
         before, result = _totals(), advance(*arguments)
@@ -68,8 +68,8 @@ def _rank(argv, compiling, environment):
         return lambda _, box: torch.empty(shape_of(box))
 
     with (
-        mock.patch.object(_engine.Engine, "advance", counted),
-        mock.patch.object(_engine, "initial_weights", undrawn),
+        mock.patch.object(engine.Engine, "advance", counted),
+        mock.patch.object(engine, "initial_weights", undrawn),
     ):
         status, log = outcome(argv)
     assert status == 0, log

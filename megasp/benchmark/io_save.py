@@ -1,0 +1,51 @@
+"""How long a save keeps training waiting: an asynchronous one beside a blocking one."""
+
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from megasp.benchmark.measures import seconds
+from megasp.checkpoint.checkpoint import Progress
+from megasp.checkpoint.saver import Saver
+from megasp.config.model import ModelConfig
+from megasp.config.options import CheckpointConfig
+from megasp.layout.boxes import Piece, whole
+from megasp.layout.parameters import model_weights
+from megasp.mpu.context import choose_device
+from megasp.mpu.group import Group
+
+_HIDDEN = 1024  # About 1 GB of weights and moments.
+
+
+def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
+    """One rank saves a model and Adam's moments, from a GPU if there is one. Neither prunes while it is timed."""
+    device, hidden = choose_device(None), max(8, round(_HIDDEN * scale**0.5))
+    model = ModelConfig(
+        num_layers=6, hidden_size=hidden, num_attention_heads=1, vocab_size=8 * hidden, max_position_embeddings=hidden
+    )
+    shapes = {name: weight.shape for name, weight in model_weights(model).items()}
+    state = {
+        kind: [(Piece(name, whole(shape)), torch.rand(shape, device=device)) for name, shape in shapes.items()]
+        for kind in ("weight", "exp_avg", "exp_avg_sq")
+    }
+    configs = [CheckpointConfig(save=folder / str(later), async_save=later) for later in (False, True)]
+    savers = [Saver(config, model, None, None, state, Group(), lambda *_: None) for config in configs]
+
+    def stall(saver: Saver, iteration: int) -> float:
+        waited = seconds(partial(saver.save, Progress(iteration=iteration)), device)
+        saver.wait()
+        for path in folder.glob("*/iter_*/*.safetensors"):
+            path.unlink()
+        return waited
+
+    stalls = [[stall(saver, iteration) for saver in savers] for iteration in range(rounds)]
+    for saver in savers:
+        saver.close()
+    figures = *map(median, zip(*stalls, strict=True)), median(later / blocking for blocking, later in stalls)
+    size = sum(tensor.nbytes for pieces in state.values() for _, tensor in pieces)
+    return [
+        ("MB", "blocking s", "asynchronous s", "share"),
+        (f"{size / 1e6:,.0f}", *(f"{figure:.3f}" for figure in figures)),
+    ]

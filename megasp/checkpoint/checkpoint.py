@@ -1,0 +1,62 @@
+"""A checkpoint of any format, once it is open."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import Field
+from torch import Tensor
+
+from megasp.config.base import Section
+from megasp.config.model import ModelConfig
+from megasp.data.tokenizer_files import SavedTokenizer
+from megasp.layout.boxes import Box, shape_of, within
+from megasp.model.init import WeightSource
+from megasp.optim.loss_scale import ScaleState
+
+
+def assemble(box: Box, parts: Iterable[tuple[Box, Tensor]]) -> Tensor:
+    """The tensor of `box`, from `parts` that cover it."""
+    out = None
+    for place, part in parts:
+        out = part.new_empty(shape_of(box)) if out is None else out
+        out[within(place, box)] = part
+    assert out is not None
+    return out
+
+
+class Progress(Section):
+    """How far a run has come. With the seed, it fixes the data and the dropout of the next step."""
+
+    iteration: int = Field(default=0, ge=0)
+    consumed_samples: int = Field(default=0, ge=0)
+    updates: int = Field(default=0, ge=0)  # Steps that were not skipped, for Adam's bias correction.
+    updated_samples: int = Field(default=0, ge=0)  # Their samples, for the learning rate.
+    batch_size: int = Field(default=0, ge=0)  # Of the last step.
+    order_key: str = ""  # Identifies the order of the training samples.
+    tokens_key: str = ""  # Identifies the tokens that they are cut from.
+    loss_scale: ScaleState | None = None  # Of a run with a dynamic one.
+
+    def after_step(self, samples: int, skipped: bool) -> "Progress":
+        moved = {
+            "iteration": self.iteration + 1,
+            "consumed_samples": self.consumed_samples + samples,
+            "updates": self.updates + (not skipped),
+            "updated_samples": self.updated_samples + (0 if skipped else samples),
+            "batch_size": samples,
+        }
+        return self.model_copy(update=moved)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    model: ModelConfig
+    sources: dict[str, WeightSource]  # "weight", and Adam's moments if there is `progress`.
+    tokenizer: SavedTokenizer | None = None
+    progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        if self.tokenizer:  # Whichever tokenizer is built over it must know which ids the model has.
+            tokenizer = self.tokenizer.model_copy(update={"embedding_rows": self.model.vocab_size})
+            object.__setattr__(self, "tokenizer", tokenizer)

@@ -1,0 +1,85 @@
+"""From a checkpoint of any format to another. The optimizer and the iteration are left behind."""
+
+import math
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from tqdm import tqdm
+
+from megasp.checkpoint.checkpoint import Checkpoint
+from megasp.checkpoint.formats import open_checkpoint
+from megasp.checkpoint.hf import save_hf
+from megasp.checkpoint.megatron_export import MegatronTarget, save_megatron
+from megasp.checkpoint.native import save
+from megasp.checkpoint.streams import slabs
+from megasp.checkpoint.temporary_folder import check_free, draft_of
+from megasp.config.base import ConfigError, Section, flag
+from megasp.data.tokenizers import build_tokenizer
+from megasp.layout.boxes import Box, Piece, whole
+from megasp.layout.parameters import model_weights
+from megasp.mpu.group import Group
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+class ConvertConfig(Section):
+    """Conversion"""
+
+    load_dir: str = Field(description="a megasp, Megatron or Hugging Face folder, or a hub name")
+    save_dir: Path = Field(description="a new or empty folder")
+    saver: Literal["megasp", "hf", "megatron"] = Field(description="the format to write")
+    dtype: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] | None = Field(
+        default=None, description="type of the weights (default: the source's)"
+    )
+
+
+class _Reader:
+    """A checkpoint's weights in the wanted type, with a bar that appears at the first read."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None) -> None:
+        self._source, self._dtype = checkpoint.sources["weight"], dtype
+        self._unread = {name: math.prod(weight.shape) for name, weight in model_weights(checkpoint.model).items()}
+        self.bar: tqdm[Any] | None = None
+
+    def __call__(self, name: str, box: Box) -> Tensor:
+        if self.bar is None:
+            self.bar = tqdm(total=sum(self._unread.values()), desc="converting", unit=" weights", unit_scale=True)
+        stored = self._source(name, box)
+        tensor = stored.to(dtype=self._dtype)
+        if self._dtype == torch.float16 and not torch.equal(tensor.isinf(), stored.isinf()):
+            raise ConfigError(f"{name} has values too large for fp16. Use --dtype bf16 or fp32.")
+        count = min(tensor.numel(), self._unread[name])  # Some weights are written more than once.
+        self._unread[name] -= count
+        self.bar.update(count)
+        return tensor
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+def convert(config: ConvertConfig, megatron: MegatronTarget) -> Checkpoint:
+    """Returns the source."""
+    if megatron.model_fields_set and config.saver != "megatron":
+        raise ConfigError(f"{flag(min(megatron.model_fields_set))} goes with --saver megatron only. Drop it.")
+    target = config.save_dir.resolve()
+    check_free(config.save_dir, "--save-dir")
+    checkpoint = open_checkpoint(config.load_dir)
+    model = checkpoint.model
+    tokenizer = build_tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None
+    source = _Reader(checkpoint, getattr(torch, _DTYPES.get(config.dtype, config.dtype)) if config.dtype else None)
+    with draft_of(target) as draft, closing(source):
+        if config.saver == "hf":
+            save_hf(draft, model, source, tokenizer)
+        elif config.saver == "megatron":
+            save_megatron(draft, target, model, source, tokenizer, megatron)
+        else:
+            weights = model_weights(model).values()
+            pieces = (Piece(weight.name, box) for weight in weights for box in slabs(whole(weight.shape)))
+            state = {"weight": ((piece, source(*piece)) for piece in pieces)}
+            save(draft, model, tokenizer, None, state, Group(), torch.device("cpu"))
+    return checkpoint

@@ -1,0 +1,93 @@
+"""The index of a save, and the checksums that it holds."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from megasp.checkpoint.checkpoint import Progress
+from megasp.config.base import ConfigError, Section, key_in, read_json, validate
+from megasp.config.data import TokenizerType
+from megasp.config.model import ModelConfig
+from megasp.layout.boxes import Box, numel
+
+VERSION = 3
+_BLOCK_ELEMENTS = 2**20
+
+
+class DamagedSave(ConfigError):
+    """A save's files are not what was written."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"{fault} Copy the save again, or load an earlier iter_ folder if there is one.")
+        self.fault = fault
+
+
+class FileEntry(Section):
+    kind: str
+    bytes: int
+    pieces: list[tuple[str, list[tuple[int, int]]]]  # A weight's name, and a [start, stop) for each axis.
+    checksums: list[list[int]] | None = None  # For each piece, of each block of its rows. Version 1 has none.
+    types: list[str] | None = None  # Of each piece, as safetensors names them. From version 3 on.
+
+
+class TokenizerEntry(Section):
+    type: TokenizerType
+    vocab_size: int
+    checksums: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], int] = Field(default={})
+
+
+class Schedule(Section):
+    """What fixes a run's learning rate."""
+
+    flags: dict[str, Any]  # Those of `RateConfig` that differ from its defaults.
+    global_batch_size: int = Field(gt=0)
+    run_samples: int = Field(gt=0)
+
+
+class Index(Section):
+    format: Literal["megasp"] = "megasp"
+    version: int = VERSION
+    model: ModelConfig
+    progress: Progress | None
+    schedule: Schedule | None = None
+    tokenizer: TokenizerEntry | None
+    files: dict[Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")], FileEntry]
+
+    def to_bytes(self) -> bytes:
+        content = self.model_dump(mode="json")
+        return json.dumps(content | {"checksum": _json_checksum(content)}, separators=(",", ":")).encode()
+
+
+def read_index(path: Path) -> Index:
+    try:
+        content = read_json(path)
+    except ConfigError:
+        raise damaged(path, "is not valid JSON, or holds no object") from None
+    if isinstance(content.get("version"), int) and content["version"] > VERSION:
+        raise ConfigError(
+            f"{path.parent} has format version {content['version']}, but this megasp reads up to {VERSION}. "
+            "Upgrade megasp."
+        )
+    checksum = content.pop("checksum", None)
+    if checksum not in (None, _json_checksum(content)):
+        raise damaged(path, "does not match its checksum (remove that key if you edited the file on purpose)")
+    try:
+        return validate(Index, content, key_in(path))
+    except ConfigError as error:
+        raise (DamagedSave(str(error)) if checksum is None else error) from None
+
+
+def damaged(path: Path, fault: str = "is damaged: it does not match its checksum") -> DamagedSave:
+    return DamagedSave(f"{path} {fault}.")
+
+
+def block_rows(box: Box) -> int:
+    """The rows that one checksum covers. Blocks let a rank check what it reads, and little more."""
+    return max(1, _BLOCK_ELEMENTS // max(1, numel(box[1:])))
+
+
+def _json_checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

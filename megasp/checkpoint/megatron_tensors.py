@@ -1,0 +1,107 @@
+"""Where Megatron keeps each of our weights: its names, its fused rows, and the parts that its tensor ranks hold.
+
+A tensor is described as `torch_dist` stores it: whole, and under Transformer Engine's name.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from megasp.config.model import ModelConfig
+from megasp.layout.boxes import Box, Piece, intersect, whole
+from megasp.layout.parameters import Weight, model_weights
+from megasp.layout.split import split
+
+EMBEDDING_KEY, HEAD_KEY = "embedding.word_embeddings.weight", "output_layer.weight"
+RANK_FILE = "model_optim_rng.pt"
+LAYER_KEY = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
+
+# Our module -> what comes before their "weight" or "bias".
+_MODULES = {
+    "embedding": "embedding.word_embeddings.",
+    "positions": "embedding.position_embeddings.",
+    "attention_norm": "self_attention.linear_qkv.layer_norm_",
+    "attention.q": "self_attention.linear_qkv.",
+    "attention.k": "self_attention.linear_qkv.",
+    "attention.v": "self_attention.linear_qkv.",
+    "attention.q_norm": "self_attention.q_layernorm.",
+    "attention.k_norm": "self_attention.k_layernorm.",
+    "attention.proj": "self_attention.linear_proj.",
+    "mlp_norm": "mlp.linear_fc1.layer_norm_",
+    "mlp.gate": "mlp.linear_fc1.",
+    "mlp.up": "mlp.linear_fc1.",
+    "mlp.down": "mlp.linear_fc2.",
+    "final_norm": "decoder.final_layernorm.",
+    "head": "output_layer.",
+}
+_LOCAL_NORMS = {_MODULES["attention_norm"]: "input_layernorm.", _MODULES["mlp_norm"]: "pre_mlp_layernorm."}
+
+
+class Fused(NamedTuple):
+    """One of their tensors. Its rows are `turns` rounds, each with an equal part of every one of `weights`."""
+
+    weights: list[Weight]
+    turns: int
+    shape: tuple[int, ...]  # A vocabulary's rows beyond the weight's are padding.
+
+    def overlaps(self, box: Box) -> Iterator[tuple[Piece, Box]]:
+        """The pieces of our weights in `box`, in the order of its rows, each with its place in this tensor."""
+        start = 0
+        for turn in range(self.turns):
+            for weight in self.weights:
+                height = weight.shape[0] // self.turns
+                if place := intersect(box, (range(start, start + height), *whole(self.shape[1:]))):
+                    yield Piece(weight.name, shifted(place, turn * height - start)), place
+                start += height
+
+    def held_by(self, rank: int, tp: int) -> list[Box]:
+        """The boxes whose rows a tensor rank stacks. It holds [gate; up] for its own columns of the MLP."""
+        first, box = self.weights[0], list(whole(self.shape))
+        if not first.cut:
+            return [tuple(box)]
+        blocks = split(self.shape[first.axis], len(self.weights) if first.cut == "ffn" else 1)
+        parts = (
+            range(block.start + len(block) * rank // tp, block.start + len(block) * (rank + 1) // tp)
+            for block in blocks
+        )
+        return [(*box[: first.axis], part, *box[first.axis + 1 :]) for part in parts]
+
+
+def shifted(box: Box, rows: int) -> Box:
+    return (range(box[0].start + rows, box[0].stop + rows), *box[1:])
+
+
+def stacked_shape(boxes: list[Box]) -> tuple[int, ...]:
+    return (sum(len(box[0]) for box in boxes), *map(len, boxes[0][1:]))
+
+
+def fused_tensors(model: ModelConfig, padded_vocab_size: int) -> dict[str, Fused]:
+    """By their key, with layers numbered through the whole model."""
+    members = defaultdict(list)
+    for name, weight in model_weights(model).items():
+        *path, kind = name.split(".")
+        layer, module = (f"decoder.layers.{path[1]}.", path[2:]) if path[0] == "layers" else ("", path)
+        members[layer + _MODULES[".".join(module)] + kind].append(weight)
+    tensors = {}
+    for key, weights in members.items():
+        rows = padded_vocab_size if weights[0].cut == "vocab" else sum(weight.shape[0] for weight in weights)
+        turns = model.num_query_groups if weights[-1].cut == "keys" else 1  # Each KV group's queries, key and value.
+        tensors[key] = Fused(weights, turns, (rows, *weights[0].shape[1:]))
+    return tensors
+
+
+def respelled(key: str, local: bool) -> str:
+    """The key as the local layer spec has it, or as Transformer Engine's."""
+    for fused, apart in _LOCAL_NORMS.items():
+        key = key.replace(fused, apart) if local else key.replace(apart, fused)
+    return key
+
+
+def renumbered(key: str, layers: int) -> str:
+    found = LAYER_KEY.fullmatch(key)
+    return f"decoder.layers.{int(found[1]) + layers}.{found[2]}" if found else key
+
+
+def rank_folder(tp_rank: int, stage: int, stages: int) -> str:
+    return f"mp_rank_{tp_rank:02d}" + f"_{stage:03d}" * (stages > 1)

@@ -1,0 +1,269 @@
+"""Our format: safetensors files of boxes, and a JSON index of them. `docs/checkpoints.md` describes it."""
+
+import math
+import shutil
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megasp.checkpoint.checkpoint import Checkpoint, Progress, assemble
+from megasp.checkpoint.files import TensorFiles, checksum, in_shards, sync, write_bytes, write_tensors
+from megasp.checkpoint.index import FileEntry, Index, Schedule, TokenizerEntry, block_rows, damaged, read_index
+from megasp.config.base import ConfigError
+from megasp.config.model import ModelConfig
+from megasp.data.tokenizers import Tokenizer, saved_tokenizer
+from megasp.layout.boxes import Box, Piece, intersect, numel, shape_of, within
+from megasp.layout.parameters import model_weights
+from megasp.model.init import WeightSource
+from megasp.mpu.group import Group
+from megasp.mpu.tree import Tree
+
+INDEX = "index.json"
+POINTER = "latest_checkpointed_iteration.txt"
+_KINDS = ("weight", "exp_avg", "exp_avg_sq")
+_FLOATS = ("F64", "F32", "BF16", "F16")
+_SHARD_BYTES = 2**28
+
+State = Mapping[str, Iterable[tuple[Piece, Tensor]]]  # A rank's pieces, by kind.
+
+
+@dataclass(frozen=True)
+class NativeCheckpoint(Checkpoint):
+    schedule: Schedule | None = None
+
+
+def _key(piece: Piece) -> str:
+    return f"{piece.name}[{','.join(f'{axis.start}:{axis.stop}' for axis in piece.box)}]"
+
+
+def _iteration_folder(root: Path, iteration: int) -> Path:
+    return root / f"iter_{iteration:07d}"
+
+
+def saves(root: Path) -> dict[int, Path]:
+    """By iteration, the oldest first. A save has such a name only while it is whole."""
+    numbered = sorted((int(path.name[5:]), path) for path in root.glob("iter_*") if path.name[5:].isdecimal())
+    return {iteration: path for iteration, path in numbered if path == _iteration_folder(root, iteration)}
+
+
+def latest_iteration(root: Path) -> Path | None:
+    """The folder that the pointer names or, with no pointer, the newest."""
+    pointer = root / POINTER
+    if not pointer.is_file():
+        return next(reversed(saves(root).values()), None)
+    text = pointer.read_text("utf-8-sig", errors="replace").strip()
+    folder = _iteration_folder(root, int(text)) if text.isdecimal() else root / "release"
+    if not (folder.is_dir() and (text.isdecimal() or text == "release")):
+        raise ConfigError(
+            f"{pointer} says {text!r:.40}, but there is no such save. Write an iter_ folder's number in it."
+        )
+    return folder
+
+
+def save(
+    root: Path,
+    model: ModelConfig,
+    tokenizer: Tokenizer | None,
+    progress: Progress | None,
+    state: State,
+    world: Tree | Group,
+    device: torch.device,
+    schedule: Schedule | None = None,
+) -> Path:
+    """Write the pieces that each rank owns. The folder and the pointer appear once all are on disk."""
+    iteration = progress.iteration if progress else 0
+    folder = _iteration_folder(root, iteration)
+    draft, ranks = folder.with_suffix(".tmp"), Tree.of(world, device)
+
+    def together(work: Callable[[], object], mine: bool = True) -> list[Any]:
+        """On rank 0, every rank's result. If one fails, all do, and the draft's space is freed."""
+        result, fault = None, None
+        try:
+            result = work() if mine else None
+        except OSError as error:
+            fault = f"Cannot save {folder} ({error}). Check the disk's free space."
+        except ConfigError as error:
+            fault = str(error)
+        outcomes = ranks.gather([result, fault])
+        if first := ranks.broadcast(next((fault for _, fault in outcomes if fault), None)):
+            if world.rank == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+            raise ConfigError(first)
+        return [result for result, _ in outcomes]
+
+    def begin() -> None:
+        if folder.exists() and not (folder / INDEX).is_file():
+            raise ConfigError(f"{folder} is in the way, and is no save of megasp's. Move it, or change --save.")
+        for stale in root.glob("iter_*[0-9].tmp"):
+            shutil.rmtree(stale, ignore_errors=True)
+        draft.mkdir(parents=True)
+
+    def write() -> dict[str, object]:
+        if not draft.is_dir():
+            raise ConfigError(f"Rank {world.rank} cannot see rank 0's {draft}. Put --save on a disk that all share.")
+        files: dict[str, object] = {}
+        for kind, tensors in state.items():
+            files.update(_write_kind(draft, kind, tensors, world.rank, finite=bool(progress) and kind == "weight"))
+        return files
+
+    def publish() -> None:
+        entry = _write_tokenizer(draft / "tokenizer", tokenizer) if tokenizer else None
+        index = Index(model=model, progress=progress, schedule=schedule, tokenizer=entry, files=files)
+        write_bytes(draft / INDEX, index.to_bytes())
+        sync(draft)
+        if folder.exists():  # Only a save that lies beyond the pointer.
+            _discard(folder)
+        draft.rename(folder)
+        sync(root)
+        _point(root, iteration)
+
+    together(begin, world.rank == 0)
+    files = {name: file for theirs in together(write) for name, file in theirs.items()}
+    together(publish, world.rank == 0)
+    return folder
+
+
+def _point(root: Path, iteration: int) -> None:
+    write_bytes(root / f"{POINTER}.tmp", str(iteration).encode())
+    (root / f"{POINTER}.tmp").replace(root / POINTER)
+    sync(root)
+
+
+def set_aside(folder: Path, sound: int) -> Path:
+    """Point at the save of iteration `sound`, and give the damaged `folder` a name that no run loads or prunes."""
+    _point(folder.parent, sound)
+    names = (folder.with_suffix(f".damaged{number or ''}") for number in count())
+    return folder.rename(next(name for name in names if not name.exists()))
+
+
+def prune(root: Path, newest: int, kept: int, interval: int | None) -> None:
+    """Of our saves up to iteration `newest`, keep the last `kept`, and those at multiples of `interval`."""
+    ours = [(at, path) for at, path in saves(root).items() if 0 < at <= newest and (path / INDEX).is_file()]
+    for iteration, path in ours[:-kept]:
+        if not interval or iteration % interval:
+            _discard(path)
+
+
+def _discard(folder: Path) -> None:
+    """It loses its name first, so that a crash leaves no half of a save. The next save clears what is left."""
+    shutil.rmtree(folder.rename(folder.with_name(f"iter_old_{folder.name[5:]}.tmp")), ignore_errors=True)
+
+
+def _write_kind(
+    folder: Path, kind: str, tensors: Iterable[tuple[Piece, Tensor]], rank: int, finite: bool
+) -> Iterable[tuple[str, object]]:
+    pieces: dict[str, Piece] = {}
+
+    def keyed(piece: Piece, tensor: Tensor) -> tuple[str, Tensor]:
+        pieces[_key(piece)] = piece
+        return _key(piece), tensor
+
+    for number, shard in enumerate(in_shards((keyed(*pair) for pair in tensors), _SHARD_BYTES)):
+        path = folder / f"{kind}-{rank:05d}-{number:03d}.safetensors"
+        if finite:
+            _check_finite(shard)
+        write_tensors(path, shard)
+        boxes = [(pieces[key].name, [(axis.start, axis.stop) for axis in pieces[key].box]) for key in shard]
+        sums = [list(map(checksum, shard[key].split(block_rows(pieces[key].box)))) for key in shard]
+        header = _header(folder, path.name)
+        types = [header[key][0] for key in shard]
+        entry = FileEntry(kind=kind, bytes=path.stat().st_size, pieces=boxes, checksums=sums, types=types)
+        yield path.name, entry.model_dump()
+
+
+def _check_finite(shard: dict[str, Tensor]) -> None:
+    for key, tensor in shard.items():
+        if tensor.numel() and not torch.stack(torch.aminmax(tensor)).isfinite().all():
+            raise ConfigError(
+                f"The run has diverged: {key} is not finite, so it was not saved. The last save is as it was. "
+                "Start again from that, with a lower --lr."
+            )
+
+
+def _header(folder: Path, name: str) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The type and shape of each tensor in a file."""
+    with TensorFiles(folder).open(name) as file:
+        tensors = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (It is no dict.)
+        return {key: (tensor.get_dtype(), tuple(tensor.get_shape())) for key, tensor in tensors.items()}
+
+
+def _check_header(folder: Path, name: str, entry: FileEntry) -> None:
+    """The checksums cover bytes, and the header says how to read them."""
+    try:
+        header = _header(folder, name)
+    except ConfigError:
+        raise damaged(folder / name, "is damaged: its header cannot be read") from None
+    for number, (weight, edges) in enumerate(entry.pieces):
+        piece = Piece(weight, _box(edges))
+        type, shape = header.get(_key(piece), (None, None))
+        if shape != shape_of(piece.box) or type not in (entry.types[number : number + 1] if entry.types else _FLOATS):
+            raise damaged(folder / name, f"is damaged: {_key(piece)} is not of the type and shape that were saved")
+
+
+def _box(edges: Iterable[tuple[int, int]]) -> Box:
+    return tuple(range(*pair) for pair in edges)
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer) -> TokenizerEntry:
+    for name, content in tokenizer.files.items():
+        write_bytes(folder / name, content)
+        sync(folder)
+    sums = {name: zlib.crc32(content) for name, content in tokenizer.files.items()}
+    return TokenizerEntry(type=tokenizer.kind, vocab_size=tokenizer.vocab_size, checksums=sums)
+
+
+def open_native(folder: Path) -> Checkpoint:
+    """Check that the index covers the model and that its files are there. Tensors are checked as they are read."""
+    index = read_index(folder / INDEX)
+    # By kind and weight: each piece's file, its box, and the checksums of the blocks that are still unchecked.
+    stored: dict[tuple[str, str], list[tuple[str, Box, dict[int, int]]]] = defaultdict(list)
+    for name, file in index.files.items():
+        size = (folder / name).stat().st_size if (folder / name).is_file() else None
+        if size != file.bytes:
+            fault = "is missing" if size is None else f"has {size} bytes, but was saved with {file.bytes}"
+            raise damaged(folder / name, fault)
+        for (weight, edges), sums in zip(file.pieces, file.checksums or [[]] * len(file.pieces), strict=False):
+            stored[file.kind, weight].append((name, _box(edges), dict(enumerate(sums))))
+    has_moments = index.progress and (index.version < 3 or any(file.kind != "weight" for file in index.files.values()))
+    kinds = _KINDS if has_moments else _KINDS[:1]
+    for weight, spec in model_weights(index.model).items():
+        for kind in kinds:
+            if sum(numel(box) for _, box, _ in stored[kind, weight]) != math.prod(spec.shape):
+                raise damaged(folder / INDEX, f"does not list the {kind} of {weight} with shape {spec.shape}")
+    files, unopened = TensorFiles(folder), dict(index.files)
+
+    def parts(kind: str, name: str, box: Box) -> Iterator[tuple[Box, Tensor]]:
+        for file, held, unchecked in stored[kind, name]:
+            if common := intersect(box, held):
+                if file in unopened:
+                    _check_header(folder, file, unopened[file])
+                    unopened.pop(file, None)
+                key, slices, step = _key(Piece(name, held)), within(common, held), block_rows(held)
+                for block in range(slices[0].start // step, -(-slices[0].stop // step)):
+                    rows = slice(block * step, min((block + 1) * step, len(held[0])))
+                    if block in unchecked and files.checksum(file, key, rows) != unchecked[block]:
+                        raise damaged(folder / file)
+                    unchecked.pop(block, None)
+                yield common, files.read(file, key, slices)
+
+    def read(kind: str, name: str, box: Box) -> Tensor:
+        return assemble(box, parts(kind, name, box))
+
+    tokenizer = None
+    if entry := index.tokenizer:
+        for name, expected in entry.checksums.items():
+            if not (folder / "tokenizer" / name).is_file():
+                raise damaged(folder / "tokenizer" / name, "is missing")
+            if zlib.crc32((folder / "tokenizer" / name).read_bytes()) != expected:
+                raise damaged(folder / "tokenizer" / name)
+        tokenizer = saved_tokenizer(entry.type, folder / "tokenizer", entry.vocab_size)
+    sources: dict[str, WeightSource] = {kind: partial(read, kind) for kind in kinds}
+    return NativeCheckpoint(folder, index.model, sources, tokenizer, index.progress, schedule=index.schedule)

@@ -1,0 +1,120 @@
+"""A run's saves: blocking, or behind the steps that follow."""
+
+import fcntl
+import os
+import socket
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from megasp.checkpoint.checkpoint import Progress
+from megasp.checkpoint.index import Schedule
+from megasp.checkpoint.native import prune, save
+from megasp.config.base import ConfigError
+from megasp.config.model import ModelConfig
+from megasp.config.options import CheckpointConfig
+from megasp.data.tokenizers import Tokenizer
+from megasp.layout.boxes import Piece
+from megasp.mpu.group import Group
+from megasp.mpu.tree import Tree
+
+_HOST = torch.device("cpu")
+
+
+class Saver:
+    """Saves the tensors of `state` as they are at each call. `hosts` joins all ranks, and nothing else uses it.
+
+    With --async-save, a call only copies them into host buffers. A thread does the rest, one save at a time.
+    """
+
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        model: ModelConfig,
+        tokenizer: Tokenizer | None,
+        schedule: Schedule | None,
+        state: dict[str, list[tuple[Piece, Tensor]]],
+        hosts: Tree | Group,
+        on_saved: Callable[[Progress, Path], None],
+    ) -> None:
+        self._config, self._model, self._tokenizer, self._schedule = config, model, tokenizer, schedule
+        self._hosts, self._on_saved = hosts, on_saved
+        if config.no_save_optim:
+            state = {"weight": state["weight"]}
+        self._live = self._written = state
+        if config.async_save:  # Filled now, so that a host without the memory fails at the start.
+            self._written = {kind: [(piece, _host_buffer(x)) for piece, x in state[kind]] for kind in state}
+        self._lock = _claim(config.save) if config.save and hosts.rank == 0 else None
+        self._thread = ThreadPoolExecutor(1, "megasp-save")
+        self._writing: Future[None] | None = None
+
+    def save(self, progress: Progress, pruning: bool = True) -> None:
+        if not self._config.async_save:
+            self._write(progress, pruning)
+            return
+        self.wait()
+        for kind, pieces in self._live.items():
+            for (_, live), (_, buffer) in zip(pieces, self._written[kind], strict=True):
+                buffer.copy_(live.detach())
+        self._writing = self._thread.submit(self._write, progress, pruning)
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed in the background."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        """Let a save that is under way finish, even if the run has failed."""
+        self._thread.shutdown()
+        if self._lock:
+            self._lock.close()
+
+    def _write(self, progress: Progress, pruning: bool) -> None:
+        config = self._config
+        assert config.save is not None
+        folder = save(
+            config.save, self._model, self._tokenizer, progress, self._written, self._hosts, _HOST, self._schedule
+        )
+        self._on_saved(progress, folder)
+        if pruning and config.saves_kept and self._hosts.rank == 0:
+            try:
+                prune(config.save, progress.iteration, config.saves_kept, config.save_retain_interval)
+            except OSError as error:
+                warnings.warn(f"Cannot remove an old save ({error}). Training goes on.", stacklevel=1)
+
+
+def _claim(root: Path) -> BinaryIO:
+    """Two runs in one folder would remove each other's drafts and saves. The lock ends with its process."""
+    root.mkdir(parents=True, exist_ok=True)
+    file = (root / ".lock").open("a+b", buffering=0)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        with file:
+            file.seek(0)
+            holder = file.read(200).decode(errors="replace").strip() or "an unknown process"
+        raise ConfigError(
+            f"Another run is saving in {root}: {holder}. Stop it, or change --save. If its node is dead, remove "
+            f"{file.name}."
+        ) from None
+    except OSError:
+        pass  # Some cluster file systems have no locks.
+    with suppress(OSError):  # On a full disk, the lock holds all the same.
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+    return file
+
+
+def _host_buffer(x: Tensor) -> Tensor:
+    return torch.zeros(x.shape, dtype=x.dtype, device=_HOST, pin_memory=x.is_cuda)

@@ -1,0 +1,69 @@
+"""Tensors that are written a slab at a time, so that memory does not grow with the model or its vocabulary."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megasp.checkpoint.files import sync
+from megasp.config.model import ModelConfig
+from megasp.layout.boxes import Box, numel, whole
+from megasp.layout.parameters import EMBEDDING, Weight
+from megasp.model.init import WeightSource
+
+_SLAB_ELEMENTS = 2**22
+_SAFETENSORS_TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+class Stream(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    parts: Iterable[Tensor]  # Its rows in order, read as they are asked for.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def write(self, file: IO[bytes]) -> None:
+        for part in self.parts:
+            file.write(part.to(self.dtype).flatten().contiguous().view(torch.uint8).numpy().data)
+
+
+def slabs(box: Box) -> Iterator[Box]:
+    """Cut `box` into runs of whole rows."""
+    rows, height = box[0], max(1, _SLAB_ELEMENTS // numel(box[1:]))
+    return ((rows[first : first + height], *box[1:]) for first in range(0, len(rows), height))
+
+
+def type_of(source: WeightSource, *weights: Weight) -> torch.dtype:
+    """The narrowest type that holds all of `weights`."""
+    types = (source(weight.name, tuple(range(1) for _ in weight.shape)).dtype for weight in weights)
+    return reduce(torch.promote_types, types)
+
+
+def head_is_embedding(source: WeightSource, untied: ModelConfig) -> bool:
+    """Compare every row: a head may differ in only a few, such as those of tokens that were added late."""
+    boxes = slabs(whole((untied.vocab_size, untied.hidden_size)))
+    return all(bool((source("head.weight", box) == source(EMBEDDING, box)).all()) for box in boxes)
+
+
+def write_safetensors(path: Path, streams: Mapping[str, Stream]) -> None:
+    """The library writes only tensors that are all in memory at once."""
+    ordered = sorted(streams.items(), key=lambda item: -item[1].dtype.itemsize)  # That keeps each one aligned.
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for key, stream in ordered:
+        span = [offset, offset := offset + stream.nbytes]
+        header[key] = {"dtype": _SAFETENSORS_TYPES[stream.dtype], "shape": stream.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, stream in ordered:
+            stream.write(file)
+    sync(path)

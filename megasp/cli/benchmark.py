@@ -1,0 +1,60 @@
+"""Time megasp beside PyTorch's own parallel trainers, on all of torchrun's ranks.
+
+The model is a small Llama. Any training flag changes it, such as --hidden-size, --seq-length or --bf16.
+"""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+
+import torch.distributed as dist
+from pydantic import Field
+
+from megasp.benchmark.cases import ALONE, Case, line_up, plan_case, workload
+from megasp.benchmark.race import race
+from megasp.config.base import ConfigError, Section
+from megasp.config.flags import Parser, build
+from megasp.config.train_flags import parse
+from megasp.mpu.context import choose_device, connect, launched_world_size
+from megasp.training.cuda import configure_cuda
+from megasp.training.job import Job, prepare_job
+
+
+class _Benchmark(Section):
+    """Benchmark"""
+
+    cases: list[Case] | None = Field(
+        default=None,
+        description="single, dp, tp or pp beside the peers (default: all); cp is long sequences beside one process; "
+        "llama-1b is Llama 3.2 1B's shape beside transformers",
+    )
+    rounds: int = Field(default=7, gt=0, description="timed steps of each contender")
+    eager_peers: bool = Field(default=False, description="do not compile the peers, which starts faster")
+
+
+def run(argv: Sequence[str]) -> None:
+    configure_cuda()
+    os.environ.setdefault("MKL_CBWR", "AUTO")  # megasp then multiplies with the peers' library on any CPU.
+    own, training = Parser("benchmark", __doc__, _Benchmark).parse_known_args(argv)
+    config, ranks, joined = build(_Benchmark, vars(own)), launched_world_size(), dist.is_initialized()
+    cases: list[Case] = config.cases or (["single", "dp", "tp", "pp"] if ranks > 1 else ["single"])
+    if ranks == 1 and not set(cases) <= set(ALONE):
+        raise ConfigError("These --cases need several ranks. Launch with torchrun --nproc-per-node 2.")
+
+    def plan(case: Case, flags: str, world_size: int) -> Job:
+        return prepare_job(*parse([*workload(case, ranks), *training, *flags.split()]), world_size)
+
+    plans = {case: plan_case(case, partial(plan, case), ranks) for case in cases}  # Refusals come before any timing.
+    first = plan(cases[0], "", ranks)
+    device = choose_device(first.options.device.device)
+    world = connect(first.layout, device).world
+    for case, jobs in plans.items():
+        field = line_up(case, jobs, world, device, compiled=not config.eager_peers)
+        results = race(jobs[0], field, world, device, config.rounds)
+        del field  # The next case needs the memory.
+        if world.rank == 0:
+            print(
+                f"\n{case}{f' {ranks}' * (case not in ALONE)}, medians of {config.rounds} rounds\n{results}", flush=True
+            )
+    if dist.is_initialized() and not joined:
+        dist.destroy_process_group()

@@ -1,0 +1,55 @@
+"""`megasp COMMAND`, and how every command ends on bad input."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from functools import cache, partial
+from importlib import import_module
+
+from megasp.cli.commands import COMMANDS
+from megasp.config.base import ConfigError, did_you_mean
+from megasp.config.console import error_was_told, release_streams, tell
+from megasp.config.flags import LOCAL_RANK_FLAGS, VERSION
+from megasp.training.launcher import watch_launcher
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+_USAGE = "usage: megasp COMMAND FLAGS\n\n" + "\n".join(f"  {name:14}{job}" for name, job in COMMANDS.items())
+
+
+def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
+    """Run `command`, or the one that `argv` starts with, and return the exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if command is None:
+        if words and words[0].startswith(LOCAL_RANK_FLAGS):  # Launchers put theirs first.
+            words = [*words[1:2], words[0], *words[2:]]
+        command, *words = words or ["--help"]
+    if command == "--version":
+        print(VERSION)
+        return 0
+    if command in ("-h", "--help"):
+        print(_USAGE)
+        return 0
+    watch_launcher()
+    try:
+        if command not in COMMANDS:
+            raise ConfigError(f"There is no command {command!r}.{did_you_mean(command, COMMANDS)}\n{_USAGE}")
+        with warnings.catch_warnings():
+            warn_once = cache(partial(tell, "warning"))  # Python forgets what it has shown whenever a filter is added.
+            warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
+            # Imported late, because the text tools need no torch.
+            import_module("megasp.cli." + command.replace("-", "_")).run(words)
+    except (ConfigError, OSError) as error:
+        tell("error", str(error))
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY):
+            detail = str(error).partition("\n")[0]
+            tell("error", f"Out of memory ({detail}). Use a smaller model, micro-batch or run, or more ranks.")
+        elif not error_was_told():  # If one was, this only follows from that.
+            raise
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        release_streams()
+    return 0

@@ -1,0 +1,14 @@
+"""Train a SentencePiece model on JSON Lines, CSV, Parquet or plain text."""
+
+from collections.abc import Sequence
+
+from megasp.config.flags import Parser, build
+from megasp.data.corpus import CorpusConfig
+from megasp.data.train_tokenizer import TokenizerTrainingConfig, train_tokenizer
+
+
+def run(argv: Sequence[str]) -> None:
+    given = Parser("tokenizer", __doc__, CorpusConfig, TokenizerTrainingConfig).given(argv)
+    config = build(TokenizerTrainingConfig, given)
+    path = train_tokenizer(build(CorpusConfig, given), config)
+    print(f"wrote {config.vocab_size:,} ids: --tokenizer-type SentencePieceTokenizer --tokenizer-model {path}")

@@ -1,0 +1,94 @@
+"""Flags made from config fields, so that each option is declared once."""
+
+import argparse
+import os
+import types
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from megasp import __version__
+from megasp.config.base import ConfigError, Section, did_you_mean, flag, validate
+
+S = TypeVar("S", bound=Section)
+
+VERSION = f"megasp {__version__}"
+LOCAL_RANK_FLAGS = ("--local-rank", "--local_rank")  # Of torch.distributed.launch, and of DeepSpeed's launcher.
+
+
+class Parser(argparse.ArgumentParser):
+    """Its results hold only the flags that were given. Defaults and checks belong to the sections."""
+
+    def __init__(self, command: str, description: str | None, *sections: type[Section]) -> None:
+        usage = "%(prog)s FLAGS"
+        super().__init__(
+            f"megasp {command}", usage, description, allow_abbrev=False, argument_default=argparse.SUPPRESS
+        )
+        self.add_argument("--version", action="version", version=VERSION)
+        self.add_argument(*LOCAL_RANK_FLAGS, type=int, help=argparse.SUPPRESS)
+        self.lacking: dict[str, str] = {}  # Patterns of flags, and the feature that each asks for.
+        self.groups = {section: self.add_argument_group(section.__doc__) for section in sections}
+        for section, group in self.groups.items():
+            for name, field in section.model_fields.items():
+                if field.description and flag(name) not in self._option_string_actions:
+                    group.add_argument(flag(name), **_argument(field))
+
+    def add_alias(self, alias: str, name: str) -> None:
+        self._option_string_actions[alias] = self._option_string_actions[name]
+
+    def given(self, argv: Sequence[str]) -> dict[str, Any]:
+        values, unknown = self.parse_known_args(argv)
+        if unknown:
+            word = unknown[0].split("=")[0]
+            if not word.startswith("-"):
+                raise ConfigError(f"{unknown[0]!r} follows no flag that takes a value. Remove it.")
+            words = list(dict.fromkeys([word, *(other.split("=")[0] for other in unknown if other.startswith("--"))]))
+            advice = "".join(dict.fromkeys(self.advice(word, alone=len(words) == 1) for word in words))
+            advice = advice or f" Remove {'it' if len(words) == 1 else 'them'}, or see --help."
+            raise ConfigError(f"{self.prog} does not support {', '.join(words)}.{advice}")
+        given = vars(values)
+        if "local_rank" in given:
+            os.environ.setdefault("LOCAL_RANK", str(max(given.pop("local_rank"), 0)))  # Some scripts pass -1 for none.
+        return given
+
+    def advice(self, word: str, alone: bool = True) -> str:
+        for pattern, feature in self.lacking.items():
+            if fnmatchcase(word, pattern):
+                return f" megasp lacks {feature}."
+        # A hint must not turn a flag into its opposite.
+        alike = [name for name in self._option_string_actions if name.startswith("--no-") == word.startswith("--no-")]
+        hint = did_you_mean(word.replace("_", "-"), alike, cutoff=0.75)
+        return hint if alone else hint.replace("?", f" for {word}?")
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See {self.prog} --help.")
+
+
+def fields_of(section: type[Section], given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in section.model_fields}
+
+
+def build(section: type[S], given: dict[str, Any]) -> S:
+    return validate(section, fields_of(section, given))
+
+
+def _argument(field: FieldInfo) -> dict[str, Any]:
+    kind = field.annotation
+    if get_origin(kind) in (Union, types.UnionType):
+        kind = get_args(kind)[0]  # The other is None.
+    text = (field.description or "").replace("%", "%%")
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction if field.default is None else "store_true", "help": text}
+    if isinstance(field.default, int | float | str):
+        text += f" (default: {field.default})"
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind), "help": text}
+    if get_origin(kind) is list:
+        return {"nargs": "+", "metavar": "N" if get_args(kind) == (int,) else "WORD", "help": text}
+    if get_origin(kind) is tuple:
+        return {"metavar": "N,N", "help": text}
+    if kind in (int, float):
+        return {"type": kind, "metavar": "N" if kind is int else "X", "help": text}
+    return {"metavar": "TEXT" if kind is str else "PATH", "help": text}

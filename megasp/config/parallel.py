@@ -1,0 +1,91 @@
+"""The flags that size the layout."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from megasp.config.base import at_most_one
+from megasp.config.flagscale import HeteroConfig
+from megasp.config.layout_file import ContextMode, ScheduleName
+from megasp.config.yaml_files import MOST_RANKS
+
+
+class ParallelConfig(HeteroConfig):
+    """Layout"""
+
+    tensor_model_parallel_size: int | None = Field(
+        default=None, gt=0, le=MOST_RANKS, description="ranks that share each layer (default: 1)"
+    )
+    pipeline_model_parallel_size: int | None = Field(
+        default=None, gt=0, le=MOST_RANKS, description="pipeline stages (default: 1)"
+    )
+    sequence_parallel: bool = Field(
+        default=False, description="shard the sequence over the tensor ranks between the linears"
+    )
+    tp_comm_overlap: bool | None = Field(
+        default=None,
+        description="overlap its transfers with the GEMMs in a ring (default: for large GEMMs and on slow links)",
+    )
+    context_parallel_size: int | None = Field(
+        default=None,
+        gt=0,
+        le=MOST_RANKS,
+        description="ranks that share each sample's tokens, in attention too (default: 1)",
+    )
+    cp_comm_type: Literal["p2p", "a2a"] | None = Field(
+        default=None, description="how they attend: p2p is ring attention (the default), and a2a is Ulysses"
+    )
+    ds_sequence_parallel_size: int | None = Field(
+        default=None, gt=0, le=MOST_RANKS, description="DeepSpeed's name for --context-parallel-size with Ulysses"
+    )
+    hetero_config: Path | None = Field(default=None, description="a YAML file that sizes each stage")
+    distributed_backend: Literal["nccl", "gloo"] | None = Field(
+        default=None,
+        description="for GPUs (default: nccl); with gloo, ranks may share one",
+    )
+    pipeline_schedule: ScheduleName | None = Field(
+        default=None, description="order of a pipeline's work (default: zero-bubble where that is faster, else 1f1b)"
+    )
+    num_virtual_stages_per_pipeline_rank: int | None = Field(
+        default=None, gt=0, description="interleave this many chunks on each stage"
+    )
+    num_layers_per_virtual_pipeline_stage: int | None = Field(
+        default=None, gt=0, description="interleave chunks of this many layers"
+    )
+    no_head_sharing: bool = Field(
+        default=False, description="keep the output head on one stage, even where sharing it would even them out"
+    )
+    recompute_granularity: Literal["selective", "full"] | None = Field(
+        default=None, description="save memory by computing again: norms and activations, or whole layers"
+    )
+    recompute_activations: bool = Field(default=False, description="the same as --recompute-granularity selective")
+    recompute_method: Literal["uniform", "block"] | None = Field(
+        default=None, description="full: all layers in runs of N (the default), or only a chunk's first N"
+    )
+    recompute_num_layers: int | None = Field(default=None, gt=0, description="that N (default: 1)")
+
+    @field_validator("ds_sequence_parallel_size")
+    @classmethod
+    def _one_is_off(cls, size: int | None) -> int | None:
+        return None if size == 1 else size
+
+    @property
+    def cp_mode(self) -> ContextMode:
+        return "ulysses" if self.cp_comm_type == "a2a" or self.ds_sequence_parallel_size else "ring"
+
+    @model_validator(mode="after")
+    def _check(self) -> "ParallelConfig":
+        at_most_one(self, "num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage")
+        at_most_one(self, "hetero_config", "hetero_process_meshes", "process_meshes")
+        if (self.enable_hetero or self.hetero_mode) and not (self.hetero_config or self.meshes_layout()):
+            raise ValueError("--enable-hetero has no stages. Give --hetero-process-meshes or --hetero-config.")
+        if self.recompute_activations and self.recompute_granularity == "full":
+            raise ValueError("--recompute-activations means selective, not --recompute-granularity full. Keep one.")
+        size = self.ds_sequence_parallel_size
+        if size and (self.cp_comm_type == "p2p" or self.context_parallel_size not in (None, size)):
+            raise ValueError(
+                f"--ds-sequence-parallel-size {size} means --context-parallel-size {size} --cp-comm-type a2a, which "
+                "the other flags contradict. Keep one form."
+            )
+        return self

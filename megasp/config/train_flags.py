@@ -1,0 +1,76 @@
+"""Train a GPT or Llama model. Flags have Megatron-LM's names, meanings and defaults."""
+
+import argparse
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from megasp.config.base import ConfigError
+from megasp.config.flags import Parser, build, fields_of
+from megasp.config.megatron_flags import ALWAYS, LACKING, NOTED, OFF
+from megasp.config.model import ModelConfig
+from megasp.config.options import Options
+
+_SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Options.model_fields.items()}
+# Megatron's switches: what each means, and the model fields that it sets. Later ones win.
+_SWITCHES: dict[str, tuple[str, dict[str, Any]]] = {
+    "--group-query-attention": ("share KV heads among query heads", {"group_query_attention": True}),
+    "--no-bias-gelu-fusion": ("exact GELU in place of the tanh form", {"tanh_gelu": False}),
+    "--disable-bias-linear": (
+        "no biases in the linears; as in Megatron, this also makes GELU exact",
+        {"qkv_bias": False, "proj_bias": False, "mlp_bias": False, "tanh_gelu": False},
+    ),
+    "--add-qkv-bias": ("keep the biases of queries, keys and values", {"qkv_bias": True}),
+    "--use-rotary-position-embeddings": ("an older form of rope", {"position_embedding_type": "rope"}),
+}
+_NO_POSITIONS = "--no-position-embedding"
+_ALIASES = {
+    "--override-opt_param-scheduler": "--override-opt-param-scheduler",
+    "--use-checkpoint-opt_param-scheduler": "--use-checkpoint-opt-param-scheduler",
+    "--layernorm-epsilon": "--norm-epsilon",
+}
+
+
+def parse(argv: Sequence[str]) -> tuple[Options, dict[str, Any]]:
+    """Return the options, and the model fields that flags set: a checkpoint may supply the others."""
+    parser = make_parser()
+    given = parser.given(argv)
+    for name, values in _forms(OFF).items():
+        if name in given and given[name] not in values.split("|"):
+            raise ConfigError(f"{parser.prog} does not support {name} {given[name]}.{parser.advice(name)}")
+    for note, flags in NOTED.items():
+        if idle := [name for name in _forms(flags) if name in given]:
+            warnings.warn(f"{', '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect: {note}.", stacklevel=1)
+    model_flags = fields_of(ModelConfig, given)
+    for switch, (_, fields) in _SWITCHES.items():
+        model_flags |= fields if switch in given else {}
+    rope = model_flags.get("position_embedding_type", "rope" if "use_checkpoint_args" in given else None) == "rope"
+    if _NO_POSITIONS in given and not rope:
+        raise ConfigError(
+            f"{_NO_POSITIONS} goes with --position-embedding-type rope. megasp lacks models with no positions."
+        )
+    return Options(**{name: build(section, given) for name, section in _SECTIONS.items()}), model_flags
+
+
+def make_parser() -> Parser:
+    parser = Parser("train", __doc__, ModelConfig, *_SECTIONS.values())
+    for switch, (meaning, _) in _SWITCHES.items():
+        parser.groups[ModelConfig].add_argument(switch, dest=switch, action="store_true", help=meaning)
+    parser.groups[ModelConfig].add_argument(
+        _NO_POSITIONS, dest=_NO_POSITIONS, action="store_true", help="no learned positions, which rope implies"
+    )
+    for name in _forms(OFF):
+        parser.add_argument(name, dest=name, help=argparse.SUPPRESS)
+    for alias, name in _ALIASES.items():
+        parser.add_alias(alias, name)
+    for name, values in _forms(" ".join([*ALWAYS.values(), *NOTED.values()])).items():
+        takes: dict[str, Any] = {"N": {}, "N...": {"nargs": "*"}}.get(values, {"choices": values.split("|")})
+        parser.add_argument(name, dest=name, help=argparse.SUPPRESS, **(takes if values else {"action": "store_true"}))
+    parser.lacking = {pattern: feature for feature, patterns in LACKING.items() for pattern in patterns.split()}
+    parser.epilog = "Megatron's flags that only tune speed are accepted too. docs/megatron.md lists them."
+    return parser
+
+
+def _forms(flags: str) -> dict[str, str]:
+    """Each flag's name, and the values that it takes."""
+    return {name: values for name, _, values in (word.partition("=") for word in flags.split())}

@@ -1,0 +1,82 @@
+"""YAML files that users write, and the sections that they hold."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BeforeValidator, Field, model_validator
+
+from megasp.config.base import ConfigError, Section, did_you_mean
+
+MOST_RANKS = 2**20
+_MOST_BYTES, _MOST_DEPTH, _MOST_VALUES = 2**20, 32, 2**18
+
+Count = Annotated[int, Field(gt=0, le=MOST_RANKS, strict=True)]
+# YAML reads 1e3 as text, so this is not strict, but `yes` is no number.
+Amount = Annotated[float, Field(gt=0), BeforeValidator(lambda v: str(v) if isinstance(v, bool) else v)]
+Name = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) is int else v), Field(min_length=1)]  # As in 4090.
+
+
+class Keys(Section):
+    """A mapping in a file."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        known = ", ".join(cls.model_fields)
+        if not isinstance(values, dict):
+            raise ValueError(f"expected `key: value` pairs, but found {values!r:.80}. The keys are {known}.")
+        for key in values:
+            if key not in cls.model_fields:
+                hint = did_you_mean(str(key).lower(), cls.model_fields)
+                raise ValueError(f"unknown key {key!r}.{hint} The keys are {known}.")
+        return values
+
+
+class _Loader(yaml.SafeLoader):
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._depth = self._values = 0
+        self._sizes: dict[yaml.Node, int] = {}  # Values in each finished node, with its aliases written out.
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        mark, before = self.peek_event().start_mark, self._values
+        alias = self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > _MOST_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"it nests more than {_MOST_DEPTH} levels deep", problem_mark=mark)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        self._values += self._sizes.get(node, _MOST_VALUES) if alias else 1  # An unfinished node contains itself.
+        self._sizes[node] = self._values - before
+        if self._values > _MOST_VALUES:
+            raise yaml.MarkedYAMLError(problem=f"it holds more than {_MOST_VALUES:,} values", problem_mark=mark)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML keeps the last of two equal keys, which would hide a forgotten dash before a stage."""
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
+def read_yaml(path: Path, what: str, option: str) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) <= _MOST_BYTES:
+            return yaml.load(content, _Loader) or {}
+    except OSError as error:
+        raise ConfigError(f"Cannot read the {what} {path}: {error.strerror}. Check {option}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}. Repair it.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
+    except (LookupError, AttributeError):  # From PyYAML's constructors.
+        raise ConfigError(f"{path} has a value that does not fit its !! tag. Remove the tag.") from None
+    raise ConfigError(f"The {what} {path} is larger than 1 MiB, which is the limit. Check {option}.")

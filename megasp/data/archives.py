@@ -1,0 +1,95 @@
+"""Files that need a library to read: gzip, zstd and Parquet."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from megasp.config.base import ConfigError
+
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_EXTRAS = {"zstd": "zstandard", "parquet": "pyarrow"}
+
+
+def compression_of(path: Path) -> str | None:
+    return _COMPRESSIONS.get(path.suffix.lower())
+
+
+def check_extra(kind: str | None, path: Path) -> None:
+    """Find out before the first file, not at the last."""
+    if kind in _EXTRAS:
+        try:
+            import_module(_EXTRAS[kind])
+        except ImportError:
+            raise ConfigError(
+                f"{path} needs {_EXTRAS[kind]}, from megasp's extra `{kind}`. Run: pip install {_EXTRAS[kind]}"
+            ) from None
+
+
+@contextmanager
+def _reading(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        reason = str(error).partition("\n")[0].rstrip(". ")
+        raise ConfigError(f"{path} is damaged, or is not {kind} ({reason}). Fetch it again, or fix its name.") from None
+
+
+@contextmanager
+def decompressed(path: Path, file: BinaryIO) -> Iterator[Any]:
+    """The bytes that `file`, which is open at `path`, stands for."""
+    kind = compression_of(path)
+    if kind and file.seekable() and not path.stat().st_size:  # Even an archive of nothing has a header.
+        raise ConfigError(f"{path} has no bytes, so it is not {kind}. Fetch it again.")
+    if kind == "gzip":
+        with _reading(path, kind, EOFError, gzip.BadGzipFile, zlib.error):
+            yield gzip.open(file)  # noqa: SIM115
+    elif kind == "zstd":
+        import zstandard
+
+        with _reading(path, kind, EOFError, zstandard.ZstdError):
+            yield io.BufferedReader(_Frames(file, zstandard.ZstdDecompressor(max_window_size=2**31)))
+    else:
+        yield file
+
+
+class _Frames(io.RawIOBase):
+    """The content of zstd frames. The library's own reader takes a file that is cut short for a whole one."""
+
+    def __init__(self, file: BinaryIO, decompressor: Any) -> None:
+        self._file, self._decompressor = file, decompressor
+        self._frame: Any = None
+        self._input, self._output = b"", memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._output:
+            data = self._input or self._file.read(2**12)  # Little, since it can grow 30,000 times.
+            if not data:
+                if self._frame:
+                    raise EOFError("it ends inside a frame")
+                return 0
+            self._frame = self._frame or self._decompressor.decompressobj()
+            self._input, self._output = b"", memoryview(self._frame.decompress(data))
+            if self._frame.eof:
+                self._input, self._frame = self._frame.unused_data, None
+        size = min(len(buffer), len(self._output))
+        buffer[:size], self._output = self._output[:size], self._output[size:]
+        return size
+
+
+def parquet_rows(path: Path, file: BinaryIO, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Rows with those columns or, if one is missing, with all that there are."""
+    import pyarrow.parquet
+
+    with _reading(path, "Parquet", pyarrow.ArrowException, OSError, UnicodeDecodeError):
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+        wanted = columns if set(columns) <= set(table.schema_arrow.names) else None
+        for batch in table.iter_batches(256, columns=wanted, use_threads=False):
+            yield from batch.to_pylist()

@@ -1,0 +1,95 @@
+"""The arrays of a sample order, kept under `--data-cache-path`.
+
+Each is a .npy file followed by a seal, which NumPy's own reader ignores. The seal's CRC-32 covers the file's name,
+header and data. A file without a matching seal is never read: it is built again.
+"""
+
+import io
+import struct
+import uuid
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from megasp.data.mmap_files import map_file
+
+_SEAL = struct.Struct("<8sI")  # The mark, which ends in the seal's version, and the checksum.
+_MARK = b"megasp\x00\x01"
+_SMALLEST_MAPPED = 2**16  # Bytes. A process may have only about 65,000 mappings.
+_HEADER_BYTES = 4096  # At most.
+
+Arrays = list[NDArray[Any]]
+
+
+def cached(folder: Path | None, key: str, names: Sequence[str], build: Callable[[], Arrays]) -> Arrays:
+    """What `build` returns, one array for each of `names`. Equal keys must mean equal arrays."""
+    if folder is None:
+        return build()
+    paths = [folder / f"{key}-v1-{name}.npy" for name in names]
+    stored = [content for path in paths if (content := _sealed(path)) is not None]
+    if len(stored) == len(paths):
+        return [_array(content) for content in stored]
+    arrays = build()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return [_array(_store(path, values)) for path, values in zip(paths, arrays, strict=True)]
+    except OSError as error:
+        warnings.warn(
+            f"Cannot write to --data-cache-path {folder} ({error.strerror}). Sample orders stay in memory.",
+            stacklevel=1,
+        )
+        return arrays
+
+
+def _content(path: Path) -> NDArray[np.uint8]:
+    if path.stat().st_size < _SMALLEST_MAPPED:
+        return np.frombuffer(path.read_bytes(), np.uint8)
+    return map_file(path)
+
+
+def _seal(path: Path, *parts: bytes | memoryview) -> bytes:
+    checksum = zlib.crc32(path.name.encode())
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return _SEAL.pack(_MARK, checksum)
+
+
+def _sealed(path: Path) -> NDArray[np.uint8] | None:
+    """The file's bytes, if it is there and matches its seal."""
+    try:
+        content = _content(path)
+    except OSError:
+        return None
+    return content if content[-_SEAL.size :].tobytes() == _seal(path, content[: -_SEAL.size].data) else None
+
+
+def _array(content: NDArray[np.uint8]) -> NDArray[Any]:
+    header = io.BytesIO(content[:_HEADER_BYTES].tobytes())
+    npy.read_magic(header)
+    shape, _, dtype = npy.read_array_header_1_0(header)
+    return content[header.tell() : -_SEAL.size].view(dtype).reshape(shape)
+
+
+def _store(path: Path, values: NDArray[Any]) -> NDArray[np.uint8]:
+    """Make `path` hold `values`, and return its bytes."""
+    header, data = io.BytesIO(), values.reshape(-1).view(np.uint8)
+    npy.write_array_header_1_0(header, npy.header_data_from_array_1_0(values))
+    draft = path.with_name(f"{uuid.uuid4().hex}.tmp.npy")
+    try:
+        with draft.open("wb") as file:
+            file.writelines([header.getvalue(), data.data, _seal(path, header.getvalue(), data.data)])
+        if (content := _sealed(path)) is not None:  # Another rank was faster, and may have mapped its file.
+            return content
+        # Earlier releases wrote the same bytes with no seal, which is no damage.
+        if path.exists() and not np.array_equal(_content(path)[header.tell() :][: len(data)], data):
+            warnings.warn(f"The cached {path} was damaged, and has been built again.", stacklevel=1)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return _content(path)

@@ -1,0 +1,221 @@
+"""Documents from JSON Lines, plain text, CSV and Parquet."""
+
+import glob
+import io
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+from pydantic import Field, field_validator, model_validator
+
+from megasp.config.base import ConfigError, Section, did_you_mean
+from megasp.data.archives import check_extra, compression_of, decompressed, parquet_rows
+from megasp.data.csv_rows import csv_rows
+
+MAX_CHARACTERS = 100_000_000  # In a line or a document. The longest novels have a tenth of that.
+_CHUNK_CHARACTERS = 2**18
+_BLOCK_LINES = 2**12
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".txt", ".text", ".md"), "text"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+_ONE_OBJECT = """Each line must be one object, such as {"text": "..."}; `jq -c '.[]'` makes that of a JSON array."""
+_Record = tuple[int, Any]  # The number of a document's first line or Parquet row, and its text or its cells.
+
+
+class CorpusConfig(Section):
+    """Input"""
+
+    input: list[Path] = Field(
+        description="files or patterns: UTF-8 JSON Lines, CSV or text, also as .gz or .zst; or Parquet"
+    )
+    input_format: Literal["jsonl", "text", "csv", "parquet"] | None = Field(
+        default=None, description="default: by the suffix"
+    )
+    json_keys: list[str] = Field(default=["text"], description="the JSON fields, or the columns, that hold text")
+    text_documents: Literal["paragraph", "line", "file"] = Field(
+        default="paragraph", description="what makes one document of plain text; blank lines end paragraphs"
+    )
+
+    def format_of(self, path: Path) -> str | None:
+        return self.input_format or _FORMATS.get(
+            (path.with_suffix("") if compression_of(path) else path).suffix.lower()
+        )
+
+    def no_text(self) -> ConfigError:
+        return ConfigError(f"There is no text in {', '.join(map(str, self.input)):.200}. Check --input.")
+
+    @field_validator("input")
+    @classmethod
+    def _expand(cls, paths: list[Path]) -> list[Path]:
+        """A quoted pattern can name more files than a command line holds."""
+        matches = ([] if path.exists() else sorted(glob.glob(str(path), recursive=True)) for path in paths)  # noqa: PTH207
+        return [Path(name) for path, names in zip(paths, matches, strict=True) for name in names or [str(path)]]
+
+    @model_validator(mode="after")
+    def _check(self) -> "CorpusConfig":
+        if len(set(self.json_keys)) < len(self.json_keys):
+            raise ValueError("--json-keys names a key twice. Name each once.")
+        for path, times in Counter(self.input).items():
+            if times > 1:
+                raise ValueError(f"--input names {path} {times} times, which would repeat its text. Name it once.")
+            if path.is_dir():
+                raise ValueError(f"{path} is a folder. Give --input its files, as in '{path / '*.jsonl'}'.")
+            if not path.exists():
+                raise ValueError(f"{path} is not a file. Check --input.")
+            kind = self.format_of(path)
+            if kind is None:
+                raise ValueError(
+                    f"The name {path} does not say what it holds. Give --input-format jsonl, text, csv or parquet. "
+                    "Of archives, only .gz and .zst of a single file are read: unpack any other."
+                )
+            if kind == "text" and len(self.json_keys) > 1:
+                raise ValueError(f"{path} is plain text, which cannot fill several --json-keys. Keep one key.")
+            check_extra(kind, path)
+            check_extra(None if kind == "parquet" else compression_of(path), path)
+        if "text_documents" in self.model_fields_set and "text" not in map(self.format_of, self.input):
+            raise ValueError("--text-documents acts on plain text alone. Drop it, or give --input-format text.")
+        return self
+
+
+class Chunk(NamedTuple):
+    """Some documents as one file has them. Workers parse them, which is the slower half."""
+
+    path: Path
+    kind: str | None
+    keys: list[str]
+    records: list[_Record]
+
+    def place(self, number: int) -> str:
+        return f"{self.path}, {'row' if self.kind == 'parquet' else 'line'} {number}"
+
+    def documents(self) -> Iterator[tuple[int, list[str]]]:
+        """Each document's number, and its text for each key."""
+        for number, content in self.records:
+            if self.kind == "text":
+                yield number, [content]
+            else:
+                fields = self._parse(number, content) if self.kind == "jsonl" else content
+                yield number, [self._text(number, fields, key) for key in self.keys]
+
+    def _parse(self, number: int, line: str) -> dict[str, Any]:
+        try:
+            fields = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(
+                f"{self.place(number)} is not JSON ({getattr(error, 'msg', error)}). {_ONE_OBJECT} "
+                "For plain text, give --input-format text."
+            ) from None
+        if not isinstance(fields, dict):
+            raise ConfigError(f"{self.place(number)} is not a JSON object. {_ONE_OBJECT}")
+        return fields
+
+    def _text(self, number: int, fields: dict[str, Any], key: str) -> str:
+        if key not in fields:
+            raise ConfigError(
+                f"{self.place(number)} has no key {key!r}, only {list(fields)!r:.200}.{did_you_mean(key, fields)} "
+                "Name the text's key with --json-keys."
+            )
+        if not isinstance(text := fields[key], str):
+            raise ConfigError(
+                f"{self.place(number)}: {key!r} is {json.dumps(text, default=repr):.40}, but must be a string. "
+                "Remove it, or make it an empty one, which is skipped."
+            )
+        if len(text) > MAX_CHARACTERS:
+            raise _too_long(self.place(number), "Split it into several documents.")
+        if not _is_unicode(text):
+            raise ConfigError(f"{self.place(number)} is not valid UTF-8: it escapes half a character. Repair it.")
+        return text
+
+
+def read_chunks(config: CorpusConfig, advance: Callable[[int], object] = lambda _: None) -> Iterator[Chunk]:
+    """`advance` is told how many of the files' bytes have been read."""
+    for path in config.input:
+        kind, keys, told = config.format_of(path), config.json_keys, 0
+        with path.open("rb") as file:
+            records: Iterable[_Record]
+            if kind == "parquet":
+                records = enumerate(parquet_rows(path, file, keys), start=1)
+            elif kind == "csv":
+                delimiter = "\t" if ".tsv" in map(str.lower, path.suffixes) else ","
+                records = csv_rows(path, _lines(path, file), keys, delimiter, MAX_CHARACTERS)
+            elif kind == "jsonl" or config.text_documents == "line":
+                records = ((number, line.rstrip("\n")) for number, line in _lines(path, file) if line.strip())
+            else:
+                records = _passages(path, _lines(path, file), whole=config.text_documents == "file")
+            for batch in _batches(records):
+                yield Chunk(path, kind, keys, batch)
+                if file.seekable() and (position := file.tell()) > told:
+                    advance(position - told)
+                    told = position
+        advance(max(0, path.stat().st_size - told))
+
+
+def _batches(records: Iterable[_Record]) -> Iterator[list[_Record]]:
+    batch, size = [], 0
+    for number, content in records:
+        batch.append((number, content))
+        size += len(content) if isinstance(content, str) else sum(len(str(cell)) + 1 for cell in content.values())
+        if size >= _CHUNK_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, str]]:
+    with decompressed(path, file) as content:
+        # Bad bytes pass as surrogates, so that the check below can name their line.
+        text = io.TextIOWrapper(content, "utf-8", errors="surrogateescape")
+        try:
+            for number, line in enumerate(iter(partial(text.readline, MAX_CHARACTERS + 1), ""), start=1):
+                if len(line) > MAX_CHARACTERS:
+                    raise _too_long(f"{path}, line {number}", "Put each document on a line of its own.")
+                if "\0" in line or not _is_unicode(line):
+                    raise ConfigError(
+                        f"{path}, line {number} is not valid UTF-8 text. Repair it, or save the file as UTF-8. "
+                        "A compressed file's name must end in .gz or .zst."
+                    )
+                yield number, line.removeprefix("\ufeff")  # On any line: files joined by `cat` keep their marks.
+        finally:
+            if not text.closed:
+                text.detach()  # The file is the caller's to close.
+
+
+def _passages(path: Path, lines: Iterable[tuple[int, str]], whole: bool) -> Iterator[_Record]:
+    """Paragraphs, or the `whole` file as one."""
+    passage: list[str] = []
+    first = size = blocks = 0
+    for number, line in lines:
+        if line.strip() or (whole and passage):
+            if not passage:
+                first, size, blocks = number, 0, 0
+            passage.append(line)
+            if len(passage) > blocks + _BLOCK_LINES and line.strip():  # A short line costs far more than its text.
+                passage[blocks:] = ["".join(passage[blocks:])]
+                blocks += 1
+            if (size := size + len(line)) > MAX_CHARACTERS:
+                raise _too_long(f"{path}: the document from line {first}", "Split it, or give --text-documents line.")
+        elif passage:
+            yield first, "".join(passage).rstrip("\n")
+            passage = []
+    while passage and not passage[-1].strip():
+        passage.pop()
+    if passage:
+        yield first, "".join(passage).rstrip("\n")
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _too_long(place: str, fix: str) -> ConfigError:
+    return ConfigError(f"{place} is longer than the limit of {MAX_CHARACTERS:,} characters. {fix}")

@@ -1,0 +1,34 @@
+"""Megatron's `--dataloader-type cyclic`."""
+
+import hashlib
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megasp.data.samples import Samples
+
+
+class Cyclic:
+    """Goes round `samples` as often as `size` needs, in a new order each round.
+
+    The orders are those of Megatron's sampler on one replica with micro-batches of one. On other layouts, Megatron's
+    depend on the layout, and these do not.
+    """
+
+    def __init__(self, samples: Samples, size: int) -> None:
+        self._samples, self._size = samples, size
+        self.order_key = hashlib.sha256(repr(("cyclic", samples.order_key, len(samples))).encode()).hexdigest()[:32]
+        self._order = lru_cache(maxsize=2)(self._shuffle)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> NDArray[np.int64]:
+        epoch, place = divmod(index, len(self._samples))
+        return self._samples[int(self._order(epoch)[place])]
+
+    def _shuffle(self, epoch: int) -> NDArray[Any]:
+        return torch.randperm(len(self._samples), generator=torch.Generator().manual_seed(epoch)).numpy()

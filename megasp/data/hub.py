@@ -1,0 +1,81 @@
+"""Folders that may be named by their place on the Hugging Face hub."""
+
+import glob
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from megasp.config.base import ConfigError, read_json
+
+SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_DOWNLOADS_AT_ONCE = 8
+
+
+def is_hub_name(name: str) -> bool:
+    """`owner/model`, unless that could be a mistyped path: then the folder `owner` exists."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name.split("/")[0]).exists()
+
+
+def local_folder(name: str, patterns: Sequence[str]) -> Path:
+    """The folder `name`, or the files of that hub model that match `patterns`. With the index come its shards."""
+    if Path(name).is_dir():
+        return Path(name)
+    if not is_hub_name(name):
+        raise ConfigError(f"{name} is not a folder. Check the path.")
+    folder = _download(name, patterns)
+    if SHARD_INDEX in patterns and (folder / "config.json").is_file():
+        for _ in range(2):  # The config may name an index, which names the shards.
+            if missing := [glob.escape(file) for file in weight_files(folder) if not (folder / file).is_file()]:
+                _download(name, missing, revision=folder.name)
+    return folder
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The files from which `transformers` takes a model's weights, or the one that it would miss."""
+    entry = read_json(folder / "config.json").get("transformers_weights")
+    if entry is None:
+        entry = (
+            SHARD_INDEX if (folder / SHARD_INDEX).is_file() and not (folder / SINGLE_FILE).is_file() else SINGLE_FILE
+        )
+    entry = _inside(entry, folder / "config.json")
+    if not (entry.endswith(".json") and (folder / entry).is_file()):
+        return [entry]
+    shards = read_json(folder / entry).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ConfigError(f"{folder / entry} has no weight_map of tensors and their files. Fetch it again.")
+    return sorted({_inside(shard, folder / entry) for shard in shards.values()})
+
+
+def _inside(name: Any, source: Path) -> str:
+    if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise ConfigError(f"{source} names {name!r:.80}, which is no file inside the model's folder. Repair it.")
+    return name
+
+
+def _download(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+    """File by file, as `transformers` does. `snapshot_download` needs a listing that some mirrors do not serve."""
+    import huggingface_hub as hub  # Slow to import, and most runs need no hub.
+
+    try:
+        try:
+            listed = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or ()]
+        except Exception:  # The call below finds the model in the cache, or says why there is none.
+            listed = []
+        wanted = [file for file in listed if any(fnmatchcase(file, pattern) for pattern in patterns)]
+        if not wanted:
+            return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        first = Path(hub.hf_hub_download(name, wanted[0], revision=revision))
+        folder = first.parents[wanted[0].count("/")]  # It is named after the commit, which the others must share.
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+            list(threads.map(partial(hub.hf_hub_download, name, revision=folder.name), wanted[1:]))
+        return folder
+    except Exception as error:  # The hub's client raises its own errors and its HTTP library's.
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise ConfigError(
+            f"{name} is not a folder, and the Hugging Face hub did not give it ({reason}). "
+            "Check the path or, for a hub model, its name, the network and HF_TOKEN."
+        ) from None

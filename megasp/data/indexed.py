@@ -1,0 +1,170 @@
+"""Megatron's token files: `PREFIX.bin` holds the tokens, and `PREFIX.idx` says where each sequence lies."""
+
+import glob
+import os
+import re
+import shutil
+import struct
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from megasp.config.base import ConfigError
+from megasp.data.mmap_files import map_file
+from megasp.data.temporary_files import is_held, open_held
+
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, documents + 1.
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_BLOCK = 2**20  # Numbers copied at a time.
+_AGAIN = "Copy it again, or preprocess the text again."
+
+
+class IndexedDataset:
+    def __init__(self, prefix: str, option: str = "--data-path") -> None:
+        self.name = prefix
+        index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+        for path in (index, data):
+            if not path.is_file():
+                raise ConfigError(f"{path} does not exist. {_better_prefix(Path(prefix), option)}")
+        with index.open("rb") as file:
+            magic, version, code, count, documents = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
+        if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
+            raise ConfigError(f"{index} is not a Megatron index of tokens. Make one with `megasp preprocess`.")
+        if index.stat().st_size < _HEADER.size + 12 * count + 8 * documents:
+            raise ConfigError(f"{index} is cut short. {_AGAIN}")
+        raw = map_file(index)[_HEADER.size :]
+        self.lengths: NDArray[np.int32] = raw[: 4 * count].view("<i4")
+        self._offsets = raw[4 * count : 12 * count].view("<i8")
+        self.boundaries = raw[12 * count : 12 * count + 8 * documents].view("<i8")  # Of documents, in sequences.
+        dtype = np.dtype(_TYPES[code])
+        size = int(self.lengths.sum(dtype=np.int64)) * dtype.itemsize
+        if count and size != int(self._offsets[-1]) + int(self.lengths[-1]) * dtype.itemsize:
+            raise self._damaged()
+        if not size:
+            raise ConfigError(f"{data} holds no tokens. Check the text that it was made from.")
+        if data.stat().st_size != size:
+            raise ConfigError(f"{data} has {data.stat().st_size} bytes, but its index needs {size}. {_AGAIN}")
+        self.tokens = map_file(data).view(dtype)
+
+    def read(self, sequence: int, start: int, stop: int) -> NDArray[Any]:
+        first, itemsize = int(self._offsets[sequence]), self.tokens.itemsize
+        # Checked as it is used, since a whole index may be gigabytes.
+        if first != (sequence and int(self._offsets[sequence - 1]) + int(self.lengths[sequence - 1]) * itemsize):
+            raise self._damaged()
+        return self.tokens[first // itemsize + start : first // itemsize + stop]
+
+    def check_whole_index(self) -> None:
+        """Training needs only the sequences that it reads, but a copy would pass on or hide any other fault."""
+        count, bounds = len(self.lengths), self.boundaries
+        if Path(f"{self.name}.idx").stat().st_size != _HEADER.size + 12 * count + 8 * len(bounds):
+            raise ConfigError(f"{self.name}.idx has more than an index of text, such as multimodal modes. {_AGAIN}")
+        steps = (np.diff(bounds[start : start + _BLOCK + 1]) for start in range(0, len(bounds), _BLOCK))
+        if not len(bounds) or bounds[0] or bounds[-1] != count or any((step < 0).any() for step in steps):
+            raise ConfigError(
+                f"{self.name}.idx is damaged: its documents do not cover its {count:,} sequences in order. {_AGAIN}"
+            )
+        position = 0
+        for start in range(0, count, _BLOCK):
+            sizes = self.lengths[start : start + _BLOCK].astype(np.int64) * self.tokens.itemsize
+            ends = position + sizes.cumsum()
+            if (sizes < 0).any() or not np.array_equal(ends - sizes, self._offsets[start : start + _BLOCK]):
+                raise self._damaged()
+            position = int(ends[-1])
+
+    def _damaged(self) -> ConfigError:
+        return ConfigError(f"{self.name}.idx is damaged: its lengths and offsets disagree. {_AGAIN}")
+
+
+def _better_prefix(given: Path, option: str) -> str:
+    stem = given.stem if given.suffix in (".bin", ".idx", ".jsonl", ".json", ".txt") else given.name
+    folder, stem = (given, "") if given.is_dir() else (given.parent, stem)
+    near = sorted(path.with_suffix("") for path in folder.glob("*.idx") if path.name.startswith(stem))
+    hint = f" Did you mean {near[0]}?" if near and near[0] != given else ""
+    return f"{option} takes the prefix of the .bin and .idx that `megasp preprocess` writes.{hint}"
+
+
+def token_type(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocab_size < 65500 else "<i4")
+
+
+def _remove_abandoned_drafts(prefix: Path) -> None:
+    for path in prefix.parent.glob(f"{glob.escape(prefix.name)}.*.tmp"):
+        if re.fullmatch(r"\.(bin|idx)\.\d+\.tmp", path.name.removeprefix(prefix.name)):
+            if is_held(path):
+                raise ConfigError(f"Another command is writing {prefix}. Wait for it, or change --output-prefix.")
+            path.unlink(missing_ok=True)
+
+
+class IndexedWriter:
+    """Writes in flat memory. The files get their names only in `finish`."""
+
+    def __init__(self, prefix: Path, dtype: np.dtype[Any]) -> None:
+        self.prefix, self._dtype = prefix, dtype
+        self.tokens = self.documents = self._sequences = 0
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_drafts(prefix)
+        self._drafts = {suffix: Path(f"{prefix}{suffix}.{os.getpid()}.tmp") for suffix in (".bin", ".idx")}
+        with ExitStack() as stack:
+            for draft in self._drafts.values():
+                stack.callback(draft.unlink, missing_ok=True)
+            self._data, self._index = (stack.enter_context(open_held(draft)) for draft in self._drafts.values())
+            # The index is three arrays. The lengths go straight in, and the other two wait here.
+            self._offsets = stack.enter_context(tempfile.TemporaryFile(dir=prefix.parent))
+            self._boundaries = stack.enter_context(tempfile.TemporaryFile(dir=prefix.parent))
+            self._index.seek(_HEADER.size)
+            self._boundaries.write(bytes(8))
+            self._cleanup = stack.pop_all()
+
+    @property
+    def summary(self) -> str:
+        return f"wrote {self.documents:,} documents and {self.tokens:,} tokens: --data-path {self.prefix}"
+
+    def add(self, tokens: ArrayLike, lengths: ArrayLike) -> None:
+        """Append documents of one sequence each, whose tokens lie end to end."""
+        self._end_documents(np.arange(np.size(lengths)) + 1)
+        self._add_sequences(np.asarray(lengths))
+        self._data.write(np.ascontiguousarray(tokens, self._dtype).data)
+
+    def add_dataset(self, dataset: IndexedDataset) -> None:
+        """Append a dataset of this type of token. A document of several sequences stays one."""
+        for start in range(1, len(dataset.boundaries), _BLOCK):
+            self._end_documents(dataset.boundaries[start : start + _BLOCK])
+        for start in range(0, len(dataset.lengths), _BLOCK):
+            self._add_sequences(dataset.lengths[start : start + _BLOCK])
+        with Path(f"{dataset.name}.bin").open("rb") as file:
+            shutil.copyfileobj(file, self._data, _BLOCK)
+
+    def _end_documents(self, ends: NDArray[Any]) -> None:
+        """`ends` count from the sequences that are already here."""
+        self._boundaries.write((self._sequences + ends).astype("<i8").data)
+        self.documents += len(ends)
+
+    def _add_sequences(self, lengths: NDArray[Any]) -> None:
+        starts = self.tokens + lengths.cumsum(dtype=np.int64) - lengths
+        self._index.write(lengths.astype("<i4").data)
+        self._offsets.write((starts * self._dtype.itemsize).astype("<i8").data)
+        self._sequences += len(lengths)
+        self.tokens += int(lengths.sum(dtype=np.int64))
+
+    def finish(self) -> None:
+        for part in (self._offsets, self._boundaries):
+            part.seek(0)
+            shutil.copyfileobj(part, self._index)
+        code = next(code for code, name in _TYPES.items() if self._dtype == name)
+        self._index.seek(0)
+        self._index.write(_HEADER.pack(_MAGIC, 1, code, self._sequences, self.documents + 1))
+        for file in (self._data, self._index):
+            file.flush()
+            os.fsync(file.fileno())
+        Path(f"{self.prefix}.idx").unlink(missing_ok=True)  # An old index must never describe the new tokens.
+        for suffix, draft in self._drafts.items():
+            draft.replace(f"{self.prefix}{suffix}")
+
+    def close(self) -> None:
+        """Remove whatever was not finished."""
+        self._cleanup.close()

@@ -1,0 +1,101 @@
+"""Text to token files, on several workers, in the input's order and in flat memory."""
+
+import os
+import warnings
+from array import array
+from contextlib import ExitStack, closing
+from functools import cache, partial
+from pathlib import Path
+
+from pydantic import Field, model_validator
+from tqdm import tqdm
+
+from megasp.config.base import ConfigError, Prefix, Section
+from megasp.config.data import TokenizerConfig
+from megasp.data.corpus import Chunk, CorpusConfig, read_chunks
+from megasp.data.indexed import IndexedWriter, token_type
+from megasp.data.tokenizers import build_tokenizer
+from megasp.data.workers import map_in_order
+
+_Encoded = list[tuple["array[int]", list[int]]]  # For each key: the documents' tokens end to end, and lengths.
+_tokenizer = cache(build_tokenizer)  # Once in each worker.
+
+
+class PreprocessConfig(Section):
+    """Output"""
+
+    output_prefix: Prefix = Field(description="writes PREFIX_KEY_document.bin and .idx")
+    append_eod: bool = Field(default=False, description="end each document with the end-of-document token")
+    workers: int = Field(default=1, gt=0, le=4096, description="processes that tokenize")
+    partitions: int = Field(
+        default=1, gt=0, le=2**31, description="accepted for Megatron's scripts; --workers does its job"
+    )
+    keep_sequential_samples: bool = Field(default=False, description="keep the input's order, as is always done")
+    log_interval: int | None = Field(
+        default=None, le=2**40, description="accepted for Megatron's scripts; a bar shows progress"
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> "PreprocessConfig":
+        if self.partitions > 1 and not self.keep_sequential_samples:
+            raise ValueError(
+                "--partitions would reorder the documents in Megatron, and here they keep their order. "
+                "Drop it, or add --keep-sequential-samples."
+            )
+        return self
+
+
+def preprocess(corpus: CorpusConfig, tokenizer: TokenizerConfig, config: PreprocessConfig) -> list[IndexedWriter]:
+    """Write one dataset for each JSON key, or nothing if any line is bad."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # --workers is the number of cores in use.
+    dtype = token_type(_tokenizer(tokenizer).vocab_size)
+    if tokenizer.vocab_size not in (None, size := _tokenizer(tokenizer).vocab_size):
+        raise ConfigError(f"--vocab-size is {tokenizer.vocab_size}, but this tokenizer has {size} ids. Drop the flag.")
+    ending = [_tokenizer(tokenizer).eod("--append-eod")] if config.append_eod else []
+    _warn_of_missing_template(tokenizer)
+    with ExitStack() as stack:
+        prefixes = [Path(f"{config.output_prefix}_{key}_document") for key in corpus.json_keys]
+        writers = [stack.enter_context(closing(IndexedWriter(prefix, dtype))) for prefix in prefixes]
+        size = sum(path.stat().st_size for path in corpus.input)
+        bar = stack.enter_context(tqdm(total=size, desc="tokenizing", unit="B", unit_scale=True))
+        encode = partial(_encode, config=tokenizer, ending=ending)
+        results = stack.enter_context(closing(map_in_order(encode, read_chunks(corpus, bar.update), config.workers)))
+        for encoded in results:
+            for writer, documents in zip(writers, encoded, strict=True):
+                writer.add(*documents)
+        if not all(writer.documents for writer in writers):
+            raise corpus.no_text()
+        for writer in writers:
+            writer.finish()
+    return writers
+
+
+def _warn_of_missing_template(config: TokenizerConfig) -> None:
+    if config.tokenizer_hf_include_special_tokens is None and (tokens := _tokenizer(config).template_tokens()):
+        warnings.warn(
+            f"This tokenizer's special tokens ({' '.join(tokens)}) are not added to the documents, though Megatron "
+            "and transformers add them, a BOS for example. Give --tokenizer-hf-include-special-tokens for their ids, "
+            "or --tokenizer-hf-no-include-special-tokens to leave them out without this warning.",
+            stacklevel=1,
+        )
+
+
+def _encode(chunk: Chunk, config: TokenizerConfig, ending: list[int]) -> _Encoded:
+    tokenizer = _tokenizer(config)
+    documents = list(chunk.documents())
+    encoded = []
+    for column in range(len(chunk.keys)):
+        filled = {number: texts[column] for number, texts in documents if texts[column]}
+        results, tokens, lengths = tokenizer.encode_all(list(filled.values())), array("I"), []
+        for number in filled:
+            before = len(tokens)
+            try:
+                for ids in next(results):
+                    tokens.fromlist(ids)
+            except ConfigError as error:
+                raise ConfigError(f"{chunk.place(number)}: {error}") from None
+            if len(tokens) > before:
+                tokens.fromlist(ending)
+                lengths.append(len(tokens) - before)
+        encoded.append((tokens, lengths))
+    return encoded

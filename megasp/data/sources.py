@@ -1,0 +1,155 @@
+"""From the data flags to the documents of each split."""
+
+import math
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from megasp.config.base import ConfigError, flag, read_json
+from megasp.config.data import SPLIT_PATHS, DataConfig
+from megasp.data.indexed import IndexedDataset
+from megasp.data.samples import Documents, MockDocuments, check_ids
+from megasp.data.tokenizers import Tokenizer
+
+# A fingerprint reads about this many tokens, shared among the corpora, in evenly spaced blocks.
+_FINGERPRINT_TOKENS = 2**25
+_FINGERPRINT_BLOCKS = 2**9
+_LEAST_BLOCKS = 4  # Of each corpus.
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one split's documents come from."""
+
+    option: str  # The flag that names the corpora.
+    corpora: Sequence[Documents]
+    weights: list[float] | None
+    share: tuple[float, float] = (0.0, 1.0)  # Of each corpus's documents.
+
+    def ids(self, corpus: Documents) -> range:
+        """The split's documents in `corpus`."""
+        return range(*(round(edge * len(corpus.lengths)) for edge in self.share))
+
+    def tokens_in(self, corpus: Documents) -> int:
+        ids = self.ids(corpus)
+        return int(corpus.lengths[ids.start : ids.stop].sum(dtype=np.int64))
+
+    def apart(self) -> list["Source"]:
+        """One source for each corpus."""
+        return [replace(self, corpora=[corpus], weights=None) for corpus in self.corpora]
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(map(self.tokens_in, self.corpora))
+
+    @cached_property
+    def tokens_key(self) -> str:
+        """A checksum of the tokens' values: of all in a small corpus, and of evenly spaced blocks in a large one."""
+        blocks = max(_FINGERPRINT_BLOCKS // len(self.corpora), _LEAST_BLOCKS)
+        longest = max(_FINGERPRINT_TOKENS // (blocks * len(self.corpora)), 1)
+        checksum = 0
+        for corpus in self.corpora:
+            if not isinstance(corpus, IndexedDataset):
+                continue
+            first = int(corpus.lengths[: self.ids(corpus).start].sum(dtype=np.int64))
+            for block in np.array_split(corpus.tokens[first : first + self.tokens_in(corpus)], blocks):
+                checksum = zlib.crc32(block[:longest].astype("<i4").data, checksum)
+        return f"{checksum:08x}"
+
+
+def open_sources(config: DataConfig, training: bool, tokenizer: Tokenizer, vocab_size: int) -> list[Source | None]:
+    """Those of training, validation and test. A split without data has None."""
+    if config.mock_data:
+        mock = MockDocuments(tokenizer.vocab_size, tokenizer.eod("--mock-data"))
+        return _divided(Source("--mock-data", [mock], None), "1,1,1")
+    if config.data_path:
+        return _divided(_opened("--data-path", config.data_path, vocab_size), config.split)
+    if path := config.data_args_path:
+        return _divided(_opened(f"--data-args-path {path}", _blend_in(path), vocab_size), config.split)
+    if path := config.per_split_data_args_path:
+        blends = {f"`{key}` in {path}": words for key, words in _blends_in(path).items()}
+    else:
+        blends = {flag(name): getattr(config, name) for name in SPLIT_PATHS}
+    train, valid, test = blends
+    if training and not blends[train]:
+        raise ConfigError(f"There is nothing to train on. Give {train} too, or --skip-train.")
+    if not (training or blends[valid] or blends[test]):
+        raise ConfigError(f"There is nothing to evaluate. Give {valid} or {test}.")
+    sources: list[Source | None] = []
+    for option, words in blends.items():
+        source = _opened(option, words, vocab_size) if words else None
+        # Here, unlike in --data-path, Megatron drops the weight of a lone prefix, and the margin with it.
+        sources.append(replace(source, weights=None) if source and len(source.corpora) == 1 else source)
+    return sources
+
+
+def _blend_in(path: Path) -> list[str]:
+    try:
+        words = path.read_text("utf-8-sig").split()
+    except UnicodeDecodeError:
+        raise ConfigError(f"--data-args-path {path} is not UTF-8 text. Save it as that.") from None
+    if not words:
+        raise ConfigError(f"--data-args-path {path} is empty. Write the words of --data-path in it.")
+    return words
+
+
+def _blends_in(path: Path) -> dict[str, list[str]]:
+    content = read_json(path)
+    blends: dict[str, list[str]] = {"train": [], "valid": [], "test": []}
+    for key, blend in content.items():
+        if key not in blends or not isinstance(blend, str | list | None):
+            raise ConfigError(
+                f"{path} has `{key}`: {blend!r:.60}. Its keys should be train, valid and test, each with the words of "
+                "--data-path as a list or a string."
+            )
+        blends[key] = blend.split() if isinstance(blend, str) else [str(word) for word in blend or []]
+    return blends
+
+
+def _opened(option: str, words: list[str], vocab_size: int) -> Source:
+    prefixes, weights = _parse_blend(option, words)
+    files = [IndexedDataset(prefix, option) for prefix in prefixes]
+    for file in files:  # A wrong tokenizer shows at once. Each sample is checked as it is read, too.
+        check_ids(file.tokens[: 2**20], vocab_size, file.name)
+    return Source(option, files, weights)
+
+
+def _divided(source: Source, split: str) -> list[Source | None]:
+    return [replace(source, share=share) if share[0] < share[1] else None for share in _parse_split(split)]
+
+
+def _number(word: str) -> float | None:
+    try:
+        return float(word)
+    except ValueError:
+        return None
+
+
+def _normalised(values: Sequence[float | None]) -> list[float]:
+    array = np.array(values, np.float64)
+    return (array / array.sum()).tolist()
+
+
+def _parse_split(text: str) -> list[tuple[float, float]]:
+    shares = [_number(word) for word in re.findall(r"[.0-9]+", text)]
+    if len(shares) > 3 or None in shares or not any(shares) or re.search(r"[-a-zA-Z]", text):
+        raise ConfigError(f"--split is {text!r}, but should be up to three shares, such as 98,2,0.")
+    return list(pairwise(accumulate(_normalised(shares + [0.0] * (3 - len(shares))), initial=0.0)))
+
+
+def _parse_blend(option: str, words: list[str]) -> tuple[list[str], list[float] | None]:
+    weights = [_number(word) for word in words[::2]]
+    if len(words) == 1 or all(weight is None for weight in weights):
+        return [word.strip() for word in words], None
+    if len(words) % 2 or not all(weight is not None and 0 < weight < math.inf for weight in weights):
+        raise ConfigError(
+            f"{option} is {' '.join(words)!r:.200}, but should be prefixes alone, or a weight above 0 "
+            "before each prefix, as in `0.3 books 0.7 web`."
+        )
+    return [word.strip() for word in words[1::2]], _normalised(weights)

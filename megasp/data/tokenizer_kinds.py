@@ -1,0 +1,252 @@
+"""The kinds of tokenizer. Each keeps its files' bytes, so that a checkpoint can carry them."""
+
+import json
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import chain, takewhile
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from megasp.config.base import ConfigError
+from megasp.config.data import TokenizerType
+from megasp.data.hf_tokenizer import END_OF_TEXT, ROLES, load_hf_tokenizer
+from megasp.data.hub import local_folder
+from megasp.data.long_texts import LONG_TEXT, encode_in_parts
+from megasp.data.tokenizer_files import (
+    CONFIG,
+    HF_TOKENIZER_FILES,
+    MERGES,
+    MODEL_CODE,
+    ORIGIN,
+    SENTENCEPIECE_MODEL,
+    SPECIAL_TOKENS,
+    TOKENIZER_CONFIG,
+    TOKENIZER_JSON,
+    VOCAB,
+    Files,
+    json_bytes,
+    read_file,
+    read_folder,
+    token_ids,
+)
+from megasp.data.tokenizer_formats import (
+    from_sentencepiece,
+    from_vocab_and_merges,
+    load_sentencepiece,
+    sentencepiece_spec,
+)
+
+MOST_IDS = 2**31  # Token files hold signed 32-bit ids.
+
+
+class Tokenizer(ABC):
+    kind: TokenizerType
+    vocab_size: int
+    files: Files
+    bos: int | None = None
+    eos: int | None = None
+    pad: int | None = None
+    _other_ends: Sequence[int] = ()
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def token(self, number: int) -> str | None:
+        """The vocabulary's entry for an id, if it has one."""
+        return None
+
+    def encode_all(self, texts: list[str]) -> Iterator[Iterable[list[int]]]:
+        """Each text's ids, in one part or, to bound the memory that a long text takes, in several."""
+        short = self._encode_batch([text for text in texts if len(text) <= LONG_TEXT])
+        for text in texts:
+            yield [next(short)] if len(text) <= LONG_TEXT else self._encode_long(text)
+
+    def _encode_batch(self, texts: list[str]) -> Iterator[list[int]]:
+        return map(self.encode, texts)
+
+    def _encode_long(self, text: str) -> Iterable[list[int]]:
+        return encode_in_parts(text, self.encode)
+
+    def template_tokens(self) -> list[str]:
+        """What --tokenizer-hf-include-special-tokens puts around each text."""
+        return []
+
+    def added_ids(self) -> set[int]:
+        """The ids of tokens that only their own exact text gives."""
+        return set()
+
+    def for_transformers(self) -> Files:
+        """Files from which `transformers` gets our ids, whichever model they stand beside."""
+        return {}
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The ids that end a generated text."""
+        return list(dict.fromkeys([*token_ids(self.eos), *self._other_ends]))
+
+    def eod(self, needed_by: str) -> int:
+        """The id that ends a document."""
+        if self.eos is None:
+            raise ConfigError(
+                f"{needed_by} needs an end-of-document token, but this {self.kind} names none. Use one that "
+                "does: a Hugging Face tokenizer takes it from eos_token in tokenizer_config.json."
+            )
+        if self.eos >= self.vocab_size:
+            raise ConfigError(
+                f"{needed_by} needs the end-of-document token {self.token(self.eos)}, but its id {self.eos} lies "
+                f"beyond the model's {self.vocab_size} ids. Use the tokenizer that the model was trained with."
+            )
+        return self.eos
+
+
+class NullTokenizer(Tokenizer):
+    """With no ids at all, it stands for a missing tokenizer, so that a checkpoint can still carry `files`."""
+
+    kind = "NullTokenizer"
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size, self.files = vocab_size, {}
+        self.eos = vocab_size - 1 if vocab_size else None
+
+    def encode(self, text: str) -> list[int]:
+        return [self._id(word) for word in text.split()]
+
+    def _id(self, word: str) -> int:
+        if not word.isdecimal() or len(word) > 18 or int(word) >= self.vocab_size:
+            raise ConfigError(f"NullTokenizer reads ids from 0 to {self.eos}, but found {word!r:.40}.")
+        return int(word)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(map(str, ids))
+
+
+class SentencePieceTokenizer(Tokenizer):
+    kind = "SentencePieceTokenizer"
+
+    def __init__(self, path: Path) -> None:
+        self.files = {SENTENCEPIECE_MODEL: read_file(path, "--tokenizer-model")}
+        self._model = load_sentencepiece(path)
+        self.vocab_size = self._model.vocab_size()
+        specials = self._model.bos_id(), self._model.eos_id(), self._model.pad_id()
+        self.bos, self.eos, self.pad = (None if special < 0 else special for special in specials)
+
+    def encode(self, text: str) -> list[int]:
+        return self._model.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._model.decode(list(ids))
+
+    def token(self, number: int) -> str | None:
+        return self._model.id_to_piece(number) if number < self.vocab_size else None
+
+    def for_transformers(self) -> Files:
+        spec = sentencepiece_spec(self._model)
+        if spec.trainer_spec.model_type == spec.trainer_spec.UNIGRAM:
+            warnings.warn(
+                "Where two ways to cut a text are equally likely, as in a run of one character, transformers may "
+                f"choose another than this unigram model. For exactly its ids, use {SENTENCEPIECE_MODEL}.",
+                stacklevel=1,
+            )
+        try:
+            model = from_sentencepiece(spec)
+        except ConfigError as error:
+            warnings.warn(f"{error} Only {SENTENCEPIECE_MODEL} is exported, which transformers misreads.", stacklevel=1)
+            return {SENTENCEPIECE_MODEL: self.files[SENTENCEPIECE_MODEL]}
+        roles = {"bos": self.bos, "eos": self.eos, "pad": self.pad, "unk": self._model.unk_id()}
+        special_ids = {role: number for role, number in roles.items() if number is not None}
+        model.add_special_tokens([self.token(number) for number in special_ids.values()])
+        return _generic_files(model, special_ids, self.files)
+
+
+class _Fast(Tokenizer):
+    """Any tokenizer that the `tokenizers` library runs."""
+
+    def __init__(
+        self, model: tokenizers.Tokenizer, special_ids: dict[str, int], add_special_tokens: bool = False
+    ) -> None:
+        model.no_truncation()
+        model.no_padding()
+        self._model, self._special_ids, self._add_special_tokens = model, special_ids, add_special_tokens
+        self.vocab_size = max(model.get_vocab().values()) + 1
+        self.bos, self.eos, self.pad = (special_ids.get(role) for role in ("bos", "eos", "pad"))
+
+    def encode(self, text: str) -> list[int]:
+        return next(self._encode_batch([text]))
+
+    def _encode_batch(self, texts: list[str]) -> Iterator[list[int]]:
+        return (one.ids for one in self._model.encode_batch_fast(texts, add_special_tokens=self._add_special_tokens))
+
+    def _encode_long(self, text: str) -> Iterable[list[int]]:
+        def encode(part: str) -> list[int]:
+            return self._model.encode_batch_fast([part], add_special_tokens=False)[0].ids
+
+        # The template's tokens go around the whole text. They are those that belong to no sequence.
+        start = self._model.encode(text[:1000], add_special_tokens=self._add_special_tokens)
+        template = [number for number, owner in zip(start.ids, start.sequence_ids, strict=True) if owner is None]
+        leading = len(list(takewhile(lambda owner: owner is None, start.sequence_ids)))
+        return chain([template[:leading]], encode_in_parts(text, encode), [template[leading:]])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._model.decode(list(ids), skip_special_tokens=False)
+
+    def token(self, number: int) -> str | None:
+        return self._model.id_to_token(number) if number < MOST_IDS else None
+
+    def template_tokens(self) -> list[str]:
+        return self._model.encode("", add_special_tokens=True).tokens
+
+    def added_ids(self) -> set[int]:
+        return set(self._model.get_added_tokens_decoder())
+
+    def for_transformers(self) -> Files:
+        return _generic_files(self._model, self._special_ids, self.files)
+
+
+class HuggingFaceTokenizer(_Fast):
+    kind = "HuggingFaceTokenizer"
+
+    def __init__(self, name: str, add_special_tokens: bool) -> None:
+        path = Path(name)
+        if not path.is_file():
+            path = local_folder(name, HF_TOKENIZER_FILES) / TOKENIZER_JSON
+        loaded = load_hf_tokenizer(path.parent, path)
+        super().__init__(loaded.model, loaded.special_ids, add_special_tokens)
+        self._other_ends = loaded.end_ids
+        self.files = read_folder(path.parent)
+        if path.is_file():  # It may have another name.
+            self.files[TOKENIZER_JSON] = path.read_bytes()
+
+
+class GPT2BPETokenizer(_Fast):
+    kind = "GPT2BPETokenizer"
+
+    def __init__(self, vocab: Path, merges: Path) -> None:
+        self.files = {VOCAB: read_file(vocab, "--vocab-file"), MERGES: read_file(merges, "--merge-file")}
+        model = from_vocab_and_merges(vocab, merges)
+        model.add_special_tokens([END_OF_TEXT])
+        super().__init__(model, dict.fromkeys(("bos", "eos"), model.token_to_id(END_OF_TEXT)))
+
+
+def _generic_files(model: tokenizers.Tokenizer, special_ids: dict[str, int], files: Files) -> Files:
+    """`files` for the class that runs a tokenizer.json as it is. Others rebuild it by their own family's rules."""
+    settings: dict[str, Any] = json.loads(files.get(TOKENIZER_CONFIG, "{}"))
+    settings.pop("auto_map", None)
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    added = model.get_added_tokens_decoder()
+    for role in ROLES:  # Naming an ordinary token would make it an added one, and change how text is cut.
+        token = added.get(special_ids.get(role, -1))
+        settings[f"{role}_token"] = token.content if token else None
+    settings.setdefault("clean_up_tokenization_spaces", False)
+    dropped = (CONFIG, ORIGIN, *MODEL_CODE)
+    kept = {name: content for name, content in files.items() if not any(fnmatchcase(name, p) for p in dropped)}
+    if SPECIAL_TOKENS in kept:  # It overrides the settings, so it must agree with them.
+        names = json.loads(kept[SPECIAL_TOKENS])
+        kept[SPECIAL_TOKENS] = json_bytes({key: token for key, token in names.items() if settings.get(key, token)})
+    return kept | {TOKENIZER_JSON: model.to_str().encode(), TOKENIZER_CONFIG: json_bytes(settings)}

@@ -1,0 +1,46 @@
+"""A full pass over some documents, for evaluation."""
+
+import hashlib
+from bisect import bisect_right
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megasp.data.samples import read_stream
+from megasp.data.sources import Source
+
+
+class Windows:
+    """The documents in their stored order, as one stream that is cut every `seq_length` tokens.
+
+    A window starts with the last token of the one before it, so every token but the first is a label exactly once.
+    The last window may be short.
+    """
+
+    def __init__(self, source: Source, seq_length: int, vocab_size: int) -> None:
+        self._seq_length, self._vocab_size = seq_length, vocab_size
+        self._streams = []  # For each corpus: its documents, and where each ends among them.
+        digest = hashlib.sha256(repr(seq_length).encode())
+        for corpus in source.corpora:
+            ids = source.ids(corpus)
+            lengths = corpus.lengths[ids.start : ids.stop]
+            self._streams.append((corpus, ids, lengths.cumsum(dtype=np.int64)))
+            digest.update(lengths.data)
+        self._edges = list(accumulate(map(source.tokens_in, source.corpora), initial=0))
+        self.order_key = digest.hexdigest()[:32]
+
+    def __len__(self) -> int:
+        return -(-(self._edges[-1] - 1) // self._seq_length)
+
+    def __getitem__(self, index: int) -> NDArray[np.int64]:
+        position = index * self._seq_length
+        stop = min(position + self._seq_length + 1, self._edges[-1])
+        pieces = []
+        while position < stop:
+            number = bisect_right(self._edges, position) - 1
+            first, end = self._edges[number], self._edges[number + 1]
+            span = range(position - first, min(stop, end) - first)
+            pieces.append(read_stream(*self._streams[number], span, self._vocab_size))
+            position = end
+        return np.concatenate(pieces)

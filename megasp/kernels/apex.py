@@ -1,0 +1,50 @@
+"""apex's norms, AdamW and weight gradients. Importing this fails without NVIDIA's compiled extensions."""
+
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from megasp.kernels.adam import Update
+from megasp.kernels.fusible_ops import NormWeights
+from megasp.kernels.gemm import Products
+from megasp.kernels.provider import Kernels
+
+# The extensions come first: the `apex` on PyPI is another project, which has none of them and must not be run.
+_adam, _weights, _norms = map(
+    import_module, ("amp_C", "fused_weight_gradient_mlp_cuda", "apex.normalization.fused_layer_norm")
+)
+
+_CHUNK = 2**16  # Elements for each block of threads, as in `FusedAdam`.
+_DECOUPLED_DECAY = _BIAS_CORRECTION = 1
+
+
+def install(kernels: Kernels, dtype: torch.dtype) -> None:
+    kernels.use_norm(norm)
+    kernels.adamw = adamw
+    kernels.names |= {"norms": "apex", "AdamW": "apex"}
+    if dtype != torch.float32:  # In fp32, its call lets cuBLAS round the operands.
+        kernels.products = ApexProducts
+        kernels.names["weight gradients"] = "apex"
+
+
+def norm(x: Tensor, weights: NormWeights) -> Tensor:
+    if weights.bias is None:
+        return _norms.fused_rms_norm_affine(x, weights.weight, x.shape[-1:], weights.epsilon)
+    return _norms.fused_layer_norm_affine(x, weights.weight, weights.bias, x.shape[-1:], weights.epsilon)
+
+
+class ApexProducts(Products):
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
+        # It reads raw pointers, and checks no strides.
+        _weights.wgrad_gemm_accum_fp32(x.contiguous(), grad.contiguous(), total)
+
+
+def adamw(tensors: list[list[Tensor]], update: Update) -> None:
+    """The kernel of `FusedAdam(capturable=True)`, which scales and skips on the device. The state stays ours."""
+    config, scale = update.config, update.scale.float()
+    lr, number = scale.new_full((), update.lr), scale.new_full((), update.number, dtype=torch.int32)
+    _adam.multi_tensor_adam_capturable(
+        _CHUNK, update.skip.int(), tensors, lr, config.adam_beta1, config.adam_beta2, config.adam_eps, number,
+        _DECOUPLED_DECAY, _BIAS_CORRECTION, update.weight_decay, scale,
+    )  # fmt: skip

@@ -1,0 +1,90 @@
+"""The regions between one matrix product and the next, each of which `torch.compile` can fuse whole.
+
+Shapes: s tokens, b samples, h hidden size, n heads, d head size.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megasp.kernels.gemm import wide
+from megasp.kernels.rng import DropoutMask
+
+
+class NormWeights(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None  # None for RMSNorm.
+    epsilon: float
+
+
+class Rotation(NamedTuple):
+    """Both [s, b or 1, 1, rotated channels / 2], in fp32 or wider."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class Softmax(NamedTuple):
+    """A softmax in the logits' own memory, in two halves. What the first leaves there is only for the second."""
+
+    begin: Callable[[Tensor], Tensor]  # Returns each row's log-sum-exp.
+    finish: Callable[[Tensor, Tensor, Tensor], None]  # Takes that, and a factor for each row's probabilities.
+
+
+def norm(x: Tensor, weights: NormWeights) -> Tensor:
+    if weights.bias is None:
+        return F.rms_norm(x, x.shape[-1:], weights.weight, weights.epsilon)
+    return F.layer_norm(x, x.shape[-1:], weights.weight, weights.bias, weights.epsilon)
+
+
+def residual(x: Tensor | None, branch: Tensor, bias: Tensor | None, mask: DropoutMask | None) -> Tensor:
+    """`x + dropout(branch + bias)`, without the terms that are None."""
+    if bias is not None:
+        branch = branch + bias
+    if mask is not None:
+        branch = mask.apply(branch)
+    return branch if x is None else x + branch
+
+
+def residual_norm(
+    x: Tensor, branch: Tensor, bias: Tensor | None, mask: DropoutMask | None, weights: NormWeights
+) -> tuple[Tensor, Tensor]:
+    x = residual(x, branch, bias, mask)
+    return x, norm(x, weights)
+
+
+def split_heads(
+    qkv: Tensor, kv_heads: int, norms: tuple[NormWeights, NormWeights] | None, rotation: Rotation | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """[s, b, n + 2 * kv_heads, d] -> queries, keys and values, normalised and rotated."""
+    q, k, v = qkv.split([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], dim=2)
+    if norms is not None:
+        q, k = norm(q, norms[0]), norm(k, norms[1])
+    if rotation is not None:
+        # As a view, v would keep all of qkv alive until the backward pass.
+        q, k, v = _rotate(q, rotation), _rotate(k, rotation), v.contiguous()
+    return q, k, v
+
+
+def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = rotation
+    half = cos.shape[-1]
+    low, high, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def begin_softmax(logits: Tensor) -> Tensor:
+    return logits.to(wide(logits.dtype)).logsumexp(-1)
+
+
+def finish_softmax(logits: Tensor, lse: Tensor, factor: Tensor) -> None:
+    # It is rounded only once it is scaled. In fp16, most of a large vocabulary's probabilities are subnormal.
+    logits.copy_((logits - lse.unsqueeze(-1)).exp_().mul_(factor.unsqueeze(-1)))

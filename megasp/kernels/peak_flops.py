@@ -1,0 +1,46 @@
+"""How fast a device can multiply matrices, and how it is linked to the others."""
+
+import time
+
+import torch
+
+from megasp.kernels.onednn import plain_products
+
+# NVIDIA's data sheets: dense 16-bit TFLOP/s. The first name that matches counts.
+_DATA_SHEETS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The data sheet's figure where we have one, as utilisation is usually quoted. Otherwise a measured one."""
+    return data_sheet_flops(device, dtype) or measured_flops(device, dtype)
+
+
+def data_sheet_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype.itemsize == 2 else ""
+    return next((rate * 1e12 for key, rate in _DATA_SHEETS.items() if key in name), None)
+
+
+def estimated_flops(device: torch.device) -> float:
+    """A GPU's 16-bit peak, without timing it. Those with no data sheet here do about 1.3 TFLOP/s on each SM."""
+    units = torch.cuda.get_device_properties(device).multi_processor_count
+    return data_sheet_flops(device, torch.bfloat16) or 1.3e12 * units
+
+
+def has_nvlink(device: torch.device) -> bool:
+    """Whether it is a data-centre GPU in SXM form, since only those are always joined by NVLink."""
+    properties = torch.cuda.get_device_properties(device)
+    data_centre = properties.major == 10 or (properties.major, properties.minor) in ((7, 0), (8, 0), (9, 0))
+    return data_centre and not any(form in properties.name.upper() for form in ("PCIE", "NVL", "A30"))
+
+
+def measured_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.25) -> float:
+    """The rate of large square products, kept up for `seconds`."""
+    size = 8192 if device.type == "cuda" else 768
+    a, b = torch.linspace(-1, 1, 2 * size**2, device=device).to(dtype).view(2, size, size)
+    multiply = plain_products(device, dtype).backward
+    multiply(a, b)[0, 0].item()  # Reading a value waits for the device.
+    count, started = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < seconds:
+        multiply(a, b)[0, 0].item()
+        count += 1
+    return count * 2 * size**3 / elapsed

@@ -1,0 +1,58 @@
+"""Random numbers that are a function of a seed and of logical coordinates, never of a rank."""
+
+import zlib
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megasp.layout.boxes import Box, intersect, shape_of, within
+
+_TILE = 256
+
+
+def stream(seed: int, name: str, *coordinates: int) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode()), *coordinates])
+
+
+def normal_box(seed: int, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
+    """A box of the standard normal tensor `name`. Each tile has its own stream, so only nearby ones are drawn."""
+    values = np.empty(shape_of(box), np.float32)
+    for corner in product(*(range(axis.start // _TILE * _TILE, axis.stop, _TILE) for axis in box)):
+        tile = tuple(range(start, min(start + _TILE, size)) for start, size in zip(corner, shape, strict=True))
+        if common := intersect(tile, box):
+            drawn = stream(seed, name, *corner).standard_normal(shape_of(tile), dtype=np.float32)
+            values[within(common, box)] = drawn[within(common, tile)]
+    return torch.from_numpy(values)
+
+
+class DropoutMask(NamedTuple):
+    """Keeps element (token, column) by the top bits of `a[token] * c[column] + b[token]` modulo 2**32.
+
+    `c` is uniform and `a` is odd, so a token's columns are exactly independent and uniform. That costs
+    one multiply-add an element, and needs no generator state to shard, save or replay.
+    """
+
+    tokens: Tensor  # [s, b, 2]: a and b
+    columns: Tensor  # [h]: c
+    rate: float
+
+    def apply(self, x: Tensor) -> Tensor:
+        a, b = self.tokens.unsqueeze(-1).unbind(-2)
+        keep = (torch.addcmul(b, a, self.columns) & (2**32 - 1)) >= round(self.rate * 2**32)
+        return torch.where(keep, x / (1 - self.rate), 0.0)
+
+
+def token_keys(seed: int, sample: int, seq_length: int) -> NDArray[np.int64]:
+    """`DropoutMask.tokens` for the run's sample number `sample`, as [s, 2]."""
+    keys = stream(seed, "dropout tokens", sample).integers(2**32, size=(seq_length, 2))
+    keys[:, 0] = keys[:, 0] >> 1 | 1  # 31 bits, so that the product fits int64.
+    return keys
+
+
+def column_keys(seed: int, site: str, width: int) -> Tensor:
+    """`DropoutMask.columns` for one place in the model."""
+    return torch.from_numpy(stream(seed, f"dropout {site}").integers(2**32, size=width))

@@ -1,0 +1,131 @@
+"""Transformer Engine's products, norms and attention. Importing this fails without the library.
+
+Its layers own their weights and assume equal shards, so this calls the functions beneath them.
+"""
+
+import os
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import transformer_engine
+import transformer_engine.pytorch as te
+from torch import Tensor
+from transformer_engine.pytorch import cpp_extensions as tex
+from transformer_engine.pytorch.constants import TE_DType
+
+from megasp.config.device import AttentionBackend
+from megasp.kernels.flash import Triple, end_to_end
+from megasp.kernels.fusible_ops import NormWeights
+from megasp.kernels.gemm import Products, room
+from megasp.kernels.provider import Kernels
+from megasp.kernels.tile_kernels import PLAIN
+from megasp.layout.tiles import Sight
+
+NAME = f"Transformer Engine {transformer_engine.__version__}"
+_SM_MARGIN, _ZERO_CENTRED = 0, False
+_NO_KERNEL = "No dot product attention backend"
+
+
+def install(kernels: Kernels) -> None:
+    kernels.use_norm(norm)
+    kernels.products = TEProducts
+    kernels.names |= dict.fromkeys(("products", "weight gradients", "norms"), NAME)
+    if kernels.backend not in PLAIN:
+        kernels.attention, kernels.names["attention"] = _Attention(kernels.attention), NAME
+        _choose_attention(kernels.backend)
+
+
+class TEProducts(Products):
+    """cuBLAS counts by columns, so its first operand is the right-hand one."""
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        out = room(x, weight.shape[0], out)
+        tex.general_gemm(weight, x.contiguous(), out_dtype=out.dtype, layout="TN", out=out, bias=bias)
+        return out
+
+    def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        out = room(grad, weight.shape[1], out)
+        tex.general_gemm(weight, grad.contiguous(), out_dtype=out.dtype, layout="NN", out=out, grad=True)
+        return out
+
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
+        operands = x.contiguous(), grad.contiguous()
+        tex.general_gemm(*operands, out_dtype=total.dtype, layout="NT", out=total, accumulate=True, grad=True)
+
+
+def norm(x: Tensor, weights: NormWeights) -> Tensor:
+    return _Norm.apply(x.reshape(-1, x.shape[-1]).contiguous(), *weights).view_as(x)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        options = epsilon, None, None, TE_DType[x.dtype], _SM_MARGIN, _ZERO_CENTRED  # No buffer, and no quantizer.
+        if bias is None:
+            out, mean, scale = tex.rmsnorm_fwd(x, weight, *options)
+        else:
+            out, mean, scale = tex.layernorm_fwd(x, weight, bias, *options)
+        ctx.save_for_backward(x, weight, scale, None if bias is None else mean)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale, mean = ctx.saved_tensors
+        if mean is None:
+            return *tex.rmsnorm_bwd(grad.contiguous(), x, scale, weight, _SM_MARGIN, _ZERO_CENTRED), None, None
+        return *tex.layernorm_bwd(grad.contiguous(), x, mean, scale, weight, _SM_MARGIN, _ZERO_CENTRED), None
+
+
+class _Attention:
+    """The library's fused kernels, and PyTorch's for what they do not take, such as packed documents before Hopper."""
+
+    def __init__(self, fallback: Callable[..., Tensor]) -> None:
+        self._fallback = fallback
+        self._refused: set[tuple[object, ...]] = set()
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.0) -> Tensor:
+        case = q.shape, k.shape, sight.window, sight.starts is None, dropout
+        if case not in self._refused:
+            try:
+                return _attend(q, k, v, sight, dropout)
+            except ValueError as error:
+                if _NO_KERNEL not in str(error):
+                    raise
+                self._refused.add(case)
+                warnings.warn(
+                    "Transformer Engine has no fused kernel for this attention, so PyTorch's runs.", stacklevel=1
+                )
+        return self._fallback(q, k, v, sight=sight, dropout=dropout)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float) -> Tensor:
+    """Causal attention over whole sequences of [s, b, n, d]."""
+    window = -1 if sight.window is None else sight.window, 0
+    module = partial(_attention_module(q.shape[2], k.shape[2], q.shape[3], dropout), window_size=window)
+    if sight.starts is None:
+        return module(q.contiguous(), k.contiguous(), v.contiguous()).view_as(q)
+
+    def attend(qkv: Triple, offsets: Tensor, _: int) -> Tensor:
+        # The sample's length stands for the longest document's, so that cuDNN keeps its plan.
+        sizes = {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets, "max_seqlen_q": len(q), "max_seqlen_kv": len(q)}
+        return module(*(x.contiguous() for x in qkv), qkv_format="thd", attn_mask_type="padding_causal", **sizes)
+
+    return end_to_end(attend, (q, k, v), sight)
+
+
+@cache  # It has no weights, so layers of one shape share it.
+def _attention_module(heads: int, kv_heads: int, size: int, dropout: float) -> torch.nn.Module:
+    return te.DotProductAttention(heads, size, num_gqa_groups=kv_heads, attention_dropout=dropout)
+
+
+def _choose_attention(backend: AttentionBackend) -> None:
+    """The library takes this choice only from the environment.
+
+    Its unfused attention keeps every score for backward, so it never runs. PyTorch's plain products keep none.
+    """
+    os.environ["NVTE_UNFUSED_ATTN"] = "0"
+    for name in ("flash", "fused") if backend != "auto" else ():
+        os.environ[f"NVTE_{name.upper()}_ATTN"] = str(int(name == backend))

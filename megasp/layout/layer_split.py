@@ -1,0 +1,157 @@
+"""Cutting the model's depth into chunks, and dealing them to the stages. With two chunks a stage:
+
+chunk         0  1  2  3  4  5
+interleaved   0  1  2  0  1  2     stages
+zbv           0  1  2  2  1  0
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from megasp.config.base import ConfigError
+from megasp.config.layout_file import ScheduleName, StageSpec
+from megasp.config.parallel import ParallelConfig
+from megasp.layout.split import split
+from megasp.layout.stages import Shares
+
+Counts = tuple[int, ...]  # Layers in each chunk, in the model's order.
+_HEAD_UNITS = 64
+
+
+@dataclass(frozen=True)
+class Depth:
+    """The chunks' stages, and what the user has fixed of their layers."""
+
+    stages: tuple[int, ...]
+    totals: tuple[int | None, ...]  # By stage.
+    fixed: tuple[int | None, ...]  # By chunk.
+    head: Shares = (1,)  # The last chunks' shares of the output head.
+
+    @property
+    def head_stages(self) -> tuple[int, ...]:
+        return self.stages[-len(self.head) :]
+
+    def sharing(self, head: Shares) -> "Depth":
+        """The head follows all layers, so the chunks after its first have none."""
+        followers = len(head) - 1
+        return replace(self, head=head, fixed=(*self.fixed[: len(self.fixed) - followers], *[0] * followers))
+
+    def is_open(self, stage: int) -> bool:
+        """Whether the stage's number of layers is ours to choose."""
+        return self.totals[stage] is None and any(self.fixed[chunk] is None for chunk in self.chunks_of(stage))
+
+    def chunks_of(self, stage: int) -> list[int]:
+        return [chunk for chunk, owner in enumerate(self.stages) if owner == stage]
+
+    def least(self, stage: int) -> int:
+        """A stage with neither the embedding nor the head needs a layer to have any work."""
+        return int(stage not in (self.stages[0], *self.head_stages))
+
+    def allows(self, counts: Counts) -> bool:
+        totals = [sum(counts[chunk] for chunk in self.chunks_of(stage)) for stage in range(len(self.totals))]
+        return (
+            all(count >= 0 and fixed in (None, count) for count, fixed in zip(counts, self.fixed, strict=True))
+            and all(wanted in (None, total) for wanted, total in zip(self.totals, totals, strict=True))
+            and all(total >= self.least(stage) for stage, total in enumerate(totals))
+        )
+
+    def balanced(self, layers: int, speeds: Sequence[float], head: float) -> Counts:
+        """The counts that leave the slowest stage the least work. `head` is the output head's cost, in layers."""
+        totals = [self.least(stage) if total is None else total for stage, total in enumerate(self.totals)]
+        open_stages = [stage for stage in range(len(totals)) if self.is_open(stage)]
+        for stage, total in enumerate(totals):
+            if total < self.least(stage):
+                raise ConfigError(
+                    f"stages[{stage}].layers is 0, which leaves it no work: it holds neither the embedding nor the "
+                    "output head. Give it a layer, or remove it."
+                )
+        spare = layers - sum(totals)
+        if spare < 0 or (spare and not open_stages):
+            raise ConfigError(
+                f"The stages take {'at least ' * bool(open_stages)}{sum(totals)} layers "
+                f"({' + '.join(map(str, totals))}), but the model has {layers}. "
+                "Change the stages or their `layers`, or leave `layers` out to have them balanced."
+            )
+        heads = {stage: head * share / sum(self.head) for stage, share in zip(self.head_stages, self.head, strict=True)}
+        for _ in range(spare):  # Layers cost alike, so the greedy choice is the best.
+            totals[min(open_stages, key=lambda s: (totals[s] + 1 + heads.get(s, 0)) / speeds[s])] += 1
+        return self.spread(totals)
+
+    def even_head_shares(self, counts: Counts, speeds: Sequence[float], head: float) -> Shares:
+        """The shares that leave the slowest of the head's stages the least work. Each gets some."""
+        stages, total = self.head_stages, max(_HEAD_UNITS, len(self.head))
+        layers = [sum(counts[chunk] for chunk in self.chunks_of(stage)) for stage in stages]
+        units = [1] * len(stages)
+
+        def time_with_one_more(place: int) -> float:
+            return (layers[place] + head * (units[place] + 1) / total) / speeds[stages[place]]
+
+        for _ in range(total - len(stages)):
+            units[min(range(len(stages)), key=time_with_one_more)] += 1
+        return tuple(units)
+
+    def spread(self, totals: Sequence[int]) -> Counts:
+        """Each stage's layers, shared evenly among its chunks unless the user has fixed those."""
+        counts = [fixed or 0 for fixed in self.fixed]
+        for stage, total in enumerate(totals):
+            if chunks := [chunk for chunk in self.chunks_of(stage) if self.fixed[chunk] is None]:
+                for chunk, part in zip(chunks, split(total, len(chunks)), strict=True):
+                    counts[chunk] = len(part)
+        return tuple(counts)
+
+
+def plan_depth(specs: Sequence[StageSpec], schedule: ScheduleName, config: ParallelConfig, layers: int) -> Depth:
+    lists = [spec.chunks for spec in specs]
+    count, source = config.num_virtual_stages_per_pipeline_rank, "--num-virtual-stages-per-pipeline-rank"
+    if size := config.num_layers_per_virtual_pipeline_stage:
+        count, source = layers // (size * len(specs)), "--num-layers-per-virtual-pipeline-stage"
+        agree = all(spec.chunks in (None, [size] * count) and spec.layers in (None, size * count) for spec in specs)
+        if layers % (size * len(specs)) or not agree:
+            raise ConfigError(
+                f"{source} {size} does not cut {layers} layers into equally many chunks of that size on each of "
+                f"{len(specs)} stages{'' if agree else ' as the layout file has them'}. "
+                "Use --num-virtual-stages-per-pipeline-rank, or `chunks` in a layout file."
+            )
+        lists = [[size] * count] * len(specs)
+    for index, (spec, own) in enumerate(zip(specs, lists, strict=True)):
+        if own and count is None:
+            count, source = len(own), f"stages[{index}].chunks"
+        if own and len(own) != count:
+            raise ConfigError(f"stages[{index}].chunks lists {len(own)}, but {source} gives {count}. Make them agree.")
+        if own and spec.layers not in (None, sum(own)):
+            raise ConfigError(
+                f"stages[{index}].layers is {spec.layers}, but its chunks are {own}. Drop one of the two."
+            )
+    usual = 2 if schedule in ("interleaved", "zbv") else 1
+    if count not in (None, usual) and schedule != "interleaved":
+        raise ConfigError(
+            f"{source} sets a stage's chunks to {count}, but the schedule {schedule} takes {usual}. "
+            "Use --pipeline-schedule interleaved, or drop it."
+        )
+    if count and count > max(usual, layers):
+        raise ConfigError(f"{source} sets a stage's chunks to {count}, but there are only {layers} layers. Lower it.")
+    order = range(len(specs))
+    stages = (*order, *reversed(order)) if schedule == "zbv" else (*order,) * (count or usual)
+    fixed = tuple(own[chunk // len(specs)] if (own := lists[stage]) else None for chunk, stage in enumerate(stages))
+    depth = Depth(stages, tuple(sum(own) if own else s.layers for s, own in zip(specs, lists, strict=True)), fixed)
+    return _with_head_shares(depth, specs, schedule)
+
+
+def _with_head_shares(depth: Depth, specs: Sequence[StageSpec], schedule: ScheduleName) -> Depth:
+    shares = {index: spec.head_share for index, spec in enumerate(specs) if spec.head_share}
+    if not shares:
+        return depth
+    holders = depth.stages[-len(shares) :]
+    if set(holders) != set(shares):
+        raise ConfigError(
+            f"`head_share` is on stages {list(shares)}, but under {schedule} the model ends on stages {list(holders)}. "
+            "Move it to those, or change the schedule."
+        )
+    for chunk in range(len(depth.stages) - len(holders) + 1, len(depth.stages)):
+        stage = depth.stages[chunk]
+        if depth.fixed[chunk] or (depth.totals[stage] and depth.chunks_of(stage) == [chunk]):
+            raise ConfigError(
+                f"stages[{stage}] has layers in its last chunk, but that comes after stages[{holders[0]}]'s share of "
+                "the output head. Give that chunk no layers, or drop `head_share`."
+            )
+    return depth.sharing(tuple(shares[stage] for stage in holders))

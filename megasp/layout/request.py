@@ -1,0 +1,85 @@
+"""The layout that the user asks for: by our file, by FlagScale's file or flags, or by the uniform size flags."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megasp.config.base import ConfigError, flag, key_in, validate
+from megasp.config.flagscale import HeteroBlock, HeteroConfig, UniformSizes, hetero_block, uniform_sizes
+from megasp.config.layout_file import LayoutFile, StageSpec
+from megasp.config.parallel import ParallelConfig
+from megasp.config.yaml_files import read_yaml
+
+_SIZE_FLAGS = {"tensor_model_parallel_size": "tp", "context_parallel_size": "cp", "ds_sequence_parallel_size": "cp"}
+
+
+@dataclass(frozen=True)
+class Request:
+    file: LayoutFile
+    current_type: str | None = None  # This node's.
+    through_host: bool = False  # Stages exchange through host memory, even between GPUs.
+    micro_batch_samples: int | None = None  # Over all replicas, if each has a micro-batch size of its own.
+
+
+def requested_layout(config: ParallelConfig) -> Request:
+    source = config.hetero_config or "FlagScale's flags"
+    hetero: HeteroConfig = config
+    sizes = {
+        "tensor_model_parallel_size": config.tensor_model_parallel_size,
+        "context_parallel_size": config.context_parallel_size or config.ds_sequence_parallel_size,
+        "pipeline_model_parallel_size": config.pipeline_model_parallel_size,
+    }
+    sizes = {name: size for name, size in sizes.items() if size}
+    file = None
+    if path := config.hetero_config:
+        if config.meshes_layout():
+            raise ConfigError("--hetero-config and FlagScale's flags both describe the stages. Keep one.")
+        content = read_yaml(path, "layout", "--hetero-config")
+        if (values := hetero_block(content)) is None:
+            file = validate(LayoutFile, content, key_in(path))
+        else:
+            hetero = _flagscale_options(path, values)
+            sizes = sizes if hetero.has_meshes else uniform_sizes(content) | sizes
+    file = file or _stages(hetero, validate(UniformSizes, sizes, key_in(source)))
+    for name, key in _SIZE_FLAGS.items():
+        size, by_stage = getattr(config, name), [getattr(stage, key) for stage in file.stages]
+        if size and hetero.has_meshes:  # FlagScale's scripts keep these flags, and there too the meshes replace them.
+            if size != by_stage[0]:
+                warnings.warn(f"{flag(name)} {size} has no effect: the meshes give {key} {by_stage}.", stacklevel=1)
+        elif size and set(by_stage) != {size}:
+            raise ConfigError(
+                f"{flag(name)} {size} contradicts {source}, whose stages have {key} {by_stage}. Drop the flag."
+            )
+    if config.ds_sequence_parallel_size and any(stage.cp_mode == "ring" for stage in file.stages):
+        raise ConfigError(
+            f"--ds-sequence-parallel-size means Ulysses, but {source} has `cp_mode: ring`. Drop the flag."
+        )
+    if (pp := config.pipeline_model_parallel_size) not in (None, len(file.stages)):
+        raise ConfigError(
+            f"--pipeline-model-parallel-size {pp} contradicts {source}, with {len(file.stages)} stages. Drop the flag."
+        )
+    return Request(
+        file,
+        config.hetero_current_device_type or hetero.hetero_current_device_type,
+        config.hetero_use_cpu_communication or hetero.hetero_use_cpu_communication,
+        hetero.micro_batch_samples,
+    )
+
+
+def _flagscale_options(path: Path, values: Any) -> HeteroConfig:
+    if isinstance(values, dict) and values.get("enable_hetero") is False and not values.get("hetero_mode"):
+        warnings.warn(f"{path} has `enable_hetero: false`, so its other hetero keys have no effect.", stacklevel=1)
+        return HeteroConfig()
+    block = validate(HeteroBlock, values, lambda place: key_in(path)(("hetero", *place)))
+    if block.meshes_layout() is None:
+        raise ConfigError(f"{path}: the hetero block has no hetero_process_meshes. Add them.")
+    return block
+
+
+def _stages(hetero: HeteroConfig, sizes: UniformSizes) -> LayoutFile:
+    tp, cp, pp = sizes.tensor_model_parallel_size, sizes.context_parallel_size, sizes.pipeline_model_parallel_size
+    try:
+        return hetero.meshes_layout(tp, cp, pp) or LayoutFile(stages=[StageSpec(tp=tp, cp=cp)] * pp)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None

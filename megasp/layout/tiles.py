@@ -1,0 +1,100 @@
+"""Which keys each query sees, as rectangles that an attention kernel takes without a mask.
+
+A tile pairs a run of queries with a run of keys from one document. Inside it, what a query sees is a band
+along the diagonal. Tiles are trimmed, so every query of a tile sees a key, and every key is seen.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import pairwise, product
+from typing import NamedTuple
+
+from megasp.layout.split import Ranges, ranges_of
+
+_UNLIMITED = 2**40
+
+
+class Sight(NamedTuple):
+    """A query sees the keys of its own document, up to itself if `causal`."""
+
+    causal: bool = True
+    window: int | None = None  # It sees no more than this many earlier keys.
+    starts: tuple[tuple[int, ...], ...] | None = None  # For each sample, where its later documents start.
+
+
+class Tile(NamedTuple):
+    """Query i of the tile sees its keys from i + `first` to i + `last`, both included."""
+
+    samples: slice
+    queries: range  # Rows of the tensors at hand, not positions.
+    keys: range
+    first: int
+    last: int
+
+    @property
+    def hides_earlier(self) -> bool:
+        return len(self.queries) - 1 + self.first > 0
+
+    @property
+    def hides_later(self) -> bool:
+        return self.last < len(self.keys) - 1
+
+    def trimmed(self) -> "Tile":
+        top, bottom = max(-self.last, 0), max(len(self.keys) - self.first, 0)
+        queries, first, last = self.queries[top:bottom], self.first + top, self.last + top
+        left = max(first, 0)
+        return Tile(self.samples, queries, self.keys[left : max(len(queries) + last, 0)], first - left, last - left)
+
+    def joined(self, other: "Tile") -> "Tile | None":
+        """Both as one tile, if neither hides a key and `other` continues this one's queries or its keys."""
+        if any(tile.hides_earlier or tile.hides_later for tile in (self, other)):
+            return None
+        below = self.keys == other.keys and self.queries.stop == other.queries.start
+        beside = self.queries == other.queries and self.keys.stop == other.keys.start
+        if not (below or beside):
+            return None
+        queries, keys = range(self.queries.start, other.queries.stop), range(self.keys.start, other.keys.stop)
+        return Tile(self.samples, queries, keys, -_UNLIMITED, _UNLIMITED)
+
+    def blocks(self, rows: int) -> Iterator["Tile"]:
+        """The tile in blocks of up to `rows` queries, each with only the keys that it sees."""
+        for top in range(0, len(self.queries), rows):
+            block = Tile(self.samples, self.queries[top : top + rows], self.keys, self.first + top, self.last + top)
+            yield block.trimmed()
+
+
+@lru_cache(maxsize=256)  # Every layer asks the same, forward and backward.
+def tiles(queries: Ranges, keys: Ranges, sight: Sight) -> Sequence[Tile]:
+    """`queries` and `keys` are the runs of positions that two tensors hold, ascending and end to end."""
+    by_samples = {(None, None): ()} if sight.starts is None else {(n, n + 1): s for n, s in enumerate(sight.starts)}
+    first, last = -_UNLIMITED if sight.window is None else -sight.window, 0 if sight.causal else _UNLIMITED
+    found = []
+    for samples, starts in by_samples.items():
+        for document in pairwise((0, *starts, _UNLIMITED)):
+            query_parts, key_parts = list(_parts(queries, *document)), list(_parts(keys, *document))
+            if queries == keys and _within_reach(key_parts, -first):
+                # Rows are in the order of their positions, so a run's gaps hide nothing.
+                query_parts = key_parts = [(0, range(key_parts[0][1].start, key_parts[-1][1].stop))]
+            own: list[Tile] = []
+            for (q, q_rows), (k, k_rows) in product(query_parts, key_parts):
+                tile = Tile(slice(*samples), q_rows, k_rows, first + q - k, last + q - k).trimmed()
+                if not (tile.queries and tile.keys):
+                    continue
+                if own and (larger := own[-1].joined(tile)):
+                    own[-1] = larger
+                else:
+                    own.append(tile)
+            found += own
+    return found
+
+
+def _within_reach(parts: Sequence[tuple[int, range]], reach: int) -> bool:
+    """Whether there are parts, and their last position sees their first."""
+    return bool(parts) and parts[-1][0] + len(parts[-1][1]) - 1 - parts[0][0] <= reach
+
+
+def _parts(runs: Sequence[range], start: int, stop: int) -> Iterator[tuple[int, range]]:
+    """The first position and the rows of each run's part from `start` to `stop`."""
+    for run, rows in zip(runs, ranges_of([len(run) for run in runs]), strict=True):
+        if part := rows[max(start - run.start, 0) : max(stop - run.start, 0)]:
+            yield max(start, run.start), part

@@ -1,0 +1,230 @@
+"""The autograd functions behind the parallel layers.
+
+`tokens` is each rank's range of the sequence under sequence parallelism. Without it, `tokens` is None,
+and every rank holds the whole activation and its whole gradient.
+
+In backward, every collective overlaps with a GEMM. In forward, there is no other GEMM to overlap with, so with `ring`
+a linear cuts its own into one piece for each rank's tokens, and passes those round a ring.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megasp.kernels.gemm import Products, add_rows
+from megasp.layout.split import Ranges
+from megasp.mpu.group import Group, Pending, ready, rows
+from megasp.mpu.weight_gradients import count_term, run_postponed, weight_gradient
+
+
+def gather_tokens(x: Tensor, group: Group, tokens: Ranges | None, blocking: bool = False) -> Pending[Tensor]:
+    return ready(x) if tokens is None else group.all_gather(x, tokens, blocking=blocking)
+
+
+def sum_tokens(x: Tensor, group: Group, tokens: Ranges | None, blocking: bool = False) -> Pending[Tensor]:
+    return group.all_reduce(x, blocking) if tokens is None else group.reduce_scatter(x, tokens, blocking=blocking)
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+class _Multiply:
+    """One product of a linear, to `width` features, for any tokens. `product` takes matrices, in and out."""
+
+    def __init__(self, product: Callable[[Tensor, Tensor | None], Tensor], width: int) -> None:
+        self._product, self.width = product, width
+
+    def __call__(self, x: Tensor, out: Tensor | None = None, cast: Any = None) -> Tensor:
+        """`cast` is `x` as the provider has cast it already."""
+        matrix = self._product(_matrix(x) if cast is None else cast, None if out is None else _matrix(out))
+        # As in `matmul`. Autograd would forbid in-place changes to a view that a function returns.
+        return torch.ops.aten._unsafe_view.default(matrix, (*x.shape[:-1], self.width))
+
+
+def _forward(products: Products, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> _Multiply:
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    return _Multiply(lambda x, out: products.forward(x, weight, bias, out), weight.shape[0])
+
+
+def _backward(products: Products, weight: Tensor, dtype: torch.dtype) -> _Multiply:
+    weight = weight.to(dtype)
+    return _Multiply(lambda grad, out: products.backward(grad, weight, out), weight.shape[1])
+
+
+def _ring_order(group: Group, tokens: Ranges) -> list[range]:
+    """This rank's tokens, then those of each rank before it."""
+    return [tokens[group.rank - step] for step in range(group.size)]
+
+
+def _pass_on(x: Tensor, arrival: Tensor, group: Group) -> Pending[Tensor]:
+    following, previous = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+    return group.exchange([(following, x)], [(previous, arrival)]).then(arrival)
+
+
+def _gather_in_ring(
+    x: Tensor, multiply: _Multiply, group: Group, tokens: Ranges, meanwhile: Callable[[], None] = lambda: None
+) -> tuple[Tensor, Tensor]:
+    """Return all of `x`, and its product. Each rank's tokens are multiplied while the next rank's arrive."""
+    spans = _ring_order(group, tokens)
+    whole, out = (x.new_empty(tokens[-1].stop, *x.shape[1:-1], width) for width in (x.shape[-1], multiply.width))
+    x = rows(whole, spans[0]).copy_(x)
+    for span, following in pairwise(spans):
+        arriving = _pass_on(x, rows(whole, following), group)
+        multiply(x, rows(out, span))
+        meanwhile()
+        x = arriving.wait()
+    multiply(x, rows(out, spans[-1]))
+    return whole, out
+
+
+def _sum_in_ring(x: Tensor, multiply: _Multiply, group: Group, tokens: Ranges) -> Tensor:
+    """The ranks' sum of the product. Each rank's sum goes round and ends at home, behind the next term's product."""
+    spans = _ring_order(group, tokens)
+    total = multiply(rows(x, spans[1]))
+    for span in (*spans[2:], spans[0]):
+        arriving = _pass_on(total, total.new_empty(len(span), *total.shape[1:]), group)
+        total = multiply(rows(x, span)).add_(arriving.wait())
+    return total
+
+
+class Method(NamedTuple):
+    """How one call of a linear runs."""
+
+    group: Group
+    tokens: Ranges | None
+    ring: bool
+    products: Products
+    saves_cast: bool  # Backward may get the input as the forward GEMM read it, in place of `x` itself.
+
+
+def _multiply_and_save(ctx: Any, x: Tensor, multiply: _Multiply, method: Method) -> Tensor:
+    """For an input that is whole on this rank, so that one cast can serve the forward GEMM and the weight gradient."""
+    wanted = method.saves_cast and ctx.needs_input_grad[0]
+    ctx.cast = method.products.cast_input(_matrix(x)) if wanted else None
+    out = multiply(x, cast=ctx.cast)
+    ctx.save_for_backward(*(ctx.cast.take_saved() if ctx.cast else [x]))
+    return out
+
+
+def _saved_input(ctx: Any) -> Any:
+    """As a matrix, or as its cast."""
+    cast, ctx.cast = ctx.cast, None  # The graph may outlive this pass.
+    if cast is None:
+        return _matrix(ctx.saved_tensors[0])
+    cast.restore(ctx.saved_tensors)
+    return cast
+
+
+class ColumnLinear(torch.autograd.Function):
+    """[s/t, b, in] -> [s, b, out/t]. Only the sequence shard is saved, and backward gathers it again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
+        ctx.weight, ctx.method = weight, method
+        multiply = _forward(method.products, weight, bias, x.dtype)
+        if method.tokens is None:
+            return _multiply_and_save(ctx, x, multiply, method)
+        ctx.save_for_backward(x)
+        if method.ring:
+            return _gather_in_ring(x, multiply, method.group, method.tokens)[1]
+        return multiply(method.group.all_gather(x, method.tokens, blocking=True).wait())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Each collective runs behind the product that follows it.
+        group, tokens, _, products, _ = ctx.method
+        gathering = None if tokens is None else group.all_gather(ctx.saved_tensors[0], tokens)
+        cast = products.cast_grad(_matrix(grad))
+        partial = _backward(products, ctx.weight, grad.dtype)(grad, cast=cast)
+        x = _saved_input(ctx) if gathering is None else _matrix(gathering.wait())
+        summing = sum_tokens(partial, group, tokens)
+        weight_grad = weight_gradient(ctx.weight, cast, x, products)
+        bias_grad = _matrix(grad).sum(0) if ctx.needs_input_grad[2] else None
+        return summing.wait(), weight_grad, bias_grad, None
+
+
+class RowLinear(torch.autograd.Function):
+    """[s, b, in/t] -> [s/t, b, out]."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, method: Method) -> Tensor:
+        ctx.weight, ctx.method, ctx.cast = weight, method, None
+        multiply = _forward(method.products, weight, None, x.dtype)
+        if method.tokens and method.ring:
+            ctx.save_for_backward(x)
+            return _sum_in_ring(x, multiply, method.group, method.tokens)
+        partial = _multiply_and_save(ctx, x, multiply, method)
+        return sum_tokens(partial, method.group, method.tokens, blocking=True).wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Both of its own products need the gather. So that runs behind the weight gradient of the row-parallel linear
+        # before it, and this one's waits for the next gather in turn.
+        (group, tokens, ring, products, _), weight = ctx.method, ctx.weight
+        multiply = _backward(products, weight, grad.dtype)
+        if tokens and ring:
+            grad, input_grad = _gather_in_ring(grad, multiply, group, tokens, lambda: run_postponed(weight))
+            cast = _matrix(grad)
+        else:
+            gathering = gather_tokens(grad, group, tokens)
+            run_postponed(weight)
+            grad = gathering.wait()
+            cast = products.cast_grad(_matrix(grad))
+            input_grad = multiply(grad, cast=cast)
+        return input_grad, weight_gradient(weight, cast, _saved_input(ctx), products, postpone=bool(tokens)), None
+
+
+class Lookup(torch.autograd.Function):
+    """[s, b] -> [s/t, b, h], from a table whose rows start at id `first`."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, first: int, group: Group, tokens: Ranges | None) -> Tensor:
+        # Other ranks' ids add zeros. They are spread out, because a GPU adds one row's terms one after another.
+        index = (ids - first) % len(weight)
+        elsewhere = (index + first != ids).unsqueeze(-1)
+        ctx.save_for_backward(index, elsewhere)
+        ctx.weight, ctx.group, ctx.tokens = weight, group, tokens
+        return sum_tokens(F.embedding(index, weight).masked_fill_(elsewhere, 0), group, tokens, blocking=True).wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        index, elsewhere = ctx.saved_tensors
+        gathering = gather_tokens(grad, ctx.group, ctx.tokens)
+        run_postponed(ctx.weight)
+        grad = gathering.wait().masked_fill(elsewhere, 0)
+        fused = hasattr(ctx.weight, "main_grad")
+        total = ctx.weight.main_grad if fused else torch.zeros_like(ctx.weight)
+        add_rows(total, index.flatten(), _matrix(grad))
+        count_term(ctx.weight)
+        return None, None if fused else total, None, None, None
+
+
+class SumGradient(torch.autograd.Function):
+    """The identity, for a replicated tensor that each rank applies to different data."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.all_reduce(grad.clone()).wait(), None
+
+
+class GatherFeatures(torch.autograd.Function):
+    """[..., f/t] -> [..., f]."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, features: Ranges) -> Tensor:
+        ctx.mine = features[group.rank]
+        return group.all_gather(x.movedim(-1, 0), features).wait().movedim(0, -1).contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return rows(grad.movedim(-1, 0), ctx.mine).movedim(0, -1), None, None

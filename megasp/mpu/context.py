@@ -1,0 +1,177 @@
+"""A rank's device and groups."""
+
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megasp.config.base import ConfigError
+from megasp.config.layout_file import DeviceKind
+from megasp.kernels.peak_flops import estimated_flops, has_nvlink
+from megasp.layout.stages import Layout, Place
+from megasp.mpu.group import Group
+from megasp.mpu.overlap import NVLINK_BYTES_PER_SECOND, PCIE_BYTES_PER_SECOND, OverlapRule
+from megasp.mpu.wait_timer import Stopwatch
+
+_ALONE = Group()
+
+
+@dataclass(frozen=True)
+class ParallelContext:
+    layout: Layout
+    device: torch.device
+    communication: Stopwatch  # Runs while this rank is held up by its own stage's ranks.
+    waiting: Stopwatch  # And by other stages.
+    world: Group = _ALONE  # Also carries the transfers between stages.
+    tensor: Group = _ALONE
+    cp: Group = _ALONE
+    copies: Group = _ALONE  # The data and context replicas: the ranks that hold the same weights.
+
+    @property
+    def place(self) -> Place:
+        return self.layout.place(self.world.rank)
+
+
+def alone(layout: Layout, device: torch.device) -> ParallelContext:
+    return ParallelContext(layout, device, Stopwatch(device), Stopwatch(device))
+
+
+def launched_world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def device_names() -> dict[DeviceKind, str]:
+    """The devices that this process could use, the preferred one first."""
+    names: dict[DeviceKind, str] = {}
+    if torch.cuda.is_available():
+        names["cuda"] = torch.cuda.get_device_name(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
+    return names | {"cpu": model[1].strip() if model else f"{platform.machine()} CPU"}
+
+
+def choose_device(kind: str | None, shared: bool = False) -> torch.device:
+    """With `shared`, ranks may outnumber the GPUs."""
+    if kind == "cpu" or (kind is None and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if not gpus:
+        raise ConfigError("--device is cuda, but PyTorch sees no GPU here. Use --device cpu.")
+    if ranks > gpus and not shared:
+        raise ConfigError(
+            f"This node runs {ranks} ranks on {gpus} GPUs, and NCCL needs a GPU for each. "
+            "Lower --nproc-per-node, or let ranks share them with --distributed-backend gloo."
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+
+
+def start_distributed() -> torch.device:
+    """For library users: start `torch.distributed` unless they have, and return the device that it works on.
+
+    Those who start NCCL themselves choose their GPU themselves, with `torch.cuda.set_device`.
+    """
+    if dist.is_initialized():
+        on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
+        return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    device = choose_device(None)
+    if launched_world_size() == 1:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        join(device)
+    return device
+
+
+@contextmanager
+def _patient_threads(device: torch.device) -> Iterator[None]:
+    """On a CPU rank, the socket threads that gloo starts inside wait for their turn on a core.
+
+    Otherwise each packet interrupts a matrix product. Threads inherit the scheduling policy of their maker.
+    """
+    if sys.platform != "linux" or device.type != "cpu" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):  # Some sandboxes forbid it, and it only tunes speed.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def join(device: torch.device, backend: str | None = None, timeout: timedelta | None = None, **place: Any) -> None:
+    """`place` is a store, a rank and the world's size, in place of torchrun's."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+    with _patient_threads(device):
+        dist.init_process_group(backend, timeout=timeout, pg_options=_options(backend), **place)
+
+
+def _options(backend: str) -> Any:
+    """NCCL's streams get high priority. A collective's few blocks then start ahead of a GEMM's many, and overlap."""
+    return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if backend == "nccl" else None
+
+
+def connect(
+    layout: Layout, device: torch.device, timeout: timedelta | None = None, on_nccl: Set[int] = frozenset()
+) -> ParallelContext:
+    """Join the other ranks, unless that is done already, and make the layout's groups.
+
+    A group within the ranks `on_nccl` takes NCCL, and any other takes the world's backend.
+    """
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        if layout.world_size == 1:
+            return alone(layout, device)
+        join(device, timeout=timeout)
+    communication, waiting = Stopwatch(device), Stopwatch(device)
+    world = Group(dist.group.WORLD, waiting if len(layout.stages) > 1 else communication)
+    world.barrier(device)
+    groups = []
+    for partition in (layout.groups("tp"), layout.groups("cp"), layout.groups("cp", "dp")):
+        shared = [ranks for ranks in partition if len(ranks) > 1]  # A rank on its own needs no process group.
+        groups.append(Group(make_group(shared, device, timeout, on_nccl=on_nccl).handle, communication))
+    tensor, cp, copies = groups
+    tensor.overlap = _overlap_rule(tensor, device)._replace(forced=layout.place(world.rank).stage.tp_overlap)
+    cp.overlap = _overlap_rule(cp, device)
+    return ParallelContext(layout, device, communication, waiting, world, tensor, cp, copies)
+
+
+def _overlap_rule(group: Group, device: torch.device) -> OverlapRule:
+    """By the group's slowest GPU and link. All of its ranks must call this."""
+    if device.type != "cuda" or not group.prefers_collectives:
+        return OverlapRule()
+    own = [estimated_flops(device), has_nvlink(device), os.environ.get("GROUP_RANK")]
+    rates, nvlinks, nodes = zip(*group.all_gather_json(own, device), strict=True)
+    fast = all(nvlinks) and len(set(nodes)) == 1
+    return OverlapRule(min(rates), NVLINK_BYTES_PER_SECOND if fast else PCIE_BYTES_PER_SECOND)
+
+
+def make_group(
+    partition: Iterable[Sequence[int]],
+    device: torch.device,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+    on_nccl: Set[int] = frozenset(),
+) -> Group:
+    """Make every group of `partition`, as all ranks must, and return this rank's."""
+    group = Group()
+    with _patient_threads(device):
+        for ranks in partition:
+            own = "nccl" if on_nccl >= set(ranks) else backend
+            options = _options(own or dist.get_backend()) if dist.get_rank() in ranks else None
+            handle = dist.new_group(list(ranks), timeout, own, options)
+            group = Group(handle) if dist.get_rank() in ranks else group
+    group.barrier(device)  # On NCCL, a group's first operation must include all of its ranks.
+    return group

@@ -1,0 +1,87 @@
+"""Cross-entropy over logits that stay split by vocabulary."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megasp.kernels import eager_ops
+from megasp.kernels.fusible_ops import Softmax
+from megasp.mpu.group import Group
+from megasp.mpu.parallel_state import tensor_group
+
+STATISTICS = 3  # For each token: the logits' log-sum-exp, the target's logit, and how many ranks hold the target.
+
+
+class Scores(NamedTuple):
+    """What a rank's part of the softmax leaves for its gradient."""
+
+    logits: Tensor  # As `Softmax.begin` left them.
+    target: Tensor
+    column: Tensor
+    here: Tensor  # The target is at `column` on this rank.
+    local_lse: Tensor
+
+    def gradient(self, statistics: Tensor, grad: Tensor | float, softmax: Softmax) -> Tensor:
+        """The logits' gradient, in their own memory, from the losses' and the whole vocabulary's `statistics`."""
+        share = (self.local_lse - statistics[..., 0]).exp_()  # This rank's, of the probability.
+        # p - 1 at the target comes from the loss: in 16 bits it would cancel to nothing.
+        miss = losses_of(statistics, self.target).neg_().expm1_()
+        grad = (grad * torch.ones_like(share)).where(self.target >= 0, 0.0)
+        softmax.finish(self.logits, self.local_lse, grad * share)
+        at_target, index = (grad * miss).to(self.logits.dtype).unsqueeze(-1), self.column.unsqueeze(-1)
+        return self.logits.scatter_(-1, index, at_target.where(self.here.unsqueeze(-1), self.logits.gather(-1, index)))
+
+
+def score(
+    logits: Tensor, target: Tensor, first: int, group: Group, softmax: Softmax, earlier: Tensor | None = None
+) -> tuple[Tensor, Scores]:
+    """The statistics [..., 3] of the group's logits and of `earlier` ones, by a softmax in place and one exchange."""
+    index = (target - first).clamp(0, logits.shape[-1] - 1)
+    here = index + first == target
+    picked = logits.gather(-1, index.unsqueeze(-1)).squeeze(-1).where(here, 0.0)
+    local_lse = softmax.begin(logits)
+    parts = group.stack(torch.stack([local_lse, picked, here], dim=-1))
+    if earlier is not None:
+        parts = torch.cat([parts, earlier[None]])
+    statistics = parts[0]
+    if len(parts) > 1:
+        statistics = torch.cat([parts[..., :1].logsumexp(0), parts[..., 1:].sum(0)], dim=-1)
+    return statistics, Scores(logits, target, index, here, local_lse)
+
+
+def losses_of(statistics: Tensor, target: Tensor) -> Tensor:
+    lse, picked, found = statistics.unbind(-1)
+    return (lse - picked).where(found > 0, torch.nan).where(target >= 0, 0.0)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, first: int, group: Group) -> Tensor:
+        # A copy to work in. It is finite, because a user's mask may hide all of a rank's logits for a token.
+        logits = logits.clamp(min=torch.finfo(logits.dtype).min).contiguous()
+        statistics, scores = score(logits, target.clone(), first, group, eager_ops.softmax)
+        ctx.save_for_backward(statistics, *scores)
+        return losses_of(statistics, target)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        statistics, *scores = ctx.saved_tensors
+        return Scores(*scores).gradient(statistics, grad, eager_ops.softmax), None, None, None
+
+
+def vocab_parallel_cross_entropy(
+    logits: Tensor, target: Tensor, *, group: dist.ProcessGroup | Group | None = None, vocab_start: int | None = None
+) -> Tensor:
+    """Return each token's loss, in fp32 or wider and equal on all ranks. A negative target scores 0.
+
+    A target beyond the vocabulary scores NaN. The backward pass works in place, so it can run only once.
+
+    `logits` is [..., this rank's vocabulary], and `target` is [...]. Giving `vocab_start`, the id of
+    this rank's first column, saves asking the ranks for their widths.
+    """
+    group = tensor_group(group)
+    if vocab_start is None:
+        vocab_start = sum(group.all_gather_sizes(logits.shape[-1], logits.device)[: group.rank])
+    return _CrossEntropy.apply(logits, target, vocab_start, group)

@@ -1,0 +1,222 @@
+"""All communication. Shards may be unequal, and only contiguous tensors reach the backend."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from megasp.layout.split import Ranges, ranges_of
+from megasp.mpu.overlap import OverlapRule
+from megasp.mpu.wait_timer import Stopwatch
+
+T = TypeVar("T")
+Message = tuple[int, Tensor]  # A peer's rank in the group, and the tensor to send or to fill.
+Timer = Callable[[], AbstractContextManager[object]]
+
+# torch 2.13 renames these two and deprecates the old names.
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+_REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+
+
+class Pending(Generic[T]):
+    """Communication in flight. Until `wait` returns, leave its inputs alone and its outputs unread."""
+
+    def __init__(
+        self, works: Sequence[Any], finish: Callable[[], T], keep: object = None, timer: Timer = nullcontext
+    ) -> None:
+        self._works, self._finish, self._keep, self._timer = works, finish, keep, timer
+
+    def wait(self) -> T:
+        if not self._works:
+            return self._finish()
+        with self._timer():
+            for work in self._works:
+                work.wait()
+            return self._finish()
+
+    def then(self, result: Tensor) -> "Pending[Tensor]":
+        """The same communication, with `result` as its value."""
+        return Pending([self], lambda: result)
+
+
+def ready(value: T) -> Pending[T]:
+    return Pending([], lambda: value)
+
+
+class Group:
+    """Some ranks, and the collectives between them. With no process group, it is this rank alone.
+
+    A caller that will wait at once passes `blocking`. NCCL then runs on the compute stream, with no events to record.
+    """
+
+    def __init__(self, handle: dist.ProcessGroup | None = None, stopwatch: Stopwatch | None = None) -> None:
+        self.handle = handle
+        self._timer: Timer = stopwatch.running if stopwatch else nullcontext
+        self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
+        # gloo's own reduce-scatter takes two to four times as long as sends and receives.
+        self.prefers_collectives = handle is not None and "cpu:gloo" not in dist.get_backend_config(handle)
+        self._host_only = handle is not None and "cuda:gloo" in dist.get_backend_config(handle)
+        self.overlap = OverlapRule()
+
+    def __deepcopy__(self, _: object) -> "Group":
+        return self  # A copy of a layer works with the same ranks.
+
+    def overlaps(self, flops: float, sent_bytes: float) -> bool:
+        """Whether to move data in pieces of this size, each behind compute. On gloo, that adds no messages."""
+        if not self.prefers_collectives and self.overlap.forced is None:
+            return True
+        return self.overlap.pays(flops, sent_bytes)
+
+    def all_reduce(self, x: Tensor, blocking: bool = False) -> Pending[Tensor]:
+        """Sum `x` over the group, in place if it is contiguous."""
+        if self.size == 1:
+            return ready(x)
+        x = x.contiguous()
+        wire = self._outgoing(x)
+        works = self._collective(dist.all_reduce, blocking, wire)
+        return Pending(works, lambda: x if wire is x else x.copy_(wire, non_blocking=True), timer=self._timer)
+
+    def all_gather(
+        self, x: Tensor, ranges: Ranges, out: Tensor | None = None, blocking: bool = False
+    ) -> Pending[Tensor]:
+        """Join the ranks' rows `ranges`. If given, `out` is contiguous, and `x` is this rank's rows of it."""
+        if self.size == 1:
+            return ready(x if out is None else out)
+        whole = x.new_empty(ranges[-1].stop, *x.shape[1:]) if out is None else out
+        x = x.contiguous()
+        if self.takes_collective(ranges):
+            works = self._collective(getattr(dist, _ALL_GATHER), blocking, whole, x)
+            return Pending(works, lambda: whole, x, self._timer)
+        peers = [peer for peer in range(self.size) if out is None or peer != self.rank]
+        receives = [(peer, rows(whole, ranges[peer])) for peer in peers]
+        return self.exchange([(peer, x) for peer in peers], receives).then(whole)
+
+    def reduce_scatter(
+        self, x: Tensor, ranges: Ranges, in_place: bool = False, blocking: bool = False
+    ) -> Pending[Tensor]:
+        """Return this rank's rows of the sum of `x`. With `in_place`, `x` is contiguous and they stay in it."""
+        if self.size == 1:
+            return ready(x)
+        x = x.contiguous()
+        mine = rows(x, ranges[self.rank])
+        if self.takes_collective(ranges):
+            out = mine if in_place else torch.empty_like(mine)
+            works = self._collective(getattr(dist, _REDUCE_SCATTER), blocking, out, x)
+            return Pending(works, lambda: out, x, self._timer)
+        out = mine if in_place else mine.clone()
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        sends = [(peer, rows(x, ranges[peer])) for peer in peers]
+        return self.exchange(sends, [(peer, out) for peer in peers], add=True).then(out)
+
+    def all_to_all(self, x: Tensor, sent: list[int], out: Tensor, received: list[int]) -> Pending[Tensor]:
+        """`x` and `out` are contiguous. They hold `sent` elements for each rank, and `received` from each."""
+        flat, arrivals = x.view(-1), out.view(-1)
+        if self.prefers_collectives:
+            works = self._collective(dist.all_to_all_single, False, arrivals, flat, received, sent)
+            return Pending(works, lambda: out, x, self._timer)
+        return self.exchange(list(enumerate(flat.split(sent))), list(enumerate(arrivals.split(received)))).then(out)
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], add: bool = False) -> Pending[None]:
+        """Send and receive in one batch. Arrivals overwrite their tensors, or add to them in rank order.
+
+        The tensors for one peer travel as one message, so they share a type, and both ends list them in
+        the same order.
+        """
+        outgoing = {peer: _pack(tensors) for peer, tensors in _by_peer(sends).items()}
+        operations, arrivals = [], []
+        for peer, tensors in _by_peer(receives).items():
+            if peer == self.rank:
+                arrivals.append((outgoing.pop(peer), tensors))
+                continue
+            buffer = tensors[0]
+            if (staged := self._is_staged(buffer)) or add or len(tensors) > 1 or not buffer.is_contiguous():
+                size = sum(tensor.numel() for tensor in tensors)
+                buffer = _on_host(buffer, size) if staged else buffer.new_empty(size)
+                arrivals.append((buffer, tensors))
+            operations.append(self._operation(dist.irecv, buffer, peer))
+        for peer, buffer in outgoing.items():
+            operations.append(self._operation(dist.isend, self._outgoing(buffer), peer))
+
+        def unpack() -> None:
+            for buffer, tensors in arrivals:
+                pieces = (
+                    buffer.to(tensors[0].device, non_blocking=True)
+                    .view(-1)
+                    .split([tensor.numel() for tensor in tensors])
+                )
+                for tensor, piece in zip(tensors, pieces, strict=True):
+                    (tensor.add_ if add else tensor.copy_)(piece.view(tensor.shape))
+
+        with self._timer():  # gloo copies what it can before it returns.
+            works = dist.batch_isend_irecv(operations) if operations else []
+        return Pending(works, unpack, operations, self._timer)
+
+    def all_gather_json(self, value: Any, device: torch.device) -> list[Any]:
+        """Every rank's `value`, with no pickling. It waits for the device, so keep it out of a step."""
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(device)
+        lengths = self.all_gather_sizes(len(text), device)
+        padded = torch.nn.functional.pad(text, (0, max(lengths) - len(text)), value=ord(" "))
+        return [json.loads(row.numpy().tobytes()) for row in self.stack(padded).cpu()]
+
+    def all_gather_sizes(self, size: int, device: torch.device) -> list[int]:
+        return self.stack(torch.tensor(size, device=device)).tolist()
+
+    def stack(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, along a new first axis."""
+        return self.all_gather(x[None], ranges_of([1] * self.size), blocking=True).wait()
+
+    def barrier(self, device: torch.device) -> None:
+        self.all_reduce(torch.zeros(1, device=device)).wait().item()
+
+    def takes_collective(self, ranges: Ranges) -> bool:
+        """Otherwise a gather or a reduce-scatter of `ranges` is made of sends and receives."""
+        return self.prefers_collectives and len(set(map(len, ranges))) == 1
+
+    def _is_staged(self, x: Tensor) -> bool:
+        """gloo reaches only host memory, which is also what devices that share no backend have in common."""
+        return self._host_only and not x.is_cpu
+
+    def _outgoing(self, x: Tensor) -> Tensor:
+        return _on_host(x, x.numel()).copy_(x.view(-1)).view(x.shape) if self._is_staged(x) else x
+
+    def _collective(self, function: Callable[..., Any], blocking: bool, *arguments: Any) -> list[Any]:
+        """Start it, and return the works that are left to wait for."""
+        if not blocking:
+            return [function(*arguments, group=self.handle, async_op=True)]
+        with self._timer():
+            function(*arguments, group=self.handle)
+        return []
+
+    def _operation(self, function: Callable[..., Any], x: Tensor, peer: int) -> dist.P2POp:
+        if x.is_cuda and self.prefers_collectives:
+            # PyTorch marks a sent or received tensor as used by NCCL's stream. Its memory is then reused only once the
+            # GPU has caught up with the host, many layers later. An alias that the allocator does not own escapes the
+            # mark. That is safe because `Pending` keeps the tensor until the compute stream has waited.
+            x = from_dlpack(to_dlpack(x))
+        return dist.P2POp(function, x, group=self.handle, group_peer=peer)
+
+
+def _on_host(like: Tensor, size: int) -> Tensor:
+    return torch.empty(size, dtype=like.dtype, pin_memory=like.is_cuda)
+
+
+def rows(x: Tensor, span: range) -> Tensor:
+    return x[span.start : span.stop]
+
+
+def _by_peer(messages: Sequence[Message]) -> dict[int, list[Tensor]]:
+    tensors = defaultdict(list)
+    for peer, tensor in messages:
+        if tensor.numel():
+            tensors[peer].append(tensor.detach())
+    return dict(sorted(tensors.items()))
+
+
+def _pack(tensors: list[Tensor]) -> Tensor:
+    return tensors[0].contiguous() if len(tensors) == 1 else torch.cat([t.reshape(-1) for t in tensors])

@@ -1,0 +1,192 @@
+"""Tensor-parallel linears and embedding. No size has to divide by the group's.
+
+Activations are [sequence, batch, features]. A layer keeps the part `shard` of its logical weight.
+Initial weights depend on `torch.manual_seed` alone, not on the size of the group.
+
+Under autocast, the linears multiply in its type. If a weight has a `main_grad` tensor, its gradient is added to
+that in place, and `grad` stays None.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megasp.config.base import ConfigError
+from megasp.kernels.gemm import Products
+from megasp.kernels.rng import normal_box
+from megasp.layout.boxes import shape_of, whole
+from megasp.layout.parameters import TILE
+from megasp.layout.split import Ranges, ranges_of, split
+from megasp.mpu.autograd import ColumnLinear, GatherFeatures, Lookup, Method, RowLinear, SumGradient
+from megasp.mpu.group import Group
+from megasp.mpu.parallel_state import tensor_group
+
+AnyGroup = dist.ProcessGroup | Group | None
+Device = torch.device | str | None
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """The products take their type from the input."""
+    lower = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if lower else x
+
+
+class _ShardedWeight(nn.Module):
+    """A matrix that the group's ranks share out along `axis`."""
+
+    _products = Products()  # The engine gives each linear its provider's.
+    _saves_cast = True  # Not under selective recomputation, which makes the input itself again.
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        axis: int,
+        group: AnyGroup,
+        shard_sizes: Sequence[int] | None,
+        sequence_parallel: bool,
+        init_std: float,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self._group = tensor_group(group)
+        self._shards = split(shape[axis], self._group.size, TILE) if shard_sizes is None else ranges_of(shard_sizes)
+        if len(self._shards) != self._group.size or self._shards[-1].stop != shape[axis] or not all(self._shards):
+            raise ConfigError(
+                f"{type(self).__name__} cannot share {shape[axis]} features among {self._group.size} ranks as "
+                f"{[len(shard) for shard in self._shards]}. Each rank needs at least one, and they must add up."
+            )
+        self.shard = self._shards[self._group.rank]
+        self._unsharded_size = shape[1 - axis]
+        self.sequence_parallel = sequence_parallel
+        box = tuple(self.shard if index == axis else span for index, span in enumerate(whole(shape)))
+        self.weight = nn.Parameter(torch.empty(shape_of(box), device=device, dtype=dtype))
+        if not self.weight.is_meta:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+            self.weight.data.copy_(normal_box(seed, "", shape, box) * init_std)
+
+    def _tokens(self, tokens: Sequence[range] | None, length: int, sharded: bool = False) -> Ranges | None:
+        """Each rank's tokens, given an input of `length` that is this rank's shard or the whole sequence."""
+        if not self.sequence_parallel or self._group.size == 1:
+            return None
+        if tokens is None and sharded:
+            return ranges_of(self._group.all_gather_sizes(length, self.weight.device))
+        if tokens is None:
+            return split(length, self._group.size)
+        if len(tokens) != self._group.size or length != (len(tokens[self._group.rank]) if sharded else tokens[-1].stop):
+            raise ConfigError(
+                f"An input of {length} tokens does not fit tokens={list(tokens)} on rank {self._group.rank} of "
+                f"{self._group.size}. Give one range for each rank, and put the sequence on the first axis."
+            )
+        return tuple(tokens)
+
+    def _method(self, x: Tensor, tokens: Ranges | None) -> Method:
+        return Method(self._group, tokens, self._takes_ring(x, tokens), self._products, self._saves_cast)
+
+    def _takes_ring(self, x: Tensor, tokens: Ranges | None) -> bool:
+        """Whether the input `x` goes round a ring. It depends only on sizes that all ranks know, so they agree."""
+        if tokens is None:
+            return False
+        elements = min(map(len, tokens)) * prod(x.shape[1:-1]) * self._unsharded_size
+        mean_shard = self._shards[-1].stop / self._group.size
+        return self._group.overlaps(2 * elements * mean_shard, elements * x.element_size())
+
+    def extra_repr(self) -> str:
+        return f"weight={tuple(self.weight.shape)}, shard={self.shard}, sequence_parallel={self.sequence_parallel}"
+
+
+class ColumnParallelLinear(_ShardedWeight):
+    """A linear layer whose output features are shared out among the group's ranks.
+
+    With `sequence_parallel`, the input is this rank's tokens, and they are gathered before the product.
+    `shard_sizes` sets each rank's number of features, to keep heads whole, say. `gather_output` gives
+    every rank all the features.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        bias: bool = True,
+        gather_output: bool = False,
+        sequence_parallel: bool = False,
+        group: AnyGroup = None,
+        shard_sizes: Sequence[int] | None = None,
+        init_std: float = 0.02,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__((output_size, input_size), 0, group, shard_sizes, sequence_parallel, init_std, device, dtype)
+        self.gather_output = gather_output
+        self.bias = nn.Parameter(self.weight.new_zeros(len(self.shard))) if bias else None
+
+    def forward(self, x: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
+        """`tokens` is each rank's range of the sequence. Giving it saves asking the ranks for their lengths."""
+        x, ranges = _autocast(x), self._tokens(tokens, len(x), sharded=True)
+        y = ColumnLinear.apply(x, self.weight, self.bias, self._method(x, ranges))
+        return GatherFeatures.apply(y, self._group, self._shards) if self.gather_output else y
+
+
+class RowParallelLinear(_ShardedWeight):
+    """A linear layer whose input features are shared out, as a `ColumnParallelLinear` leaves them.
+
+    With `sequence_parallel`, the output is this rank's tokens. `skip_bias_add` leaves `bias` for the
+    caller to add, fused with what follows. Under sequence parallelism, the caller then also sums its
+    gradient over the group, as for a norm.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        bias: bool = True,
+        skip_bias_add: bool = False,
+        sequence_parallel: bool = False,
+        group: AnyGroup = None,
+        shard_sizes: Sequence[int] | None = None,
+        init_std: float = 0.02,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__((output_size, input_size), 1, group, shard_sizes, sequence_parallel, init_std, device, dtype)
+        self.skip_bias_add = skip_bias_add
+        self.bias = nn.Parameter(self.weight.new_zeros(output_size)) if bias else None
+
+    def forward(self, x: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
+        """`tokens` is each rank's range of the output. By default, the first ranks take the remainder."""
+        x, ranges = _autocast(x), self._tokens(tokens, len(x))
+        y = RowLinear.apply(x, self.weight, self._method(x, ranges))
+        if self.bias is None or self.skip_bias_add:
+            return y
+        return y + (self.bias if ranges is None else SumGradient.apply(self.bias, self._group)).to(y.dtype)
+
+
+class VocabParallelEmbedding(_ShardedWeight):
+    """An embedding whose rows are shared out, with no padding. An id outside the table gives zeros.
+
+    With `sequence_parallel`, the input is the whole [sequence, batch], and the output is this rank's tokens.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        sequence_parallel: bool = False,
+        group: AnyGroup = None,
+        shard_sizes: Sequence[int] | None = None,
+        init_std: float = 0.02,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        shape = (num_embeddings, embedding_dim)
+        super().__init__(shape, 0, group, shard_sizes, sequence_parallel, init_std, device, dtype)
+
+    def forward(self, ids: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
+        """`tokens` is each rank's range of the output. By default, the first ranks take the remainder."""
+        return Lookup.apply(ids, self.weight, self.shard.start, self._group, self._tokens(tokens, len(ids)))

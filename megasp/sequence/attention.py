@@ -1,0 +1,194 @@
+"""Ulysses around an attention of the user's, causal or not."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megasp.config.base import ConfigError
+from megasp.layout.split import split
+from megasp.mpu.group import Group
+from megasp.sequence.collectives import all_to_all
+from megasp.sequence.parallel_state import group_of
+from megasp.sequence.shapes import eager, shards, two_axes
+from megasp.sequence.ulysses import Ulysses
+
+
+@eager
+def pre_process_for_sequence_parallel_attn(
+    query_states: Tensor,
+    key_states: Tensor,
+    value_states: Tensor,
+    scatter_dim: int = 2,
+    gather_dim: int = 1,
+    sp_group: dist.ProcessGroup | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """[b, s/p, heads, d] -> [b, s, heads/p, d]. `scatter_dim` is the axis of heads, and `gather_dim` that of tokens.
+
+    Keys and values may have fewer heads. A rank gets those that its queries read, in equal groups, as
+    `enable_gqa=True` expects. So take the numbers of heads from the results' shapes, not from the model's config.
+    """
+    group, qkv = group_of(sp_group), (query_states, key_states, value_states)
+    plan = _plan(group, qkv, scatter_dim, gather_dim)
+    if plan.tokens[0] != split(plan.tokens[0][-1].stop, group.size):
+        raise ConfigError(
+            f"The ranks hold {[len(span) for span in plan.tokens[0]]} tokens, which the step after attention could "
+            "not restore. Cut them with split_for_sequence_parallel, or use sequence_parallel_wrapper."
+        )
+    q, k, v = qkv if group.size == 1 else next(plan.scatter(plan.lots(overlap=False), *qkv))
+    return q, k, v
+
+
+def post_process_for_sequence_parallel_attn(
+    attn_output: Tensor, scatter_dim: int = 1, gather_dim: int = 2, sp_group: dist.ProcessGroup | None = None
+) -> Tensor:
+    """[b, s, heads/p, d] -> [b, s/p, heads, d]. `scatter_dim` is the axis of tokens, and `gather_dim` that of heads."""
+    return all_to_all(attn_output, sp_group, scatter_dim, gather_dim)
+
+
+def sequence_parallel_wrapper(local_attn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Make `local_attn(q, k, v, ...)`, on [b, s, heads, d], take and return this rank's tokens.
+
+    The result takes one more keyword, `training`. False skips the exchanges, for generation on whole sequences.
+    """
+
+    signature = inspect.signature(local_attn)
+
+    @eager
+    @wraps(local_attn)
+    def attention(*args: Any, training: bool = True, **kwargs: Any) -> Tensor:
+        group = group_of(None)
+        if not training or group.size == 1:
+            return local_attn(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        args, kwargs = call.args, call.kwargs
+        first = int(bool(args) and not isinstance(args[0], Tensor))  # A method's `self`.
+        before, qkv, after = args[:first], args[first : first + 3], args[first + 3 :]
+        if len(qkv) < 3 or not all(isinstance(x, Tensor) for x in qkv):
+            raise ConfigError("A wrapped attention must take the queries, keys and values as its first arguments.")
+        plan = _plan(group, qkv, 2, 1)
+        return _attend(plan, lambda *lot: local_attn(*before, *lot, *after, **kwargs), qkv, overlap=False)
+
+    return attention
+
+
+class DistributedAttention(nn.Module):
+    """Ulysses around `local_attention(q, k, v, *args, **kwargs)`, with DeepSpeed's signature.
+
+    `scatter_idx` is the axis of heads, and `gather_idx` that of tokens. Where that is the batch's axis, the tokens
+    are on the other of the first two, so the defaults serve both [s, b, heads, d] and [b, s, heads, d].
+
+    With `asynchronous`, `local_attention` is called on half of a rank's heads at a time, while the other half
+    travels, forward and backward. That takes two query heads on every rank, and no arguments that go by head.
+    Any `sp_stream` turns it on too. The stream itself is not used: `torch.distributed` runs transfers on its own.
+    """
+
+    def __init__(
+        self,
+        local_attention: Callable[..., Tensor],
+        sequence_process_group: dist.ProcessGroup | None = None,
+        scatter_idx: int = 2,
+        gather_idx: int = 0,
+        sp_stream: object = None,
+        *,
+        asynchronous: bool = False,
+    ) -> None:
+        super().__init__()
+        self.local_attn = local_attention
+        self._group = None if sequence_process_group is None else group_of(sequence_process_group)
+        self._scatter_idx, self._gather_idx = scatter_idx, gather_idx
+        self._overlap = asynchronous or sp_stream is not None
+
+    @eager
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch_dim_idx: int,
+        rotary_pos_emb: tuple[Tensor, Tensor] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        """`rotary_pos_emb` is the cosines and sines for the whole sequence, each [s, 1, 1, rotated channels]."""
+        token_dim = (
+            1 - batch_dim_idx if self._gather_idx in (batch_dim_idx, batch_dim_idx - query.ndim) else self._gather_idx
+        )
+        plan = _plan(
+            self._group or group_of(None),
+            (query, key, value),
+            self._scatter_idx,
+            token_dim,
+            self._overlap,
+            batch_dim_idx,
+        )
+        token_dim = plan.token_dim
+        if batch_dim_idx not in (0, 1):
+            raise ConfigError(
+                f"batch_dim_idx is {batch_dim_idx!r}, but must be 0 for [b, s, ...] or 1 for [s, b, ...]."
+            )
+        if rotary_pos_emb is not None:
+            _check_tables(rotary_pos_emb, plan.tokens[0][-1].stop)
+        if plan.head_dim == batch_dim_idx:
+            raise ConfigError(f"scatter_idx and batch_dim_idx are both {batch_dim_idx}. Name the axis of heads.")
+
+        def local(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            if rotary_pos_emb is not None:
+                cos, sin = (t.movedim((0, 1, 2), (token_dim, batch_dim_idx, plan.head_dim)) for t in rotary_pos_emb)
+                q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+            return self.local_attn(q, k, v, *args, **kwargs)
+
+        return _attend(plan, local, (query, key, value), self._overlap)
+
+
+def _plan(group: Group, qkv: tuple[Tensor, ...], head_dim: int, token_dim: int, *others: object) -> Ulysses:
+    tokens = shards(group, qkv, token_dim, "attention", head_dim, *others)
+    axes = {two_axes(x, head_dim, token_dim) for x in qkv}
+    head_dim, token_dim = min(axes)
+    heads, kv_heads, value_heads = (x.shape[head_dim] for x in qkv)
+    if len(axes) > 1 or kv_heads != value_heads or not kv_heads or heads % kv_heads:
+        raise ConfigError(
+            f"Queries, keys and values have shapes {[tuple(x.shape) for x in qkv]}. On axis {head_dim}, keys and "
+            "values need the same number of heads, and it must divide the queries'. Check the axis of heads."
+        )
+    return Ulysses(group, head_dim, token_dim, tokens, [head * kv_heads // heads for head in range(heads)])
+
+
+def _attend(plan: Ulysses, local: Callable[..., Tensor], qkv: tuple[Tensor, ...], overlap: bool) -> Tensor:
+    """`local` may return its heads merged with their channels, as [..., heads * d]."""
+    merged = False
+
+    def checked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        nonlocal merged
+        out, expected = local(q, k, v), (*q.shape[:-1], v.shape[-1])
+        shape = tuple(out.shape) if isinstance(out, Tensor) else type(out).__name__
+        merged = plan.head_dim == q.ndim - 2 and shape == (*expected[:-2], expected[-2] * expected[-1])
+        if shape != expected and not merged:
+            raise ConfigError(
+                f"The local attention returned {shape}, but must return one tensor with the queries' axes, "
+                f"{expected}. Transpose its result back, and return nothing else."
+            )
+        return out.reshape(expected)
+
+    q, k, v = qkv
+    out = plan.attend(checked, q, k, v, overlap)
+    return out.flatten(-2) if merged else out
+
+
+def _check_tables(tables: object, length: int) -> None:
+    shapes = [tuple(table.shape) for table in tables] if isinstance(tables, tuple | list) else []
+    if len(shapes) != 2 or any(len(shape) != 4 or shape[0] != length for shape in shapes):
+        raise ConfigError(
+            f"rotary_pos_emb must be None, or (cos, sin) for the whole sequence, each [{length}, 1, 1, channels]. "
+            f"It is {shapes or type(tables).__name__}. Arguments for the local attention come after it."
+        )
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    turned, rest = x.tensor_split([cos.shape[-1]], dim=-1)
+    low, high = turned.chunk(2, dim=-1)
+    return torch.cat([(turned * cos + torch.cat([-high, low], dim=-1) * sin).to(x.dtype), rest], dim=-1)

@@ -1,0 +1,58 @@
+"""Feeding a sequence group: its ranks read the same samples."""
+
+import random
+from collections.abc import Iterator, Sized
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import Sampler
+
+from megasp.mpu.context import launched_world_size, start_distributed
+from megasp.mpu.group import Group
+from megasp.sequence.parallel_state import get_data_parallel_rank, get_data_parallel_world_size, group_of
+from megasp.sequence.shapes import axis
+
+
+def pad_for_sequence_parallel(
+    tensor: Tensor, padding_value: float, dim: int = -1, sp_group: dist.ProcessGroup | None = None
+) -> Tensor:
+    """Pad the end of `dim` to a multiple of the group's size. Nothing here needs that, but your own code may.
+
+    Pad labels with -100. Attention that is not causal sees the padding, unless you mask it.
+    """
+    dim = axis(tensor, dim)
+    shape = list(tensor.shape)
+    shape[dim] = -shape[dim] % group_of(sp_group).size
+    return torch.cat([tensor, tensor.new_full(shape, padding_value)], dim) if shape[dim] else tensor
+
+
+class SequenceParallelSampler(Sampler[int]):
+    """Deals the samples out to the sequence groups, so that a group's ranks get the same ones.
+
+    Make it after `init_sequence_parallel`. With no `seed`, all ranks must make it together, and they take one from
+    rank 0. `round_up` repeats the first samples until all groups have equally many.
+    """
+
+    def __init__(self, dataset: Sized, shuffle: bool = True, seed: int | None = None, round_up: bool = True) -> None:
+        if seed is None:
+            seed = random.randrange(2**31)
+            if launched_world_size() > 1:
+                device = start_distributed()
+                seed = Group(dist.group.WORLD).all_gather_sizes(seed, device)[0]
+        self.seed, self.epoch = seed, 0
+        self._size, self._shuffle = len(dataset), shuffle
+        groups = get_data_parallel_world_size()
+        self._mine = range(get_data_parallel_rank(), self._size + (-self._size % groups if round_up else 0), groups)
+
+    def __len__(self) -> int:
+        return len(self._mine)
+
+    def __iter__(self) -> Iterator[int]:
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        order = torch.randperm(self._size, generator=generator).tolist() if self._shuffle else range(self._size)
+        return (order[index % self._size] for index in self._mine)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Each epoch has its own order."""
+        self.epoch = epoch

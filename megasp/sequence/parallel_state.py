@@ -1,0 +1,101 @@
+"""The library's groups. Consecutive ranks share a sequence; for size 2 on four ranks:
+
+    rank                0  1  2  3
+    sequence rank       0  1  0  1
+    data rank (group)   0  0  1  1
+
+They are the context and data groups of `megasp.mpu`, which keeps the state. Until either library is set up, every
+rank is a sequence group of its own.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megasp.config.base import ConfigError
+from megasp.mpu.context import launched_world_size, start_distributed
+from megasp.mpu.group import Group
+from megasp.mpu.parallel_state import group_if_any, sequence_size, set_sequence_size
+
+
+def init_sequence_parallel(sequence_parallel_size: int = 1) -> None:
+    """Make groups of this many consecutive ranks. Call it on every rank. A second call must give the same size.
+
+    Under torchrun, this starts `torch.distributed` if that is not done: NCCL where there is a GPU, else gloo.
+    Beside `mpu.initialize_model_parallel`, the size is that of a context group, or of all ranks of a data replica.
+    """
+    size, world_size = sequence_parallel_size, launched_world_size()
+    if sequence_size() not in (None, size):
+        raise ConfigError(
+            f"Sequence parallelism is set up with size {sequence_size()}, so it cannot have size {size}. "
+            "Call destroy_sequence_parallel() first."
+        )
+    if sequence_size() is not None:
+        return
+    if world_size > 1:
+        device = start_distributed()
+        sizes = Group(dist.group.WORLD).all_gather_json(repr(size), device)
+        if len(set(sizes)) > 1:
+            raise ConfigError(f"The ranks ask for sequence-parallel sizes {', '.join(sizes)}. Give all the same.")
+    if not isinstance(size, int) or size < 1 or world_size % size:
+        divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
+        raise ConfigError(
+            f"A sequence-parallel size of {size!r} does not divide the job's {world_size} ranks. "
+            f"Use one of {divisors}, or launch more ranks with torchrun."
+        )
+    set_sequence_size(size)
+
+
+def destroy_sequence_parallel() -> None:
+    """Undo `init_sequence_parallel`, so that it can be called with another size. Call it on every rank."""
+    if sequence_size() is not None:
+        set_sequence_size(None)
+
+
+def is_sequence_parallel_enabled() -> bool:
+    """Whether several ranks share a sequence."""
+    return get_sequence_parallel_world_size() > 1
+
+
+def get_sequence_parallel_group() -> dist.ProcessGroup | None:
+    """The ranks that share this rank's sequences. None before the set-up, and in a job of one rank without `mpu`."""
+    return group_if_any("shards")
+
+
+def get_sequence_parallel_world_size() -> int:
+    return group_of(None).size
+
+
+def get_sequence_parallel_rank() -> int:
+    return group_of(None).rank
+
+
+def get_data_parallel_group() -> dist.ProcessGroup | None:
+    """One rank of each sequence group: those that hold the same part of different samples."""
+    return group_if_any("data") or dist.group.WORLD
+
+
+def get_data_parallel_world_size() -> int:
+    """How many sequence groups there are."""
+    return Group(get_data_parallel_group()).size
+
+
+def get_data_parallel_rank() -> int:
+    """Which of the sequence groups is this rank's."""
+    return Group(get_data_parallel_group()).rank
+
+
+def group_of(sp_group: dist.ProcessGroup | None) -> Group:
+    if sp_group is None:
+        return Group(get_sequence_parallel_group())
+    if not isinstance(sp_group, dist.ProcessGroup):
+        raise ConfigError(f"sp_group is {sp_group!r}, but must be a process group that includes this rank, or None.")
+    return Group(sp_group)
+
+
+def compare_notes(group: Group, note: Any, device: torch.device) -> list[Any]:
+    """Every rank's `note`. In our own groups it goes through the host, so the host does not wait for a GPU."""
+    if group.size > 1 and group.handle is get_sequence_parallel_group():
+        return Group(group_if_any("shards on the host")).all_gather_json(note, torch.device("cpu"))
+    return group.all_gather_json(note, device)

@@ -1,0 +1,117 @@
+"""Each rank chooses its kernels by its own device. All ranks refuse together what one of them cannot do."""
+
+import warnings
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch.utils._triton import has_triton
+
+from megasp.config.base import ConfigError
+from megasp.config.device import DeviceConfig
+from megasp.kernels import onednn
+from megasp.kernels.flash import capability
+from megasp.kernels.provider import Kernels
+from megasp.layout.stages import Layout, Stage
+from megasp.mpu.context import ParallelContext
+
+_INSTALL = {
+    "Transformer Engine": "pip install --no-build-isolation '.[te]' && pip install --upgrade --no-deps nvidia-cublas",
+    "apex": "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation git+https://github.com/NVIDIA/apex",
+}
+_LINEARS = 4  # In a layer.
+
+
+def check_fp8_stages(config: DeviceConfig, layout: Layout) -> None:
+    for stage in layout.stages:
+        if stage.fp8 and not config.fp8_format:
+            raise ConfigError(f"stages[{stage.index}] has `fp8: true`, but no format. Give --fp8-format hybrid.")
+    if config.fp8_format and all(stage.fp8 is False for stage in layout.stages):
+        raise ConfigError("--fp8-format has no effect, because every stage has `fp8: false`. Drop the flag.")
+
+
+def choose_kernels(config: DeviceConfig, context: ParallelContext, dtype: torch.dtype) -> Kernels:
+    """All ranks must call this."""
+    on_gpu, stage = _on_gpu(context.device), context.place.stage
+    compiled = on_gpu and has_triton() if config.compile is None else config.compile
+    if on_gpu and config.compile is None and not compiled:
+        warnings.warn("Triton is missing, so norms and activations fall back to slower, unfused kernels.", stacklevel=1)
+    kernels = Kernels(compiled, config.attention_backend)
+    asked = "Transformer Engine" if config.transformer_engine else "apex" if config.apex else None
+    fault, no_fp8 = None, "it is a CPU."
+    try:
+        if dtype == torch.bfloat16 and context.device.type == "cuda" and capability(context.device) < (8, 0):
+            name = torch.cuda.get_device_name(context.device)
+            raise ConfigError(
+                f"--bf16 needs an Ampere GPU or a later one, but stages[{stage.index}] has a {name}. Use --fp16."
+            )
+        if on_gpu:
+            no_fp8 = _install(kernels, config, stage, context.device)
+        elif onednn.is_faster(context.device, dtype):
+            onednn.install(kernels)
+        if stage.fp8 and no_fp8:
+            raise ConfigError(
+                f"stages[{stage.index}] has `fp8: true`, but its device lacks FP8: {no_fp8} Drop the key."
+            )
+    except ConfigError as error:
+        fault = str(error)
+    idle = asked and (
+        f"{_flag(config, asked)} needs a GPU, and every rank is on a CPU. Drop the flag, or install {asked} on a "
+        f"machine with a GPU: {_INSTALL[asked]}"
+    )
+    cards = context.world.all_gather_json([fault, idle, on_gpu, no_fp8], context.device)
+    faults, idles, gpus, reasons = zip(*cards, strict=True)
+    if message := next(filter(None, faults if any(gpus) else idles), None):
+        raise ConfigError(message)
+    if config.fp8_format and all(reasons):
+        raise ConfigError(
+            f"No stage can run --fp8-format. On rank 0, {reasons[0]} Drop the flag, or change --fp8-recipe."
+        )
+    return kernels
+
+
+def describe_kernels(kernels: Kernels, context: ParallelContext) -> str:
+    ranks = context.world.all_gather_json(f"{kernels.describe()} (on {context.device.type})", context.device)
+    if len(set(ranks)) == 1:
+        return f"kernels: {ranks[0]}"
+    return "\n".join(
+        f"kernels of stage {stage.index}: {text}"
+        for stage in context.layout.stages
+        for text in dict.fromkeys(ranks[rank] for rank in stage.ranks)
+    )
+
+
+def _on_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _install(kernels: Kernels, config: DeviceConfig, stage: Stage, device: torch.device) -> str:
+    """Return why this rank does not multiply in FP8, or nothing if it does. Later providers win."""
+    if config.apex:
+        _load("apex", "apex", config).install(kernels, getattr(torch, config.dtype_name))
+    if config.transformer_engine:
+        _load("transformer_engine", "Transformer Engine", config).install(kernels)
+    if not config.fp8_format or stage.fp8 is False:
+        return "FP8 is turned off."
+    fp8 = _load("fp8", "Transformer Engine", config)
+    if reason := fp8.lack(config):
+        return reason
+    fp8.install(kernels, config, _LINEARS * len(stage.layers), device)
+    return ""
+
+
+def _load(module: str, name: str, config: DeviceConfig) -> ModuleType:
+    try:
+        return import_module(f"megasp.kernels.{module}")
+    except Exception as error:  # A library that cannot load CUDA's raises all kinds.
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(
+            f"{_flag(config, name)} needs NVIDIA's {name}, which does not import ({cause}). Drop the flag, or run: "
+            f"{_INSTALL[name]}"
+        ) from None
+
+
+def _flag(config: DeviceConfig, name: str) -> str:
+    if name == "apex":
+        return "--apex"
+    return "--fp8-format" if config.fp8_format else "--transformer-impl transformer_engine"

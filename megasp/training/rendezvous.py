@@ -1,0 +1,156 @@
+"""A job's processes find each other, check that they were told the same, and take their ranks by device type."""
+
+import os
+import socket
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megasp.config.base import ConfigError, flag
+from megasp.config.console import say
+from megasp.config.layout_file import DeviceKind
+from megasp.layout.display import span, table
+from megasp.layout.placement import Process, machines_of, place_ranks, recognise
+from megasp.layout.stages import Layout
+from megasp.mpu.context import ParallelContext, choose_device, connect, device_names, join, launched_world_size
+from megasp.mpu.store_exchange import launchers_store, roll_call
+from megasp.training.job import Job
+
+# These may differ by node: they name a node's own devices or files, or they are compared by what they lead to.
+_LOCAL = {"device", "compile", "peak_tflops", "transformer_impl", "attention_backend", "hetero_current_device_type"}
+_LOCAL |= {"hetero_config", "tokenizer_model", "vocab_file", "merge_file", "data_cache_path", "profile_dir"}
+_LOCAL |= {"wandb_save_dir", "data_args_path", "per_split_data_args_path"}
+_LOCAL |= {"data_path", "train_data_path", "valid_data_path", "test_data_path", "metrics_file", "tensorboard_dir"}
+_LAST_WORDS = timedelta(seconds=60)
+
+
+def meet(job: Job) -> ParallelContext:
+    layout = job.layout
+    timeout = timedelta(minutes=job.options.device.distributed_timeout_minutes)
+    with refusing_together():
+        me, device = _introduce(job)
+    card = {"process": me, "settings": _settings(job)}
+
+    def decide(cards: list[Any]) -> list[Any]:
+        _check_cards(cards)
+        return _seats(job, [Process(*card["process"]) for card in cards])
+
+    seat, store = roll_call(*launchers_store(timeout), layout.world_size, card, decide, timeout, apart=True)
+    rank = seat["rank"]
+    on_nccl = {n for first, stop in seat["on_nccl"] for n in range(first, stop)}
+    if not dist.is_initialized() and layout.world_size > 1:
+        direct = len(on_nccl) == layout.world_size and not job.request.through_host
+        join(device, "nccl" if direct else "gloo", timeout, store=store, rank=rank, world_size=layout.world_size)
+    if "map" in seat and layout.world_size > 1:
+        say(seat["map"])
+    if seat.get("warning"):
+        warnings.warn(seat["warning"], stacklevel=1)
+    return connect(layout, device, timeout, on_nccl)
+
+
+def _seats(job: Job, processes: Sequence[Process]) -> list[dict[str, Any]]:
+    """What each process needs to know. Only rank 0's grows with the job."""
+    layout = job.layout
+    placed = place_ranks(layout, processes)
+    if dist.is_initialized() and placed != sorted(placed):
+        if any(device.type for stage in layout.stages for device in stage.devices):
+            raise ConfigError("Placing ranks by device type renumbers them. Let megasp start torch.distributed.")
+        placed = sorted(placed)
+    ranks = [processes[index] for index in placed]
+    nccl = job.options.parallel.distributed_backend != "gloo"
+    runs = [list(run) for _, run in groupby(range(len(ranks)), lambda rank: ranks[rank].kind)]
+    on_nccl = [(run[0], run[-1] + 1) for run in runs if nccl and ranks[run[0]].kind == "cuda"]
+    seats: dict[int, dict[str, Any]] = {index: {"rank": rank, "on_nccl": on_nccl} for rank, index in enumerate(placed)}
+    seats[placed[0]] |= {"map": rank_map(layout, ranks), "warning": _straddling(layout, ranks)}
+    return [seats[index] for index in range(len(placed))]
+
+
+def _straddling(layout: Layout, ranks: Sequence[Process]) -> str | None:
+    split = [group for group in layout.groups("tp") if len(machines_of(group, ranks)) > 1]
+    if not split:
+        return None
+    others = f", like {len(split) - 1} more," if len(split) > 1 else ""
+    return (
+        f"The tensor group of ranks {span(range(split[0][0], split[0][-1] + 1))}{others} spans several nodes, so "
+        "each layer's collectives cross the network. Choose tp sizes that pack into the nodes, or name each "
+        "stage's `device`."
+    )
+
+
+@contextmanager
+def refusing_together() -> Iterator[None]:
+    """Tell the other nodes of a refusal before the meeting, or they would wait there."""
+    try:
+        yield
+    except (ConfigError, OSError) as error:
+        if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            card = {"error": f"On node {os.environ.get('GROUP_RANK')} ({socket.gethostname()}): {error}"}
+            with suppress(ConfigError, RuntimeError):
+                roll_call(*launchers_store(_LAST_WORDS), launched_world_size(), card, _check_cards, _LAST_WORDS)
+        raise
+
+
+def rank_map(layout: Layout, processes: Sequence[Process]) -> str:
+    rows = [("ranks", "stage", "node", "device", "type")]
+    for stage in layout.stages:
+        for process, run in groupby(stage.ranks, processes.__getitem__):
+            ranks, node = list(run), f"{process.node} ({process.host})"
+            rows.append(
+                (span(range(ranks[0], ranks[-1] + 1)), str(stage.index), node, process.name, process.type or "-")
+            )
+    return table(rows)
+
+
+def _introduce(job: Job) -> tuple[Process, torch.device]:
+    request, asked = job.request, job.options.device.device
+    label, backend = request.current_type, job.options.parallel.distributed_backend
+    if job.options.parallel.hetero_current_device_type and not any(stage.device for stage in request.file.stages):
+        warnings.warn("No stage names a `device`, so --hetero-current-device-type has no effect.", stacklevel=1)
+    names = device_names()
+    type = recognise(request.file.devices, label, {kind: name for kind, name in names.items() if asked in (None, kind)})
+    spec = request.file.devices.get(type or "")
+    if spec and asked and spec.kind not in (None, asked):
+        raise ConfigError(f"--device {asked} contradicts devices.{type}, whose kind is {spec.kind}. Drop the flag.")
+    if spec and spec.kind == "cuda" and "cuda" not in names:
+        raise ConfigError(f"devices.{type} is of kind cuda, but PyTorch sees no GPU here. Check the node's type.")
+    device = choose_device((spec and spec.kind) or asked, shared=backend == "gloo")
+    kind: DeviceKind = "cuda" if device.type == "cuda" else "cpu"
+    return Process(int(os.environ.get("GROUP_RANK", 0)), socket.gethostname(), kind, names[kind], type), device
+
+
+def _settings(job: Job) -> dict[str, str]:
+    """What all ranks must agree on, by the name that a user knows it by."""
+    sections = [job.model.model_dump(mode="json"), *job.options.model_dump(mode="json").values()]
+    settings = {flag(name): str(value) for section in sections for name, value in section.items() if name not in _LOCAL}
+    for key, value in job.request.file.model_dump(exclude={"predicted"}).items():
+        parts = {f"[{index}]": stage for index, stage in enumerate(value)} if key == "stages" else {"": value}
+        for place, part in parts.items():
+            shown = {name: v for name, v in part.items() if v is not None} if place else part
+            settings[f"the layout's {key}{place}"] = str(shown)
+    data = {"training": [job.train], "validation": job.valid_sets, "test": [job.test]}
+    for name, sets in data.items():
+        keys = [f"{own.samples.order_key}-{own.source.tokens_key}" for own in sets if own and own.source]
+        settings[f"the {name} data's fingerprint"] = " ".join(keys)
+    settings["--hetero-use-cpu-communication"] = str(job.request.through_host)  # A file may set it.
+    return settings | {"the iteration in --load": str(job.progress.iteration)}
+
+
+def _check_cards(cards: list[Any]) -> None:
+    if error := next((card["error"] for card in cards if "error" in card), None):
+        raise ConfigError(error)
+    first = cards[0]["settings"]
+    for index, card in enumerate(cards):
+        if card["settings"] != first:
+            name = next(name for name in first | card["settings"] if first.get(name) != card["settings"].get(name))
+            node, host = card["process"][:2]
+            raise ConfigError(
+                f"The ranks disagree on {name}: it is {first.get(name)} for the first process, but "
+                f"{card['settings'].get(name)} for process {index}, on node {node} ({host}). "
+                "Give every node the same flags and files."
+            )

@@ -1,0 +1,201 @@
+"""The log, the metrics file and the boards. Every rank has the figures, and rank 0 writes them."""
+
+import json
+import math
+from contextlib import closing
+from datetime import datetime, timedelta
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from megasp.checkpoint.checkpoint import Progress
+from megasp.config.console import say
+from megasp.mpu.context import ParallelContext
+from megasp.training.append_only_file import Journal
+from megasp.training.engine import Evaluator, Score, Step
+from megasp.training.job import Job
+from megasp.training.loggers import Boards
+from megasp.training.peak_memory import PeakMemory, allocator_curves
+from megasp.training.run_record import describe_run, run_record
+from megasp.training.summary import summary
+from megasp.training.timing import Timing, describe
+
+_RUNS = "runs.jsonl"
+_LARGEST_EXPONENT = 700  # Of e, in a float.
+
+
+class HeldOut(NamedTuple):
+    """What an evaluation has scored."""
+
+    split: str  # In the keys of the metrics file.
+    title: str  # In the log and on the boards.
+    path: str | None = None  # Of one among several sets.
+
+
+class Reporter:
+    def __init__(self, job: Job, context: ParallelContext, timing: Timing) -> None:
+        self._job, self._context, self._timing = job, context, timing
+        self.speaks = context.world.rank == 0
+        self._steps: list[tuple[Step, float, int]] = []  # Since the last log line, with their seconds and samples.
+        self._peak = PeakMemory(context)
+        self._boards: Boards | None = None
+        path = job.options.run.metrics_file
+        self._metrics = Journal(path) if path and self.speaks else None
+        if self.speaks:
+            say(f"{describe_run(job)}\n{summary(job)}")
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if self._metrics:
+            self._metrics.close()
+        if self._boards:
+            self._boards.close(failed=error is not None)
+
+    def begin(self, job: Job, engine: Evaluator) -> None:
+        """`engine` has loaded. Its `job` is a new one if it had to fall back on an earlier save."""
+        if job is not self._job:
+            self._job = job
+            self.say(summary(job))
+        self.say(engine.describe())
+        self._peak.join(engine.poll)
+        if not self.speaks:
+            return
+        record, folder = run_record(job), job.options.checkpoint.save
+        if folder and job.train:
+            with closing(Journal(folder / _RUNS)) as runs:
+                runs.append(_line(record))
+        if job.options.boards.tensorboard_dir or job.options.boards.wandb_project:
+            self._boards = Boards(job, record)
+
+    def say(self, text: str) -> None:
+        if self.speaks:
+            say(text)
+
+    def saved(self, progress: Progress, folder: Path) -> None:
+        self.say(f"saved iteration {progress.iteration} in {folder}")
+
+    def step(self, progress: Progress, step: Step, seconds: float) -> None:
+        job = self._job
+        self._peak.after_step(step.carried)
+        self._steps.append((step, seconds, progress.batch_size))
+        if self._boards and progress.iteration % job.options.boards.tensorboard_log_interval == 0:
+            self._boards.add(progress, self._curves(progress, step, seconds))
+        if step.skipped:
+            cause = (
+                f"the loss scale {step.loss_scale:g} overflowed"
+                if step.rescaled
+                else f"its gradient norm is {step.grad_norm}"
+            )
+            self.say(f"skipped iteration {progress.iteration}: {cause}")
+        if progress.iteration % job.options.run.log_interval == 0 or progress.iteration == job.iterations:
+            self._log(progress, step)
+
+    def _log(self, progress: Progress, step: Step) -> None:
+        job = self._job
+        (steps, times, sizes), self._steps = zip(*self._steps, strict=True), []
+        losses = [step.loss for step in steps if math.isfinite(step.loss)]
+        seconds, samples = fmean(times), fmean(sizes)
+        left = job.batch_sizes.samples_after(progress.consumed_samples, job.iterations - progress.iteration)
+        rates, throughput = self._throughput(seconds, samples), {}
+        if rates:
+            throughput["throughput per GPU (TFLOP/s/GPU)"] = f"{rates['tflops_per_device']:.3g}"
+            throughput["model FLOPs utilisation"] = f"{rates['mfu']:.1%}"
+        tokens, epochs = self._seen(progress)
+        speed = samples * job.options.data.seq_length / seconds
+        fields = {
+            "consumed samples": f"{progress.consumed_samples:12d}",
+            "elapsed time per iteration (ms)": f"{seconds * 1000:.1f}",
+            **throughput,
+            "learning rate": f"{step.lr:.6E}",
+            "global batch size": f"{progress.batch_size:5d}",
+            "lm loss": f"{fmean(losses or [math.nan]):.6E}",
+            "loss scale": f"{step.loss_scale:.1f}",
+            "grad norm": f"{step.grad_norm:.3f}",
+            **({"num zeros": f"{step.statistics['num_zeros']:.0f}"} if "num_zeros" in step.statistics else {}),
+            **({"params norm": f"{step.statistics['params_norm']:.3f}"} if "params_norm" in step.statistics else {}),
+            "number of skipped iterations": f"{sum(step.skipped for step in steps):3d}",
+            "number of nan iterations": f"{len(steps) - len(losses):3d}",
+            "tokens per second": f"{speed:.0f}",
+            "consumed tokens": tokens,
+            "epochs": f"{epochs:.4f}",
+            "peak memory (GiB)": f"{self._peak.bytes / 2**30:.2f}",
+            "time left": timedelta(seconds=round(seconds / samples * (left - progress.consumed_samples))),
+        }
+        head = f" [{datetime.now():%Y-%m-%d %H:%M:%S}] iteration {progress.iteration:8d}/{job.iterations:8d} |"
+        self.say(head + "".join(f" {name}: {value} |" for name, value in fields.items()))
+        self._record(
+            iteration=progress.iteration,
+            loss=step.loss,
+            grad_norm=step.grad_norm,
+            lr=step.lr,
+            consumed_samples=progress.consumed_samples,
+            step_seconds=seconds,
+            tokens_per_second=speed,
+            consumed_tokens=tokens,
+            epochs=epochs,
+            max_memory_bytes=self._peak.bytes,
+            **step.statistics,
+            **rates,
+            **({"loss_scale": step.loss_scale} if job.options.device.fp16 else {}),
+        )
+
+    def evaluation(self, progress: Progress, held_out: HeldOut, score: Score) -> None:
+        (split, title, path), loss = held_out, score.loss
+        perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
+        self.say(
+            f" {title} loss at iteration {progress.iteration} | lm loss value: {loss:.6E} |"
+            f" lm loss PPL: {perplexity:.6E} | tokens: {score.tokens} |" + (f" set: {path} |" if path else "")
+        )
+        if self._boards:
+            self._boards.add(progress, {f"lm loss {title}": loss, f"lm loss {title} ppl": perplexity})
+        figures = {f"{split}_loss": loss, f"{split}_tokens": score.tokens, f"{split}_ppl": perplexity}
+        self._record(iteration=progress.iteration, **figures, **({"set": path} if path else {}))
+
+    def finish(self) -> None:
+        if shares := self._timing.shares():
+            self.say(describe(shares, self._job.pipeline))
+        self._record(peak_memory_bytes=self._peak.by_rank(), stage_shares=shares)
+
+    def _seen(self, progress: Progress) -> tuple[int, float]:
+        """The tokens so far, and how many times the training data's tokens that is."""
+        train = self._job.train
+        assert train is not None
+        assert train.source is not None
+        tokens = progress.consumed_samples * self._job.options.data.seq_length
+        return tokens, tokens / train.source.tokens
+
+    def _throughput(self, seconds: float, samples: float) -> dict[str, float]:
+        return self._timing.throughput(seconds * self._job.global_batch_size / samples)
+
+    def _curves(self, progress: Progress, step: Step, seconds: float) -> dict[str, float]:
+        tokens, epochs = self._seen(progress)
+        curves = {
+            "learning-rate": step.lr,
+            "batch-size": progress.batch_size,
+            "loss-scale": step.loss_scale,
+            "iteration-time": seconds,
+            "tokens-per-second": progress.batch_size * self._job.options.data.seq_length / seconds,
+            "consumed-tokens": tokens,
+            "epochs": epochs,
+            "peak-memory-bytes": self._peak.bytes,
+            **{name.replace("_", "-"): value for name, value in step.statistics.items()},
+        }
+        if self._job.options.boards.log_memory_to_tensorboard:
+            curves |= allocator_curves(self._context.device)
+        if not step.skipped:
+            curves |= {"lm loss": step.loss, "grad-norm": step.grad_norm}
+        if rates := self._throughput(seconds, progress.batch_size):
+            curves |= {"throughput": rates["tflops_per_device"], "mfu": rates["mfu"]}
+        return curves
+
+    def _record(self, **row: Any) -> None:
+        if self._metrics:
+            self._metrics.append(_line(row))
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    """JSON has no NaN or infinity."""
+    row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+    return json.dumps(row).encode() + b"\n"

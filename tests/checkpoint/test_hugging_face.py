@@ -1,0 +1,198 @@
+"""Conversion and generation, against `transformers`."""
+
+import json
+from unittest import mock
+
+import pytest
+import reference
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+from support import CPU, GPT, LLAMA, UNTIED, VOCAB, planned, refusal, save_weights, stored, words
+from torch.testing import assert_close
+
+from megasp.checkpoint import hf
+from megasp.checkpoint.formats import open_checkpoint
+from megasp.cli.main import main
+from megasp.data.tokenizers import build_tokenizer
+from megasp.model.decoder import Batch
+from megasp.model.generation import SamplingConfig, generate, whole_decoder
+
+IDS = torch.randint(VOCAB, (2, 16), generator=torch.Generator().manual_seed(0))
+_GPT2 = {"n_embd": 24, "n_layer": 2, "n_head": 6, "n_positions": 16}
+_LLAMA = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2}
+_LLAMA |= {"intermediate_size": 29, "max_position_embeddings": 16, "rope_theta": 50.0}
+_SCALING = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 0.5, "high_freq_factor": 2.0}
+_SCALING |= {"original_max_position_embeddings": 12}
+FAMILIES = {
+    "gpt2": ("gpt2", _GPT2),
+    "gpt2 untied": ("gpt2", _GPT2 | {"n_inner": 24, "activation_function": "gelu", "tie_word_embeddings": False}),
+    "llama": ("llama", _LLAMA),
+    "llama 3": ("llama", _LLAMA | {"head_dim": 16, "rope_scaling": _SCALING, "tie_word_embeddings": True}),
+    "llama attention bias": ("llama", _LLAMA | {"attention_bias": True, "rms_norm_eps": 1e-2}),
+    "llama mlp bias": ("llama", _LLAMA | {"mlp_bias": True}),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 5}),
+    "qwen2": ("qwen2", _LLAMA),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 8, "tie_word_embeddings": True}),
+}
+
+
+def their_model(folder, name, dtype=torch.float32, **saving):
+    family, options = FAMILIES[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB, bos_token_id=0, eos_token_id=0, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(0.2 * torch.randn_like(parameter))
+    model.to(dtype).save_pretrained(folder, **saving)
+    return model
+
+
+def convert(source, target, flags):
+    assert main("convert", words("--load-dir", source, "--save-dir", target, flags)) == 0
+    return target
+
+
+def our_model(folder):
+    checkpoint = open_checkpoint(str(folder))
+    return whole_decoder(checkpoint.model, checkpoint.sources["weight"], CPU, torch.float32)
+
+
+def our_logits(folder):
+    decoder = our_model(folder)
+    return decoder.logits(decoder(None, Batch(IDS.T, IDS.T, torch.arange(16)[:, None], 16)), 16).transpose(0, 1)
+
+
+def load_strictly(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_import_and_export_give_their_logits(tmp_path, name):
+    expected = their_model(tmp_path / "theirs", name, max_shard_size="20KB")(IDS).logits
+    assert_close(our_logits(convert(tmp_path / "theirs", tmp_path / "ours", "--saver megasp")), expected)
+    with mock.patch.object(hf, "_SHARD_BYTES", 10_000):
+        exported = load_strictly(convert(tmp_path / "ours", tmp_path / "back", "--saver hf"))
+    assert (tmp_path / "back/model.safetensors.index.json").exists()
+    assert exported.config.model_type == FAMILIES[name][0]
+    assert_close(exported(IDS).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "family"),
+    [
+        (f"{GPT} --no-bias-gelu-fusion", "gpt2"),
+        (f"{LLAMA} {UNTIED} --use-rope-scaling --rope-original-context 12", "llama"),
+        (f"{LLAMA} --window-size 3,0", "mistral"),
+        (f"{LLAMA} --add-qkv-bias", "qwen2"),
+        (f"{LLAMA} --qk-layernorm --kv-channels 8", "qwen3"),
+    ],
+    ids=lambda value: value[-8:],
+)
+def test_a_model_made_from_flags_exports_to_its_family(tmp_path, flags, family):
+    model = planned(words(flags, "--hidden-size 24 --mock-data")).model
+    weights = reference.random_weights(model)
+    exported = load_strictly(
+        convert(save_weights(tmp_path / "ours", model, weights), tmp_path / "hf", "--saver hf --dtype fp32")
+    )
+    assert exported.config.model_type == family
+    assert_close(exported(IDS).logits, reference.logits(model, weights, IDS).float())
+
+
+def test_a_model_that_no_family_describes_is_refused(tmp_path, capsys):
+    model = planned(words(LLAMA, "--hidden-size 24 --rotary-percent 0.5 --mock-data")).model
+    save_weights(tmp_path / "ours", model, reference.random_weights(model))
+    message = refusal(capsys, "convert", "--saver hf --load-dir", tmp_path / "ours", "--save-dir", tmp_path / "hf")
+    assert "llama, cannot have rotary_percent = 0.5" in message
+    assert not any(tmp_path.glob("hf/*"))
+
+
+def test_the_type_is_kept_unless_another_is_asked_for(tmp_path):
+    their_model(tmp_path / "theirs", "llama", torch.bfloat16)
+    assert {t.dtype for t in stored(convert(tmp_path / "theirs", tmp_path / "a", "--saver megasp")).values()} == {
+        torch.bfloat16
+    }
+    assert load_strictly(convert(tmp_path / "a", tmp_path / "b", "--saver hf")).dtype == torch.bfloat16
+    assert load_strictly(convert(tmp_path / "a", tmp_path / "c", "--saver hf --dtype float16")).dtype == torch.float16
+
+
+def test_the_published_form_of_gpt2(tmp_path):
+    expected = their_model(tmp_path, "gpt2")(IDS).logits
+    path = tmp_path / "model.safetensors"
+    tensors = {key.removeprefix("transformer."): t.clone() for key, t in safetensors.torch.load_file(path).items()}
+    extras = {"h.0.attn.bias": torch.ones(1, 1, 16, 16), "lm_head.weight": tensors["wte.weight"].clone()}
+    safetensors.torch.save_file(tensors | extras, path)
+    assert_close(our_logits(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "mixtral"}, "model_type is 'mixtral'"),
+        (
+            {"model_type": "mistral", "sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"]},
+            "layer_types mixes",
+        ),
+        ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type is 'yarn'"),
+        (
+            {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+            "max_window_layers mixes",
+        ),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "one set of settings for all layers"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"transformers_weights": "../other.safetensors"}, "no file inside the model's folder"),
+        ({"num_hidden_layers": None}, "num_hidden_layers is required"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1."),
+        ({"intermediate_size": 30}, "of shape [30, 24], but the weights have [29, 24]"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(tmp_path, capsys, change, message):
+    their_model(tmp_path, "llama")
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
+    assert message in refusal(capsys, "convert", "--saver megasp --load-dir", tmp_path, "--save-dir", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["gpt2 untied", "llama 3", "qwen2"])
+def test_greedy_text_is_theirs_up_to_the_last_position(tmp_path, capsys, name):
+    model, ids = their_model(tmp_path, name), [5, 9, 2]
+    while len(ids) <= 16 and (token := int(model(torch.tensor([ids])).logits[0, -1].argmax())) != VOCAB - 1:
+        ids.append(token)
+    flags = f"--tokenizer-type NullTokenizer --vocab-size {VOCAB} --temperature 0 --prompt '5 9 2' --device cpu"
+    assert main("generate", words(flags, "--load", tmp_path)) == 0
+    assert len(ids) > 6
+    assert capsys.readouterr().out.split() == list(map(str, ids))
+
+
+def test_a_prompt_gets_its_tokenizers_bos(tmp_path, capsys):
+    model = their_model(tmp_path, "llama")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCAB)}, "w1"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("w0 $A", special_tokens=[("w0", 0)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    for flag, prompt in {"": [0, 5], "--no-tokenizer-hf-include-special-tokens": [5]}.items():
+        assert main("generate", words("--temperature 0 --prompt w5 --max-new-tokens 3 --load", tmp_path, flag)) == 0
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=3, do_sample=False)[0, len(prompt) - 1 :]
+        assert capsys.readouterr().out.split() == [f"w{token}" for token in expected.tolist()]
+
+
+def test_a_gpt2_vocabulary_and_merges_are_a_folders_tokenizer(tmp_path):
+    their_model(tmp_path, "gpt2")
+    (tmp_path / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}')
+    (tmp_path / "merges.txt").write_text("a b")
+    assert build_tokenizer(open_checkpoint(str(tmp_path)).tokenizer).encode("aba") == [2, 0]
+
+
+def test_sampling_follows_temperature_top_k_and_top_p(tmp_path):
+    logits, decoder = their_model(tmp_path, "llama")(torch.tensor([[5]])).logits[0, 0], our_model(tmp_path)
+
+    def shares(**options):
+        draws = [next(generate(decoder, [5], SamplingConfig(seed=seed, **options), VOCAB)) for seed in range(400)]
+        return torch.tensor(draws).bincount(minlength=VOCAB) / 400
+
+    best = logits.softmax(0).topk(3)
+    assert_close(shares(temperature=0.5), (2 * logits).softmax(0), rtol=0, atol=0.06)
+    assert set(shares(top_k=3).nonzero().flatten().tolist()) == set(best.indices.tolist())
+    assert shares(top_p=best.values[0].item() + 1e-3).count_nonzero() == 2

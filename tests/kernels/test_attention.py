@@ -1,0 +1,103 @@
+"""Tiles and their kernels against attention with a whole mask."""
+
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import attend, visible
+from torch.testing import assert_close
+
+from megasp.kernels import sdpa
+from megasp.kernels.attention import attention
+from megasp.kernels.flash import CudaFlash
+from megasp.layout.split import zigzag
+from megasp.layout.tiles import Sight, tiles
+
+
+@st.composite
+def runs(draw):
+    edges = sorted(draw(st.lists(st.integers(0, 30), min_size=4, max_size=4)))
+    return range(*edges[:2]), range(*edges[2:])
+
+
+STARTS = st.lists(st.integers(1, 29), unique=True).map(lambda starts: tuple(sorted(starts)))
+SIGHTS = st.builds(Sight, st.booleans(), st.none() | st.integers(0, 12), st.none() | st.tuples(STARTS, STARTS))
+
+
+@settings(max_examples=400)
+@given(runs(), st.none() | runs(), SIGHTS, st.integers(1, 9))
+def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, sight, rows):
+    keys = keys or queries
+    expected = visible(2, 30, *sight)[:, [*queries[0], *queries[1]]][:, :, [*keys[0], *keys[1]]]
+    covered = torch.zeros_like(expected, dtype=torch.int64)
+    for tile in (block for whole in tiles(queries, keys, sight) for block in whole.blocks(rows)):
+        distance = torch.arange(len(tile.keys)) - torch.arange(len(tile.queries))[:, None]
+        band = (tile.first <= distance) & (distance <= tile.last)
+        assert band.any(0).all()
+        assert band.any(1).all()
+        assert (tile.hides_earlier, tile.hides_later) == ((distance < tile.first).any(), (distance > tile.last).any())
+        covered[tile.samples, tile.queries.start : tile.queries.stop, tile.keys.start : tile.keys.stop] += band
+    assert torch.equal(covered, expected.long())
+
+
+@given(st.integers(1, 4), st.integers(4, 30), SIGHTS.map(lambda sight: sight._replace(starts=None)))
+def test_the_windows_given_to_flash_attention_are_the_tiles_bands(ranks, length, sight):
+    """By FlashAttention 2's rules: a reach of all the keys is unlimited, and one unlimited side reaches that far."""
+    kernel = CudaFlash(0.0, 8)
+    pairs = product(zigzag(length, ranks), repeat=2)
+    for block in (block for runs in pairs for block in kernel.cut(tiles(*runs, sight))):
+        options, queries, keys = kernel._options(block, None), len(block.queries), len(block.keys)
+        reaches = options["window_size_left"], options["window_size_right"]
+        left, right = (reach if 0 <= reach < keys else None for reach in reaches)
+        distance = torch.arange(keys) - torch.arange(queries)[:, None]
+        band = (block.first <= distance) & (distance <= block.last)
+        if left is None and right is None:
+            assert band.all()
+        else:
+            left, right = (keys if reach is None else reach for reach in (left, right))
+            assert torch.equal(band, (keys - queries - left <= distance) & (distance <= keys - queries + right))
+
+
+@pytest.mark.parametrize(("ranks", "length"), [(2, 8), (3, 13), (8, 64)])
+def test_each_step_of_a_causal_ring_is_one_tile(ranks, length):
+    assert {len(tiles(*runs, Sight())) for runs in product(zigzag(length, ranks), repeat=2)} == {1}
+
+
+def inputs(length):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(length, 2, n, 8, generator=generator).double().requires_grad_() for n in (4, 2, 2)]
+
+
+@pytest.mark.parametrize("backend", ["flash", "unfused"])
+@pytest.mark.parametrize("length", [150, 1100])
+@pytest.mark.parametrize(
+    "sight", [Sight(), Sight(False), Sight(window=70), Sight(window=0), Sight(True, 100, ((1, 2, 140), ()))], ids=str
+)
+def test_outputs_and_gradients(backend, length, sight):
+    qkv = inputs(length)
+    got, expected = attention(*qkv, sight, backend=backend), attend(*qkv, visible(2, length, *sight))
+    grad = torch.randn_like(got)
+    assert_close(*((out, torch.autograd.grad(out, qkv, grad)) for out in (got, expected)), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.bfloat16, 0.03)])
+def test_the_call_that_gpus_take_for_whole_sequences(dtype, tolerance):
+    qkv = [x.to(dtype) for x in inputs(20)]
+    expected = attend(*(x.double() for x in qkv), visible(2, 20))
+    with mock.patch.object(sdpa, "flash_obstacle", lambda *_: None):
+        assert_close(sdpa.sdpa_attention(*qkv, True, 0.0, "auto").double(), expected, rtol=0, atol=tolerance)
+
+
+def test_dropout_keeps_the_mean_and_backward_draws_the_same_mask():
+    def dropped(*qkv):
+        torch.manual_seed(0)
+        return attention(*qkv, Sight(window=200), 0.25)
+
+    q, k, v = inputs(300)
+    sums = dropped(q * 0, k, torch.ones_like(v))[200:]
+    assert sums.mean().item() == pytest.approx(1, abs=0.005)
+    assert sums.std().item() == pytest.approx((1 / 3 / 201) ** 0.5, rel=0.1)
+    assert torch.autograd.gradcheck(dropped, (q, k, v), fast_mode=True)

@@ -1,0 +1,99 @@
+"""`--verify` passes on sound layouts, and fails on each kind of planted fault."""
+
+from unittest import mock
+
+import pytest
+import torch
+from gpus import RICH, outcome
+from ranks import run_ranks
+from support import CPU, GPT, LLAMA, layout_flags, planned, words
+
+from megasp.cli import train
+from megasp.kernels import adam, eager_ops
+from megasp.mpu import autograd
+from megasp.mpu.context import connect
+from megasp.optim.buffers import FlatBuffers
+from megasp.training import verify
+
+LARGE = """--num-layers 30 --hidden-size 4096 --kv-channels 128 --ffn-hidden-size 14336 --vocab-size 128256
+--seq-length 2048 --max-position-embeddings 2048 --window-size 1024,0 --attention-dropout 0.1 --adam-eps 1e-8"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "stages"),
+    [
+        (f"{LLAMA} {LARGE} --rotary-percent 0.3 --decoupled-lr 0.1", "[{tp: 2}, {cp: 2}]"),
+        (f"{GPT} --bf16 --pipeline-schedule zbv --num-layers 4", "[{dp: 2}, {tp: 2, recompute: full}]"),
+        (f"{LLAMA} --fp16", "[{cp: 2, cp_mode: ulysses}, {}]"),
+    ],
+    ids=["large", "bf16", "fp16"],
+)
+def test_unlike_stages_are_verified(tmp_path, flags, stages):
+    argv = words(flags, RICH, "--mock-data --verify --save", tmp_path / "save") + layout_flags(tmp_path, stages)
+    statuses, texts = zip(*run_ranks(planned(argv).layout.world_size, outcome, argv), strict=True)
+    assert set(statuses) == {0}, texts[0]
+    assert "largest error" in texts[0]
+    assert "verified" in texts[0]
+    assert not (tmp_path / "save").exists()
+
+
+def _with_fault(argv, fault):
+    move, adamw, swiglu = FlatBuffers._move, adam.adamw, eager_ops.swiglu
+    patches = {
+        "loss": (eager_ops, "swiglu", lambda x: swiglu(x) * torch.nan),
+        "vectors' gradients": (
+            FlatBuffers,
+            "_move",
+            lambda self, route, parts, add: add or move(self, route, parts, add),
+        ),
+        "update": (adam, "adamw", lambda tensors, update: adamw(tensors, update._replace(number=1))),
+        "copies": (FlatBuffers, "_move", _stale(move)),
+    }
+    with mock.patch.object(*patches[fault]):
+        return outcome(argv)
+
+
+def _stale(move):
+    """Copies miss the last update."""
+    calls = iter(range(100))
+    return lambda self, route, parts, add: (not add and next(calls) == 3) or move(self, route, parts, add)
+
+
+@pytest.mark.parametrize("fault", ["loss", "vectors' gradients", "update", "copies"])
+def test_a_planted_fault_fails_on_every_rank(fault):
+    argv = words(LLAMA, RICH, "--mock-data --verify --bf16 --clip-grad 0 --tensor-model-parallel-size 2")
+    for status, text in run_ranks(2, _with_fault, argv, fault):
+        assert status == 1
+        assert f"--verify failed: the error in {fault}" in text
+
+
+def _paths_as_on_nccl(argv):
+    engines, make = [], verify.Engine
+
+    def engine(job, context, *rest):
+        engines.append(make(job, context, *rest))
+        return engines[0]
+
+    def meet(job):
+        context = connect(job.layout, CPU)
+        context.tensor.prefers_collectives = True
+        return context
+
+    with (
+        mock.patch.object(train, "meet", meet),
+        mock.patch.object(verify, "Engine", engine),
+        mock.patch.object(autograd, "_pass_on", wraps=autograd._pass_on) as ring,
+    ):
+        status, text = outcome(argv)
+    assert status == 0, text
+    return ring.called, len(engines[0].buffers.ownership.buffer.buckets), engines[0].decoder.plan.model.kv_channels
+
+
+@pytest.mark.parametrize(("length", "ring"), [(16384, True), (1024, False)])
+def test_the_shrunken_run_takes_the_real_ones_paths(length, ring):
+    sizes = f"--seq-length {length} --max-position-embeddings 16384 --kv-channels 64 --num-layers 1"
+    sizes += " --hidden-size 4096 --ffn-hidden-size 14336"
+    argv = words(LLAMA, sizes, "--mock-data --verify --sequence-parallel --tensor-model-parallel-size 2")
+    for took_ring, buckets, head_size in run_ranks(2, _paths_as_on_nccl, argv):
+        assert (took_ring, head_size) == (ring, 64)
+        assert buckets > 1
