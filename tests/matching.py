@@ -52,7 +52,7 @@ def assemble(like, pieces_by_rank, copies):
 
 
 def held_weights(engine):
-    engine.buffers.wait_for_weights()
+    engine.buffers.finish_param_sync()
     segments = engine.buffers.ownership.buffer.segments
     return [(s.name, s.box, v.clone()) for s, v in zip(segments, views(engine.buffers.weights, segments), strict=True)]
 
@@ -60,11 +60,11 @@ def held_weights(engine):
 def _train(argv, steps, collectives, staged):
     Group._is_staged = lambda *_: staged
     job, context, engine = start_engine(argv, bucket_size=700)  # Many buckets, with edges inside rows.
-    for group in (context.tensor, context.cp, context.copies):
+    for group in (context.tensor, context.cp, context.replicas):
         group.prefers_collectives = collectives
     progress, history = job.progress, []
     for _ in range(steps):
-        figures = engine.step(job.train, progress, job.options.rate.lr).tolist()
+        figures = engine.step(job.train, progress, job.options.learning_rate.lr).tolist()
         progress = progress.after_step(job.global_batch_size, skipped=False)
         owned = [(*piece, g.clone()) for piece, g in zip(engine.optimizer.pieces, engine.optimizer.grads, strict=True)]
         # After the second step, the new weights are left to arrive behind the next forward pass.

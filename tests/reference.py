@@ -18,7 +18,7 @@ def train(job, weights, steps):
         {"params": [w for w in weights.values() if w.ndim == 1], "weight_decay": 0.0},
     ]
     betas = config.adam_beta1, config.adam_beta2
-    optimizer = torch.optim.AdamW(groups, lr=job.options.rate.lr, betas=betas, eps=config.adam_eps)
+    optimizer = torch.optim.AdamW(groups, lr=job.options.learning_rate.lr, betas=betas, eps=config.adam_eps)
     for step in range(steps):
         optimizer.zero_grad()
         numbers = range(step * batch, (step + 1) * batch)

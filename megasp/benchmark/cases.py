@@ -66,7 +66,7 @@ def line_up(case: Case, jobs: list[Job], world: Group, device: torch.device, com
         return [megasp(*pair) for pair in zip(("one process", "Ulysses", "ring"), jobs, strict=True)]
     if case in ALONE and world.rank > 0:
         return [idle("megasp"), idle("peer")]
-    peers = {
+    trainers = {
         "single": peers.single,
         "dp": peers.ddp,
         "tp": peers.dtensor,

@@ -160,10 +160,10 @@ def _trainer(
     model: nn.Module,
     compiled: bool,
     passes: _Passes,
-    copies: Callable[[Tensor], int],
+    replicas: Callable[[Tensor], int],
     keeps_grads: bool = False,
 ) -> Contender:
-    """`copies` says how many ranks hold a gradient. With `keeps_grads`, its memory stays between steps."""
+    """`replicas` says how many ranks hold a gradient. With `keeps_grads`, its memory stays between steps."""
     config, data, ranks, steps = job.options.optimizer, job.train, job.layout.world_size, count()
     weights = [_local(parameter) for parameter in model.parameters()]
     groups = [
@@ -171,7 +171,7 @@ def _trainer(
         for axes, decay in ((1, 0.0), (2, config.weight_decay))
     ]
     betas = config.adam_beta1, config.adam_beta2
-    optimizer = torch.optim.AdamW(groups, job.options.rate.lr or 0.0, betas, config.adam_eps, fused=True)
+    optimizer = torch.optim.AdamW(groups, job.options.learning_rate.lr or 0.0, betas, config.adam_eps, fused=True)
 
     def step() -> float:
         assert data is not None
@@ -179,7 +179,7 @@ def _trainer(
         samples = np.array([data[number] for number in range(first, first + job.global_batch_size)])
         loss = passes(*torch.from_numpy(samples).to(device).transpose(0, 1).contiguous())
         grads = [_local(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
-        squares = [norm.square() / copies(grad) for grad, norm in zip(grads, torch._foreach_norm(grads), strict=True)]
+        squares = [norm.square() / replicas(grad) for grad, norm in zip(grads, torch._foreach_norm(grads), strict=True)]
         totals = torch.stack([loss, torch.stack(squares).sum()])
         if ranks > 1:
             dist.all_reduce(totals)

@@ -39,8 +39,8 @@ def ours(name: str, job: Job, context: ParallelContext) -> Contender:
     def step() -> float:
         nonlocal progress
         assert job.train is not None
-        loss = engine.step(job.train, progress, job.options.rate.lr or 0.0)[0]
-        engine.buffers.wait_for_weights()  # Otherwise the next contender would pay for them.
+        loss = engine.step(job.train, progress, job.options.learning_rate.lr or 0.0)[0]
+        engine.buffers.finish_param_sync()  # Otherwise the next contender would pay for them.
         progress = progress.after_step(job.global_batch_size, skipped=False)
         return loss.item()
 

@@ -42,7 +42,7 @@ class TokenizerEntry(Section):
 class Schedule(Section):
     """What fixes a run's learning rate."""
 
-    flags: dict[str, Any]  # Those of `RateConfig` that differ from its defaults.
+    flags: dict[str, Any]  # Those of `LRConfig` that differ from its defaults.
     global_batch_size: int = Field(gt=0)
     run_samples: int = Field(gt=0)
 

@@ -26,7 +26,7 @@ from megasp.layout.boxes import Box, within
 METADATA = ".metadata"
 
 
-class Chunk(NamedTuple):
+class TensorShard(NamedTuple):
     """A box of one of their whole tensors."""
 
     box: Box
@@ -82,7 +82,7 @@ class RankFiles:
     def rows(self, key: str) -> int:
         return sum(tensor.shape[0] for tensor in self._tensors[key].values())
 
-    def chunks(self, key: str, fused: Fused) -> list[Chunk] | None:
+    def chunks(self, key: str, fused: Fused) -> list[TensorShard] | None:
         """None unless the tensor is stored in the shape of `fused`."""
         chunks, tp = [], self._size("tensor")
         for rank in range(tp if fused.weights[0].cut else 1):
@@ -90,7 +90,7 @@ class RankFiles:
             if not tensor or tensor.shape != stacked_shape(boxes):
                 return None
             for box in boxes:
-                chunks.append(Chunk(box, partial(self._read, tensor, box, row)))
+                chunks.append(TensorShard(box, partial(self._read, tensor, box, row)))
                 row += len(box[0])
         return chunks
 
@@ -152,11 +152,11 @@ class DistFiles:
     def rows(self, key: str) -> int:
         return self._shapes[key][0]
 
-    def chunks(self, key: str, fused: Fused) -> list[Chunk] | None:
+    def chunks(self, key: str, fused: Fused) -> list[TensorShard] | None:
         """None unless the tensor is stored in the shape of `fused`."""
         if self._shapes.get(key) != fused.shape:
             return None
-        return [Chunk(entry.box, partial(self._read, key, entry)) for entry in self._entries[key]]
+        return [TensorShard(entry.box, partial(self._read, key, entry)) for entry in self._entries[key]]
 
     def _read(self, key: str, entry: _Entry, part: Box) -> Tensor:
         return self._locate(key, entry).read(_inside(part, entry.box))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megasp.checkpoint.checkpoint import Checkpoint, Progress, assemble
 from megasp.checkpoint.megatron_args import import_args
-from megasp.checkpoint.megatron_formats import METADATA, Chunk, DistFiles, RankFiles
+from megasp.checkpoint.megatron_formats import METADATA, DistFiles, RankFiles, TensorShard
 from megasp.checkpoint.megatron_tensors import EMBEDDING_KEY, HEAD_KEY, Fused, fused_tensors, shifted
 from megasp.checkpoint.streams import head_is_embedding
 from megasp.checkpoint.torch_files import reading
@@ -57,7 +57,7 @@ def open_megatron(folder: Path) -> Checkpoint:
         if unused := {key for key in keys - {*tensors, HEAD_KEY} if "optimizer." not in key}:
             raise ConfigError(f"{folder} holds {min(unused)}, a part of the model that megasp lacks.")
 
-        def optimizer_state(kind: str) -> dict[str, list[Chunk] | None] | None:
+        def optimizer_state(kind: str) -> dict[str, list[TensorShard] | None] | None:
             found = {key: files.chunks(f"{_OPTIMIZER}{kind}.{key}", fused) for key, fused in tensors.items()}
             return found if all(_covers(found[key], fused) for key, fused in tensors.items()) else None
 
@@ -91,11 +91,11 @@ def _untied_if_head_differs(files: RankFiles | DistFiles, model: ModelConfig, ro
     return untied
 
 
-def _covers(chunks: list[Chunk] | None, fused: Fused) -> bool:
+def _covers(chunks: list[TensorShard] | None, fused: Fused) -> bool:
     return sum(numel(chunk.box) for chunk in chunks or ()) == math.prod(fused.shape)
 
 
-def _source(tensors: dict[str, Fused], chunks: dict[str, list[Chunk] | None]) -> WeightSource:
+def _source(tensors: dict[str, Fused], chunks: dict[str, list[TensorShard] | None]) -> WeightSource:
     key_of = {weight.name: key for key, fused in tensors.items() for weight in fused.weights}
 
     def parts(name: str, box: Box) -> Iterator[tuple[Box, Tensor]]:

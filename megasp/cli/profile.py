@@ -19,12 +19,12 @@ from megasp.config.data import DataConfig, TokenizerConfig
 from megasp.config.flags import Parser, build
 from megasp.config.layout_file import DeviceKind
 from megasp.config.model import ModelConfig
-from megasp.config.optimizer import RateConfig
+from megasp.config.optimizer import LRConfig
 from megasp.config.options import CheckpointConfig, Options, RunConfig, TimingConfig
 from megasp.config.parallel import ParallelConfig
 from megasp.mpu.context import alone, choose_device, device_names, join, launched_world_size
 from megasp.mpu.group import Group
-from megasp.mpu.store_exchange import launchers_store, roll_call
+from megasp.mpu.store_exchange import gather_and_decide, launcher_store
 from megasp.planner.measure import measure_links, measure_rates
 from megasp.planner.profiles import PROFILE_VERSION, Links, Profile
 from megasp.training.job import Job, prepare_job
@@ -54,8 +54,8 @@ def run(argv: Sequence[str]) -> None:
     if launched_world_size() > 1:
         if not joined:
             timeout, size = timedelta(minutes=options.device.distributed_timeout_minutes), launched_world_size()
-            store, rank = launchers_store(timeout)
-            on_nccl, store = roll_call(store, rank, size, kind == "cuda" and backend != "gloo", all, timeout)
+            store, rank = launcher_store(timeout)
+            on_nccl, store = gather_and_decide(store, rank, size, kind == "cuda" and backend != "gloo", all, timeout)
             join(device, "nccl" if on_nccl else "gloo", timeout, store=store, rank=rank, world_size=size)
         world = Group(dist.group.WORLD)
         size = job.micro_batch_samples * shape.seq_length * model.hidden_size * options.device.element_bytes
@@ -95,7 +95,7 @@ def _sample_job(options: Options, model: ModelConfig, kind: DeviceKind) -> Job:
         "parallel": ParallelConfig(),
         "tokenizer": TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=sizes["vocab_size"]),
         "data": DataConfig(seq_length=length, mock_data=True),
-        "rate": RateConfig(lr=0),
+        "learning_rate": LRConfig(lr=0),
         "run": RunConfig(micro_batch_size=max(tokens // length, 1), train_iters=1, eval_iters=0),
         "timing": TimingConfig(),
         "checkpoint": CheckpointConfig(),

@@ -12,7 +12,7 @@ from megasp.training.cuda import configure_cuda, prefer_flash_attention_3
 from megasp.training.job import Job, prepare_job
 from megasp.training.loop import train
 from megasp.training.providers import check_fp8_stages
-from megasp.training.rendezvous import meet, refusing_together
+from megasp.training.rendezvous import refusing_together, rendezvous
 from megasp.training.summary import shortfall, summary
 from megasp.training.verify import verify
 
@@ -36,7 +36,7 @@ def run(argv: Sequence[str]) -> None:
     if fault := shortfall(job):  # It is an estimate, so a run that was asked for gets its try.
         warnings.warn(fault, stacklevel=1)
     joined = dist.is_initialized()
-    context = meet(job)
+    context = rendezvous(job)
     if context.device.type == "cuda" and not job.model.attention_dropout:
         prefer_flash_attention_3(context.device)
     (verify if job.options.device.verify else train)(job, context)

@@ -17,7 +17,7 @@ class OptimizerConfig(Section):
     clip_grad: float = Field(default=1.0, ge=0, description="largest gradient norm; 0 for no limit")
 
 
-class RateConfig(Section):
+class LRConfig(Section):
     """Learning rate"""
 
     lr: float | None = Field(default=None, ge=0, description="peak rate")
@@ -40,7 +40,7 @@ class RateConfig(Section):
     lr_wsd_decay_samples: int | None = Field(default=None, gt=0, description="the same, in samples")
 
     @model_validator(mode="after")
-    def _check(self) -> "RateConfig":
+    def _check(self) -> "LRConfig":
         at_most_one(self, "lr_decay_iters", "lr_decay_samples")
         at_most_one(self, "lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
         at_most_one(self, "lr_wsd_decay_iters", "lr_wsd_decay_samples")

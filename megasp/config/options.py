@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from megasp.config.base import Section, at_most_one, flag, needs
 from megasp.config.data import DataConfig, TokenizerConfig
 from megasp.config.device import DeviceConfig
-from megasp.config.optimizer import OptimizerConfig, RateConfig
+from megasp.config.optimizer import LRConfig, OptimizerConfig
 from megasp.config.parallel import ParallelConfig
 from megasp.config.yaml_files import MOST_RANKS
 
@@ -108,7 +108,7 @@ class ExitConfig(Section):
         return self
 
 
-class BoardConfig(Section):
+class LoggerConfig(Section):
     """Watching"""
 
     tensorboard_dir: Path | None = Field(default=None, description="write TensorBoard's events to this folder")
@@ -201,9 +201,9 @@ class Options(Section):
     tokenizer: TokenizerConfig
     data: DataConfig
     optimizer: OptimizerConfig
-    rate: RateConfig
+    learning_rate: LRConfig
     run: RunConfig
     checkpoint: CheckpointConfig
     exits: ExitConfig
-    boards: BoardConfig
+    loggers: LoggerConfig
     timing: TimingConfig

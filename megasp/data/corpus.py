@@ -83,7 +83,7 @@ class CorpusConfig(Section):
         return self
 
 
-class Chunk(NamedTuple):
+class TextBatch(NamedTuple):
     """Some documents as one file has them. Workers parse them, which is the slower half."""
 
     path: Path
@@ -133,7 +133,7 @@ class Chunk(NamedTuple):
         return text
 
 
-def read_chunks(config: CorpusConfig, advance: Callable[[int], object] = lambda _: None) -> Iterator[Chunk]:
+def read_chunks(config: CorpusConfig, advance: Callable[[int], object] = lambda _: None) -> Iterator[TextBatch]:
     """`advance` is told how many of the files' bytes have been read."""
     for path in config.input:
         kind, keys, told = config.format_of(path), config.json_keys, 0
@@ -149,7 +149,7 @@ def read_chunks(config: CorpusConfig, advance: Callable[[int], object] = lambda 
             else:
                 records = _passages(path, _lines(path, file), whole=config.text_documents == "file")
             for batch in _batches(records):
-                yield Chunk(path, kind, keys, batch)
+                yield TextBatch(path, kind, keys, batch)
                 if file.seekable() and (position := file.tell()) > told:
                     advance(position - told)
                     told = position

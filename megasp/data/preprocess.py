@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from megasp.config.base import ConfigError, Prefix, Section
 from megasp.config.data import TokenizerConfig
-from megasp.data.corpus import Chunk, CorpusConfig, read_chunks
+from megasp.data.corpus import CorpusConfig, TextBatch, read_chunks
 from megasp.data.indexed import IndexedWriter, token_type
 from megasp.data.tokenizers import build_tokenizer
 from megasp.data.workers import map_in_order
@@ -80,7 +80,7 @@ def _warn_of_missing_template(config: TokenizerConfig) -> None:
         )
 
 
-def _encode(chunk: Chunk, config: TokenizerConfig, ending: list[int]) -> _Encoded:
+def _encode(chunk: TextBatch, config: TokenizerConfig, ending: list[int]) -> _Encoded:
     tokenizer = _tokenizer(config)
     documents = list(chunk.documents())
     encoded = []

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megasp.kernels.adam import Update
 from megasp.kernels.fusible_ops import NormWeights
-from megasp.kernels.gemm import Products
+from megasp.kernels.gemm import LinearGemms
 from megasp.kernels.provider import Kernels
 
 # The extensions come first: the `apex` on PyPI is another project, which has none of them and must not be run.
@@ -24,7 +24,7 @@ def install(kernels: Kernels, dtype: torch.dtype) -> None:
     kernels.adamw = adamw
     kernels.names |= {"norms": "apex", "AdamW": "apex"}
     if dtype != torch.float32:  # In fp32, its call lets cuBLAS round the operands.
-        kernels.products = ApexProducts
+        kernels.gemms = ApexGemms
         kernels.names["weight gradients"] = "apex"
 
 
@@ -34,7 +34,7 @@ def norm(x: Tensor, weights: NormWeights) -> Tensor:
     return _norms.fused_layer_norm_affine(x, weights.weight, weights.bias, x.shape[-1:], weights.epsilon)
 
 
-class ApexProducts(Products):
+class ApexGemms(LinearGemms):
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
         # It reads raw pointers, and checks no strides.
         _weights.wgrad_gemm_accum_fp32(x.contiguous(), grad.contiguous(), total)

@@ -9,27 +9,27 @@ from torch import Tensor
 
 from megasp.config.device import AttentionBackend
 from megasp.kernels.flash import flash_attention, flash_obstacle
-from megasp.kernels.gemm import wide
+from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.sdpa import sdpa_attention
 from megasp.kernels.tile_kernels import PLAIN, Block, TileKernel, Triple, tile_kernel
-from megasp.layout.tiles import Sight, Tile, tiles
+from megasp.layout.tiles import AttentionMask, Tile, tiles
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.0, backend: AttentionBackend = "auto"
+    q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout: float = 0.0, backend: AttentionBackend = "auto"
 ) -> Tensor:
     """The keys are a whole sequence, and the queries are its last positions."""
-    if sight.window is not None and sight.window >= len(k) - 1:
-        sight = sight._replace(window=None)
+    if mask.window is not None and mask.window >= len(k) - 1:
+        mask = mask._replace(window=None)
     if q.is_cuda and len(q) == len(k) and backend not in PLAIN:  # One call does it, with nothing to merge.
         if (
-            sight == Sight(sight.causal)
-            and (out := sdpa_attention(q, k, v, sight.causal, dropout, backend)) is not None
+            mask == AttentionMask(mask.causal)
+            and (out := sdpa_attention(q, k, v, mask.causal, dropout, backend)) is not None
         ):
             return out
         if not flash_obstacle(q, dropout):
-            return flash_attention(q, k, v, sight, dropout)
-    work = tiles((range(len(k) - len(q), len(k)),), (range(len(k)),), sight)
+            return flash_attention(q, k, v, mask, dropout)
+    work = tiles((range(len(k) - len(q), len(k)),), (range(len(k)),), mask)
     return _Attention.apply(q, k, v, work, dropout, backend)
 
 
@@ -63,7 +63,7 @@ class AttentionSum:
 
     def __init__(self, q: Tensor, dropout: float, backend: AttentionBackend = "auto") -> None:
         self._q, self.kernel = q, tile_kernel(q, dropout, backend)
-        self.out = q.new_zeros(q.shape, dtype=wide(q.dtype))
+        self.out = q.new_zeros(q.shape, dtype=accumulation_dtype(q.dtype))
         self.lse = self.out.new_full(q.shape[:-1], -torch.inf)
         self.states: list[Any] = []  # One for each block.
 
@@ -88,7 +88,7 @@ class AttentionGradient:
         self, kernel: TileKernel, states: list[Any], q: Tensor, out: Tensor, lse: Tensor, grad: Tensor
     ) -> None:
         self._kernel, self._states, self._q, self._rows = kernel, iter(states), q, (out, lse, grad)
-        self.q_grad = q.new_zeros(q.shape, dtype=wide(q.dtype))
+        self.q_grad = q.new_zeros(q.shape, dtype=accumulation_dtype(q.dtype))
 
     def add(self, k: Tensor, v: Tensor, work: Sequence[Tile]) -> Tensor:
         """Add to `q_grad`, and return these keys' and values' terms as [2, s, b, n, d]."""

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from megasp.kernels import fusible_ops
 from megasp.kernels.fusible_ops import NormWeights, Rotation, Softmax
-from megasp.kernels.gemm import wide
+from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.rng import DropoutMask
 
 _SOFTMAX_BLOCKS = 8
 
 
 def _wide_on_cpu(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == wide(x.dtype)
+    return x.is_cpu and x.dtype == accumulation_dtype(x.dtype)
 
 
 def norm(x: Tensor, weights: NormWeights) -> Tensor:

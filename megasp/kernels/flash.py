@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megasp.layout.tiles import Sight, Tile
+from megasp.layout.tiles import AttentionMask, Tile
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
@@ -58,29 +58,29 @@ def _offsets(edges: tuple[int, ...], device: torch.device) -> tuple[Tensor, int]
     return host.to(device, non_blocking=True), max(stop - start for start, stop in pairwise(edges))
 
 
-def end_to_end(attend: Callable[[Triple, Tensor, int], Tensor], qkv: Triple, sight: Sight) -> Tensor:
+def end_to_end(attend: Callable[[Triple, Tensor, int], Tensor], qkv: Triple, mask: AttentionMask) -> Tensor:
     """Call `attend` on [b * s, n, d], with the documents' offsets and the longest one's length. Gives [s, b, n, d]."""
     length, samples = qkv[0].shape[:2]
-    edges = [n * length + start for n, starts in enumerate(sight.starts or [()] * samples) for start in (0, *starts)]
+    edges = [n * length + start for n, starts in enumerate(mask.starts or [()] * samples) for start in (0, *starts)]
     q, k, v = (x.transpose(0, 1).flatten(0, 1) for x in qkv)
     out = attend((q, k, v), *_offsets((*edges, samples * length), q.device))
     return out.view(samples, length, *q.shape[1:]).transpose(0, 1)
 
 
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float) -> Tensor:
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout: float) -> Tensor:
     """Whole sequences of [s, b, n, d] in one call."""
     size = q.shape[-1]
-    options = _band(-1 if sight.window is None else sight.window, 0 if sight.causal else -1, dropout, size)
+    options = _band(-1 if mask.window is None else mask.window, 0 if mask.causal else -1, dropout, size)
 
     def attend(qkv: Sequence[Tensor], offsets: Tensor | None, longest: int) -> Tensor:
         forward = torch.ops.aten._flash_attention_forward.default
         return forward(*qkv, offsets, offsets, longest, longest, return_debug_mask=False, **options)[0]
 
     padded = _padded(q), _padded(k), _padded(v)
-    if sight.starts is None:  # It takes samples at any strides, so they need no copy.
+    if mask.starts is None:  # It takes samples at any strides, so they need no copy.
         out = attend([x.transpose(0, 1) for x in padded], None, len(q)).transpose(0, 1)
     else:
-        out = end_to_end(attend, padded, sight)
+        out = end_to_end(attend, padded, mask)
     return out[..., :size] if _padding(q) else out
 
 

@@ -13,7 +13,7 @@ from transformer_engine.pytorch import cpp_extensions as tex
 from transformer_engine.pytorch.quantization import RecipeState
 
 from megasp.config.device import DeviceConfig
-from megasp.kernels.gemm import Products
+from megasp.kernels.gemm import LinearGemms
 from megasp.kernels.provider import Kernels
 
 # The library's recipe, its test of the device, and what both sides of an operand must be a multiple of.
@@ -38,12 +38,12 @@ def install(kernels: Kernels, config: DeviceConfig, linears: int, device: torch.
     options = {"amax_history_len": config.fp8_amax_history_len} if delayed else {}
     recipe = getattr(recipes, name)(fp8_format=recipes.Format[str(config.fp8_format).upper()], **options)
     forward, backward = (_Scales(recipe, mode, linears, config, device) for mode in _SLOTS)
-    made: list[_Fp8Products] = []
+    made: list[_Fp8Gemms] = []
 
-    def products() -> Products:
+    def gemms() -> LinearGemms:
         slot = len(made)
         operands = (forward, 3 * slot), (forward, 3 * slot + 1), (backward, 2 * slot)
-        made.append(_Fp8Products(*(_Caster(*operand, multiple) for operand in operands)))
+        made.append(_Fp8Gemms(*(_Caster(*operand, multiple) for operand in operands)))
         return made[-1]
 
     def finish(move: Callable[[_Scales], None]) -> None:
@@ -52,10 +52,10 @@ def install(kernels: Kernels, config: DeviceConfig, linears: int, device: torch.
         for scales in (forward, backward) if delayed else ():
             move(scales)
 
-    kernels.products = products
+    kernels.gemms = gemms
     kernels.after_update, kernels.after_evaluation = partial(finish, _Scales.advance), partial(finish, _Scales.forget)
     label = f"FP8 ({config.fp8_format}, {config.fp8_recipe})"
-    kernels.names |= dict.fromkeys(("products", "weight gradients"), label)
+    kernels.names |= dict.fromkeys(("GEMMs", "weight gradients"), label)
 
 
 class _Scales:
@@ -108,7 +108,7 @@ class _Matrix:
     def restore(self, saved: Sequence[Tensor | None]) -> None:
         self.data.restore_from_saved(list(saved))
 
-    def room(self, width: int, out: Tensor | None) -> Tensor:
+    def output_buffer(self, width: int, out: Tensor | None) -> Tensor:
         return torch.empty(self.rows, width, dtype=self.dtype, device=self.device) if out is None else out
 
 
@@ -129,7 +129,7 @@ def _padded(x: Tensor, multiple: int) -> Tensor:
     return F.pad(x, margins) if any(margins) else x.contiguous()
 
 
-class _Fp8Products(Products):
+class _Fp8Gemms(LinearGemms):
     def __init__(self, x: _Caster, weight: _Caster, grad: _Caster) -> None:
         self._x, self._weight, self._grad = x, weight, grad
         self.weight: _Matrix | None = None  # From its first use until the update.
@@ -142,11 +142,13 @@ class _Fp8Products(Products):
 
     def forward(self, x: Tensor | _Matrix, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
         x, bias = self._x(x, False), None if bias is None else _padded(bias, self._x.multiple)
-        return self._multiply(self._cast(weight), x, x.room(weight.shape[0], out), layout="TN", bias=bias)
+        return self._multiply(self._cast(weight), x, x.output_buffer(weight.shape[0], out), layout="TN", bias=bias)
 
     def backward(self, grad: Tensor | _Matrix, weight: Tensor, out: Tensor | None = None) -> Tensor:
         grad = self._grad(grad, False)
-        return self._multiply(self._cast(weight), grad, grad.room(weight.shape[1], out), layout="NN", grad=True)
+        return self._multiply(
+            self._cast(weight), grad, grad.output_buffer(weight.shape[1], out), layout="NN", grad=True
+        )
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor | _Matrix, x: Tensor | _Matrix) -> None:
         self._multiply(self._x(x, True), self._grad(grad, True), total, layout="NT", grad=True, accumulate=True)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megasp.kernels.gemm import wide
+from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.rng import DropoutMask
 
 
@@ -82,7 +82,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 def begin_softmax(logits: Tensor) -> Tensor:
-    return logits.to(wide(logits.dtype)).logsumexp(-1)
+    return logits.to(accumulation_dtype(logits.dtype)).logsumexp(-1)
 
 
 def finish_softmax(logits: Tensor, lse: Tensor, factor: Tensor) -> None:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are summed."""
     return torch.promote_types(dtype, torch.float32)
 
 
-def room(x: Tensor, width: int, out: Tensor | None) -> Tensor:
+def output_buffer(x: Tensor, width: int, out: Tensor | None) -> Tensor:
     """For a product of `x`. Writing into it keeps autocast out, and has autograd refuse second derivatives."""
     return x.new_empty(len(x), width) if out is None else out
 
@@ -26,7 +26,7 @@ class Cast(Protocol):
     def restore(self, saved: Sequence[Tensor | None]) -> None: ...
 
 
-class Products:
+class LinearGemms:
     """A linear's three products, on matrices with a row for each token. Other providers override them.
 
     Two products read the input, and two the output's gradient. A provider that must cast those offers to do it once,
@@ -40,11 +40,11 @@ class Products:
         return grad
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-        out = room(x, weight.shape[0], out)
+        out = output_buffer(x, weight.shape[0], out)
         return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
 
     def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        return torch.mm(grad, weight, out=room(grad, weight.shape[1], out))
+        return torch.mm(grad, weight, out=output_buffer(grad, weight.shape[1], out))
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
         """`total` may be wider than its terms."""

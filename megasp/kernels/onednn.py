@@ -5,7 +5,7 @@ import os
 import torch
 from torch import Tensor
 
-from megasp.kernels.gemm import Products
+from megasp.kernels.gemm import LinearGemms
 from megasp.kernels.provider import Kernels
 
 
@@ -18,17 +18,17 @@ def is_faster(device: torch.device, dtype: torch.dtype) -> bool:
     return on_amd and has_both and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def plain_products(device: torch.device, dtype: torch.dtype) -> Products:
+def default_gemms(device: torch.device, dtype: torch.dtype) -> LinearGemms:
     """The fastest that need no other library."""
-    return OneDnnProducts() if is_faster(device, dtype) else Products()
+    return OneDnnGemms() if is_faster(device, dtype) else LinearGemms()
 
 
 def install(kernels: Kernels) -> None:
-    kernels.products, kernels.head_products = OneDnnProducts, OneDnnProducts()
-    kernels.names["products"] = "oneDNN"
+    kernels.gemms, kernels.head_gemms = OneDnnGemms, OneDnnGemms()
+    kernels.names["GEMMs"] = "oneDNN"
 
 
-class OneDnnProducts(Products):
+class OneDnnGemms(LinearGemms):
     """Weight gradients stay with MKL: this call would copy a transposed operand, and cannot add in place."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:

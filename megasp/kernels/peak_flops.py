@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from megasp.kernels.onednn import plain_products
+from megasp.kernels.onednn import default_gemms
 
 # NVIDIA's data sheets: dense 16-bit TFLOP/s. The first name that matches counts.
 _DATA_SHEETS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -37,7 +37,7 @@ def measured_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.
     """The rate of large square products, kept up for `seconds`."""
     size = 8192 if device.type == "cuda" else 768
     a, b = torch.linspace(-1, 1, 2 * size**2, device=device).to(dtype).view(2, size, size)
-    multiply = plain_products(device, dtype).backward
+    multiply = default_gemms(device, dtype).backward
     multiply(a, b)[0, 0].item()  # Reading a value waits for the device.
     count, started = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - started) < seconds:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megasp.config.device import AttentionBackend
 from megasp.kernels import adam, attention, eager_ops, fusible_ops
-from megasp.kernels.gemm import Products
+from megasp.kernels.gemm import LinearGemms
 
 Region = TypeVar("Region", bound=Callable[..., Any])
 
@@ -21,11 +21,11 @@ class Kernels:
     """PyTorch's. Another provider replaces some, and says so in `names`."""
 
     def __init__(self, compiled: bool = False, backend: AttentionBackend = "auto") -> None:
-        def region(definition: Region, by_hand: Region | None = None) -> Region:
-            return _compiled(definition) if compiled else by_hand or definition
+        def region(definition: Region, eager: Region | None = None) -> Region:
+            return _compiled(definition) if compiled else eager or definition
 
         self.compiled, self.backend = compiled, backend
-        self.names = dict.fromkeys(("products", "weight gradients", "norms", "attention", "AdamW"), "PyTorch")
+        self.names = dict.fromkeys(("GEMMs", "weight gradients", "norms", "attention", "AdamW"), "PyTorch")
         self.norm: Callable[[Tensor, fusible_ops.NormWeights], Tensor] = region(fusible_ops.norm, eager_ops.norm)
         self.residual = region(fusible_ops.residual)
         self.residual_norm: Callable[..., tuple[Tensor, Tensor]] = region(
@@ -38,8 +38,8 @@ class Kernels:
             region(fusible_ops.finish_softmax, eager_ops.finish_softmax),
         )
         self.attention: Callable[..., Tensor] = partial(attention.attention, backend=backend)
-        self.products: Callable[[], Products] = Products  # Called once for each linear of a layer.
-        self.head_products = Products()  # Never in FP8.
+        self.gemms: Callable[[], LinearGemms] = LinearGemms  # Called once for each linear of a layer.
+        self.head_gemms = LinearGemms()  # Never in FP8.
         self.adamw: adam.AdamKernel = adam.adamw
         self.after_update: Callable[[], None] = lambda: None
         self.after_evaluation: Callable[[], None] = lambda: None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megasp.config.device import AttentionBackend
 from megasp.kernels.flash import Block, CudaFlash, Triple, flash_obstacle
-from megasp.kernels.gemm import wide
+from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.tiles import Tile
 
 PLAIN = ("unfused", "local")
@@ -35,7 +35,7 @@ class TileKernel(Protocol):
 def tile_kernel(q: Tensor, dropout: float, backend: AttentionBackend) -> TileKernel:
     """For queries of [s, b, n, d]."""
     if not q.is_cuda:
-        return _Products(dropout) if dropout or backend in PLAIN else _CpuFlash()
+        return _PlainGemms(dropout) if dropout or backend in PLAIN else _CpuFlash()
     if backend not in PLAIN:
         if not (obstacle := flash_obstacle(q, dropout)):
             return CudaFlash(dropout, q.shape[-1])
@@ -44,7 +44,7 @@ def tile_kernel(q: Tensor, dropout: float, backend: AttentionBackend) -> TileKer
                 f"Attention falls back to unfused GEMMs, several times slower than FlashAttention: {obstacle}.",
                 stacklevel=1,
             )
-    return _Products(dropout, _GPU_SCORES // q.shape[1:3].numel())
+    return _PlainGemms(dropout, _GPU_SCORES // q.shape[1:3].numel())
 
 
 def _mask(tile: Tile, like: Tensor) -> Tensor | None:
@@ -78,7 +78,7 @@ class _CpuFlash:
         return {"dropout_p": 0.0, "is_causal": causal, "attn_mask": None if causal else _mask(tile, like)}
 
 
-class _Products:
+class _PlainGemms:
     """Plain products in fp32 or wider, for any device and with dropout. Only one block's scores exist at a time."""
 
     def __init__(self, dropout: float, scores_per_head: int = 0) -> None:
@@ -112,7 +112,7 @@ class _Products:
 
     def _widened(self, qkv: Triple) -> Triple:
         """All [b, KV heads, query heads of each or 1, s, d]."""
-        q, k, v = (x.unflatten(1, (qkv[1].shape[1], -1)).to(wide(x.dtype)) for x in qkv)
+        q, k, v = (x.unflatten(1, (qkv[1].shape[1], -1)).to(accumulation_dtype(x.dtype)) for x in qkv)
         return q, k, v
 
     def _scores(self, tile: Tile, q: Tensor, k: Tensor) -> Tensor:

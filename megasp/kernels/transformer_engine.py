@@ -19,10 +19,10 @@ from transformer_engine.pytorch.constants import TE_DType
 from megasp.config.device import AttentionBackend
 from megasp.kernels.flash import Triple, end_to_end
 from megasp.kernels.fusible_ops import NormWeights
-from megasp.kernels.gemm import Products, room
+from megasp.kernels.gemm import LinearGemms, output_buffer
 from megasp.kernels.provider import Kernels
 from megasp.kernels.tile_kernels import PLAIN
-from megasp.layout.tiles import Sight
+from megasp.layout.tiles import AttentionMask
 
 NAME = f"Transformer Engine {transformer_engine.__version__}"
 _SM_MARGIN, _ZERO_CENTRED = 0, False
@@ -31,23 +31,23 @@ _NO_KERNEL = "No dot product attention backend"
 
 def install(kernels: Kernels) -> None:
     kernels.use_norm(norm)
-    kernels.products = TEProducts
-    kernels.names |= dict.fromkeys(("products", "weight gradients", "norms"), NAME)
+    kernels.gemms = TEGemms
+    kernels.names |= dict.fromkeys(("GEMMs", "weight gradients", "norms"), NAME)
     if kernels.backend not in PLAIN:
         kernels.attention, kernels.names["attention"] = _Attention(kernels.attention), NAME
         _choose_attention(kernels.backend)
 
 
-class TEProducts(Products):
+class TEGemms(LinearGemms):
     """cuBLAS counts by columns, so its first operand is the right-hand one."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-        out = room(x, weight.shape[0], out)
+        out = output_buffer(x, weight.shape[0], out)
         tex.general_gemm(weight, x.contiguous(), out_dtype=out.dtype, layout="TN", out=out, bias=bias)
         return out
 
     def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        out = room(grad, weight.shape[1], out)
+        out = output_buffer(grad, weight.shape[1], out)
         tex.general_gemm(weight, grad.contiguous(), out_dtype=out.dtype, layout="NN", out=out, grad=True)
         return out
 
@@ -86,11 +86,11 @@ class _Attention:
         self._fallback = fallback
         self._refused: set[tuple[object, ...]] = set()
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float = 0.0) -> Tensor:
-        case = q.shape, k.shape, sight.window, sight.starts is None, dropout
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout: float = 0.0) -> Tensor:
+        case = q.shape, k.shape, mask.window, mask.starts is None, dropout
         if case not in self._refused:
             try:
-                return _attend(q, k, v, sight, dropout)
+                return _attend(q, k, v, mask, dropout)
             except ValueError as error:
                 if _NO_KERNEL not in str(error):
                     raise
@@ -98,14 +98,14 @@ class _Attention:
                 warnings.warn(
                     "Transformer Engine has no fused kernel for this attention, so PyTorch's runs.", stacklevel=1
                 )
-        return self._fallback(q, k, v, sight=sight, dropout=dropout)
+        return self._fallback(q, k, v, mask=mask, dropout=dropout)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout: float) -> Tensor:
     """Causal attention over whole sequences of [s, b, n, d]."""
-    window = -1 if sight.window is None else sight.window, 0
+    window = -1 if mask.window is None else mask.window, 0
     module = partial(_attention_module(q.shape[2], k.shape[2], q.shape[3], dropout), window_size=window)
-    if sight.starts is None:
+    if mask.starts is None:
         return module(q.contiguous(), k.contiguous(), v.contiguous()).view_as(q)
 
     def attend(qkv: Triple, offsets: Tensor, _: int) -> Tensor:
@@ -113,7 +113,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: float) -> Te
         sizes = {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets, "max_seqlen_q": len(q), "max_seqlen_kv": len(q)}
         return module(*(x.contiguous() for x in qkv), qkv_format="thd", attn_mask_type="padding_causal", **sizes)
 
-    return end_to_end(attend, (q, k, v), sight)
+    return end_to_end(attend, (q, k, v), mask)
 
 
 @cache  # It has no weights, so layers of one shape share it.

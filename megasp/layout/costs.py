@@ -18,7 +18,7 @@ class Cost(NamedTuple):
     backward: int  # The input's gradient.
     weights: int
     saved: int = 1  # From the forward pass to the backward pass.
-    put_off: int = 1  # From there to the weight gradients, if they come later.
+    deferred: int = 1  # From there to the weight gradients, if they come later.
     delay: int = 0  # From the end of a pass until its result is on another stage.
 
 
@@ -113,10 +113,10 @@ class Workload:
         times = layers * (linears + attention) + head[0], backward + head[1], layers * linears + head[2]
         saved = (layers - again) * load.saved_bytes(stage.recompute.kind == "selective")
         saved += (len(runs) + 1) * load.stream * load.element_bytes
-        put_off = layers * load.tokens * (4 * load.hidden + load.inner) * load.element_bytes
+        deferred = layers * load.tokens * (4 * load.hidden + load.inner) * load.element_bytes
         if chunk.head and not chunk.last:  # It keeps its logits.
             logits = load.tokens * round(chunk.head.fraction * load.vocab)
             saved += (logits + load.stream) * load.element_bytes
-            put_off += (logits + load.tokens * load.hidden) * load.element_bytes
+            deferred += (logits + load.tokens * load.hidden) * load.element_bytes
         forward, backward, weights = (max(1, round(time / load.device.speed)) for time in times)
-        return Cost(forward, backward, weights, saved, put_off)
+        return Cost(forward, backward, weights, saved, deferred)

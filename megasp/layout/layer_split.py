@@ -19,7 +19,7 @@ _HEAD_UNITS = 64
 
 
 @dataclass(frozen=True)
-class Depth:
+class LayerSplitRules:
     """The chunks' stages, and what the user has fixed of their layers."""
 
     stages: tuple[int, ...]
@@ -31,7 +31,7 @@ class Depth:
     def head_stages(self) -> tuple[int, ...]:
         return self.stages[-len(self.head) :]
 
-    def sharing(self, head: Shares) -> "Depth":
+    def sharing(self, head: Shares) -> "LayerSplitRules":
         """The head follows all layers, so the chunks after its first have none."""
         followers = len(head) - 1
         return replace(self, head=head, fixed=(*self.fixed[: len(self.fixed) - followers], *[0] * followers))
@@ -100,7 +100,9 @@ class Depth:
         return tuple(counts)
 
 
-def plan_depth(specs: Sequence[StageSpec], schedule: ScheduleName, config: ParallelConfig, layers: int) -> Depth:
+def layer_split_rules(
+    specs: Sequence[StageSpec], schedule: ScheduleName, config: ParallelConfig, layers: int
+) -> LayerSplitRules:
     lists = [spec.chunks for spec in specs]
     count, source = config.num_virtual_stages_per_pipeline_rank, "--num-virtual-stages-per-pipeline-rank"
     if size := config.num_layers_per_virtual_pipeline_stage:
@@ -133,11 +135,13 @@ def plan_depth(specs: Sequence[StageSpec], schedule: ScheduleName, config: Paral
     order = range(len(specs))
     stages = (*order, *reversed(order)) if schedule == "zbv" else (*order,) * (count or usual)
     fixed = tuple(own[chunk // len(specs)] if (own := lists[stage]) else None for chunk, stage in enumerate(stages))
-    depth = Depth(stages, tuple(sum(own) if own else s.layers for s, own in zip(specs, lists, strict=True)), fixed)
+    depth = LayerSplitRules(
+        stages, tuple(sum(own) if own else s.layers for s, own in zip(specs, lists, strict=True)), fixed
+    )
     return _with_head_shares(depth, specs, schedule)
 
 
-def _with_head_shares(depth: Depth, specs: Sequence[StageSpec], schedule: ScheduleName) -> Depth:
+def _with_head_shares(depth: LayerSplitRules, specs: Sequence[StageSpec], schedule: ScheduleName) -> LayerSplitRules:
     shares = {index: spec.head_share for index, spec in enumerate(specs) if spec.head_share}
     if not shares:
         return depth

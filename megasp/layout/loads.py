@@ -22,7 +22,7 @@ class Load(NamedTuple):
     device: Device
     hidden: int
     element_bytes: int
-    copies: int
+    replicas: int
     tokens: int  # In its products.
     stream: int  # Between layers, where sequence parallelism shards the tokens.
     attended: int  # Queries' elements inside attention.
@@ -33,7 +33,7 @@ class Load(NamedTuple):
     vocab: int
 
     @property
-    def products(self) -> tuple[tuple[int, int], ...]:
+    def gemms(self) -> tuple[tuple[int, int], ...]:
         """The inputs and outputs of a layer's linears."""
         hidden = self.hidden
         return (hidden, self.queries + 2 * self.keys), (self.queries, hidden), (hidden, self.up), (self.ffn, hidden)
@@ -54,7 +54,7 @@ class Load(NamedTuple):
 
     def state_bytes(self, weights: int) -> int:
         """Weights and gradients, and its slice of the masters and moments."""
-        return weights * (self.element_bytes + 4) + weights * (8 if self.element_bytes == 4 else 12) // self.copies
+        return weights * (self.element_bytes + 4) + weights * (8 if self.element_bytes == 4 else 12) // self.replicas
 
     def saved_bytes(self, selective: bool) -> int:
         """By a layer, for its backward pass."""
@@ -72,7 +72,7 @@ class Load(NamedTuple):
                 scratch, (self.piece * round(head * self.vocab) + 2 * whole + self.stream) * self.element_bytes
             )
         # gloo needs room for the buckets that are arriving. The first is summed last, when the activations are gone.
-        arriving = 0 if self.device.on_gpu else 4 * (self.copies - 1) / self.copies
+        arriving = 0 if self.device.on_gpu else 4 * (self.replicas - 1) / self.replicas
         before_first = max(weights - max(default_bucket_size(weights), self.hidden * self.vocab), 0)
         early, late = (round(arriving * min(count, MOST_IN_FLIGHT)) for count in (before_first, weights))
         return self.state_bytes(weights) + max(activations + scratch + early, late)
@@ -97,5 +97,7 @@ def loads_of(model: ModelConfig, stage: Stage, seq_length: int, samples: int, el
             attended = count * seq_length * len(split(len(shard.heads), stage.cp_shares or stage.cp)[cp])
         hidden, size, ffn = model.hidden_size, model.kv_channels, len(shard.ffn)
         widths = len(shard.heads) * size, len(shard.kv_heads) * size, (1 + model.swiglu) * ffn, ffn, len(shard.vocab)
-        loads.append(Load(device, hidden, element_bytes, stage.copies, tokens, held * hidden, attended * size, *widths))
+        loads.append(
+            Load(device, hidden, element_bytes, stage.replicas, tokens, held * hidden, attended * size, *widths)
+        )
     return loads

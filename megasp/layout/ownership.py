@@ -30,7 +30,7 @@ _ALIGNMENT = 64  # Elements. Parameters and slices start on multiples of it, for
 
 
 class Role(Enum):
-    HOME = auto()
+    PRIMARY = auto()
     PARTIAL = auto()  # Its gradient is one term of the sum.
     DUPLICATE = auto()  # Its gradient equals the home's, so it only receives the new weights.
 
@@ -104,14 +104,14 @@ def plan_buffer(model: ModelConfig, stage: Stage, tp_rank: int, bucket_size: int
     for weight in weights:
         if weight.parameter not in offsets:
             if end - start >= bucket_size:
-                buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.copies)))
+                buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.replicas)))
                 start = end = buckets[-1].stop
             offsets[weight.parameter] = end = _round_up(end, _ALIGNMENT)
         for box, role in _cells(weight, stage, shard, before):
             segments.append(Segment(weight.name, box, end, role))
             end += numel(box)
-    buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.copies)))
-    return BufferPlan(offsets, segments, buckets, stage.copies)
+    buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.replicas)))
+    return BufferPlan(offsets, segments, buckets, stage.replicas)
 
 
 def plan_ownership(model: ModelConfig, layout: Layout, rank: int, bucket_size: int | None = None) -> Ownership:
@@ -119,7 +119,7 @@ def plan_ownership(model: ModelConfig, layout: Layout, rank: int, bucket_size: i
     ends = {other for other in layout.stages if other.first or other.head}
     related = ends if model.tied and stage in ends else {stage}
     plans = {(s, t): plan_buffer(model, s, t, bucket_size) for s in related for t in range(s.tp)}
-    shared = {part.name for plan in plans.values() for part in plan.segments if part.role is not Role.HOME}
+    shared = {part.name for plan in plans.values() for part in plan.segments if part.role is not Role.PRIMARY}
     theirs = {
         other.ranks[replica * other.tp + t]: parts
         for (other, t), plan in plans.items()
@@ -136,9 +136,9 @@ def plan_ownership(model: ModelConfig, layout: Layout, rank: int, bucket_size: i
         )
         return [transfer._replace(piece=chosen[transfer.piece]) for transfer in found]
 
-    home, partial, away = [Role.HOME], [Role.PARTIAL], [Role.PARTIAL, Role.DUPLICATE]
-    collect = Route(sends=between(partial, home), receives=between(home, partial))
-    publish = Route(sends=between(home, away), receives=between(away, home))
+    primary, partial, secondary = [Role.PRIMARY], [Role.PARTIAL], [Role.PARTIAL, Role.DUPLICATE]
+    collect = Route(sends=between(partial, primary), receives=between(primary, partial))
+    publish = Route(sends=between(primary, secondary), receives=between(secondary, primary))
     return Ownership(buffer, mine, collect, publish)
 
 
@@ -151,11 +151,11 @@ def _cells(weight: Weight, stage: Stage, shard: Shard, before: Shard | None) -> 
         yield box, Role.PARTIAL if stage.sequence_parallel or weight.per_head else Role.DUPLICATE
     elif before and weight.cut == "keys":
         straddling = before.indices("keys").stop - box[0].start
-        for rows, role in ((box[0][:straddling], Role.PARTIAL), (box[0][straddling:], Role.HOME)):
+        for rows, role in ((box[0][:straddling], Role.PARTIAL), (box[0][straddling:], Role.PRIMARY)):
             if rows:
                 yield (rows, *box[1:]), role
     else:
-        yield box, Role.HOME
+        yield box, Role.PRIMARY
 
 
 def _round_up(size: int, multiple: int) -> int:

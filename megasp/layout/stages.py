@@ -119,16 +119,16 @@ class Stage:
 
     @property
     def ranks(self) -> range:
-        return range(self.first_rank, self.first_rank + self.tp * self.copies)
+        return range(self.first_rank, self.first_rank + self.tp * self.replicas)
 
     @property
-    def copies(self) -> int:
+    def replicas(self) -> int:
         """Ranks that hold the same weights."""
         return self.cp * self.dp
 
-    def place(self, rank: int) -> "Place":
+    def place(self, rank: int) -> "RankCoordinates":
         copy, tp_rank = divmod(rank - self.first_rank, self.tp)
-        return Place(self, *divmod(copy, self.cp), tp_rank)
+        return RankCoordinates(self, *divmod(copy, self.cp), tp_rank)
 
     def device_of(self, rank: int) -> Device:
         return self.devices[(rank - self.first_rank) % len(self.devices)]
@@ -172,7 +172,7 @@ class Stage:
         return dict(zip(self.ranks, boxes, strict=True))
 
 
-class Place(NamedTuple):
+class RankCoordinates(NamedTuple):
     """Where a rank sits."""
 
     stage: Stage
@@ -193,7 +193,7 @@ class Layout:
     def chunks(self) -> list[Chunk]:
         return sorted((chunk for stage in self.stages for chunk in stage.chunks), key=lambda chunk: chunk.number)
 
-    def place(self, rank: int) -> Place:
+    def place(self, rank: int) -> RankCoordinates:
         return next(stage for stage in self.stages if rank in stage.ranks).place(rank)
 
     def groups(self, *axes: Literal["dp", "cp", "tp"]) -> list[list[int]]:

@@ -14,7 +14,7 @@ from megasp.layout.split import Ranges, ranges_of
 _UNLIMITED = 2**40
 
 
-class Sight(NamedTuple):
+class AttentionMask(NamedTuple):
     """A query sees the keys of its own document, up to itself if `causal`."""
 
     causal: bool = True
@@ -64,10 +64,10 @@ class Tile(NamedTuple):
 
 
 @lru_cache(maxsize=256)  # Every layer asks the same, forward and backward.
-def tiles(queries: Ranges, keys: Ranges, sight: Sight) -> Sequence[Tile]:
+def tiles(queries: Ranges, keys: Ranges, mask: AttentionMask) -> Sequence[Tile]:
     """`queries` and `keys` are the runs of positions that two tensors hold, ascending and end to end."""
-    by_samples = {(None, None): ()} if sight.starts is None else {(n, n + 1): s for n, s in enumerate(sight.starts)}
-    first, last = -_UNLIMITED if sight.window is None else -sight.window, 0 if sight.causal else _UNLIMITED
+    by_samples = {(None, None): ()} if mask.starts is None else {(n, n + 1): s for n, s in enumerate(mask.starts)}
+    first, last = -_UNLIMITED if mask.window is None else -mask.window, 0 if mask.causal else _UNLIMITED
     found = []
     for samples, starts in by_samples.items():
         for document in pairwise((0, *starts, _UNLIMITED)):

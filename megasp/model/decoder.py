@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from megasp.layout.parameters import ties_in_place
 from megasp.layout.split import ranges_of
 from megasp.layout.stages import Chunk
-from megasp.layout.tiles import Sight
-from megasp.model.layer import Blueprint, DropoutSite, KVCache, Layer, Norm, Pass
+from megasp.layout.tiles import AttentionMask
+from megasp.model.layer import BuildContext, DropoutSite, ForwardContext, KVCache, Layer, Norm
 from megasp.model.recompute import replayed
 from megasp.model.rope import rotation
 from megasp.mpu.group import rows
@@ -29,13 +29,13 @@ class Batch(NamedTuple):
     positions: Tensor  # [s, b or 1]
     seq_length: int  # Over all context ranks.
     dropout_keys: Tensor | None = None  # [s, b, 2]
-    starts: tuple[tuple[int, ...], ...] | None = None  # As in `Sight`.
+    starts: tuple[tuple[int, ...], ...] | None = None  # As in `AttentionMask`.
 
 
 class Decoder(nn.Module):
     """Parameters are named as `layout` names them. They have no memory until `bind` gives them some."""
 
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: BuildContext) -> None:
         super().__init__()
         model, stage = plan.model, plan.stage
         self.plan = plan
@@ -69,11 +69,11 @@ class Decoder(nn.Module):
         numbers, tokens = (chunk or stage.chunks[0]).layers, stage.tokens(len(batch.ids))
         mine = tokens[self.plan.group.rank] if stage.sequence_parallel else range(len(batch.ids))
         dtype = self.embedding.weight.dtype if x is None else x.dtype
-        current = Pass(
+        current = ForwardContext(
             tokens=tokens,
             runs=stage.positions(batch.seq_length),
             joined=ranges_of(stage.lengths(batch.seq_length)),
-            sight=Sight(window=model.window, starts=batch.starts),
+            attention_mask=AttentionMask(window=model.window, starts=batch.starts),
             rotation=rotation(model, batch.positions, dtype) if model.rotary_size and numbers else None,
             dropout_keys=None if batch.dropout_keys is None else rows(batch.dropout_keys, mine),
             cache=cache,
@@ -94,7 +94,7 @@ class Decoder(nn.Module):
         self.before_use(module)
         return module
 
-    def _embed(self, ids: Tensor, positions: Tensor, current: Pass) -> Tensor:
+    def _embed(self, ids: Tensor, positions: Tensor, current: ForwardContext) -> Tensor:
         x, mask = self._use(self.embedding)(ids, current.tokens), self.embedding_dropout.mask(current)
         if self.plan.model.position_embedding_type == "learned_absolute":
             x = x + F.embedding(positions, self._use(self.positions)["weight"])

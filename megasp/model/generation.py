@@ -16,7 +16,7 @@ from megasp.layout.parameters import model_weights
 from megasp.layout.resolve import resolve_ranks, with_layers
 from megasp.model.decoder import Batch, Decoder
 from megasp.model.init import WeightSource
-from megasp.model.layer import Blueprint, KVCache
+from megasp.model.layer import BuildContext, KVCache
 from megasp.mpu.group import Group
 
 
@@ -32,7 +32,7 @@ class SamplingConfig(Section):
 
 def whole_decoder(model: ModelConfig, source: WeightSource, device: torch.device, dtype: torch.dtype) -> Decoder:
     (stage,) = with_layers(resolve_ranks([StageSpec()], 1, ParallelConfig()), [0], [model.num_layers]).stages
-    decoder = Decoder(Blueprint(model, stage, Group(), Group(), device, Kernels(), seed=0))
+    decoder = Decoder(BuildContext(model, stage, Group(), Group(), device, Kernels(), seed=0))
     weights = model_weights(model).values()
 
     def read(parameter: str, _: torch.Size) -> Tensor:

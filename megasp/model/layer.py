@@ -16,7 +16,7 @@ from megasp.kernels.rng import DropoutMask, column_keys
 from megasp.layout.parameters import Cut, Shard, shard_of
 from megasp.layout.split import Ranges
 from megasp.layout.stages import Stage
-from megasp.layout.tiles import Sight
+from megasp.layout.tiles import AttentionMask
 from megasp.model.recompute import remade_by
 from megasp.mpu.group import Group
 from megasp.mpu.layers import ColumnParallelLinear, RowParallelLinear
@@ -25,7 +25,7 @@ from megasp.sequence.ulysses import Ulysses
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class BuildContext:
     """What a rank's modules are built from. Their parameters start on the meta device."""
 
     model: ModelConfig
@@ -76,13 +76,13 @@ class KVCache:
         return keys, values
 
 
-class Pass(NamedTuple):
+class ForwardContext(NamedTuple):
     """What the layers share in one forward pass."""
 
     tokens: Ranges  # Each tensor rank's, under sequence parallelism.
     runs: tuple[Ranges, ...]  # Each context rank's positions.
     joined: Ranges  # Each context rank's rows, if all lie end to end.
-    sight: Sight
+    attention_mask: AttentionMask
     rotation: Rotation | None
     dropout_keys: Tensor | None  # For this rank's tokens. None turns hidden dropout off.
     cache: KVCache | None
@@ -100,17 +100,17 @@ class Norm(nn.Module):
 
 
 class DropoutSite:
-    def __init__(self, plan: Blueprint, name: str) -> None:
+    def __init__(self, plan: BuildContext, name: str) -> None:
         self._columns = column_keys(plan.seed, name, plan.model.hidden_size).to(plan.device)
         self._rate = plan.model.hidden_dropout
 
-    def mask(self, current: Pass) -> DropoutMask | None:
+    def mask(self, current: ForwardContext) -> DropoutMask | None:
         keys = current.dropout_keys
         return None if keys is None else DropoutMask(keys, self._columns, self._rate)
 
 
 class Attention(nn.Module):
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: BuildContext) -> None:
         super().__init__()
         model, shard = plan.model, plan.shard
         self.config, self.kernels, self.kv_heads = model, plan.kernels, len(shard.kv_heads)
@@ -123,7 +123,7 @@ class Attention(nn.Module):
         group = model.num_attention_heads // model.num_query_groups
         self.reads = [head // group - shard.kv_heads.start for head in shard.heads]
 
-    def forward(self, qkv: Tensor, current: Pass) -> Tensor:
+    def forward(self, qkv: Tensor, current: ForwardContext) -> Tensor:
         """Takes the output of `self.qkv`."""
         qkv = qkv.unflatten(-1, (-1, self.config.kv_channels))  # [s, b, heads, d]
         norms = (self.q_norm.weights(), self.k_norm.weights()) if self.config.qk_layernorm else None
@@ -132,17 +132,19 @@ class Attention(nn.Module):
             k, v = current.cache.extend(self, k, v)
         dropout = self.config.attention_dropout if self.training else 0.0
         if self.ring:
-            out = Ring(self.cp, current.runs, self.reads, current.sight, self.kernels.backend).attend(q, k, v, dropout)
+            out = Ring(self.cp, current.runs, self.reads, current.attention_mask, self.kernels.backend).attend(
+                q, k, v, dropout
+            )
         else:  # On one context rank, Ulysses is plain attention.
-            local = partial(self.kernels.attention, sight=current.sight, dropout=dropout)
+            local = partial(self.kernels.attention, mask=current.attention_mask, dropout=dropout)
             ulysses = Ulysses(self.cp, 2, 0, [current.joined] * 3, self.reads, self.cp_shares)
-            overlap = self.cp.size > 1 and ulysses.overlap_pays(q, current.sight)
+            overlap = self.cp.size > 1 and ulysses.overlap_pays(q, current.attention_mask)
             out = ulysses.attend(local, q, k, v, overlap)
         return self.proj(out.flatten(2), current.tokens)  # [s/t, b, h]
 
 
 class MLP(nn.Module):
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: BuildContext) -> None:
         super().__init__()
         gelu = partial(F.gelu, approximate="tanh" if plan.model.tanh_gelu else "none")
         self.activation: Callable[[Tensor], Tensor] = plan.kernels.swiglu if plan.model.swiglu else gelu
@@ -152,7 +154,7 @@ class MLP(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, plan: Blueprint, number: int) -> None:
+    def __init__(self, plan: BuildContext, number: int) -> None:
         super().__init__()
         self.kernels, self.selective = plan.kernels, plan.stage.recompute.kind == "selective"
         self.attention_norm = Norm(plan.model, plan.model.hidden_size)
@@ -162,9 +164,9 @@ class Layer(nn.Module):
         self.mlp = MLP(plan)
         self.mlp_dropout = DropoutSite(plan, f"layers.{number}.mlp")
         for linear in (self.attention.qkv, self.attention.proj, self.mlp.up, self.mlp.down):
-            linear._products, linear._saves_cast = plan.kernels.products(), not self.selective
+            linear._gemms, linear._saves_cast = plan.kernels.gemms(), not self.selective
 
-    def forward(self, x: Tensor, current: Pass) -> Tensor:
+    def forward(self, x: Tensor, current: ForwardContext) -> Tensor:
         kernels, attention, mlp = self.kernels, self.attention, self.mlp
         first, second = self.attention_norm.weights(), self.mlp_norm.weights()
 

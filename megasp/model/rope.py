@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megasp.config.model import ModelConfig
 from megasp.kernels.fusible_ops import Rotation
-from megasp.kernels.gemm import wide
+from megasp.kernels.gemm import accumulation_dtype
 
 
 def rotation(model: ModelConfig, positions: Tensor, dtype: torch.dtype) -> Rotation:
@@ -20,4 +20,4 @@ def rotation(model: ModelConfig, positions: Tensor, dtype: torch.dtype) -> Rotat
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / model.rope_scaling_factor)
     angles = positions[:, :, None, None] * frequencies
-    return Rotation(angles.cos().to(wide(dtype)), angles.sin().to(wide(dtype)))
+    return Rotation(angles.cos().to(accumulation_dtype(dtype)), angles.sin().to(accumulation_dtype(dtype)))

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megasp.kernels.gemm import Products, add_rows
+from megasp.kernels.gemm import LinearGemms, add_rows
 from megasp.layout.split import Ranges
 from megasp.mpu.group import Group, Pending, ready, rows
 from megasp.mpu.weight_gradients import count_term, run_postponed, weight_gradient
@@ -34,26 +34,26 @@ def _matrix(x: Tensor) -> Tensor:
 
 
 class _Multiply:
-    """One product of a linear, to `width` features, for any tokens. `product` takes matrices, in and out."""
+    """One product of a linear, to `width` features, for any tokens. `gemm` takes matrices, in and out."""
 
-    def __init__(self, product: Callable[[Tensor, Tensor | None], Tensor], width: int) -> None:
-        self._product, self.width = product, width
+    def __init__(self, gemm: Callable[[Tensor, Tensor | None], Tensor], width: int) -> None:
+        self._gemm, self.width = gemm, width
 
     def __call__(self, x: Tensor, out: Tensor | None = None, cast: Any = None) -> Tensor:
         """`cast` is `x` as the provider has cast it already."""
-        matrix = self._product(_matrix(x) if cast is None else cast, None if out is None else _matrix(out))
+        matrix = self._gemm(_matrix(x) if cast is None else cast, None if out is None else _matrix(out))
         # As in `matmul`. Autograd would forbid in-place changes to a view that a function returns.
         return torch.ops.aten._unsafe_view.default(matrix, (*x.shape[:-1], self.width))
 
 
-def _forward(products: Products, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> _Multiply:
+def _forward(gemms: LinearGemms, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> _Multiply:
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    return _Multiply(lambda x, out: products.forward(x, weight, bias, out), weight.shape[0])
+    return _Multiply(lambda x, out: gemms.forward(x, weight, bias, out), weight.shape[0])
 
 
-def _backward(products: Products, weight: Tensor, dtype: torch.dtype) -> _Multiply:
+def _backward(gemms: LinearGemms, weight: Tensor, dtype: torch.dtype) -> _Multiply:
     weight = weight.to(dtype)
-    return _Multiply(lambda grad, out: products.backward(grad, weight, out), weight.shape[1])
+    return _Multiply(lambda grad, out: gemms.backward(grad, weight, out), weight.shape[1])
 
 
 def _ring_order(group: Group, tokens: Ranges) -> list[range]:
@@ -92,20 +92,20 @@ def _sum_in_ring(x: Tensor, multiply: _Multiply, group: Group, tokens: Ranges) -
     return total
 
 
-class Method(NamedTuple):
+class LinearCall(NamedTuple):
     """How one call of a linear runs."""
 
     group: Group
     tokens: Ranges | None
     ring: bool
-    products: Products
+    gemms: LinearGemms
     saves_cast: bool  # Backward may get the input as the forward GEMM read it, in place of `x` itself.
 
 
-def _multiply_and_save(ctx: Any, x: Tensor, multiply: _Multiply, method: Method) -> Tensor:
+def _multiply_and_save(ctx: Any, x: Tensor, multiply: _Multiply, call: LinearCall) -> Tensor:
     """For an input that is whole on this rank, so that one cast can serve the forward GEMM and the weight gradient."""
-    wanted = method.saves_cast and ctx.needs_input_grad[0]
-    ctx.cast = method.products.cast_input(_matrix(x)) if wanted else None
+    wanted = call.saves_cast and ctx.needs_input_grad[0]
+    ctx.cast = call.gemms.cast_input(_matrix(x)) if wanted else None
     out = multiply(x, cast=ctx.cast)
     ctx.save_for_backward(*(ctx.cast.take_saved() if ctx.cast else [x]))
     return out
@@ -124,26 +124,26 @@ class ColumnLinear(torch.autograd.Function):
     """[s/t, b, in] -> [s, b, out/t]. Only the sequence shard is saved, and backward gathers it again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, method: Method) -> Tensor:
-        ctx.weight, ctx.method = weight, method
-        multiply = _forward(method.products, weight, bias, x.dtype)
-        if method.tokens is None:
-            return _multiply_and_save(ctx, x, multiply, method)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: LinearCall) -> Tensor:
+        ctx.weight, ctx.call = weight, call
+        multiply = _forward(call.gemms, weight, bias, x.dtype)
+        if call.tokens is None:
+            return _multiply_and_save(ctx, x, multiply, call)
         ctx.save_for_backward(x)
-        if method.ring:
-            return _gather_in_ring(x, multiply, method.group, method.tokens)[1]
-        return multiply(method.group.all_gather(x, method.tokens, blocking=True).wait())
+        if call.ring:
+            return _gather_in_ring(x, multiply, call.group, call.tokens)[1]
+        return multiply(call.group.all_gather(x, call.tokens, blocking=True).wait())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Each collective runs behind the product that follows it.
-        group, tokens, _, products, _ = ctx.method
+        group, tokens, _, gemms, _ = ctx.call
         gathering = None if tokens is None else group.all_gather(ctx.saved_tensors[0], tokens)
-        cast = products.cast_grad(_matrix(grad))
-        partial = _backward(products, ctx.weight, grad.dtype)(grad, cast=cast)
+        cast = gemms.cast_grad(_matrix(grad))
+        partial = _backward(gemms, ctx.weight, grad.dtype)(grad, cast=cast)
         x = _saved_input(ctx) if gathering is None else _matrix(gathering.wait())
         summing = sum_tokens(partial, group, tokens)
-        weight_grad = weight_gradient(ctx.weight, cast, x, products)
+        weight_grad = weight_gradient(ctx.weight, cast, x, gemms)
         bias_grad = _matrix(grad).sum(0) if ctx.needs_input_grad[2] else None
         return summing.wait(), weight_grad, bias_grad, None
 
@@ -152,21 +152,21 @@ class RowLinear(torch.autograd.Function):
     """[s, b, in/t] -> [s/t, b, out]."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, method: Method) -> Tensor:
-        ctx.weight, ctx.method, ctx.cast = weight, method, None
-        multiply = _forward(method.products, weight, None, x.dtype)
-        if method.tokens and method.ring:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, call: LinearCall) -> Tensor:
+        ctx.weight, ctx.call, ctx.cast = weight, call, None
+        multiply = _forward(call.gemms, weight, None, x.dtype)
+        if call.tokens and call.ring:
             ctx.save_for_backward(x)
-            return _sum_in_ring(x, multiply, method.group, method.tokens)
-        partial = _multiply_and_save(ctx, x, multiply, method)
-        return sum_tokens(partial, method.group, method.tokens, blocking=True).wait()
+            return _sum_in_ring(x, multiply, call.group, call.tokens)
+        partial = _multiply_and_save(ctx, x, multiply, call)
+        return sum_tokens(partial, call.group, call.tokens, blocking=True).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Both of its own products need the gather. So that runs behind the weight gradient of the row-parallel linear
         # before it, and this one's waits for the next gather in turn.
-        (group, tokens, ring, products, _), weight = ctx.method, ctx.weight
-        multiply = _backward(products, weight, grad.dtype)
+        (group, tokens, ring, gemms, _), weight = ctx.call, ctx.weight
+        multiply = _backward(gemms, weight, grad.dtype)
         if tokens and ring:
             grad, input_grad = _gather_in_ring(grad, multiply, group, tokens, lambda: run_postponed(weight))
             cast = _matrix(grad)
@@ -174,9 +174,9 @@ class RowLinear(torch.autograd.Function):
             gathering = gather_tokens(grad, group, tokens)
             run_postponed(weight)
             grad = gathering.wait()
-            cast = products.cast_grad(_matrix(grad))
+            cast = gemms.cast_grad(_matrix(grad))
             input_grad = multiply(grad, cast=cast)
-        return input_grad, weight_gradient(weight, cast, _saved_input(ctx), products, postpone=bool(tokens)), None
+        return input_grad, weight_gradient(weight, cast, _saved_input(ctx), gemms, postpone=bool(tokens)), None
 
 
 class Lookup(torch.autograd.Function):

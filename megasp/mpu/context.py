@@ -17,10 +17,10 @@ import torch.distributed as dist
 from megasp.config.base import ConfigError
 from megasp.config.layout_file import DeviceKind
 from megasp.kernels.peak_flops import estimated_flops, has_nvlink
-from megasp.layout.stages import Layout, Place
+from megasp.layout.stages import Layout, RankCoordinates
 from megasp.mpu.group import Group
 from megasp.mpu.overlap import NVLINK_BYTES_PER_SECOND, PCIE_BYTES_PER_SECOND, OverlapRule
-from megasp.mpu.wait_timer import Stopwatch
+from megasp.mpu.wait_timer import WaitTimer
 
 _ALONE = Group()
 
@@ -29,20 +29,20 @@ _ALONE = Group()
 class ParallelContext:
     layout: Layout
     device: torch.device
-    communication: Stopwatch  # Runs while this rank is held up by its own stage's ranks.
-    waiting: Stopwatch  # And by other stages.
+    communication: WaitTimer  # Runs while this rank is held up by its own stage's ranks.
+    waiting: WaitTimer  # And by other stages.
     world: Group = _ALONE  # Also carries the transfers between stages.
     tensor: Group = _ALONE
     cp: Group = _ALONE
-    copies: Group = _ALONE  # The data and context replicas: the ranks that hold the same weights.
+    replicas: Group = _ALONE  # The data and context replicas: the ranks that hold the same weights.
 
     @property
-    def place(self) -> Place:
+    def place(self) -> RankCoordinates:
         return self.layout.place(self.world.rank)
 
 
 def alone(layout: Layout, device: torch.device) -> ParallelContext:
-    return ParallelContext(layout, device, Stopwatch(device), Stopwatch(device))
+    return ParallelContext(layout, device, WaitTimer(device), WaitTimer(device))
 
 
 def launched_world_size() -> int:
@@ -135,17 +135,17 @@ def connect(
         if layout.world_size == 1:
             return alone(layout, device)
         join(device, timeout=timeout)
-    communication, waiting = Stopwatch(device), Stopwatch(device)
+    communication, waiting = WaitTimer(device), WaitTimer(device)
     world = Group(dist.group.WORLD, waiting if len(layout.stages) > 1 else communication)
     world.barrier(device)
     groups = []
     for partition in (layout.groups("tp"), layout.groups("cp"), layout.groups("cp", "dp")):
         shared = [ranks for ranks in partition if len(ranks) > 1]  # A rank on its own needs no process group.
         groups.append(Group(make_group(shared, device, timeout, on_nccl=on_nccl).handle, communication))
-    tensor, cp, copies = groups
+    tensor, cp, replicas = groups
     tensor.overlap = _overlap_rule(tensor, device)._replace(forced=layout.place(world.rank).stage.tp_overlap)
     cp.overlap = _overlap_rule(cp, device)
-    return ParallelContext(layout, device, communication, waiting, world, tensor, cp, copies)
+    return ParallelContext(layout, device, communication, waiting, world, tensor, cp, replicas)
 
 
 def _overlap_rule(group: Group, device: torch.device) -> OverlapRule:

@@ -22,7 +22,7 @@ class _Neighbour(NamedTuple):
     name: str
 
 
-class Lifeline:
+class FailureChannel:
     """Runs on `hosts`, a tree that nothing else uses. It is silent until the run ends.
 
     Each rank sends each neighbour one message: the first failure that it learns of, or an empty one after a good

@@ -13,7 +13,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from megasp.layout.split import Ranges, ranges_of
 from megasp.mpu.overlap import OverlapRule
-from megasp.mpu.wait_timer import Stopwatch
+from megasp.mpu.wait_timer import WaitTimer
 
 T = TypeVar("T")
 Message = tuple[int, Tensor]  # A peer's rank in the group, and the tensor to send or to fill.
@@ -55,9 +55,9 @@ class Group:
     A caller that will wait at once passes `blocking`. NCCL then runs on the compute stream, with no events to record.
     """
 
-    def __init__(self, handle: dist.ProcessGroup | None = None, stopwatch: Stopwatch | None = None) -> None:
+    def __init__(self, handle: dist.ProcessGroup | None = None, wait_timer: WaitTimer | None = None) -> None:
         self.handle = handle
-        self._timer: Timer = stopwatch.running if stopwatch else nullcontext
+        self._timer: Timer = wait_timer.running if wait_timer else nullcontext
         self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
         # gloo's own reduce-scatter takes two to four times as long as sends and receives.
         self.prefers_collectives = handle is not None and "cpu:gloo" not in dist.get_backend_config(handle)

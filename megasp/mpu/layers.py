@@ -15,12 +15,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megasp.config.base import ConfigError
-from megasp.kernels.gemm import Products
+from megasp.kernels.gemm import LinearGemms
 from megasp.kernels.rng import normal_box
 from megasp.layout.boxes import shape_of, whole
 from megasp.layout.parameters import TILE
 from megasp.layout.split import Ranges, ranges_of, split
-from megasp.mpu.autograd import ColumnLinear, GatherFeatures, Lookup, Method, RowLinear, SumGradient
+from megasp.mpu.autograd import ColumnLinear, GatherFeatures, LinearCall, Lookup, RowLinear, SumGradient
 from megasp.mpu.group import Group
 from megasp.mpu.parallel_state import tensor_group
 
@@ -37,7 +37,7 @@ def _autocast(x: Tensor) -> Tensor:
 class _ShardedWeight(nn.Module):
     """A matrix that the group's ranks share out along `axis`."""
 
-    _products = Products()  # The engine gives each linear its provider's.
+    _gemms = LinearGemms()  # The engine gives each linear its provider's.
     _saves_cast = True  # Not under selective recomputation, which makes the input itself again.
 
     def __init__(
@@ -83,8 +83,8 @@ class _ShardedWeight(nn.Module):
             )
         return tuple(tokens)
 
-    def _method(self, x: Tensor, tokens: Ranges | None) -> Method:
-        return Method(self._group, tokens, self._takes_ring(x, tokens), self._products, self._saves_cast)
+    def _method(self, x: Tensor, tokens: Ranges | None) -> LinearCall:
+        return LinearCall(self._group, tokens, self._takes_ring(x, tokens), self._gemms, self._saves_cast)
 
     def _takes_ring(self, x: Tensor, tokens: Ranges | None) -> bool:
         """Whether the input `x` goes round a ring. It depends only on sizes that all ranks know, so they agree."""

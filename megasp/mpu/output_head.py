@@ -40,7 +40,7 @@ class HeadShard(NamedTuple):
 
         `x` is [s/t, b, h], and `earlier` has the statistics of the stages before.
         """
-        training, weight, products = x.requires_grad, self.weight.detach(), self.kernels.head_products
+        training, weight, gemms = x.requires_grad, self.weight.detach(), self.kernels.head_gemms
         whole = gather_tokens(x.detach(), self.group, self.tokens, blocking=True).wait()
         inputs, statistics = whole.flatten(0, 1), []
         # A gathered copy is ours to overwrite.
@@ -51,8 +51,8 @@ class HeadShard(NamedTuple):
             statistics.append(own)
             if training:
                 scores.gradient(own, scale, self.kernels.softmax)
-                products.add_weight_gradient(self.weight.main_grad, logits, rows(inputs, piece))  # type: ignore[attr-defined]
-                products.backward(logits, weight, rows(input_grad, piece))
+                gemms.add_weight_gradient(self.weight.main_grad, logits, rows(inputs, piece))  # type: ignore[attr-defined]
+                gemms.backward(logits, weight, rows(input_grad, piece))
             del logits, scores  # Before the next piece makes its own.
         final = torch.cat(statistics).view(*labels.shape, STATISTICS)
         if not training:
@@ -81,7 +81,7 @@ class HeadShard(NamedTuple):
             padded = inputs.new_empty(len(inputs), width + -width % _ROW_ALIGNMENT)
             padded[:, width:] = 0  # A GEMM may read past a row's end and multiply by zero, which a NaN would survive.
             out = padded[:, :width]
-        return self.kernels.head_products.forward(inputs, self.weight.detach(), None, out)
+        return self.kernels.head_gemms.forward(inputs, self.weight.detach(), None, out)
 
     def _score(self, logits: Tensor, piece: range, labels: Tensor, earlier: Tensor | None) -> tuple[Tensor, Scores]:
         before = None if earlier is None else rows(earlier.flatten(0, 1), piece)
@@ -102,8 +102,8 @@ class SavedLogits(NamedTuple):
         gathering = gather_tokens(self.x, group, tokens)
         for piece, scores in self.pieces:
             scores.gradient(rows(statistics.flatten(0, 1), piece), scale, kernels.softmax)
-        partial = kernels.head_products.backward(self.logits, weight.detach())
+        partial = kernels.head_gemms.backward(self.logits, weight.detach())
         whole = gathering.wait()
         summing = sum_tokens(partial.view_as(whole), group, tokens)
-        weight_gradient(weight, self.logits, whole.flatten(0, 1), kernels.head_products)
+        weight_gradient(weight, self.logits, whole.flatten(0, 1), kernels.head_gemms)
         return summing.wait()

@@ -13,7 +13,7 @@ from megasp.config.base import ConfigError
 from megasp.mpu.context import launched_world_size
 
 
-def launchers_store(timeout: timedelta) -> tuple[dist.Store, int]:
+def launcher_store(timeout: timedelta) -> tuple[dist.Store, int]:
     """torchrun's store, and this process's number."""
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store(), dist.get_rank()
@@ -23,7 +23,7 @@ def launchers_store(timeout: timedelta) -> tuple[dist.Store, int]:
     return store, index
 
 
-def roll_call(
+def gather_and_decide(
     store: dist.Store,
     index: int,
     count: int,

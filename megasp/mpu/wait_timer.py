@@ -9,7 +9,7 @@ import torch
 _UNTIMED = nullcontext()
 
 
-class Stopwatch:
+class WaitTimer:
     """On a GPU the host does not block, so the time between two events on the compute stream is what counts."""
 
     def __init__(self, device: torch.device) -> None:

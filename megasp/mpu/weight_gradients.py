@@ -6,21 +6,21 @@ from typing import Any
 
 from torch import Tensor
 
-from megasp.kernels.gemm import Products
+from megasp.kernels.gemm import LinearGemms
 
-Product = Callable[[], None]
+WeightGradJob = Callable[[], None]
 
 
-class Backlog:
-    """Products that were put off. Each keeps its linear's input and output gradient alive."""
+class WeightGradStore:
+    """LinearGemms that were put off. Each keeps its linear's input and output gradient alive."""
 
     def __init__(self) -> None:
         self._in_pass = False
-        self._held: list[Product] | None = None
-        self._postponed: Product | None = None
+        self._held: list[WeightGradJob] | None = None
+        self._postponed: WeightGradJob | None = None
 
     @contextmanager
-    def backward_pass(self, held: list[Product] | None) -> Iterator[None]:
+    def backward_pass(self, held: list[WeightGradJob] | None) -> Iterator[None]:
         """The pass's products have run when it ends. Given `held`, they are appended to that instead."""
         self._in_pass, self._held = True, held
         try:
@@ -29,29 +29,29 @@ class Backlog:
         finally:
             self._in_pass, self._held, self._postponed = False, None, None
 
-    def submit(self, product: Product, postpone: bool = False) -> None:
+    def submit(self, job: WeightGradJob, postpone: bool = False) -> None:
         """With `postpone`, it waits for `run_postponed`, which the next transfer calls to have something to overlap."""
         if self._held is not None:
-            self._held.append(product)
+            self._held.append(job)
         elif postpone and self._in_pass:
             self.run_postponed()
-            self._postponed = product
+            self._postponed = job
         else:
-            product()
+            job()
 
     def run_postponed(self) -> None:
-        product, self._postponed = self._postponed, None
-        if product:
-            product()
+        job, self._postponed = self._postponed, None
+        if job:
+            job()
 
 
-_AT_ONCE = Backlog()  # For weights outside a pipeline. It is never in a pass, so it holds nothing.
+_AT_ONCE = WeightGradStore()  # For weights outside a pipeline. It is never in a pass, so it holds nothing.
 
 
-def weight_gradient(weight: Tensor, grad: Any, x: Any, products: Products, postpone: bool = False) -> Tensor | None:
-    """Add into `weight.main_grad`, through `weight.backlog`. Without those, the gradient goes to autograd.
+def weight_gradient(weight: Tensor, grad: Any, x: Any, gemms: LinearGemms, postpone: bool = False) -> Tensor | None:
+    """Add into `weight.main_grad`, through `weight.weight_grad_store`. Without those, the gradient goes to autograd.
 
-    `grad` and `x` are matrices with a row for each token, or their casts by `products`.
+    `grad` and `x` are matrices with a row for each token, or their casts by `gemms`.
     """
     if not weight.requires_grad:
         return None
@@ -59,17 +59,17 @@ def weight_gradient(weight: Tensor, grad: Any, x: Any, products: Products, postp
         return grad.T @ x
     x = x.detach() if isinstance(x, Tensor) else x
 
-    def product() -> None:
-        products.add_weight_gradient(weight.main_grad, grad, x)
+    def job() -> None:
+        gemms.add_weight_gradient(weight.main_grad, grad, x)
         count_term(weight)
 
-    getattr(weight, "backlog", _AT_ONCE).submit(product, postpone)
+    getattr(weight, "weight_grad_store", _AT_ONCE).submit(job, postpone)
     return None
 
 
 def run_postponed(weight: Tensor) -> None:
     """Run the product that waits in the backlog that `weight` shares with the others."""
-    getattr(weight, "backlog", _AT_ONCE).run_postponed()
+    getattr(weight, "weight_grad_store", _AT_ONCE).run_postponed()
 
 
 def count_term(weight: Tensor) -> None:

@@ -22,7 +22,7 @@ class AdamW:
 
     def __init__(self, config: OptimizerConfig, buffers: FlatBuffers, kernel: AdamKernel = adamw) -> None:
         self._config, self._buffers, self._kernel = config, buffers, kernel
-        owned = [part for part in buffers.ownership.parts if part.role is Role.HOME]
+        owned = [part for part in buffers.ownership.parts if part.role is Role.PRIMARY]
         self.pieces = [Piece(part.name, part.box) for part in owned]
         self.grads = views(buffers.grads, owned)
         self._weights = views(buffers.weights, owned)
@@ -64,15 +64,15 @@ class AdamW:
             scale = scale * (config.clip_grad / (norm + 1e-6)).clamp(max=1)
         alike = defaultdict(list)
         for index, (name, box) in enumerate(self.pieces):
-            rate = decoupled_lr if decoupled_lr is not None and name in _DECOUPLED else lr
-            alike[rate, config.weight_decay if len(box) > 1 else 0.0].append(index)  # Norms and biases are vectors.
-        for (rate, decay), chosen in alike.items():
+            group_lr = decoupled_lr if decoupled_lr is not None and name in _DECOUPLED else lr
+            alike[group_lr, config.weight_decay if len(box) > 1 else 0.0].append(index)  # Norms and biases are vectors.
+        for (group_lr, decay), chosen in alike.items():
             tensors = [[kind[index] for index in chosen] for kind in (self.grads, *self.state.values())]
-            self._kernel(tensors, Update(update, rate, decay, config, scale, ~norm.isfinite()))
+            self._kernel(tensors, Update(update, group_lr, decay, config, scale, ~norm.isfinite()))
         self.publish()
 
     def publish(self) -> None:
         """Start sending the masters to all who hold the weights."""
         if self._narrow and self._weights:
             torch._foreach_copy_(self._weights, self.state["weight"])
-        self._buffers.publish_weights()
+        self._buffers.start_param_sync()

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from megasp.kernels.gemm import wide
+from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.boxes import Route, numel, shape_of
 from megasp.layout.ownership import MOST_IN_FLIGHT, Ownership, Segment
 from megasp.model.decoder import Decoder
@@ -39,7 +39,7 @@ class FlatBuffers:
         self.ownership, self._context = ownership, context
         plan = ownership.buffer
         self.weights = torch.zeros(plan.size, device=context.device, dtype=dtype)
-        self.grads = torch.zeros(plan.size, device=context.device, dtype=wide(dtype))
+        self.grads = torch.zeros(plan.size, device=context.device, dtype=accumulation_dtype(dtype))
 
         def window(flat: Tensor, name: str, shape: torch.Size) -> Tensor:
             # `data` has its own version, or autograd would take a later bucket's arrival for a change of this weight.
@@ -66,39 +66,39 @@ class FlatBuffers:
         self.grads.zero_()
         self._missing = [terms * micro_batches for terms in self._terms]
 
-    def collect_gradients(self) -> None:
+    def finish_grad_sync(self) -> None:
         """Leave each element's whole gradient with its owner."""
         assert not any(self._missing)
         while self._summing:
             self._summing.popleft()[0].wait()
         self._move(self.ownership.collect, self._grad_parts, add=True)
 
-    def publish_weights(self) -> None:
+    def start_param_sync(self) -> None:
         """Start copying each element from its owner to all its holders."""
         self._move(self.ownership.publish, self._weight_parts, add=False)
-        plan, copies = self.ownership.buffer, self._context.copies
+        plan, replicas = self.ownership.buffer, self._context.replicas
         for bucket in plan.buckets:
             weights, slices = rows(self.weights, bucket), plan.slices(bucket)
-            self._gathering.append(copies.all_gather(rows(weights, slices[copies.rank]), slices, out=weights))
+            self._gathering.append(replicas.all_gather(rows(weights, slices[replicas.rank]), slices, out=weights))
 
-    def wait_for_weights(self, buckets: int | None = None) -> None:
+    def finish_param_sync(self, buckets: int | None = None) -> None:
         """Of the first `buckets` buckets, or of all."""
         while len(self._gathering) > (0 if buckets is None else len(self._terms) - buckets):
             self._gathering.popleft().wait()
 
     def _wait_for(self, module: nn.Module) -> None:
         if self._gathering:
-            self.wait_for_weights(1 + max(self._bucket_of[parameter] for parameter in module.parameters()))
+            self.finish_param_sync(1 + max(self._bucket_of[parameter] for parameter in module.parameters()))
 
     def _count_term(self, index: int) -> None:
         self._missing[index] -= 1
         if self._missing[index] == 0:
             plan, bucket = self.ownership.buffer, self.ownership.buffer.buckets[index]
-            grads, slices, copies = rows(self.grads, bucket), plan.slices(bucket), self._context.copies
+            grads, slices, replicas = rows(self.grads, bucket), plan.slices(bucket), self._context.replicas
             # A collective sums in place. Sends and receives need a buffer for what arrives, so those are limited.
-            while not copies.takes_collective(slices) and self._would_overfill(len(bucket)):
+            while not replicas.takes_collective(slices) and self._would_overfill(len(bucket)):
                 self._summing.popleft()[0].wait()
-            self._summing.append((copies.reduce_scatter(grads, slices, in_place=True), len(bucket)))
+            self._summing.append((replicas.reduce_scatter(grads, slices, in_place=True), len(bucket)))
 
     def _would_overfill(self, size: int) -> bool:
         return len(self._summing) > 1 and size + sum(own for _, own in self._summing) > MOST_IN_FLIGHT

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from megasp.config.base import ConfigError
-from megasp.config.optimizer import RateConfig
+from megasp.config.optimizer import LRConfig
 
 # How much of the way from --min-lr to --lr is left, at a fraction x of the decay.
 _SHAPES: dict[str, Callable[[float], float]] = {
@@ -15,8 +15,8 @@ _SHAPES: dict[str, Callable[[float], float]] = {
 }
 
 
-class RateSchedule:
-    def __init__(self, config: RateConfig, global_batch_size: int, run_samples: int) -> None:
+class LRScheduler:
+    def __init__(self, config: LRConfig, global_batch_size: int, run_samples: int) -> None:
         def samples(iters: int | None, count: int | None) -> int:
             return (iters or 0) * global_batch_size or count or 0
 

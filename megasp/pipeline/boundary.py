@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megasp.kernels.gemm import wide
+from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.boxes import Piece, transfers
 from megasp.layout.stages import Stage
 from megasp.mpu.context import ParallelContext
@@ -14,7 +14,7 @@ from megasp.mpu.group import Message, Pending, rows
 from megasp.mpu.resharding import messages
 
 
-class Parcel(NamedTuple):
+class StageTensors(NamedTuple):
     """What one chunk hands to another."""
 
     x: Tensor  # The activation or its gradient.
@@ -36,18 +36,18 @@ class Boundary:
         self._tokens = stage.tokens(stage.lengths(seq_length)[context.place.cp_rank])
         self._replicated = not stage.sequence_parallel
 
-    def send(self, parcel: Parcel) -> Pending[None]:
+    def send(self, tensors: StageTensors) -> Pending[None]:
         world = self._context.world
-        sends = [world.exchange(self._messages(parcel.x, self._replicated), [])]
-        if parcel.statistics is not None:
-            sends.append(world.exchange(self._messages(parcel.statistics, replicated=True), []))
+        sends = [world.exchange(self._messages(tensors.x, self._replicated), [])]
+        if tensors.statistics is not None:
+            sends.append(world.exchange(self._messages(tensors.statistics, replicated=True), []))
         return Pending(sends, lambda: None)
 
-    def receive(self, with_statistics: bool) -> Pending[Parcel]:
+    def receive(self, with_statistics: bool) -> Pending[StageTensors]:
         arrivals = [self._receive(self._hidden_size, self._dtype, self._replicated)]
         if with_statistics:
-            arrivals.append(self._receive(STATISTICS, wide(self._dtype), replicated=True))
-        return Pending([], lambda: Parcel(*(arrival.wait() for arrival in arrivals)))
+            arrivals.append(self._receive(STATISTICS, accumulation_dtype(self._dtype), replicated=True))
+        return Pending([], lambda: StageTensors(*(arrival.wait() for arrival in arrivals)))
 
     def _receive(self, width: int, dtype: torch.dtype, replicated: bool) -> Pending[Tensor]:
         """Each tensor rank gets its own tokens. If they are `replicated`, the ranks then gather them."""

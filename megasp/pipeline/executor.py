@@ -12,8 +12,8 @@ from megasp.model.decoder import Batch, Decoder
 from megasp.mpu.context import ParallelContext
 from megasp.mpu.group import Pending, ready
 from megasp.mpu.output_head import SavedLogits
-from megasp.mpu.weight_gradients import Backlog, Product
-from megasp.pipeline.boundary import Boundary, Parcel
+from megasp.mpu.weight_gradients import WeightGradJob, WeightGradStore
+from megasp.pipeline.boundary import Boundary, StageTensors
 from megasp.pipeline.schedules import Action, Compute, Receive, Send
 
 _SENDS_IN_FLIGHT = 2
@@ -24,7 +24,7 @@ class _Graph(NamedTuple):
 
     x: Tensor | None
     out: Tensor
-    from_loss: Parcel | None = None  # The gradient of `out`, in the model's last chunk.
+    from_loss: StageTensors | None = None  # The gradient of `out`, in the model's last chunk.
     logits: SavedLogits | None = None  # In an earlier chunk that has some of the head.
 
 
@@ -35,9 +35,9 @@ class Executor:
         """`shape` is a whole micro-batch's [s, b, h]."""
         self._decoder, self._context = decoder, context
         self._chunks, stage = context.layout.chunks, context.place.stage
-        self._backlog = Backlog()
+        self._weight_grad_store = WeightGradStore()
         for parameter in decoder.parameters():
-            parameter.backlog = self._backlog  # type: ignore[attr-defined]
+            parameter.weight_grad_store = self._weight_grad_store  # type: ignore[attr-defined]
         neighbours = {c.stage for c in self._chunks for own in stage.chunks if abs(c.number - own.number) == 1}
         self._boundaries = {
             other: Boundary(context, context.layout.stages[other], shape, dtype) for other in neighbours - {stage.index}
@@ -51,14 +51,16 @@ class Executor:
         own, decoder = self._context.place.stage.chunks, self._decoder
         totals = torch.zeros(2, dtype=torch.float64, device=self._context.device)
         begun: dict[int, Batch] = {}
-        results: dict[Compute | None, Pending[Parcel]] = {}  # By the pass that made them, here or on another stage.
+        results: dict[
+            Compute | None, Pending[StageTensors]
+        ] = {}  # By the pass that made them, here or on another stage.
         graphs: dict[tuple[int, int], _Graph] = {}
-        put_off: dict[tuple[int, int], list[Product]] = {
+        deferred: dict[tuple[int, int], list[WeightGradJob]] = {
             action[1:]: [] for action in actions if isinstance(action, Compute) and action.kind == "weights"
         }
         sending: deque[Pending[None]] = deque()
 
-        def forward(action: Compute, arrived: Parcel | None) -> None:
+        def forward(action: Compute, arrived: StageTensors | None) -> None:
             chunk = self._chunks[action.chunk]
             if chunk == own[0]:
                 begun[action.micro_batch] = batches()
@@ -71,20 +73,20 @@ class Executor:
                     losses, statistics, grad = head.losses(out, batch.labels, loss_scale, statistics)
                     scored = (batch.labels >= 0).sum(dtype=totals.dtype)
                     totals.add_(torch.stack([losses.sum(dtype=totals.dtype), scored]))
-                    from_loss = None if grad is None else Parcel(grad, statistics)
+                    from_loss = None if grad is None else StageTensors(grad, statistics)
                 else:
                     statistics, logits = head.begin(out, batch.labels, statistics)
             if not chunk.last:
-                results[action] = ready(Parcel(out.detach(), statistics))
+                results[action] = ready(StageTensors(out.detach(), statistics))
             if torch.is_grad_enabled():
                 graphs[action[1:]] = _Graph(x, out, from_loss, logits)
 
-        def backward(action: Compute, arrived: Parcel | None) -> None:
+        def backward(action: Compute, arrived: StageTensors | None) -> None:
             x, out, from_loss, logits = graphs.pop(action[1:])
             arrived = arrived or from_loss
             assert arrived is not None
             grad, statistics = arrived
-            with self._backlog.backward_pass(put_off.get(action[1:])):
+            with self._weight_grad_store.backward_pass(deferred.get(action[1:])):
                 if logits:
                     assert statistics is not None
                     grad = logits.backward(statistics, loss_scale).add_(grad)
@@ -92,12 +94,12 @@ class Executor:
                 out.backward(grad)
             if x is not None:
                 assert x.grad is not None
-                results[action] = ready(Parcel(x.grad, statistics if self._crosses_head(action) else None))
+                results[action] = ready(StageTensors(x.grad, statistics if self._crosses_head(action) else None))
 
         def weights(action: Compute, _: None) -> None:
-            products = put_off.pop(action[1:])[::-1]
-            while products:  # Each frees its tensors as it ends.
-                products.pop()()
+            gemms = deferred.pop(action[1:])[::-1]
+            while gemms:  # Each frees its tensors as it ends.
+                gemms.pop()()
 
         def compute(action: Compute) -> None:
             source = action.source(len(self._chunks))

@@ -12,12 +12,12 @@ from megasp.config.base import ConfigError
 from megasp.config.layout_file import ScheduleName
 from megasp.config.parallel import ParallelConfig
 from megasp.layout.costs import Cost, Workload
-from megasp.layout.layer_split import Counts, Depth, plan_depth
+from megasp.layout.layer_split import Counts, LayerSplitRules, layer_split_rules
 from megasp.layout.request import Request
 from megasp.layout.resolve import check_work, with_layers
 from megasp.layout.stages import Layout
-from megasp.pipeline.schedules import Action, pass_orders, puts_weights_off
-from megasp.pipeline.simulator import Room, Timeline, simulate
+from megasp.pipeline.schedules import Action, defers_weight_gradients, pass_orders
+from megasp.pipeline.simulator import DeferralLimits, Timeline, simulate
 
 _LEAST_GAPS = (0.5, 1.0, 0.0)  # No one rule for filling waits is best on all unequal stages.
 _SEARCH_PASSES = 150_000  # A search ends once it has simulated this many.
@@ -35,9 +35,12 @@ def timeline(
 ) -> Timeline:
     """`memory` is how much each stage may fill by putting off weight gradients."""
     orders = pass_orders(schedule, len(memory), len(costs) // len(memory), micro_batches)
-    if not puts_weights_off(schedule):
+    if not defers_weight_gradients(schedule):
         return simulate(orders, stage_of, costs, None)
-    tries = (simulate(orders, stage_of, costs, [Room(len(costs), most, gap) for most in memory]) for gap in least_gaps)
+    tries = (
+        simulate(orders, stage_of, costs, [DeferralLimits(len(costs), most, gap) for most in memory])
+        for gap in least_gaps
+    )
     return min(tries, key=lambda tried: tried.time)
 
 
@@ -56,8 +59,11 @@ class Pipeline:
 
     def peak_bytes(self, micro_batches: int) -> list[int]:
         """Of tensors, on each stage's fullest rank."""
-        pairs = zip(self.layout.stages, self.timeline(micro_batches).lanes, strict=True)
-        return [max(peak for peak, _ in self.workload.peaks(stage, lane.peak_memory)) for stage, lane in pairs]
+        pairs = zip(self.layout.stages, self.timeline(micro_batches).stage_timelines, strict=True)
+        return [
+            max(peak for peak, _ in self.workload.peaks(stage, stage_timeline.peak_memory))
+            for stage, stage_timeline in pairs
+        ]
 
     @cached_property
     def _timelines(self) -> dict[int, Timeline]:
@@ -67,7 +73,9 @@ class Pipeline:
         """A timeline of the first micro-batches, and the whole step's time: the others add the busiest stage's work."""
         simulated = sampled(len(self.layout.stages), micro_batches)
         played = self._play(simulated, costs, _LEAST_GAPS[:1])
-        return played, played.time + (micro_batches - simulated) * max(lane.busy for lane in played.lanes) // simulated
+        return played, played.time + (micro_batches - simulated) * max(
+            stage_timeline.busy for stage_timeline in played.stage_timelines
+        ) // simulated
 
     def _play(self, micro_batches: int, costs: Sequence[Cost], least_gaps: Sequence[float]) -> Timeline:
         """A stage puts weight gradients off while it has room, and needs no more than the fullest does under 1F1B."""
@@ -109,7 +117,7 @@ def plan_pipeline(
     chunked = virtual or any(spec.chunks for spec in request.file.stages)
     named = request.file.pipeline_schedule or config.pipeline_schedule or ("interleaved" if chunked else None)
     layers = workload.model.num_layers
-    depth = plan_depth(request.file.stages, named or "1f1b", config, layers)
+    depth = layer_split_rules(request.file.stages, named or "1f1b", config, layers)
     blank = Pipeline(ranks, named or "zero-bubble", workload, not named)
     counts = _balanced(blank, depth)
     check_work(with_layers(ranks, depth.stages, counts, depth.head), workload.model, workload.seq_length)
@@ -127,7 +135,7 @@ def plan_pipeline(
     if chosen or config.no_head_sharing:
         return fastest
     # Under zbv, every stage has a chunk at the model's end.
-    depth = depth if named else plan_depth(request.file.stages, "zbv", config, layers)
+    depth = depth if named else layer_split_rules(request.file.stages, "zbv", config, layers)
     return _with_shared_head(fastest, replace(blank, schedule=named or "zbv"), depth, micro_batches)
 
 
@@ -139,14 +147,14 @@ def _head_in_layers(workload: Workload) -> float:
     return workload.head / (workload.linears + workload.attention)
 
 
-def _balanced(blank: Pipeline, depth: Depth) -> Counts:
+def _balanced(blank: Pipeline, depth: LayerSplitRules) -> Counts:
     return depth.balanced(blank.workload.model.num_layers, _speeds(blank.layout), _head_in_layers(blank.workload))
 
 
-def _with_shared_head(best: Pipeline, blank: Pipeline, depth: Depth, micro_batches: int) -> Pipeline:
+def _with_shared_head(best: Pipeline, blank: Pipeline, depth: LayerSplitRules, micro_batches: int) -> Pipeline:
     """The head divides far more finely than layers do. Share it out where that is clearly faster than `best`."""
     workload, stages, before = blank.workload, len(depth.totals), best.timeline(micro_batches)
-    busy = [lane.busy for lane in before.lanes]
+    busy = [stage_timeline.busy for stage_timeline in before.stage_timelines]
     if max(busy) < _LEAST_GAIN * fmean(busy):
         return best
     fullest, budget = max(best.peak_bytes(micro_batches)), Budget(_SEARCH_PASSES // 2)
@@ -159,7 +167,7 @@ def _with_shared_head(best: Pipeline, blank: Pipeline, depth: Depth, micro_batch
         except ConfigError:  # There are too few layers or rows to go round.
             continue
         played = tried.timeline(micro_batches)
-        evener = max(lane.busy for lane in played.lanes) * _LEAST_GAIN <= max(busy)
+        evener = max(stage_timeline.busy for stage_timeline in played.stage_timelines) * _LEAST_GAIN <= max(busy)
         if evener and played.time <= time_to_beat and _fits(tried, micro_batches, fullest):
             best, time_to_beat = tried, played.time
     return best
@@ -167,16 +175,21 @@ def _with_shared_head(best: Pipeline, blank: Pipeline, depth: Depth, micro_batch
 
 def _fits(pipeline: Pipeline, micro_batches: int, fullest: int) -> bool:
     """In each stage's memory or, where that is not known, in about `fullest` bytes."""
-    lanes, peaks = pipeline.timeline(micro_batches).lanes, pipeline.peak_bytes(micro_batches)
+    stage_timelines, peaks = pipeline.timeline(micro_batches).stage_timelines, pipeline.peak_bytes(micro_batches)
     rooms = map(pipeline.workload.room, pipeline.layout.stages)
     return all(
-        lane.peak_memory <= room if room < math.inf else peak <= _MOST_GROWTH * fullest
-        for lane, peak, room in zip(lanes, peaks, rooms, strict=True)
+        stage_timeline.peak_memory <= room if room < math.inf else peak <= _MOST_GROWTH * fullest
+        for stage_timeline, peak, room in zip(stage_timelines, peaks, rooms, strict=True)
     )
 
 
 def _fastest(
-    blank: Pipeline, depth: Depth, counts: Counts, micro_batches: int, budget: "Budget", choose_shares: bool = False
+    blank: Pipeline,
+    depth: LayerSplitRules,
+    counts: Counts,
+    micro_batches: int,
+    budget: "Budget",
+    choose_shares: bool = False,
 ) -> Pipeline:
     speeds, head = _speeds(blank.layout), _head_in_layers(blank.workload)
 
@@ -188,7 +201,7 @@ def _fastest(
         tried = pipeline(counts)
         budget.spend(tried, micro_batches)
         played, time = tried.sample(micro_batches, tried.workload.costs(tried.layout))
-        return (time,), [lane.busy for lane in played.lanes]
+        return (time,), [stage_timeline.busy for stage_timeline in played.stage_timelines]
 
     return pipeline(climb(depth, counts, judge, budget))
 
@@ -205,7 +218,10 @@ class Budget:
 
 
 def climb(
-    depth: Depth, counts: Counts, judge: Callable[[Counts], tuple[tuple[float, ...], list[int]]], budget: Budget
+    depth: LayerSplitRules,
+    counts: Counts,
+    judge: Callable[[Counts], tuple[tuple[float, ...], list[int]]],
+    budget: Budget,
 ) -> Counts:
     """Move one layer at a time, for as long as that lowers the score. `judge` also says how loaded each stage is."""
     best, work = judge(counts)
@@ -220,7 +236,7 @@ def climb(
     return counts
 
 
-def _moves(depth: Depth, counts: Counts, work: Sequence[int]) -> Iterator[Counts]:
+def _moves(depth: LayerSplitRules, counts: Counts, work: Sequence[int]) -> Iterator[Counts]:
     """The allowed moves of one layer, from busy stages to idle ones first."""
     pairs = permutations(range(len(counts)), 2)
     for source, target in sorted(pairs, key=lambda pair: work[depth.stages[pair[1]]] - work[depth.stages[pair[0]]]):

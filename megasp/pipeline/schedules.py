@@ -97,5 +97,5 @@ def pass_orders(schedule: ScheduleName, stages: int, chunks: int, micro_batches:
     return [[compute for compute in order if compute.micro_batch < micro_batches] for order in orders]
 
 
-def puts_weights_off(schedule: ScheduleName) -> bool:
+def defers_weight_gradients(schedule: ScheduleName) -> bool:
     return schedule in ("zero-bubble", "zbv")

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from megasp.kernels.gemm import wide
-from megasp.kernels.onednn import plain_products
+from megasp.kernels.gemm import accumulation_dtype
+from megasp.kernels.onednn import default_gemms
 from megasp.layout.loads import Load
 from megasp.layout.stages import Device
-from megasp.layout.tiles import Sight
+from megasp.layout.tiles import AttentionMask
 from megasp.model.decoder import Batch
 from megasp.mpu.context import ParallelContext
 from megasp.mpu.group import Group
@@ -39,13 +39,13 @@ def measure_rates(job: Job, context: ParallelContext, seconds: float) -> Rates:
     loads = [
         own._replace(tokens=max(load.tokens * n // 4, 1)) for own in (load, load._replace(**narrow)) for n in (4, 1, 16)
     ]
-    works = {str(n): _products(own, job.dtype, context.device) for n, own in enumerate(loads)} | _engine_parts(
+    works = {str(n): _gemms(own, job.dtype, context.device) for n, own in enumerate(loads)} | _engine_parts(
         job, context
     )
     times = _in_turns(works, context.device, seconds)
     # Least squares on relative errors, for the seconds of a multiplication and of an operand's byte.
     flops = [6 * own.tokens * own.weights(1, 0) for own in loads]
-    sizes = [3 * own.element_bytes * sum(own.tokens * (a + b) + a * b for a, b in own.products) for own in loads]
+    sizes = [3 * own.element_bytes * sum(own.tokens * (a + b) + a * b for a, b in own.gemms) for own in loads]
     rows = np.array([flops, sizes], float).T / np.array([times[str(n)] for n in range(len(loads))])[:, None]
     fitted = np.linalg.lstsq(rows / rows[0], np.ones(len(loads)), rcond=None)[0]
     fitted = np.maximum(fitted, _LEAST_SHARE)
@@ -61,25 +61,25 @@ def measure_rates(job: Job, context: ParallelContext, seconds: float) -> Rates:
         update={
             "attention_flops": 7 * load.attended * workload.meetings / times["attention"],
             "pointwise_bytes": load.saved_bytes(False) / rest("layer", times["0"] + times["attention"]),
-            "logits": load.tokens * load.vocab / rest("head", rates.head_products_seconds(load)),
+            "logits": load.tokens * load.vocab / rest("head", rates.head_gemm_seconds(load)),
             "updates": load.weights(1, workload.tables(True, True)) / times["update"],
         }
     )
 
 
-def _products(load: Load, dtype: torch.dtype, device: torch.device) -> Work:
+def _gemms(load: Load, dtype: torch.dtype, device: torch.device) -> Work:
     """A layer's twelve."""
-    products, operands = plain_products(device, dtype), []
-    for inputs, outputs in load.products:
+    gemms, operands = default_gemms(device, dtype), []
+    for inputs, outputs in load.gemms:
         shapes = (load.tokens, inputs), (outputs, inputs), (load.tokens, outputs)
         x, weight, grad = (torch.randn(shape, dtype=dtype, device=device) for shape in shapes)
-        operands.append((x, weight, grad, torch.zeros_like(weight, dtype=wide(dtype))))
+        operands.append((x, weight, grad, torch.zeros_like(weight, dtype=accumulation_dtype(dtype))))
 
     def work() -> None:
         for x, weight, grad, total in operands:
-            products.forward(x, weight, None)
-            products.backward(grad, weight)
-            products.add_weight_gradient(total, grad, x)
+            gemms.forward(x, weight, None)
+            gemms.backward(grad, weight)
+            gemms.add_weight_gradient(total, grad, x)
 
     return work
 
@@ -95,7 +95,9 @@ def _engine_parts(job: Job, context: ParallelContext) -> dict[str, Work]:
     q, k, v = (make(count, model.kv_channels) for count in heads)
 
     def attention() -> None:
-        out = engine.decoder.plan.kernels.attention(q, k, v, Sight(window=model.window), model.attention_dropout)
+        out = engine.decoder.plan.kernels.attention(
+            q, k, v, AttentionMask(window=model.window), model.attention_dropout
+        )
         torch.autograd.grad(out, (q, k, v), q)
 
     def head() -> None:

@@ -64,27 +64,29 @@ def _draw_ranks(axes: Axes, plan: Plan) -> None:
 
 def _draw_timeline(axes: Axes, plan: Plan) -> None:
     played, costs = plan.prediction.timeline, plan.prediction.costs
-    shown = 1 + max(compute.micro_batch for compute in played.lanes[0].ends)
-    for stage, lane in enumerate(played.lanes):
+    shown = 1 + max(compute.micro_batch for compute in played.stage_timelines[0].ends)
+    for stage, stage_timeline in enumerate(played.stage_timelines):
         bars, faces = [], []
-        for compute, end in lane.ends.items():
+        for compute, end in stage_timeline.ends.items():
             cost = costs[compute.chunk]
-            whole = compute.kind == "backward" and compute._replace(kind="weights") not in lane.ends
+            whole = compute.kind == "backward" and compute._replace(kind="weights") not in stage_timeline.ends
             length = getattr(cost, compute.kind) + whole * cost.weights
             bars.append(((end - length) / TICKS, length / TICKS))
-            faces.append(_PASS_COLOURS[compute.kind][compute.chunk // len(played.lanes) % 2])
+            faces.append(_PASS_COLOURS[compute.kind][compute.chunk // len(played.stage_timelines) % 2])
             if length > played.time / 70:
                 axes.text((end - length / 2) / TICKS, stage, str(compute.micro_batch), ha="center", va="center")
         edges = "white" if len(bars) <= 120 else faces  # Among more, edges would look like idle time.
         axes.broken_barh(bars, (stage - 0.4, 0.8), facecolors=faces, edgecolors=edges, linewidth=0.4)
-    axes.set_yticks(range(len(played.lanes)), [f"stage {n}" for n in range(len(played.lanes))])
+    axes.set_yticks(range(len(played.stage_timelines)), [f"stage {n}" for n in range(len(played.stage_timelines))])
     part = f"{shown} of its {plan.micro_batches}" if shown < plan.micro_batches else f"its {shown}"
     title = f"{plan.pipeline.schedule}: {plan.prediction.seconds:.3g} s a step, drawn for {part} micro-batches"
     axes.set(xlim=(0, played.time / TICKS), xlabel="seconds", title=title)
-    kinds = dict.fromkeys(compute.kind for lane in played.lanes for compute in lane.ends)
+    kinds = dict.fromkeys(compute.kind for stage_timeline in played.stage_timelines for compute in stage_timeline.ends)
     names = {_PASS_NAMES[kind]: _PASS_COLOURS[kind][0] for kind in kinds}
     _legend(
-        axes, names | ({"paler: second chunk": _PASS_COLOURS["forward"][1]} if len(costs) > len(played.lanes) else {})
+        axes,
+        names
+        | ({"paler: second chunk": _PASS_COLOURS["forward"][1]} if len(costs) > len(played.stage_timelines) else {}),
     )
 
 

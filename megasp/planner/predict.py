@@ -61,13 +61,13 @@ class StageTimes:
 
     def finish(self, layers: int, tables: float) -> float:
         """After the last pass: the gradients' sum, the update, and the weights' way back."""
-        copies, link, seconds = self.stage.copies, self._between_replicas, 0.0
+        replicas, link, seconds = self.stage.replicas, self._between_replicas, 0.0
         for load in self.loads:
             weights = load.weights(layers, tables)
-            moving = link.seconds(weights * (4 + load.element_bytes) * (copies - 1) / copies, 2 * (copies - 1))
+            moving = link.seconds(weights * (4 + load.element_bytes) * (replicas - 1) / replicas, 2 * (replicas - 1))
             if self._on_gpu:  # All but about a layer's worth can hide behind the last and the next pass.
                 moving -= min(moving * layers / (layers + tables + 1), layers * sum(self.layer[:3]))
-            seconds = max(seconds, moving + weights / copies / self._type(load).rates.updates)
+            seconds = max(seconds, moving + weights / replicas / self._type(load).rates.updates)
         return seconds
 
     @cached_property
@@ -103,7 +103,7 @@ class StageTimes:
             + back,
             weights=linears,
             remade=_FORWARD * pointwise / 2,
-            head=rates.head_products_seconds(load) + load.tokens * load.vocab / rates.logits + 4 * shared,
+            head=rates.head_gemm_seconds(load) + load.tokens * load.vocab / rates.logits + 4 * shared,
         )
 
 
@@ -155,15 +155,18 @@ def predict(
             delay = max(delay, link_between(own, times[other]).seconds(size * workload.element_bytes))
         seconds = own.seconds(chunk, layout.stages[chunk.stage].recompute)
         forward, backward, weights = (max(1, round(TICKS * part)) for part in seconds)
-        costs.append(Cost(forward, backward, weights, cost.saved, cost.put_off, round(TICKS * delay)))
+        costs.append(Cost(forward, backward, weights, cost.saved, cost.deferred, round(TICKS * delay)))
     played, ticks = pipeline.sample(micro_batches, costs)
     pairs = list(zip(layout.stages, times, strict=True))
     finish = max(own.finish(len(stage.layers), workload.tables_of(stage)) for stage, own in pairs)
     if workload.model.tied and any(stage.head and not stage.first for stage in layout.stages):
-        table = max(load.weights(0, 1) / load.copies for own in (times[0], times[-1]) for load in own.loads)
+        table = max(load.weights(0, 1) / load.replicas for own in (times[0], times[-1]) for load in own.loads)
         finish += link_between(times[0], times[-1]).seconds(table * (4 + workload.element_bytes), 2)
-    lanes = (engines or played).lanes
-    peaks = [workload.peaks(stage, lane.peak_memory) for stage, lane in zip(layout.stages, lanes, strict=True)]
+    stage_timelines = (engines or played).stage_timelines
+    peaks = [
+        workload.peaks(stage, stage_timeline.peak_memory)
+        for stage, stage_timeline in zip(layout.stages, stage_timelines, strict=True)
+    ]
     memory = [
         max(
             (Memory(peak, usable_bytes(load.device), str(load.device.type)) for peak, load in own),

@@ -36,16 +36,16 @@ class Rates(Keys):
     logits: Amount
     updates: Amount  # Weights.
 
-    def product_seconds(self, rows: int, inputs: int, outputs: int, element_bytes: int) -> float:
+    def gemm_seconds(self, rows: int, inputs: int, outputs: int, element_bytes: int) -> float:
         operands = rows * inputs + inputs * outputs + rows * outputs
         return 2 * rows * inputs * outputs / self.product_flops + operands * element_bytes / self.operand_bytes
 
     def linears_seconds(self, load: Load) -> float:
         """A layer's, in one of its three passes."""
-        return sum(self.product_seconds(load.tokens, *shape, load.element_bytes) for shape in load.products)
+        return sum(self.gemm_seconds(load.tokens, *shape, load.element_bytes) for shape in load.gemms)
 
-    def head_products_seconds(self, load: Load) -> float:
-        piece = self.product_seconds(load.piece, load.hidden, load.vocab, load.element_bytes)
+    def head_gemm_seconds(self, load: Load) -> float:
+        piece = self.gemm_seconds(load.piece, load.hidden, load.vocab, load.element_bytes)
         return 3 * piece * load.tokens / load.piece
 
 

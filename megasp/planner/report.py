@@ -18,11 +18,13 @@ _GIB = 2**30
 def describe(problem: Problem, plan: Plan) -> str:
     prediction, pipeline = plan.prediction, plan.pipeline
     rows = [("stage", "devices", "tp", "cp", "dp", "shares", "layers", "recompute", "GiB", "usable", "busy")]
-    for stage, memory, lane in zip(pipeline.layout.stages, prediction.memory, prediction.timeline.lanes, strict=True):
+    for stage, memory, stage_timeline in zip(
+        pipeline.layout.stages, prediction.memory, prediction.timeline.stage_timelines, strict=True
+    ):
         shares = [f"{axis} {_runs(own)}" for axis in ("tp", "cp", "dp") if (own := getattr(stage, f"{axis}_shares"))]
         sizes = str(stage.tp), f"{stage.cp} {stage.cp_mode}" if stage.cp > 1 else "1", str(stage.dp)
         work = "; ".join(shares) or "-", ", ".join(span(chunk.layers) for chunk in stage.chunks), stage.recompute.kind
-        figures = _gib(memory.peak), _gib(memory.usable), f"{lane.busy / prediction.timeline.time:.0%}"
+        figures = _gib(memory.peak), _gib(memory.usable), f"{stage_timeline.busy / prediction.timeline.time:.0%}"
         rows.append((str(stage.index), _listed(devices_of([stage])), *sizes, *work, *figures))
     idle = Counter({name: type.number for name, type in problem.cluster.items()}) - devices_of(pipeline.layout.stages)
     return (

@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 
 from megasp.config.layout_file import ScheduleName, StageSpec
 from megasp.config.parallel import ParallelConfig
-from megasp.layout.layer_split import Counts, Depth, plan_depth
+from megasp.layout.layer_split import Counts, LayerSplitRules, layer_split_rules
 from megasp.layout.request import Request
 from megasp.layout.resolve import with_layers
 from megasp.layout.stages import Layout, Recompute
@@ -27,7 +27,7 @@ class Trial(NamedTuple):
     prediction: Prediction
     pipeline: Pipeline
     draft: Draft
-    depth: Depth
+    depth: LayerSplitRules
     counts: Counts
 
     @property
@@ -74,7 +74,7 @@ def tune(problem: Problem, drafts: Sequence[Draft], count: int, passes: int) -> 
 
 def _first_trial(draft: Draft, schedule: ScheduleName) -> Trial:
     specs = [StageSpec(layers=count if draft.fixed else None) for count in draft.layers]
-    depth = plan_depth(specs, schedule, ParallelConfig(), sum(draft.layers))
+    depth = layer_split_rules(specs, schedule, ParallelConfig(), sum(draft.layers))
     totals = list(draft.layers)
     if schedule == "zbv" and not draft.fixed:  # The head moves to the first stage, so layers move the other way.
         ends = draft.stages[0], draft.stages[-1]
@@ -94,12 +94,12 @@ def _climbed(start: Trial, budget: Budget) -> Trial:
         prediction = tried[counts].prediction
         if prediction.score[0] > 1:  # Move layers off the fullest stages first.
             return prediction.score, [round(1000 * own.peak / own.usable) for own in prediction.memory]
-        return prediction.score, [lane.busy for lane in prediction.timeline.lanes]
+        return prediction.score, [stage_timeline.busy for stage_timeline in prediction.timeline.stage_timelines]
 
     return tried[climb(start.depth, start.counts, judge, budget)]
 
 
-def trial_of(draft: Draft, schedule: ScheduleName, depth: Depth, counts: Counts) -> Trial:
+def trial_of(draft: Draft, schedule: ScheduleName, depth: LayerSplitRules, counts: Counts) -> Trial:
     """Each stage recomputes as little as its memory allows."""
     firsts = accumulate((len(own.times.stage.ranks) for own in draft.stages), initial=0)
     placed = (replace(own.times.stage, index=n, first_rank=next(firsts)) for n, own in enumerate(draft.stages))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megasp.config.base import ConfigError
-from megasp.kernels.gemm import wide
+from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.split import Ranges, split
 from megasp.mpu.group import Group
 from megasp.sequence.exchange import AllToAll, Cuts
@@ -117,7 +117,7 @@ def reduce_sequence_parallel_loss(
     If you divide by the count yourself, use `count.clamp(min=1)`: the gradient of 0/0 is NaN whatever follows it.
     """
     group = group_of(sp_group)
-    count = torch.as_tensor(loss_scale, device=mean_loss.device).detach().to(wide(mean_loss.dtype))
+    count = torch.as_tensor(loss_scale, device=mean_loss.device).detach().to(accumulation_dtype(mean_loss.dtype))
     fits = mean_loss.numel() == count.numel() == 1
     shapes = f"{tuple(mean_loss.shape)} and {tuple(count.shape)}"
     count = count.sum()

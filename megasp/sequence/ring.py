@@ -9,7 +9,7 @@ from torch import Tensor
 from megasp.config.device import AttentionBackend
 from megasp.kernels.attention import AttentionGradient, AttentionSum, equal_groups, sum_groups
 from megasp.layout.split import Ranges
-from megasp.layout.tiles import Sight, Tile, tiles
+from megasp.layout.tiles import AttentionMask, Tile, tiles
 from megasp.mpu.group import Group, Pending
 
 
@@ -17,7 +17,7 @@ class Ring(NamedTuple):
     group: Group
     positions: Sequence[Ranges]  # The runs of the sequence that each rank holds.
     reads: Sequence[int]  # Each query head's KV head.
-    sight: Sight
+    mask: AttentionMask
     backend: AttentionBackend = "auto"
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
@@ -30,7 +30,7 @@ class Ring(NamedTuple):
         for step in range(size):
             moving = self.pass_on(kv, step) if step + 1 < size else None
             k, v = equal_groups(kv, self.reads, 3)
-            yield k, v, tiles(self.positions[rank], self.positions[(rank - step) % size], self.sight)
+            yield k, v, tiles(self.positions[rank], self.positions[(rank - step) % size], self.mask)
             kv = moving.wait() if moving else kv
 
     def pass_on(self, x: Tensor, step: int) -> Pending[Tensor]:

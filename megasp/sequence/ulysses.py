@@ -14,7 +14,7 @@ from torch import Tensor
 from megasp.config.base import ConfigError
 from megasp.kernels.attention import equal_groups
 from megasp.layout.split import Ranges, split
-from megasp.layout.tiles import Sight
+from megasp.layout.tiles import AttentionMask
 from megasp.mpu.group import Group
 from megasp.sequence.exchange import AllToAll, Cuts
 
@@ -39,11 +39,11 @@ class Ulysses(NamedTuple):
             finally:
                 back.settle()
 
-    def overlap_pays(self, q: Tensor, sight: Sight) -> bool:
+    def overlap_pays(self, q: Tensor, mask: AttentionMask) -> bool:
         """For causal attention on [s/p, b, n, d]. It depends only on sizes that all ranks know, so they agree."""
         length = self.tokens[0][-1].stop
         half = length * q.shape[1:].numel() / (2 * self.group.size)  # The queries' elements in one lot.
-        keys_seen = length / 2 if sight.window is None else min(length / 2, sight.window + 1)
+        keys_seen = length / 2 if mask.window is None else min(length / 2, mask.window + 1)
         return self.group.overlaps(4 * half * keys_seen, 2 * half * q.element_size())
 
     def lots(self, overlap: bool) -> list[Ranges]:

@@ -7,7 +7,7 @@ from io import FileIO
 from pathlib import Path
 
 
-class Journal:
+class AppendOnlyFile:
     """An entry is written whole or dropped. After a failure, each later entry tries again."""
 
     def __init__(self, path: Path, lines: bool = True) -> None:

@@ -20,9 +20,9 @@ def check_flags(options: Options) -> None:
     _check_writable("--save", save, folder=True)
     _check_writable("--data-cache-path", data.data_cache_path, folder=True)
     _check_writable("--metrics-file", run.metrics_file, folder=False)
-    _check_writable("--tensorboard-dir", options.boards.tensorboard_dir, folder=True)
-    _check_writable("--wandb-save-dir", options.boards.wandb_save_dir, folder=True)
-    if options.boards.wandb_project and not find_spec("wandb"):
+    _check_writable("--tensorboard-dir", options.loggers.tensorboard_dir, folder=True)
+    _check_writable("--wandb-save-dir", options.loggers.wandb_save_dir, folder=True)
+    if options.loggers.wandb_project and not find_spec("wandb"):
         raise ConfigError("--wandb-project needs the wandb package. Install megasp[wandb].")
     exits = options.exits
     _check_writable("--stop-file", exits.stop_file, folder=False)
@@ -42,7 +42,7 @@ def check_flags(options: Options) -> None:
 def _note_idle_flags(options: Options) -> None:
     """Scripts keep the settings of a feature that they turn on and off, and Megatron accepts that."""
     run, data, save, exits = options.run, options.data, options.checkpoint.save, options.exits
-    rate, boards, timing = options.rate, options.boards, options.timing
+    rate, loggers, timing = options.learning_rate, options.loggers, options.timing
     features = [
         (
             "--save",
@@ -55,8 +55,8 @@ def _note_idle_flags(options: Options) -> None:
         ("--lr-decay-style WSD", rate.lr_decay_style == "WSD", rate, "lr_wsd_decay_style"),
         ("--decoupled-lr", rate.decoupled_lr is not None, rate, "decoupled_min_lr"),
         ("--profile", timing.profile, timing, "profile_ranks profile_step_start profile_step_end"),
-        ("--wandb-project", boards.wandb_project, boards, "wandb_exp_name wandb_entity wandb_save_dir"),
-        ("--tensorboard-dir", boards.tensorboard_dir or boards.wandb_project, boards, "log_memory_to_tensorboard"),
+        ("--wandb-project", loggers.wandb_project, loggers, "wandb_exp_name wandb_entity wandb_save_dir"),
+        ("--tensorboard-dir", loggers.tensorboard_dir or loggers.wandb_project, loggers, "log_memory_to_tensorboard"),
     ]
     for feature, present, section, names in features:
         if not present and (idle := list(filter(None, (first_changed(section, name) for name in names.split())))):

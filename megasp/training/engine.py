@@ -17,7 +17,7 @@ from megasp.kernels.rng import stream
 from megasp.layout.ownership import plan_buffer, plan_ownership
 from megasp.model.decoder import Decoder
 from megasp.model.init import WeightSource, initial_weights
-from megasp.model.layer import Blueprint
+from megasp.model.layer import BuildContext
 from megasp.mpu.context import ParallelContext
 from megasp.optim.adamw import AdamW
 from megasp.optim.buffers import FlatBuffers, views
@@ -27,7 +27,7 @@ from megasp.pipeline.plan import actions
 from megasp.training.batches import MicroBatches
 from megasp.training.job import Job
 from megasp.training.providers import choose_kernels, describe_kernels
-from megasp.training.shared_flags import Poll
+from megasp.training.shared_flags import SharedFlags
 
 _UNREADABLE = "a sample cannot be read"
 
@@ -67,10 +67,10 @@ class Evaluator:
         options, stage = job.options, context.place.stage
         self._job, self._context = job, context
         self._stage, self.batches = stage.index, MicroBatches(job, context)
-        self.poll = Poll()
-        self.poll.questions[_UNREADABLE] = lambda: self.batches.fault
+        self.shared_flags = SharedFlags()
+        self.shared_flags.questions[_UNREADABLE] = lambda: self.batches.fault
         self._kernels = kernels = choose_kernels(options.device, context, dtype)
-        plan = Blueprint(job.model, stage, context.tensor, context.cp, context.device, kernels, options.run.seed)
+        plan = BuildContext(job.model, stage, context.tensor, context.cp, context.device, kernels, options.run.seed)
         self.decoder = Decoder(plan)
         sources = job.start.sources if job.start else {"weight": initial_weights(job.model, options.run.seed)}
         self._load(sources, dtype, bucket_size)
@@ -92,7 +92,7 @@ class Evaluator:
         self.decoder.eval()
         totals = self._executor.run(actions(self._job.pipeline, self._stage, count, False), self.batches.take)
         self._kernels.after_evaluation()
-        sums = self._context.world.all_reduce(torch.cat([totals, self.poll.votes(totals)])).wait()
+        sums = self._context.world.all_reduce(torch.cat([totals, self.shared_flags.votes(totals)])).wait()
         loss, scored, *counts = sums.tolist()
         return Score(loss, round(scored), self._carried(counts))
 
@@ -120,7 +120,7 @@ class Evaluator:
                 raise DamagedSave(self._first(fault))
 
     def _carried(self, counts: list[float]) -> frozenset[str]:
-        carried = self.poll.carried(counts)
+        carried = self.shared_flags.carried(counts)
         if _UNREADABLE in carried:
             raise DataFault(self._first(self.batches.fault))
         return carried
@@ -154,7 +154,7 @@ class Engine(Evaluator):
         if statistics:
             figures = torch.cat([figures, self._context.world.all_reduce(torch.stack([*statistics.values()])).wait()])
         loss, grad_norm, *others = figures.tolist()
-        questions = len(self.poll.questions)
+        questions = len(self.shared_flags.questions)
         carried, sums = self._carried(others[:questions]), dict(zip(statistics, others[questions:], strict=True))
         if "params_norm" in sums:
             sums["params_norm"] **= 0.5
@@ -193,11 +193,11 @@ class Engine(Evaluator):
         self.buffers.start_step(count)
         totals = self._executor.run(actions(job.pipeline, self._stage, count, True), self.batches.take, 1 / divisor)
         with record_function("sum gradients"):
-            self.buffers.collect_gradients()
+            self.buffers.finish_grad_sync()
             square = self.optimizer.squared_grad_norm()
             if self.batches.fault:  # Then no rank updates.
                 square.fill_(math.inf)
-            sums = world.all_reduce(torch.cat([totals, square[None], self.poll.votes(totals)])).wait()
+            sums = world.all_reduce(torch.cat([totals, square[None], self.shared_flags.votes(totals)])).wait()
         with record_function("update"):
             loss, scored, square = sums[:3]
             scored = scored.clamp(min=1)

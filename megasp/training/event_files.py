@@ -19,7 +19,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from megasp.checkpoint.checkpoint import Progress
-from megasp.training.append_only_file import Journal
+from megasp.training.append_only_file import AppendOnlyFile
 
 _BY_SAMPLES = " vs samples"
 _FRAME_BYTES = 16  # Around each record: its length and two checksums.
@@ -28,7 +28,7 @@ _FRAME_BYTES = 16  # Around each record: its length and two checksums.
 class EventFile:
     def __init__(self, folder: Path) -> None:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # TensorBoard reads files in the order of their names.
-        self._journal = Journal(
+        self._journal = AppendOnlyFile(
             folder / f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}", lines=False
         )
         self._begun = False
@@ -60,7 +60,7 @@ def _scalars(step: int, values: dict[str, float]) -> Any:
 
 
 def drop_steps_after(folder: Path, iteration: int) -> None:
-    """Move the events of later steps out of TensorBoard's sight, into files named `events.out.repeated.*`.
+    """Move the events of later steps out of TensorBoard's view, into files named `events.out.repeated.*`.
 
     TensorBoard's own `purge_step` cannot do it. It drops all points beyond a step, and so most of the curves whose
     steps are counts of samples.

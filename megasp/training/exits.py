@@ -13,11 +13,11 @@ from pathlib import Path
 from megasp.config.base import ConfigError
 from megasp.config.console import tell
 from megasp.config.options import ExitConfig
-from megasp.mpu.failure_channel import Lifeline
+from megasp.mpu.failure_channel import FailureChannel
 from megasp.mpu.tree import Tree
 from megasp.training.job import Job
 from megasp.training.launcher import launcher_is_gone, outliving_launcher
-from megasp.training.shared_flags import Poll
+from megasp.training.shared_flags import SharedFlags
 
 _SIGNAL, _FILE, _DURATION = "--exit-signal-handler", "--stop-file", "--exit-duration-in-mins"
 LAUNCHER = "the loss of torchrun"
@@ -36,22 +36,22 @@ def failing_together(hosts: Tree) -> Iterator[None]:
             _leave(failure)
 
     ended = threading.Event()
-    lifeline = Lifeline(hosts, abandon)
+    channel = FailureChannel(hosts, abandon)
     try:
         yield
     except BaseException as error:
         if isinstance(error, RuntimeError):  # As backends report a lost peer.
-            lifeline.wait_for_news(_ECHO_SECONDS)
+            channel.wait_for_news(_ECHO_SECONDS)
         own = str(error) if isinstance(error, ConfigError | OSError) else traceback.format_exc(-8).rstrip()
-        first = lifeline.tell(f"The first to fail was {lifeline.name}: {own}")
-        if first or isinstance(error, KeyboardInterrupt) or lifeline.failure.endswith(own):
+        first = channel.tell(f"The first to fail was {channel.name}: {own}")
+        if first or isinstance(error, KeyboardInterrupt) or channel.failure.endswith(own):
             raise
-        raise ConfigError(lifeline.failure) from None
+        raise ConfigError(channel.failure) from None
     finally:
         ended.set()
-        lifeline.tell("")
-        if not lifeline.close(_ANSWER_SECONDS if lifeline.failure else None):
-            _leave(lifeline.failure)
+        channel.tell("")
+        if not channel.close(_ANSWER_SECONDS if channel.failure else None):
+            _leave(channel.failure)
 
 
 def _leave(failure: str) -> None:
@@ -62,7 +62,7 @@ def _leave(failure: str) -> None:
 
 @contextmanager
 def stop_requests(config: ExitConfig, started: float) -> Iterator[dict[str, Callable[[], object]]]:
-    """Give the questions for a `Poll` that the flags ask for. Each is named after its flag."""
+    """Give the questions for a `SharedFlags` that the flags ask for. Each is named after its flag."""
     number = signal.Signals[config.exit_signal or "SIGTERM"]
     signals: list[int] = []  # No Event, whose lock a second signal could find taken.
     questions: dict[str, Callable[[], object]] = {}
@@ -93,12 +93,12 @@ def _remove_stop_file(path: Path) -> None:
 
 
 @contextmanager
-def saving_without_launcher(job: Job, poll: Poll) -> Iterator[None]:
+def saving_without_launcher(job: Job, shared_flags: SharedFlags) -> Iterator[None]:
     """In a run that saves, the loss of any node's torchrun is a stop request, not the end of its ranks."""
     if not job.options.checkpoint.save:
         yield
         return
-    poll.questions[LAUNCHER] = launcher_is_gone
+    shared_flags.questions[LAUNCHER] = launcher_is_gone
     with outliving_launcher():
         yield
 

@@ -11,7 +11,7 @@ from megasp.checkpoint.checkpoint import Checkpoint, Progress
 from megasp.checkpoint.index import Schedule
 from megasp.config.base import ConfigError, validate
 from megasp.config.model import ModelConfig
-from megasp.config.optimizer import RateConfig
+from megasp.config.optimizer import LRConfig
 from megasp.config.options import Options, RunConfig
 from megasp.data.datasets import Dataset, build_sets
 from megasp.data.tokenizers import Tokenizer, build_tokenizer
@@ -19,7 +19,7 @@ from megasp.layout.costs import Workload
 from megasp.layout.request import Request, requested_layout
 from megasp.layout.resolve import resolve_batch
 from megasp.layout.stages import Layout
-from megasp.optim.lr_scheduler import RateSchedule
+from megasp.optim.lr_scheduler import LRScheduler
 from megasp.pipeline.plan import Pipeline, plan_pipeline
 from megasp.training.batch_sizes import BatchSizes
 from megasp.training.checks import check_flags, check_micro_batches, check_profile
@@ -41,7 +41,7 @@ class Job:
     batch_sizes: BatchSizes
     iterations: int
     schedule: Schedule | None  # None with --skip-train, like `rate` and `train`.
-    rate: RateSchedule | None
+    rate: LRScheduler | None
     train: Dataset | None
     valid_sets: tuple[Dataset, ...]
     test: Dataset | None
@@ -118,11 +118,11 @@ def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int |
         keys = {"order_key": train.samples.order_key, "tokens_key": train.source.tokens_key}
         check_order(progress, **keys)
         progress = progress.model_copy(update=keys)
-        flags = options.rate.model_dump(exclude_defaults=True)
+        flags = options.learning_rate.model_dump(exclude_defaults=True)
         given = Schedule(flags=flags, global_batch_size=batch, run_samples=run_samples)
         schedule = resolve_schedule(given, start, options.checkpoint)
-        options = options.model_copy(update={"rate": validate(RateConfig, schedule.flags)})
-        rate = RateSchedule(options.rate, schedule.global_batch_size, schedule.run_samples)
+        options = options.model_copy(update={"learning_rate": validate(LRConfig, schedule.flags)})
+        rate = LRScheduler(options.learning_rate, schedule.global_batch_size, schedule.run_samples)
     return Job(
         options=options,
         model=model,

@@ -11,11 +11,11 @@ from megasp.checkpoint.checkpoint import Progress
 from megasp.training.job import Job
 
 
-class Boards:
+class Loggers:
     """Those that the flags ask for. Only one rank makes this. Neither can end the run by failing."""
 
     def __init__(self, job: Job, record: dict[str, Any]) -> None:
-        config = job.options.boards
+        config = job.options.loggers
         self._tensorboard: Any = None
         self._wandb: Any = None
         if config.tensorboard_dir:
@@ -48,7 +48,7 @@ class Boards:
 def _start_wandb(job: Job, record: dict[str, Any]) -> Any:
     import wandb
 
-    config = job.options.boards
+    config = job.options.loggers
     folder = config.wandb_save_dir or job.options.checkpoint.save
     if folder:
         folder.mkdir(parents=True, exist_ok=True)

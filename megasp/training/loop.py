@@ -24,22 +24,22 @@ from megasp.training.timing import Timing
 def train(job: Job, context: ParallelContext) -> None:
     options = job.options
     timeout = timedelta(minutes=options.device.distributed_timeout_minutes)
-    lifeline = make_tree(context.world, timeout)
+    channel = make_tree(context.world, timeout)
     writers = make_tree(context.world, timeout) if options.checkpoint.save and job.train else Tree()
     with (
         ExitStack() as afterwards,  # The boards may take minutes to upload, so news of a failure goes first.
-        failing_together(lifeline),
+        failing_together(channel),
         stop_requests(options.exits, job.started) as requests,
     ):
         timing = Timing(job, context)
         report = afterwards.enter_context(Reporter(job, context, timing))
         if job.train:
             job, engine = load_engine(job, context)
-            engine.poll.questions |= requests
+            engine.shared_flags.questions |= requests
             progress, stopped_by = _train(job, context, engine, writers, timing, report)
         else:
             evaluator = Evaluator(job, context, job.dtype)
-            evaluator.poll.questions |= requests
+            evaluator.shared_flags.questions |= requests
             keep_freed_memory(context.device)
             report.begin(job, evaluator)
             progress, stopped_by = job.progress, Evaluation(job, evaluator, report).conclude(job.progress)
@@ -60,7 +60,11 @@ def _train(
     options, state = job.options, engine.optimizer.pieces_by_kind()
     keep_freed_memory(context.device)
     saver = Saver(options.checkpoint, job.model, job.tokenizer, job.schedule, state, writers, report.saved)
-    with closing(saver), saving_without_launcher(job, engine.poll), closing(GarbageCollection(options.run)) as garbage:
+    with (
+        closing(saver),
+        saving_without_launcher(job, engine.shared_flags),
+        closing(GarbageCollection(options.run)) as garbage,
+    ):
         # Rank 0 has the lock on --save by now, so it changes no other run's files.
         if context.world.rank == 0:
             set_damaged_aside(job)
@@ -76,7 +80,7 @@ def _train(
         saves.finish()
     if progress.iteration > job.progress.iteration and not progress.updates:
         warnings.warn("Every step was skipped, so the weights have not changed.", stacklevel=1)
-    engine.buffers.wait_for_weights()
+    engine.buffers.finish_param_sync()
     return progress, stopped_by
 
 

@@ -7,7 +7,7 @@ import torch
 
 from megasp.mpu.context import ParallelContext
 from megasp.training.memory import peak_bytes
-from megasp.training.shared_flags import Poll
+from megasp.training.shared_flags import SharedFlags
 
 _GROWN = "a rank's peak memory has grown"
 _GROWTH = 1.01
@@ -26,8 +26,8 @@ class PeakMemory:
         self._context = context
         self.bytes = 0
 
-    def join(self, poll: Poll) -> None:
-        poll.questions[_GROWN] = lambda: peak_bytes(self._context.device) > self.bytes * _GROWTH
+    def join(self, shared_flags: SharedFlags) -> None:
+        shared_flags.questions[_GROWN] = lambda: peak_bytes(self._context.device) > self.bytes * _GROWTH
 
     def after_step(self, carried: frozenset[str]) -> None:
         if _GROWN in carried:

@@ -19,7 +19,7 @@ from megasp.layout.display import span, table
 from megasp.layout.placement import Process, machines_of, place_ranks, recognise
 from megasp.layout.stages import Layout
 from megasp.mpu.context import ParallelContext, choose_device, connect, device_names, join, launched_world_size
-from megasp.mpu.store_exchange import launchers_store, roll_call
+from megasp.mpu.store_exchange import gather_and_decide, launcher_store
 from megasp.training.job import Job
 
 # These may differ by node: they name a node's own devices or files, or they are compared by what they lead to.
@@ -30,7 +30,7 @@ _LOCAL |= {"data_path", "train_data_path", "valid_data_path", "test_data_path", 
 _LAST_WORDS = timedelta(seconds=60)
 
 
-def meet(job: Job) -> ParallelContext:
+def rendezvous(job: Job) -> ParallelContext:
     layout = job.layout
     timeout = timedelta(minutes=job.options.device.distributed_timeout_minutes)
     with refusing_together():
@@ -41,7 +41,7 @@ def meet(job: Job) -> ParallelContext:
         _check_cards(cards)
         return _seats(job, [Process(*card["process"]) for card in cards])
 
-    seat, store = roll_call(*launchers_store(timeout), layout.world_size, card, decide, timeout, apart=True)
+    seat, store = gather_and_decide(*launcher_store(timeout), layout.world_size, card, decide, timeout, apart=True)
     rank = seat["rank"]
     on_nccl = {n for first, stop in seat["on_nccl"] for n in range(first, stop)}
     if not dist.is_initialized() and layout.world_size > 1:
@@ -92,7 +92,7 @@ def refusing_together() -> Iterator[None]:
         if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
             card = {"error": f"On node {os.environ.get('GROUP_RANK')} ({socket.gethostname()}): {error}"}
             with suppress(ConfigError, RuntimeError):
-                roll_call(*launchers_store(_LAST_WORDS), launched_world_size(), card, _check_cards, _LAST_WORDS)
+                gather_and_decide(*launcher_store(_LAST_WORDS), launched_world_size(), card, _check_cards, _LAST_WORDS)
         raise
 
 

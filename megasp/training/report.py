@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from megasp.checkpoint.checkpoint import Progress
 from megasp.config.console import say
 from megasp.mpu.context import ParallelContext
-from megasp.training.append_only_file import Journal
+from megasp.training.append_only_file import AppendOnlyFile
 from megasp.training.engine import Evaluator, Score, Step
 from megasp.training.job import Job
-from megasp.training.loggers import Boards
+from megasp.training.loggers import Loggers
 from megasp.training.peak_memory import PeakMemory, allocator_curves
 from megasp.training.run_record import describe_run, run_record
 from megasp.training.summary import summary
@@ -38,9 +38,9 @@ class Reporter:
         self.speaks = context.world.rank == 0
         self._steps: list[tuple[Step, float, int]] = []  # Since the last log line, with their seconds and samples.
         self._peak = PeakMemory(context)
-        self._boards: Boards | None = None
+        self._loggers: Loggers | None = None
         path = job.options.run.metrics_file
-        self._metrics = Journal(path) if path and self.speaks else None
+        self._metrics = AppendOnlyFile(path) if path and self.speaks else None
         if self.speaks:
             say(f"{describe_run(job)}\n{summary(job)}")
 
@@ -50,8 +50,8 @@ class Reporter:
     def __exit__(self, error: object, *_: object) -> None:
         if self._metrics:
             self._metrics.close()
-        if self._boards:
-            self._boards.close(failed=error is not None)
+        if self._loggers:
+            self._loggers.close(failed=error is not None)
 
     def begin(self, job: Job, engine: Evaluator) -> None:
         """`engine` has loaded. Its `job` is a new one if it had to fall back on an earlier save."""
@@ -59,15 +59,15 @@ class Reporter:
             self._job = job
             self.say(summary(job))
         self.say(engine.describe())
-        self._peak.join(engine.poll)
+        self._peak.join(engine.shared_flags)
         if not self.speaks:
             return
         record, folder = run_record(job), job.options.checkpoint.save
         if folder and job.train:
-            with closing(Journal(folder / _RUNS)) as runs:
+            with closing(AppendOnlyFile(folder / _RUNS)) as runs:
                 runs.append(_line(record))
-        if job.options.boards.tensorboard_dir or job.options.boards.wandb_project:
-            self._boards = Boards(job, record)
+        if job.options.loggers.tensorboard_dir or job.options.loggers.wandb_project:
+            self._loggers = Loggers(job, record)
 
     def say(self, text: str) -> None:
         if self.speaks:
@@ -80,8 +80,8 @@ class Reporter:
         job = self._job
         self._peak.after_step(step.carried)
         self._steps.append((step, seconds, progress.batch_size))
-        if self._boards and progress.iteration % job.options.boards.tensorboard_log_interval == 0:
-            self._boards.add(progress, self._curves(progress, step, seconds))
+        if self._loggers and progress.iteration % job.options.loggers.tensorboard_log_interval == 0:
+            self._loggers.add(progress, self._curves(progress, step, seconds))
         if step.skipped:
             cause = (
                 f"the loss scale {step.loss_scale:g} overflowed"
@@ -148,8 +148,8 @@ class Reporter:
             f" {title} loss at iteration {progress.iteration} | lm loss value: {loss:.6E} |"
             f" lm loss PPL: {perplexity:.6E} | tokens: {score.tokens} |" + (f" set: {path} |" if path else "")
         )
-        if self._boards:
-            self._boards.add(progress, {f"lm loss {title}": loss, f"lm loss {title} ppl": perplexity})
+        if self._loggers:
+            self._loggers.add(progress, {f"lm loss {title}": loss, f"lm loss {title} ppl": perplexity})
         figures = {f"{split}_loss": loss, f"{split}_tokens": score.tokens, f"{split}_ppl": perplexity}
         self._record(iteration=progress.iteration, **figures, **({"set": path} if path else {}))
 
@@ -182,7 +182,7 @@ class Reporter:
             "peak-memory-bytes": self._peak.bytes,
             **{name.replace("_", "-"): value for name, value in step.statistics.items()},
         }
-        if self._job.options.boards.log_memory_to_tensorboard:
+        if self._job.options.loggers.log_memory_to_tensorboard:
             curves |= allocator_curves(self._context.device)
         if not step.skipped:
             curves |= {"lm loss": step.loss, "grad-norm": step.grad_norm}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 
-class Poll:
+class SharedFlags:
     """Yes-or-no questions, whose votes ride on the all-reduce of a loss. One rank's yes carries a question.
 
     All ranks must add the same questions in the same order.

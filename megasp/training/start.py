@@ -9,7 +9,7 @@ from megasp.checkpoint.formats import holds_checkpoint, open_checkpoint
 from megasp.checkpoint.index import Schedule
 from megasp.checkpoint.native import INDEX, NativeCheckpoint, latest_iteration, saves
 from megasp.config.base import ConfigError, flag, validate
-from megasp.config.optimizer import RateConfig
+from megasp.config.optimizer import LRConfig
 from megasp.config.options import CheckpointConfig
 from megasp.data.tokenizers import Tokenizer, build_tokenizer
 from megasp.training.fallback import Damaged, open_soundest
@@ -143,7 +143,7 @@ def resolve_schedule(given: Schedule, start: Checkpoint | None, config: Checkpoi
         return given
     if config.use_checkpoint_opt_param_scheduler:
         return saved
-    ours, theirs = (validate(RateConfig, schedule.flags) for schedule in (given, saved))
+    ours, theirs = (validate(LRConfig, schedule.flags) for schedule in (given, saved))
     if differing := [f"{flag(n)} is {v} there and {getattr(ours, n)} here" for n, v in theirs if v != getattr(ours, n)]:
         raise ConfigError(
             f"The learning rate's flags are not those of {start.folder}: {'; '.join(differing)}. Give "

@@ -41,7 +41,7 @@ def needs(job: Job, stage: Stage) -> list[Need]:
     """A dry run may be for other machines, so it assumes GPUs unless it is told otherwise."""
     asked = job.options.device.device
     has_gpus = asked == "cuda" or (asked is None and (job.options.run.dry_run or torch.cuda.is_available()))
-    activations = job.pipeline.timeline(_micro_batches(job)).lanes[stage.index].peak_memory
+    activations = job.pipeline.timeline(_micro_batches(job)).stage_timelines[stage.index].peak_memory
     return [
         Need(reserved_bytes(peak, activations), NCCL_BYTES * (job.layout.world_size > 1), load.device)
         if has_gpus and load.device.on_gpu
@@ -79,9 +79,16 @@ def summary(job: Job) -> str:
         origin = f"{job.start.folder}" if job.start.progress else f"the weights in {job.start.folder}"
     played = job.pipeline.timeline(micro_batches)
     rows, beside = [], 0
-    for stage, lane in zip(job.layout.stages, played.lanes, strict=True):
+    for stage, stage_timeline in zip(job.layout.stages, played.stage_timelines, strict=True):
         need = max(needs(job, stage), key=lambda need: need.peak)
-        rows.append((*_row(job, stage), _mib(lane.peak_memory), _mib(need.peak), f"{1 - lane.busy / played.time:.0%}"))
+        rows.append(
+            (
+                *_row(job, stage),
+                _mib(stage_timeline.peak_memory),
+                _mib(need.peak),
+                f"{1 - stage_timeline.busy / played.time:.0%}",
+            )
+        )
         beside = max(beside, need.beside)
     room = f"; leave {beside / 2**30:g} GiB of a GPU beside its peak for NCCL" * bool(beside)
     return "\n".join(

@@ -93,7 +93,7 @@ def _limits(config: DeviceConfig) -> dict[str, float]:
     limit = _LIMITS["fp8" if config.fp8_format else config.dtype_name]
     # A vector has few elements, and each is a sum that mostly cancels, so its error varies more.
     gradients = {"matrices' gradients": limit, "vectors' gradients": min(3 * limit, 0.7)}
-    return {"loss": limit / 10, **gradients, "gradient norm": limit / 3, "update": _UPDATE_LIMIT, "copies": 0.0}
+    return {"loss": limit / 10, **gradients, "gradient norm": limit / 3, "update": _UPDATE_LIMIT, "replicas": 0.0}
 
 
 def _samples(job: Job) -> int:
@@ -176,17 +176,19 @@ def _compare(job: Job, engine: Engine, context: ParallelContext, samples: int) -
         return tensors
 
     masters, progress = assembled(optimizer.state["weight"]), Progress()
-    decoupled_lr = None if job.options.rate.decoupled_lr is None else _DECOUPLED_LR
+    decoupled_lr = None if job.options.learning_rate.decoupled_lr is None else _DECOUPLED_LR
     plain = _Plain(job, masters, decoupled_lr) if context.world.rank == 0 else None
     for step in range(_STEPS):
         loss, norm = engine.step(job.train, progress, _LR, decoupled_lr, samples).tolist()
         progress = progress.after_step(samples, skipped=False)
-        engine.buffers.wait_for_weights()
+        engine.buffers.finish_param_sync()
         grads, masters = assembled(optimizer.grads), assembled(optimizer.state["weight"])
         segments = engine.buffers.ownership.buffer.segments
         for segment, held in zip(segments, views(engine.buffers.weights, segments), strict=True):
             error = _distance(held, _box(masters[segment.name], segment.box).to(held.dtype))
-            yield _Error("copies", error, f"step {step + 1}, {segment.name} on rank {context.world.rank}" * (error > 0))
+            yield _Error(
+                "replicas", error, f"step {step + 1}, {segment.name} on rank {context.world.rank}" * (error > 0)
+            )
         if plain:
             for what, error, name in plain.check(
                 range(step * samples, (step + 1) * samples), loss, norm, grads, masters

@@ -37,7 +37,7 @@ from megasp.training.engine import Engine
 
 RUN = """--train-iters 6 --lr-warmup-iters 2 --lr-decay-style cosine --hidden-dropout 0.2 --eod-mask-loss
 --sequence-parallel --eval-iters 1 --eval-interval 2"""
-UNLIKE = "[{tp: 2, dp: 2}, {tp: 3}]"
+HETEROGENEOUS = "[{tp: 2, dp: 2}, {tp: 3}]"
 
 
 def saving_in(folder):
@@ -59,7 +59,7 @@ def saved(tmp_path):
     return argv, tmp_path / "run"
 
 
-@pytest.mark.parametrize(("precision", "stages"), [("", "[{tp: 2}]"), ("--bf16", UNLIKE)], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(("precision", "stages"), [("", "[{tp: 2}]"), ("--bf16", HETEROGENEOUS)], ids=["fp32", "bf16"])
 def test_a_stopped_run_is_bit_equal_to_an_unbroken_one(tmp_path, precision, stages):
     argv = (
         words(GPT, RUN, precision, "--attention-dropout 0.2") + random_data(tmp_path) + layout_flags(tmp_path, stages)
@@ -79,7 +79,7 @@ def test_a_stopped_run_is_bit_equal_to_an_unbroken_one(tmp_path, precision, stag
 def test_a_run_continues_on_other_layouts(tmp_path, model):
     argv = words(model, RUN) + random_data(tmp_path)
     train(argv + saving_in(tmp_path / "unbroken"))
-    for stages in (UNLIKE, "[{dp: 3}]", "[{tp: 4, sequence_parallel: false}, {}, {dp: 2}]"):
+    for stages in (HETEROGENEOUS, "[{dp: 3}]", "[{tp: 4, sequence_parallel: false}, {}, {dp: 2}]"):
         train(argv + saving_in(tmp_path / "moved") + layout_flags(tmp_path, stages) + words("--exit-interval 2"))
     assert_close(history(tmp_path / "moved"), history(tmp_path / "unbroken"), rtol=2e-6, atol=0)
     assert_close(stored(tmp_path / "moved"), stored(tmp_path / "unbroken"), rtol=1e-4, atol=1e-6)
@@ -92,7 +92,7 @@ def _save_again(argv, target):
 
 def test_masters_and_moments_are_bit_equal_after_a_change_of_layout(tmp_path, saved):
     argv, folder = saved
-    run_ranks(7, _save_again, argv + saving_in(folder) + layout_flags(tmp_path, UNLIKE), tmp_path / "again")
+    run_ranks(7, _save_again, argv + saving_in(folder) + layout_flags(tmp_path, HETEROGENEOUS), tmp_path / "again")
     assert {kind for kind, _ in stored(folder)} == {"weight", "exp_avg", "exp_avg_sq"}
     assert_close(stored(tmp_path / "again"), stored(folder), rtol=0, atol=0)
 

@@ -14,7 +14,7 @@ from megasp.kernels import sdpa
 from megasp.kernels.attention import attention
 from megasp.kernels.flash import CudaFlash
 from megasp.layout.split import zigzag
-from megasp.layout.tiles import Sight, tiles
+from megasp.layout.tiles import AttentionMask, tiles
 
 
 @st.composite
@@ -24,16 +24,16 @@ def runs(draw):
 
 
 STARTS = st.lists(st.integers(1, 29), unique=True).map(lambda starts: tuple(sorted(starts)))
-SIGHTS = st.builds(Sight, st.booleans(), st.none() | st.integers(0, 12), st.none() | st.tuples(STARTS, STARTS))
+MASKS = st.builds(AttentionMask, st.booleans(), st.none() | st.integers(0, 12), st.none() | st.tuples(STARTS, STARTS))
 
 
 @settings(max_examples=400)
-@given(runs(), st.none() | runs(), SIGHTS, st.integers(1, 9))
-def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, sight, rows):
+@given(runs(), st.none() | runs(), MASKS, st.integers(1, 9))
+def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, mask, rows):
     keys = keys or queries
-    expected = visible(2, 30, *sight)[:, [*queries[0], *queries[1]]][:, :, [*keys[0], *keys[1]]]
+    expected = visible(2, 30, *mask)[:, [*queries[0], *queries[1]]][:, :, [*keys[0], *keys[1]]]
     covered = torch.zeros_like(expected, dtype=torch.int64)
-    for tile in (block for whole in tiles(queries, keys, sight) for block in whole.blocks(rows)):
+    for tile in (block for whole in tiles(queries, keys, mask) for block in whole.blocks(rows)):
         distance = torch.arange(len(tile.keys)) - torch.arange(len(tile.queries))[:, None]
         band = (tile.first <= distance) & (distance <= tile.last)
         assert band.any(0).all()
@@ -43,12 +43,12 @@ def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, sigh
     assert torch.equal(covered, expected.long())
 
 
-@given(st.integers(1, 4), st.integers(4, 30), SIGHTS.map(lambda sight: sight._replace(starts=None)))
-def test_the_windows_given_to_flash_attention_are_the_tiles_bands(ranks, length, sight):
+@given(st.integers(1, 4), st.integers(4, 30), MASKS.map(lambda mask: mask._replace(starts=None)))
+def test_the_windows_given_to_flash_attention_are_the_tiles_bands(ranks, length, mask):
     """By FlashAttention 2's rules: a reach of all the keys is unlimited, and one unlimited side reaches that far."""
     kernel = CudaFlash(0.0, 8)
     pairs = product(zigzag(length, ranks), repeat=2)
-    for block in (block for runs in pairs for block in kernel.cut(tiles(*runs, sight))):
+    for block in (block for runs in pairs for block in kernel.cut(tiles(*runs, mask))):
         options, queries, keys = kernel._options(block, None), len(block.queries), len(block.keys)
         reaches = options["window_size_left"], options["window_size_right"]
         left, right = (reach if 0 <= reach < keys else None for reach in reaches)
@@ -63,7 +63,7 @@ def test_the_windows_given_to_flash_attention_are_the_tiles_bands(ranks, length,
 
 @pytest.mark.parametrize(("ranks", "length"), [(2, 8), (3, 13), (8, 64)])
 def test_each_step_of_a_causal_ring_is_one_tile(ranks, length):
-    assert {len(tiles(*runs, Sight())) for runs in product(zigzag(length, ranks), repeat=2)} == {1}
+    assert {len(tiles(*runs, AttentionMask())) for runs in product(zigzag(length, ranks), repeat=2)} == {1}
 
 
 def inputs(length):
@@ -74,11 +74,19 @@ def inputs(length):
 @pytest.mark.parametrize("backend", ["flash", "unfused"])
 @pytest.mark.parametrize("length", [150, 1100])
 @pytest.mark.parametrize(
-    "sight", [Sight(), Sight(False), Sight(window=70), Sight(window=0), Sight(True, 100, ((1, 2, 140), ()))], ids=str
+    "mask",
+    [
+        AttentionMask(),
+        AttentionMask(False),
+        AttentionMask(window=70),
+        AttentionMask(window=0),
+        AttentionMask(True, 100, ((1, 2, 140), ())),
+    ],
+    ids=str,
 )
-def test_outputs_and_gradients(backend, length, sight):
+def test_outputs_and_gradients(backend, length, mask):
     qkv = inputs(length)
-    got, expected = attention(*qkv, sight, backend=backend), attend(*qkv, visible(2, length, *sight))
+    got, expected = attention(*qkv, mask, backend=backend), attend(*qkv, visible(2, length, *mask))
     grad = torch.randn_like(got)
     assert_close(*((out, torch.autograd.grad(out, qkv, grad)) for out in (got, expected)), rtol=1e-10, atol=1e-10)
 
@@ -94,7 +102,7 @@ def test_the_call_that_gpus_take_for_whole_sequences(dtype, tolerance):
 def test_dropout_keeps_the_mean_and_backward_draws_the_same_mask():
     def dropped(*qkv):
         torch.manual_seed(0)
-        return attention(*qkv, Sight(window=200), 0.25)
+        return attention(*qkv, AttentionMask(window=200), 0.25)
 
     q, k, v = inputs(300)
     sums = dropped(q * 0, k, torch.ones_like(v))[200:]

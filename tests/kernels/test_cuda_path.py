@@ -18,10 +18,10 @@ from megasp.benchmark.transformers_llama import transformers_llama
 from megasp.kernels import attention
 from megasp.kernels.attention import AttentionGradient, AttentionSum
 from megasp.kernels.flash import CudaFlash, flash_attention
-from megasp.kernels.gemm import Products
+from megasp.kernels.gemm import LinearGemms
 from megasp.kernels.provider import Kernels
 from megasp.layout.split import zigzag
-from megasp.layout.tiles import Sight, tiles
+from megasp.layout.tiles import AttentionMask, tiles
 from megasp.mpu import autograd
 from megasp.mpu.context import alone
 from megasp.mpu.group import Group
@@ -30,30 +30,35 @@ from megasp.training.batches import MicroBatches
 from megasp.training.engine import Engine
 
 STARTS = (1, 2, 5, 9, 14, 20, 21), (11,)
-SIGHTS = [Sight(window=3), Sight(starts=STARTS), Sight(True, 2, STARTS), Sight(False, None, STARTS)]
+MASKS = [
+    AttentionMask(window=3),
+    AttentionMask(starts=STARTS),
+    AttentionMask(True, 2, STARTS),
+    AttentionMask(False, None, STARTS),
+]
 
 
-def exact(sight, size):
+def exact(mask, size):
     generator = torch.Generator().manual_seed(0)
     *qkv, grad = (torch.randn(23, 2, n, size, generator=generator).double().requires_grad_() for n in (4, 2, 2, 4))
-    out = attend(*qkv, visible(2, 23, *sight))
+    out = attend(*qkv, visible(2, 23, *mask))
     return qkv, grad.detach(), (out, *torch.autograd.grad(out, qkv, grad))
 
 
 @pytest.mark.parametrize("size", [8, 10])
-@pytest.mark.parametrize("sight", [Sight(), *SIGHTS], ids=str)
-def test_flash_takes_all_documents_in_one_call(sight, size):
-    qkv, grad, expected = exact(sight, size)
+@pytest.mark.parametrize("mask", [AttentionMask(), *MASKS], ids=str)
+def test_flash_takes_all_documents_in_one_call(mask, size):
+    qkv, grad, expected = exact(mask, size)
     with FlashOnCpu() as flash:
-        out = flash_attention(*qkv, sight, 0.0)
+        out = flash_attention(*qkv, mask, 0.0)
         assert_close((out, *torch.autograd.grad(out, qkv, grad)), expected)
     assert flash.calls == 1
 
 
 @pytest.mark.parametrize("size", [8, 10])
-@pytest.mark.parametrize("sight", [Sight(), *SIGHTS[:3]], ids=str)
-def test_a_rings_calls_to_flash_do_not_grow_with_the_documents(sight, size):
-    (q, k, v), grad, expected = exact(sight, size)
+@pytest.mark.parametrize("mask", [AttentionMask(), *MASKS[:3]], ids=str)
+def test_a_rings_calls_to_flash_do_not_grow_with_the_documents(mask, size):
+    (q, k, v), grad, expected = exact(mask, size)
     runs, got = zigzag(23, 2), [torch.zeros_like(x) for x in expected]
     rows = [[position for run in own for position in run] for own in runs]
     with (
@@ -62,7 +67,7 @@ def test_a_rings_calls_to_flash_do_not_grow_with_the_documents(sight, size):
         FlashOnCpu() as flash,
     ):
         for own, mine in zip(runs, rows, strict=True):
-            lots = [(k[theirs], v[theirs], tiles(own, other, sight)) for other, theirs in zip(runs, rows, strict=True)]
+            lots = [(k[theirs], v[theirs], tiles(own, other, mask)) for other, theirs in zip(runs, rows, strict=True)]
             total = AttentionSum(q[mine], 0.0)
             for lot in lots:
                 total.add(*lot)
@@ -72,8 +77,8 @@ def test_a_rings_calls_to_flash_do_not_grow_with_the_documents(sight, size):
                     whole[theirs] += term
             got[0][mine], got[1][mine] = total.out, back.q_grad
     assert_close(got, list(expected))
-    if sight.starts:
-        assert flash.calls <= 8 < sum(len(tiles(*pair, sight)) for pair in product(runs, repeat=2))
+    if mask.starts:
+        assert flash.calls <= 8 < sum(len(tiles(*pair, mask)) for pair in product(runs, repeat=2))
 
 
 class OneDevice(TorchDispatchMode):
@@ -145,7 +150,7 @@ def test_the_heads_gemms_meet_no_memory_that_was_never_written(on_gpu):
     """Some bf16 GEMMs read past the end of a row of odd width."""
     torch.manual_seed(0)
     x, weight = torch.randn(64, 1, 128).bfloat16().requires_grad_(), torch.randn(127, 128).bfloat16()
-    weight.main_grad, seen, backward = torch.zeros(127, 128), [], Products.backward
+    weight.main_grad, seen, backward = torch.zeros(127, 128), [], LinearGemms.backward
 
     def watched(self, logits, *rest):
         seen.append(logits.as_strided((len(logits), logits.stride(0)), logits.stride()).clone())
@@ -154,7 +159,7 @@ def test_the_heads_gemms_meet_no_memory_that_was_never_written(on_gpu):
     with (
         mock.patch.object(torch.Tensor, "is_cuda", on_gpu),
         mock.patch.object(torch.Tensor, "new_empty", lambda x, *shape: x.new_full(shape, torch.nan)),
-        mock.patch.multiple(Products, backward=watched, add_weight_gradient=lambda *_: None),
+        mock.patch.multiple(LinearGemms, backward=watched, add_weight_gradient=lambda *_: None),
     ):
         result = HeadShard(weight, 0, Group(), None, Kernels()).losses(x, torch.randint(127, (64, 1)), 1)
     assert seen[0].shape[1] == 127 + on_gpu

@@ -5,11 +5,11 @@ import pytest
 import torch
 from support import LLAMA, planned, words
 
-from megasp.config.optimizer import RateConfig
-from megasp.kernels.gemm import Products, squared_norm
+from megasp.config.optimizer import LRConfig
+from megasp.kernels.gemm import LinearGemms, squared_norm
 from megasp.kernels.rng import DropoutMask, column_keys, token_keys
 from megasp.model.rope import rotation
-from megasp.optim.lr_scheduler import RateSchedule
+from megasp.optim.lr_scheduler import LRScheduler
 
 
 def kept(samples, site="a", seed=0, rate=0.25):
@@ -45,7 +45,7 @@ def test_the_norm_of_a_large_fp32_gradient_is_accurate():
 
 def test_bf16_products_are_summed_in_fp32():
     total, ones = torch.full((1, 1), 4096.0), torch.ones(1, 257, dtype=torch.bfloat16)
-    Products().add_weight_gradient(total, ones.T, ones.T)
+    LinearGemms().add_weight_gradient(total, ones.T, ones.T)
     assert total == 4096 + 257
 
 
@@ -58,7 +58,7 @@ def test_bf16_products_are_summed_in_fp32():
 def test_rates_are_megatrons(style, tail, warmup):
     megatron = pytest.importorskip("megatron.core.optimizer_param_scheduler")
     options = {"lr_wsd_decay_style": tail, "lr_wsd_decay_iters": 10} if tail else {}
-    config = RateConfig(
+    config = LRConfig(
         lr=0.1,
         min_lr=0.01,
         lr_warmup_init=0.001,
@@ -83,12 +83,12 @@ def test_rates_are_megatrons(style, tail, warmup):
         wsd_decay_steps=80,
         lr_wsd_decay_style=tail,
     )
-    ours = RateSchedule(config, 8, 400)
+    ours = LRScheduler(config, 8, 400)
     for step in range(50):
         assert ours(8 * step) == pytest.approx(theirs.get_lr({}), rel=1e-12)
         theirs.step(8)
 
 
 def test_the_decay_lasts_the_run_and_a_warmup_fraction_is_of_the_decay():
-    rate = RateSchedule(RateConfig(lr=1, lr_warmup_fraction=0.1), 4, 200)
+    rate = LRScheduler(LRConfig(lr=1, lr_warmup_fraction=0.1), 4, 200)
     assert [rate(samples) for samples in (0, 10, 20, 110, 200)] == pytest.approx([0, 0.5, 1, 0.5, 0])

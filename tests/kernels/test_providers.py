@@ -20,13 +20,18 @@ from megasp.config.optimizer import OptimizerConfig
 from megasp.kernels import onednn
 from megasp.kernels.adam import Update
 from megasp.kernels.fusible_ops import NormWeights
-from megasp.layout.tiles import Sight
+from megasp.layout.tiles import AttentionMask
 from megasp.training import providers
 
 TE, FP8 = {"transformer_impl": "transformer_engine"}, {"fp8_format": "hybrid"}
 PROVIDERS = {"apex": {"apex": True}, "te": TE, "delayed": FP8 | {"fp8_amax_history_len": 4, "fp8_margin": 1}}
 PROVIDERS |= {name: {"fp8_format": "e4m3", "fp8_recipe": name} for name in ("tensorwise", "blockwise", "mxfp8")}
-SIGHTS = Sight(), Sight(window=20), Sight(starts=((5, 40), ())), Sight(True, 9, ((1,), (30,)))
+MASKS = (
+    AttentionMask(),
+    AttentionMask(window=20),
+    AttentionMask(starts=((5, 40), ())),
+    AttentionMask(True, 9, ((1,), (30,))),
+)
 
 
 def _install(options, device):
@@ -63,15 +68,15 @@ def _check(kernels, device, fp8):
         lambda x, w, b: plain.layer_norm(x, [64], w, b, 0.1),
         random((9, 2, 64), 64, 64),
     )
-    for sight in SIGHTS:
+    for mask in MASKS:
         same(
-            lambda *qkv, sight=sight: kernels.attention(*qkv, sight=sight),
-            lambda *qkv, sight=sight: attend(*qkv, visible(2, 64, *sight)),
+            lambda *qkv, mask=mask: kernels.attention(*qkv, mask=mask),
+            lambda *qkv, mask=mask: attend(*qkv, visible(2, 64, *mask)),
             random((64, 2, 4, 32), (64, 2, 2, 32), (64, 2, 2, 32)),
         )
     with torch.no_grad():
         for tokens, inner, outer in ((128, 128, 256), (24, 40, 56)):
-            products = kernels.products()
+            gemms = kernels.gemms()
             for size in (1e-3, 1.2e-3, 1.1e-3):  # Far from a scale of 1, and with new weights after each update.
                 x, weight, bias, grad = (
                     t * size for t in random((tokens, inner), (outer, inner), outer, (tokens, outer))
@@ -79,10 +84,10 @@ def _check(kernels, device, fp8):
                 out, x_grad, total = torch.empty_like(grad), torch.empty_like(x), torch.full_like(weight, size).float()
                 start, bias = total.double(), bias * size
                 if size > 1e-3:
-                    products.forward(x, weight, bias, out), products.backward(grad, weight, x_grad)
+                    gemms.forward(x, weight, bias, out), gemms.backward(grad, weight, x_grad)
                 else:  # Given no memory, they take their own.
-                    out, x_grad = products.forward(x, weight, bias), products.backward(grad, weight)
-                products.add_weight_gradient(total, grad, x)
+                    out, x_grad = gemms.forward(x, weight, bias), gemms.backward(grad, weight)
+                gemms.add_weight_gradient(total, grad, x)
                 x, weight, bias, grad = (t.double() for t in (x, weight, bias, grad))
                 close(out, x @ weight.T + bias, 0.1 if fp8 else 0.005)
                 close(x_grad, grad @ weight, 0.1 if fp8 else 0.005)
@@ -108,14 +113,14 @@ def test_pytorch(backend, device):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 def test_onednns_products_are_as_exact_as_fp32():
-    draw, products = torch.Generator().manual_seed(0), onednn.OneDnnProducts()
+    draw, gemms = torch.Generator().manual_seed(0), onednn.OneDnnGemms()
     for tokens, inner, outer in itertools.product((0, 1, 37, 256), (1, 70, 1408), (1, 3, 130)):
         x, grad = (torch.randn(tokens, 2 * width, generator=draw)[:, ::2] for width in (inner, outer))
         flat = torch.randn(1 + outer * inner, generator=draw)  # Weights lie at any offset of one buffer.
         weight, bias = flat[1:].view(outer, inner), torch.randn(2 * outer, generator=draw)[::2]
         room = torch.empty(tokens, inner)
-        products.backward(grad, weight, room)
-        for got, a, b, added in ((products.forward(x, weight, bias), x, weight.T, bias), (room, grad, weight, 0)):
+        gemms.backward(grad, weight, room)
+        for got, a, b, added in ((gemms.forward(x, weight, bias), x, weight.T, bias), (room, grad, weight, 0)):
             bound = 1e-6 * (a.abs() @ b.abs() + abs(added))
             assert got.shape == bound.shape
             assert ((got - a.double() @ b.double() - added).abs() <= bound).all()
@@ -144,7 +149,7 @@ def test_onednn_multiplies_only_where_mkl_is_slow(capsys, name, vectors, flags, 
         assert main("train", words(LLAMA, "--mock-data --train-iters 1 --device cpu", flags)) == 0
     called = {event.name for event in profile.function_events}
     assert ("mkldnn::_linear_pointwise" in called, "aten::mm" not in called) == (chosen, chosen)
-    assert ("oneDNN for products" in capsys.readouterr().out) == chosen
+    assert ("oneDNN for GEMMs" in capsys.readouterr().out) == chosen
 
 
 @pytest.mark.parametrize("name", PROVIDERS)
@@ -194,8 +199,8 @@ def test_each_stage_takes_what_its_device_has_and_says_so(tmp_path):
     (status, text), *_ = run_ranks(4, _as_gpus, argv, [0, 1, 2])
     assert status == 0, text
     first, second, third = (line for line in text.splitlines() if line.startswith("kernels of stage"))
-    assert "FP8 (hybrid, delayed) for products, weight gradients; Transformer Engine stand-in for norms" in first
-    assert "Transformer Engine stand-in for products, weight gradients, norms, attention; apex for AdamW" in second
+    assert "FP8 (hybrid, delayed) for GEMMs, weight gradients; Transformer Engine stand-in for norms" in first
+    assert "Transformer Engine stand-in for GEMMs, weight gradients, norms, attention; apex for AdamW" in second
     assert third == "kernels of stage 2: PyTorch (on cpu)"
 
 

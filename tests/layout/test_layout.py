@@ -122,7 +122,7 @@ def test_dp_fills_the_world_unless_a_stage_names_it():
 def test_optimizer_state_is_spread_over_the_replicas():
     layout = with_layers(lay_out([{"dp": 4}]), [0], [4])
     owned = [
-        sum(numel(part.box) for part in plan_ownership(MODEL, layout, rank).parts if part.role is Role.HOME)
+        sum(numel(part.box) for part in plan_ownership(MODEL, layout, rank).parts if part.role is Role.PRIMARY)
         for rank in range(4)
     ]
     assert sum(owned) == sum(np.prod(weight.shape) for weight in model_weights(MODEL).values())

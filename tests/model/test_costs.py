@@ -11,8 +11,8 @@ from support import GPT, LLAMA, layout_flags, start_engine, words
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megasp.kernels.rng import token_keys
-from megasp.layout.tiles import Sight
-from megasp.model.layer import Pass
+from megasp.layout.tiles import AttentionMask
+from megasp.model.layer import ForwardContext
 from megasp.model.rope import rotation
 
 SIZES = """--hidden-size 128 --num-attention-heads 8 --kv-channels 16 --ffn-hidden-size 384 --seq-length 64
@@ -38,7 +38,7 @@ def one_layer(flags):
     length, model = len(tokens[context.tensor.rank]), job.model
     keys = torch.tensor(token_keys(0, 0, length))[:, None].repeat(1, 4, 1) if model.hidden_dropout else None
     turns = rotation(model, torch.arange(64)[:, None], torch.float32) if model.rotary_size else None
-    current = Pass(tokens, ((range(64),),), (range(64),), Sight(), turns, keys, None)
+    current = ForwardContext(tokens, ((range(64),),), (range(64),), AttentionMask(), turns, keys, None)
     x = torch.randn(length, 4, 128, requires_grad=True)
     return context, engine, lambda: engine.decoder.layers["0"](x, current)
 

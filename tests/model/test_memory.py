@@ -35,7 +35,7 @@ def _peak(argv):
     job, context, engine = start_engine(argv, torch.float32)
     measured = added_bytes(lambda: engine.step(job.train, job.progress, 0.0), CPU)
     played = job.pipeline.timeline(job.global_batch_size // job.micro_batch_samples)
-    return measured, played.lanes[context.place.stage.index].peak_memory
+    return measured, played.stage_timelines[context.place.stage.index].peak_memory
 
 
 def test_recomputation_saves_what_the_simulator_says():

@@ -146,7 +146,7 @@ def test_bubbles_at_equal_costs(schedule, share):
             played = timeline(
                 schedule, stage_of, [Cost(1, 1, 1)] * len(stage_of), micro_batches, [len(stage_of)] * stages
             )
-            bubble = played.time / played.lanes[0].busy - 1
+            bubble = played.time / played.stage_timelines[0].busy - 1
             assert bubble == pytest.approx(share * (stages - 1) / micro_batches, rel=0.01)
             assert max(most_held(played.actions(stage)) for stage in range(stages)) <= len(stage_of)
 
@@ -177,11 +177,16 @@ def test_the_default_is_zero_bubble_where_it_is_faster_in_no_more_memory(tmp_pat
         pipelines = chosen, Pipeline(chosen.layout, "1f1b", chosen.workload)
         ours, plain = (pipeline.timeline(8) for pipeline in pipelines)
         state = [chosen.workload.state_bytes(stage) for stage in chosen.layout.stages]
-        fullest = [max(lane.peak_memory + own for lane, own in zip(t.lanes, state, strict=True)) for t in (ours, plain)]
+        fullest = [
+            max(stage_timeline.peak_memory + own for stage_timeline, own in zip(t.stage_timelines, state, strict=True))
+            for t in (ours, plain)
+        ]
         assert (chosen.schedule == "zero-bubble") == (ours.time < plain.time)
         assert fullest[0] <= fullest[1]
         if "recompute" in stages:
-            assert [lane.peak_memory for lane in ours.lanes] == [lane.peak_memory for lane in plain.lanes]
+            assert [stage_timeline.peak_memory for stage_timeline in ours.stage_timelines] == [
+                stage_timeline.peak_memory for stage_timeline in plain.stage_timelines
+            ]
     assert planned(words(GPT, WORKLOAD, "--pipeline-model-parallel-size 2")).pipeline.schedule == "zero-bubble"
 
 

@@ -29,14 +29,14 @@ from torch.testing import assert_close
 
 from megasp.kernels.attention import attention
 from megasp.layout.split import split, zigzag
-from megasp.layout.tiles import Sight
+from megasp.layout.tiles import AttentionMask
 from megasp.mpu.group import Group
 from megasp.sequence.ring import Ring
 from megasp.sequence.ulysses import Ulysses
 
 MODES = ["ulysses", "ring"]
 PACKED = "--reset-position-ids --reset-attention-mask --eod-mask-loss"
-UNLIKE = "[{tp: 2, cp: 2, cp_mode: ulysses, layers: 1}, {cp: 3, cp_mode: ring, layers: 2}]"
+HETEROGENEOUS = "[{tp: 2, cp: 2, cp_mode: ulysses, layers: 1}, {cp: 3, cp_mode: ring, layers: 2}]"
 
 
 def short_documents(folder):
@@ -64,8 +64,8 @@ def test_lengths_need_not_divide(tmp_path, mode, length):
     [
         ("--reset-position-ids", "[{}]"),
         ("--reset-attention-mask", "[{}]"),
-        ("--window-size 3,0 --sequence-parallel", UNLIKE),
-        (f"{PACKED} --sequence-parallel --hidden-dropout 0.2", UNLIKE),
+        ("--window-size 3,0 --sequence-parallel", HETEROGENEOUS),
+        (f"{PACKED} --sequence-parallel --hidden-dropout 0.2", HETEROGENEOUS),
         (f"{PACKED} --window-size 2,0", "[{tp: 2, cp: 2}, {cp: 2, layers: 1}, {cp: 2, cp_mode: ulysses}]"),
         (f"{PACKED} --sequence-parallel", "[{tp: 2, cp: 2, dp: 2}]"),
     ],
@@ -110,7 +110,7 @@ def _ring(tensors, dropout=0.0):
     runs = zigzag(len(tensors[0]), group.size)
     mine = [position for run in runs[group.rank] for position in run]
     *qkv, grad = (x[mine].requires_grad_() for x in tensors)
-    out = Ring(group, runs, [0, 0, 1, 1], Sight()).attend(*qkv, dropout)
+    out = Ring(group, runs, [0, 0, 1, 1], AttentionMask()).attend(*qkv, dropout)
     return mine, [out.detach(), *torch.autograd.grad(out, qkv, grad)]
 
 
@@ -125,7 +125,7 @@ def ring_and_exact(tensors):
     ring = [torch.cat(parts)[order] for parts in zip(*(values for _, values in ranks), strict=True)]
     seen = reference.visible(2, len(tensors[0]))
     exact = results(lambda *qkv: reference.attend(*qkv, seen), [x.double() for x in tensors])
-    return ring, results(lambda *qkv: attention(*qkv, Sight()), tensors), exact
+    return ring, results(lambda *qkv: attention(*qkv, AttentionMask()), tensors), exact
 
 
 def random_heads(length, dtype):
@@ -191,7 +191,7 @@ def _bytes_sent(heads, kv_heads, overlap):
     send = dist.batch_isend_irecv
     with mock.patch.object(dist, "batch_isend_irecv", counted):
         sent.append(0)
-        out = plan.attend(lambda *lot: attention(*lot, Sight()), *qkv, overlap)
+        out = plan.attend(lambda *lot: attention(*lot, AttentionMask()), *qkv, overlap)
         sent.append(0)
         out.sum().backward()
     return sent
@@ -212,7 +212,7 @@ def test_ulysses_moves_only_the_four_tensors_shards(heads, kv_heads, needs, over
 def test_a_stopped_run_with_dropout_is_bit_equal_and_continues_without_cp(tmp_path):
     argv = words(LLAMA, PACKED, "--bf16 --sequence-parallel --hidden-dropout 0.2 --attention-dropout 0.2")
     argv += short_documents(tmp_path)
-    unlike = argv + layout_flags(tmp_path, UNLIKE)
+    unlike = argv + layout_flags(tmp_path, HETEROGENEOUS)
     train(unlike + words("--save", tmp_path / "unbroken"))
     stopped = words("--save", tmp_path / "stopped", "--load", tmp_path / "stopped", "--exit-interval 2")
     for _ in range(2):

@@ -261,9 +261,9 @@ def _rough_use():
     assert whole.grad.sum() == 2 * x.numel()
 
     module = copy.deepcopy(sp.DistributedAttention(max_of, sp.get_sequence_parallel_group(), asynchronous=True))
-    for move, copies in ((sp.all_to_all, 1), (lambda x: sp.gather_for_sequence_parallel(x, 1), 2)):
+    for move, replicas in ((sp.all_to_all, 1), (lambda x: sp.gather_for_sequence_parallel(x, 1), 2)):
         (slope,) = torch.autograd.grad(move(x).pow(3).sum(), x, create_graph=True)
-        assert_close(torch.autograd.grad(slope.sum(), x)[0], 6 * copies * x)
+        assert_close(torch.autograd.grad(slope.sum(), x)[0], 6 * replicas * x)
 
     for failing_call in range(2):
         local = mock.Mock(side_effect=[torch.zeros(2, 300, 1, 64).double()] * failing_call + [MemoryError])

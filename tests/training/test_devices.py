@@ -25,9 +25,9 @@ from megasp.layout.resolve import resolve_ranks
 from megasp.mpu import tree as tree_module
 from megasp.mpu.context import connect
 from megasp.mpu.group import Group
-from megasp.mpu.store_exchange import roll_call
+from megasp.mpu.store_exchange import gather_and_decide
 from megasp.planner.profiles import PRESETS
-from megasp.training.rendezvous import _seats, meet
+from megasp.training.rendezvous import _seats, rendezvous
 
 TWO_TYPES = """
 devices: {big: {kind: cpu}, small: {kind: cpu}}
@@ -124,7 +124,7 @@ def test_a_roll_call_is_not_fooled_by_an_earlier_attempt():
     for count in (3, 2, 4):
         with ThreadPoolExecutor(count) as pool:
             calls = [
-                pool.submit(roll_call, store, index, count, [count, index], list, timedelta(seconds=20))
+                pool.submit(gather_and_decide, store, index, count, [count, index], list, timedelta(seconds=20))
                 for index in range(count)
             ]
         assert [call.result()[0] for call in calls] == [[[count, index] for index in range(count)]] * count
@@ -132,7 +132,7 @@ def test_a_roll_call_is_not_fooled_by_an_earlier_attempt():
 
 def _meet(argv, odd):
     with pytest.raises(ConfigError) as caught:
-        meet(job_from(argv + odd * (dist.get_rank() == 1)))
+        rendezvous(job_from(argv + odd * (dist.get_rank() == 1)))
     return str(caught.value)
 
 

@@ -21,7 +21,7 @@ from megasp.data.datasets import Dataset
 from megasp.mpu import tree
 from megasp.training import exits
 from megasp.training.engine import Engine
-from megasp.training.loggers import Boards
+from megasp.training.loggers import Loggers
 
 
 def saving(folder, flags=""):
@@ -115,7 +115,7 @@ def test_a_stuck_rank_exits_though_it_cannot_say_why():
 
 
 def _fail_before_an_endless_upload(rank):
-    Boards.close = lambda *_, **__: threading.Event().wait()
+    Loggers.close = lambda *_, **__: threading.Event().wait()
     if rank == 0:
         before_step(1, {}.popitem)
     exits._GRACE_SECONDS = 0.1

@@ -32,7 +32,7 @@ from megasp import ConfigError
 SP = "--sequence-parallel"
 MODELS = {"gpt": GPT, "llama": f"{LLAMA} {UNTIED}", "tied llama": f"{LLAMA} --qk-layernorm --add-qkv-bias"}
 SCHEDULES = ["1f1b", "interleaved", "zero-bubble", "zbv"]
-UNLIKE = "[{tp: 2, dp: 2}, {tp: 3}]"
+HETEROGENEOUS = "[{tp: 2, dp: 2}, {tp: 3}]"
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -128,15 +128,15 @@ def test_tied_copies_stay_equal_for_ten_steps(tmp_path):
 @pytest.mark.parametrize("micro_batches", [1, 2, 6])
 @pytest.mark.parametrize("clip", [0, 0.1])
 def test_gradients_are_not_scaled_by_any_count(tmp_path, micro_batches, clip):
-    assert_matches(tmp_path, f"{GPT} {SP} --global-batch-size {4 * micro_batches} --clip-grad {clip}", UNLIKE)
+    assert_matches(tmp_path, f"{GPT} {SP} --global-batch-size {4 * micro_batches} --clip-grad {clip}", HETEROGENEOUS)
 
 
 @pytest.mark.parametrize("flags", ["", SP])
 def test_hidden_dropout_does_not_depend_on_the_layout(tmp_path, flags):
-    assert_matches(tmp_path, f"{GPT} --hidden-dropout 0.3 {flags}", UNLIKE)
+    assert_matches(tmp_path, f"{GPT} --hidden-dropout 0.3 {flags}", HETEROGENEOUS)
 
 
-@pytest.mark.parametrize("stages", ["[{dp: 4}]", "[{tp: 3}]", "[{cp: 4}]", "[{}, {}]", UNLIKE])
+@pytest.mark.parametrize("stages", ["[{dp: 4}]", "[{tp: 3}]", "[{cp: 4}]", "[{}, {}]", HETEROGENEOUS])
 def test_the_loss_is_a_mean_over_scored_tokens(tmp_path, stages):
     scored = [1, 3, 9, 16, 0, 0, 5, 0, 0, 0, 0, 0]  # In the second step some shards have none; in the third, all.
     order = np.arange(len(scored), dtype=np.uint32)
@@ -180,10 +180,10 @@ def test_initial_weights_depend_on_the_seed_alone(tmp_path):
         argv = words(LLAMA, UNTIED, flags) + layout_flags(tmp_path, stages)
         job = planned(argv)
         held = run_ranks(job.layout.world_size, _initial_weights, argv)
-        return assemble(reference.random_weights(job.model), held, copies=True)
+        return assemble(reference.random_weights(job.model), held, replicas=True)
 
     weights = initial("[{}]")
-    for stages in ("[{tp: 3}]", "[{dp: 2}, {tp: 2}]", UNLIKE):
+    for stages in ("[{tp: 3}]", "[{dp: 2}, {tp: 2}]", HETEROGENEOUS):
         torch.testing.assert_close(initial(stages), weights, rtol=0, atol=0)
     matrices = [weight for weight in [*weights.values(), *initial("[{}]", seed=1).values()] if weight.ndim == 2]
     assert len({weight[0, 0].item() for weight in matrices}) == len(matrices)

@@ -16,7 +16,7 @@ from support import CPU, GPT, LLAMA, UNTIED, launch, layout_flags, metrics, plan
 from torch.utils.flop_counter import FlopCounterMode
 
 from megasp.cli.main import main
-from megasp.kernels.gemm import Products
+from megasp.kernels.gemm import LinearGemms
 from megasp.layout.ownership import plan_ownership
 from megasp.layout.split import split
 from megasp.model.decoder import Decoder
@@ -33,22 +33,22 @@ from megasp.training.timing import describe
 LLAMA_70B = f"""{LLAMA} {UNTIED} --num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672 --num-attention-heads 64
 --num-query-groups 8 --kv-channels 128 --vocab-size 128256 --seq-length 8192 --max-position-embeddings 8192 --bf16
 --micro-batch-size 1 --global-batch-size 2048 --mock-data --sequence-parallel"""
-UNLIKE_1024 = [{"tp": 8, "dp": 16}] * 4 + [{"tp": 4, "cp": 2, "dp": 16}] * 2 + [{"tp": 8, "cp": 2, "dp": 8}] * 2
+HETEROGENEOUS_1024 = [{"tp": 8, "dp": 16}] * 4 + [{"tp": 4, "cp": 2, "dp": 16}] * 2 + [{"tp": 8, "cp": 2, "dp": 8}] * 2
 
 
 def _events(argv):
     job, context, engine = start_engine(argv, bucket_size=700)
-    events, copies = [], context.copies
-    reduce_scatter, all_gather = copies.reduce_scatter, copies.all_gather
-    copies.reduce_scatter = lambda *a, **k: events.append("sum") or reduce_scatter(*a, **k)
-    copies.all_gather = lambda *a, **k: Pending([all_gather(*a, **k)], lambda: events.append("weights"))
+    events, replicas = [], context.replicas
+    reduce_scatter, all_gather = replicas.reduce_scatter, replicas.all_gather
+    replicas.reduce_scatter = lambda *a, **k: events.append("sum") or reduce_scatter(*a, **k)
+    replicas.all_gather = lambda *a, **k: Pending([all_gather(*a, **k)], lambda: events.append("weights"))
     for layer in engine.decoder.layers.values():
         layer.register_forward_pre_hook(lambda *_: events.append("forward"))
         layer.register_forward_hook(lambda *a: a[2].register_hook(lambda _: events.append("backward")) and None)
     for _ in range(2):
         events.clear()
         engine.step(job.train, job.progress, 0.0)
-    engine.buffers.wait_for_weights()
+    engine.buffers.finish_param_sync()
     return [event for event, before in zip(events, [None, *events], strict=False) if event != before]
 
 
@@ -58,14 +58,14 @@ def test_buckets_move_behind_the_last_backward_pass_and_the_next_forward_pass():
     assert events == [[*first, *last, "weights"]] * 2
 
 
-def _transfers_and_products(collectives, rule):
+def _transfers_and_gemms(collectives, rule):
     group, events = Group(dist.group.WORLD), []
     group.prefers_collectives, group.overlap, exchange = collectives, rule, group.exchange
     group.exchange = lambda *a: events.append("send") or Pending([exchange(*a)], lambda: events.append("wait"))
     options = {"group": group, "sequence_parallel": True}
     layers, tokens = (ColumnParallelLinear(4, 6, **options), RowParallelLinear(6, 4, **options)), split(6, 3)
-    forward = Products.forward
-    with mock.patch.object(Products, "forward", lambda *a: events.append("multiply") or forward(*a)):
+    forward = LinearGemms.forward
+    with mock.patch.object(LinearGemms, "forward", lambda *a: events.append("multiply") or forward(*a)):
         layers[1](layers[0](torch.ones(2, 1, 4), tokens), tokens)
     return events
 
@@ -83,7 +83,7 @@ def _transfers_and_products(collectives, rule):
 )
 def test_tokens_go_round_a_ring_where_gemms_are_long_or_the_link_is_slow(collectives, rule, ring):
     hidden = ["send", "multiply", "wait"] * 2 * ring
-    assert run_ranks(3, _transfers_and_products, collectives, rule) == [[*hidden, "multiply", "multiply", *hidden]] * 3
+    assert run_ranks(3, _transfers_and_gemms, collectives, rule) == [[*hidden, "multiply", "multiply", *hidden]] * 3
 
 
 def _backward_transfers(argv):
@@ -101,13 +101,13 @@ def _backward_transfers(argv):
         return call
 
     def counted(name):
-        gemm = getattr(Products, name)
+        gemm = getattr(LinearGemms, name)
         return lambda *arguments: gemms.append(name) or gemm(*arguments)
 
     group = context.tensor
     group.prefers_collectives = True
     group.all_gather, group.reduce_scatter = watched(group.all_gather), watched(group.reduce_scatter)
-    with mock.patch.multiple(Products, **{name: counted(name) for name in ("backward", "add_weight_gradient")}):
+    with mock.patch.multiple(LinearGemms, **{name: counted(name) for name in ("backward", "add_weight_gradient")}):
         engine.step(job.train, job.progress, 0.0, samples=2)
     return overlapped
 
@@ -197,7 +197,7 @@ def test_other_bottlenecks(shares, verdict):
 
 
 def test_a_dry_run_of_llama_70b_on_1024_unlike_ranks(tmp_path):
-    flags = LLAMA_70B, "--dry-run", *layout_flags(tmp_path, UNLIKE_1024)
+    flags = LLAMA_70B, "--dry-run", *layout_flags(tmp_path, HETEROGENEOUS_1024)
     status, output = launch(Path(sys.executable), "pretrain_gpt.py", *flags)
     assert status == 0, output
     assert "70,553,706,496 parameters" in output
@@ -214,12 +214,12 @@ def _one_of_1024(argv):
     boundaries = [Boundary(context, job.layout.stages[other], (8192, 16, 8192), torch.bfloat16) for other in (5, 7)]
     plan_ownership(job.model, job.layout, 777)
     peers = [sorted({transfer.peer for transfer in boundary._transfers}) for boundary in boundaries]
-    return (context.tensor.size, context.cp.size, context.copies.size), peers, time.process_time() - started
+    return (context.tensor.size, context.cp.size, context.replicas.size), peers, time.process_time() - started
 
 
 def test_one_of_1024_ranks_sets_up_on_the_fake_backend(tmp_path):
     ((sizes, peers, processor_seconds),) = run_ranks(
-        1, _one_of_1024, words(LLAMA_70B) + layout_flags(tmp_path, UNLIKE_1024)
+        1, _one_of_1024, words(LLAMA_70B) + layout_flags(tmp_path, HETEROGENEOUS_1024)
     )
     assert (sizes, peers) == ((8, 2, 16), [[644, 652], [905]])
     assert processor_seconds < 10  # Work that grew with all pairs of ranks would take minutes.

@@ -133,14 +133,14 @@ def _compiled_graphs(argv):
 
 
 def _train_with_infinities(argv, bad_steps):
-    collect, steps = FlatBuffers.collect_gradients, iter(range(1, 100))
+    collect, steps = FlatBuffers.finish_grad_sync, iter(range(1, 100))
 
     def spoil(buffers):
         if next(steps) in bad_steps and dist.get_rank() == 2:
             buffers.grads[0] = math.inf
         collect(buffers)
 
-    with mock.patch.object(FlatBuffers, "collect_gradients", spoil), redirect_stdout(io.StringIO()) as log:
+    with mock.patch.object(FlatBuffers, "finish_grad_sync", spoil), redirect_stdout(io.StringIO()) as log:
         return main("train", argv), re.findall(r"skipped iteration (\d+)", log.getvalue())
 
 

@@ -47,7 +47,7 @@ def _with_fault(argv, fault):
             lambda self, route, parts, add: add or move(self, route, parts, add),
         ),
         "update": (adam, "adamw", lambda tensors, update: adamw(tensors, update._replace(number=1))),
-        "copies": (FlatBuffers, "_move", _stale(move)),
+        "replicas": (FlatBuffers, "_move", _stale(move)),
     }
     with mock.patch.object(*patches[fault]):
         return outcome(argv)
@@ -59,7 +59,7 @@ def _stale(move):
     return lambda self, route, parts, add: (not add and next(calls) == 3) or move(self, route, parts, add)
 
 
-@pytest.mark.parametrize("fault", ["loss", "vectors' gradients", "update", "copies"])
+@pytest.mark.parametrize("fault", ["loss", "vectors' gradients", "update", "replicas"])
 def test_a_planted_fault_fails_on_every_rank(fault):
     argv = words(LLAMA, RICH, "--mock-data --verify --bf16 --clip-grad 0 --tensor-model-parallel-size 2")
     for status, text in run_ranks(2, _with_fault, argv, fault):
@@ -74,13 +74,13 @@ def _paths_as_on_nccl(argv):
         engines.append(make(job, context, *rest))
         return engines[0]
 
-    def meet(job):
+    def rendezvous(job):
         context = connect(job.layout, CPU)
         context.tensor.prefers_collectives = True
         return context
 
     with (
-        mock.patch.object(train, "meet", meet),
+        mock.patch.object(train, "meet", rendezvous),
         mock.patch.object(verify, "Engine", engine),
         mock.patch.object(autograd, "_pass_on", wraps=autograd._pass_on) as ring,
     ):
