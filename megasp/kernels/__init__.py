@@ -1,3 +1,12 @@
-"""The arithmetic between collectives. Nothing here communicates."""
+"""The compute kernels that run between collectives. Nothing here communicates.
+
+- `provider`: the set of kernels that the model calls, chosen once at start-up. Start here.
+- `gemm`: a linear layer's three GEMMs. `onednn`, `apex`, `transformer_engine` and `fp8` are optional providers.
+- `attention`: the entry point for attention. It dispatches to `sdpa`, `flash` or `tile_kernels`.
+- `fusible_ops` and `eager_ops`: the operations between GEMMs, with and without `torch.compile`.
+- `adam`: the fused AdamW step.
+- `rng`: initial weights and dropout masks that do not depend on the parallel layout.
+- `peak_flops`: a device's peak FLOP/s.
+"""
 
 __all__: list[str] = []

@@ -10,7 +10,9 @@ from megasp.config.optimizer import OptimizerConfig
 
 
 class Update(NamedTuple):
-    number: int  # From 1.
+    """The hyperparameters of one AdamW step. `scale` and `skip` stay on the device, so the host need not sync."""
+
+    number: int  # The step count, from 1, for bias correction.
     lr: float
     weight_decay: float
     config: OptimizerConfig
@@ -18,16 +20,18 @@ class Update(NamedTuple):
     skip: Tensor  # If true, weights and moments stay as they are.
 
 
-# Takes four parallel lists: gradients, masters, first moments and second moments.
+# Takes four parallel lists: gradients, master weights, first moments and second moments.
 AdamKernel = Callable[[list[list[Tensor]], Update], None]
 
 
 def adamw(tensors: list[list[Tensor]], update: Update) -> None:
-    (grads, masters, first, second), config = tensors, update.config
+    """PyTorch's fused AdamW as an `AdamKernel`. It updates the master weights and moments in place."""
+    grads, masters, exp_avgs, exp_avg_sqs = tensors
+    config = update.config
     torch._foreach_mul_(grads, update.scale.to(grads[0].dtype))
-    numbers = [update.scale.new_full((), update.number, dtype=torch.float32)] * len(grads)
+    steps = [update.scale.new_full((), update.number, dtype=torch.float32)] * len(grads)
     torch._fused_adamw_(
-        masters, grads, first, second, [], numbers,
+        masters, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs=[], state_steps=steps,
         lr=update.lr, beta1=config.adam_beta1, beta2=config.adam_beta2, eps=config.adam_eps,
         weight_decay=update.weight_decay, amsgrad=False, maximize=False, found_inf=update.skip.float(),
     )  # fmt: skip

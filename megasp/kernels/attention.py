@@ -1,4 +1,8 @@
-"""Attention as a sum over tiles. Tensors are [s, b, n, d], and equal runs of query heads share a KV head."""
+"""Attention, either as one fused call or tile by tile with a log-sum-exp merge.
+
+Tensors are [s, b, n, d]: sequence, batch, heads and head size. Under GQA, equally many consecutive query heads share
+each KV head. See `megasp.layout.tiles` for tiles.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,112 +15,135 @@ from megasp.config.device import AttentionBackend
 from megasp.kernels.flash import flash_attention, flash_obstacle
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.sdpa import sdpa_attention
-from megasp.kernels.tile_kernels import PLAIN, Block, TileKernel, Triple, tile_kernel
+from megasp.kernels.tile_kernels import QKV, UNFUSED_BACKENDS, Block, TileKernel, tile_kernel
 from megasp.layout.tiles import AttentionMask, Tile, tiles
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout: float = 0.0, backend: AttentionBackend = "auto"
 ) -> Tensor:
-    """The keys are a whole sequence, and the queries are its last positions."""
+    """Attention on one rank. The result has the shape of `q`.
+
+    `k` and `v` cover a whole sequence. `q` covers all of it too, or its last positions when decoding with a KV cache.
+    """
     if mask.window is not None and mask.window >= len(k) - 1:
         mask = mask._replace(window=None)
-    if q.is_cuda and len(q) == len(k) and backend not in PLAIN:  # One call does it, with nothing to merge.
-        if (
-            mask == AttentionMask(mask.causal)
-            and (out := sdpa_attention(q, k, v, mask.causal, dropout, backend)) is not None
-        ):
-            return out
+    if q.is_cuda and len(q) == len(k) and backend not in UNFUSED_BACKENDS:  # One fused call needs no merge.
+        if mask.window is None and mask.starts is None:
+            out = sdpa_attention(q, k, v, mask.causal, dropout, backend)
+            if out is not None:
+                return out
         if not flash_obstacle(q, dropout):
             return flash_attention(q, k, v, mask, dropout)
-    work = tiles((range(len(k) - len(q), len(k)),), (range(len(k)),), mask)
-    return _Attention.apply(q, k, v, work, dropout, backend)
+    query_positions = range(len(k) - len(q), len(k))
+    mask_tiles = tiles((query_positions,), (range(len(k)),), mask)
+    return _Attention.apply(q, k, v, mask_tiles, dropout, backend)
 
 
-def equal_groups(x: Tensor, reads: Sequence[int], dim: int) -> Tensor:
-    """Kernels assume that all KV heads serve equally many queries. If `reads` has it otherwise, copy one for each."""
-    if len(set(Counter(reads).values())) == 1:
+def equal_groups(x: Tensor, kv_head_of: Sequence[int], dim: int) -> Tensor:
+    """Make the GQA groups of the keys or values `x` equal in size, as kernels assume.
+
+    `kv_head_of` is each query head's KV head, and `dim` is the axis of heads. If the groups are unequal, each query
+    head gets its own copy of its KV head.
+    """
+    if len(set(Counter(kv_head_of).values())) == 1:
         return x
-    return torch.cat([x.narrow(dim, head - reads[0], 1) for head in reads], dim)
+    return torch.cat([x.narrow(dim, head - kv_head_of[0], 1) for head in kv_head_of], dim)
 
 
-def sum_groups(grad: Tensor, reads: Sequence[int], dim: int) -> Tensor:
+def sum_groups(grad: Tensor, kv_head_of: Sequence[int], dim: int) -> Tensor:
     """The backward pass of `equal_groups`."""
-    sizes = list(Counter(reads).values())
-    return grad if len(set(sizes)) == 1 else torch.stack([part.sum(dim) for part in grad.split(sizes, dim)], dim)
+    sizes = list(Counter(kv_head_of).values())
+    if len(set(sizes)) == 1:
+        return grad
+    return torch.stack([part.sum(dim) for part in grad.split(sizes, dim)], dim)
 
 
-def _part(x: Tensor, tile: Block, rows: range) -> Tensor:
+def _block_view(x: Tensor, tile: Block, rows: range) -> Tensor:
     """[s, b, n, ...] -> [the tile's b, n, rows, ...]"""
     return x[rows.start : rows.stop, tile.samples].movedim(0, 2)
 
 
 def _blocks(
-    kernel: TileKernel, work: Sequence[Tile], q: Tensor, k: Tensor, v: Tensor
-) -> Iterator[tuple[Block, Triple]]:
-    for block in kernel.cut(work):
-        yield block, (_part(q, block, block.queries), _part(k, block, block.keys), _part(v, block, block.keys))
+    kernel: TileKernel, mask_tiles: Sequence[Tile], q: Tensor, k: Tensor, v: Tensor
+) -> Iterator[tuple[Block, QKV]]:
+    for block in kernel.blocks(mask_tiles):
+        q_block = _block_view(q, block, block.queries)
+        k_block = _block_view(k, block, block.keys)
+        v_block = _block_view(v, block, block.keys)
+        yield block, (q_block, k_block, v_block)
 
 
 class AttentionSum:
-    """The attention of `q` over keys that may come in several lots. They are merged in fp32 or wider."""
+    """Accumulates the attention of `q` over keys and values that arrive in several parts, as in ring attention.
+
+    `out` [s, b, n, d] and the log-sum-exp `lse` [s, b, n] hold the result so far, in fp32 or wider.
+    """
 
     def __init__(self, q: Tensor, dropout: float, backend: AttentionBackend = "auto") -> None:
-        self._q, self.kernel = q, tile_kernel(q, dropout, backend)
+        self._q = q
+        self.kernel = tile_kernel(q, dropout, backend)
         self.out = q.new_zeros(q.shape, dtype=accumulation_dtype(q.dtype))
         self.lse = self.out.new_full(q.shape[:-1], -torch.inf)
-        self.states: list[Any] = []  # One for each block.
+        self.states: list[Any] = []  # Each block's dropout state, for the backward pass.
 
     def add(self, k: Tensor, v: Tensor, work: Sequence[Tile], alone: bool = False) -> None:
-        """`alone` promises that no query is in another tile, which saves the merging."""
+        """Attend over the tiles `work` of `k` and `v`, and merge the result into `out`.
+
+        `alone` promises that no query is in two tiles or in an earlier call, which saves the merge.
+        """
         for block, qkv in _blocks(self.kernel, work, self._q, k, v):
             out, lse, state = self.kernel.forward(block, qkv)
             self.states.append(state)
-            total, total_lse = _part(self.out, block, block.queries), _part(self.lse, block, block.queries)
+            total = _block_view(self.out, block, block.queries)
+            total_lse = _block_view(self.lse, block, block.queries)
             if alone:
                 total.copy_(out)
                 total_lse.copy_(lse)
-            else:  # By the difference of the logarithms, so that nothing overflows.
+            else:  # Weighted by the difference of the log-sum-exps, so that nothing overflows.
                 total.lerp_(out.to(total.dtype), (lse - total_lse).sigmoid_().unsqueeze(-1))
                 torch.logaddexp(total_lse, lse, out=total_lse)
 
 
 class AttentionGradient:
-    """The backward pass of an `AttentionSum`, over the same lots in the same order."""
+    """The backward pass of an `AttentionSum`. Call `add` with the same keys and values, in the same order."""
 
     def __init__(
         self, kernel: TileKernel, states: list[Any], q: Tensor, out: Tensor, lse: Tensor, grad: Tensor
     ) -> None:
-        self._kernel, self._states, self._q, self._rows = kernel, iter(states), q, (out, lse, grad)
+        self._kernel = kernel
+        self._states = iter(states)
+        self._q = q
+        self._per_query = out, lse, grad
         self.q_grad = q.new_zeros(q.shape, dtype=accumulation_dtype(q.dtype))
 
     def add(self, k: Tensor, v: Tensor, work: Sequence[Tile]) -> Tensor:
-        """Add to `q_grad`, and return these keys' and values' terms as [2, s, b, n, d]."""
+        """Add to `q_grad`, and return the gradients of `k` and `v` from these queries, as [2, s, b, n, d]."""
         kv_grad = self.q_grad.new_zeros(2, *k.shape)
         for block, qkv in _blocks(self._kernel, work, self._q, k, v):
-            out, lse, grad = (_part(x, block, block.queries) for x in self._rows)
-            terms = self._kernel.backward(block, qkv, out, lse, grad, next(self._states))
-            _part(self.q_grad, block, block.queries).add_(terms[0])
-            for total, term in zip(kv_grad, terms[1:], strict=True):
-                _part(total, block, block.keys).add_(term)
+            out, lse, grad = (_block_view(x, block, block.queries) for x in self._per_query)
+            qkv_grads = self._kernel.backward(block, qkv, out, lse, grad, next(self._states))
+            _block_view(self.q_grad, block, block.queries).add_(qkv_grads[0])
+            for total, block_grad in zip(kv_grad, qkv_grads[1:], strict=True):
+                _block_view(total, block, block.keys).add_(block_grad)
         return kv_grad
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, work: Sequence[Tile], dropout: float, backend: AttentionBackend
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask_tiles: Sequence[Tile], dropout: float, backend: AttentionBackend
     ) -> Tensor:
         total = AttentionSum(q, dropout, backend)
-        total.add(k, v, work, alone=True)
+        total.add(k, v, mask_tiles, alone=True)
         out = total.out.to(q.dtype)
         ctx.save_for_backward(k, v, q, out, total.lse)
-        ctx.work, ctx.kernel, ctx.states = work, total.kernel, total.states
+        ctx.mask_tiles, ctx.kernel, ctx.states = mask_tiles, total.kernel, total.states
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         k, v, q, out, lse = ctx.saved_tensors
         total = AttentionGradient(ctx.kernel, ctx.states, q, out, lse, grad.contiguous())
-        k_grad, v_grad = total.add(k, v, ctx.work).to(k.dtype)
+        k_grad, v_grad = total.add(k, v, ctx.mask_tiles).to(k.dtype)
         return total.q_grad.to(q.dtype), k_grad, v_grad, None, None, None

@@ -1,6 +1,6 @@
-"""PyTorch's FlashAttention on CUDA, by the operator that takes windows, packed documents and dropout together.
+"""PyTorch's FlashAttention on CUDA, through the operator that takes sliding windows, packed documents and dropout.
 
-Its window lies around the diagonal that ends in the last key.
+The operator aligns its window bottom-right: around the diagonal that ends in the last key.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from megasp.layout.tiles import AttentionMask, Tile
 
-Triple = tuple[Tensor, Tensor, Tensor]
+QKV = tuple[Tensor, Tensor, Tensor]
 
 
 @cache
 def capability(device: torch.device) -> tuple[int, int]:
+    """The GPU's compute capability, as (major, minor)."""
     return torch.cuda.get_device_capability(device)
 
 
@@ -43,7 +44,7 @@ def _obstacle(device: torch.device, dtype: torch.dtype, head_size: int, dropout:
 
 
 def _padding(x: Tensor) -> int:
-    """The kernel takes heads of multiples of 8 channels. Zeros change no score, given the true size's scale."""
+    """Channels to add, since the kernel takes head sizes in multiples of 8. Zeros change no score."""
     return -x.shape[-1] % 8
 
 
@@ -52,54 +53,61 @@ def _padded(x: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=64)  # Every layer asks the same.
-def _offsets(edges: tuple[int, ...], device: torch.device) -> tuple[Tensor, int]:
-    """The edges of documents on the device, without waiting for it, and the longest one's length."""
+def _cu_seqlens(edges: tuple[int, ...], device: torch.device) -> tuple[Tensor, int]:
+    """The document boundaries, copied to the device without a sync, and the longest document's length."""
     host = torch.tensor(edges, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
     return host.to(device, non_blocking=True), max(stop - start for start, stop in pairwise(edges))
 
 
-def end_to_end(attend: Callable[[Triple, Tensor, int], Tensor], qkv: Triple, mask: AttentionMask) -> Tensor:
-    """Call `attend` on [b * s, n, d], with the documents' offsets and the longest one's length. Gives [s, b, n, d]."""
+def attend_packed(attend: Callable[[QKV, Tensor, int], Tensor], qkv: QKV, mask: AttentionMask) -> Tensor:
+    """Run a variable-length kernel on packed documents. `qkv` and the result are [s, b, n, d].
+
+    `attend` takes the tensors in THD format, [b * s, n, d], then `cu_seqlens` and `max_seqlen`.
+    """
     length, samples = qkv[0].shape[:2]
     edges = [n * length + start for n, starts in enumerate(mask.starts or [()] * samples) for start in (0, *starts)]
     q, k, v = (x.transpose(0, 1).flatten(0, 1) for x in qkv)
-    out = attend((q, k, v), *_offsets((*edges, samples * length), q.device))
+    cu_seqlens, max_seqlen = _cu_seqlens((*edges, samples * length), q.device)
+    out = attend((q, k, v), cu_seqlens, max_seqlen)
     return out.view(samples, length, *q.shape[1:]).transpose(0, 1)
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout: float) -> Tensor:
-    """Whole sequences of [s, b, n, d] in one call."""
+    """Attention over whole sequences of [s, b, n, d] in one call. Check `flash_obstacle` first."""
     size = q.shape[-1]
-    options = _band(-1 if mask.window is None else mask.window, 0 if mask.causal else -1, dropout, size)
+    left = -1 if mask.window is None else mask.window
+    right = 0 if mask.causal else -1
+    options = _window_options(left, right, dropout, size)
 
-    def attend(qkv: Sequence[Tensor], offsets: Tensor | None, longest: int) -> Tensor:
+    def attend(qkv: Sequence[Tensor], cu_seqlens: Tensor | None, max_seqlen: int) -> Tensor:
         forward = torch.ops.aten._flash_attention_forward.default
-        return forward(*qkv, offsets, offsets, longest, longest, return_debug_mask=False, **options)[0]
+        return forward(*qkv, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, return_debug_mask=False, **options)[0]
 
     padded = _padded(q), _padded(k), _padded(v)
-    if mask.starts is None:  # It takes samples at any strides, so they need no copy.
+    if mask.starts is None:  # The operator takes any batch stride, so this needs no copy.
         out = attend([x.transpose(0, 1) for x in padded], None, len(q)).transpose(0, 1)
     else:
-        out = end_to_end(attend, padded, mask)
+        out = attend_packed(attend, padded, mask)
     return out[..., :size] if _padding(q) else out
 
 
-def _band(left: int, right: int, dropout: float, head_size: int) -> dict[str, Any]:
+def _window_options(left: int, right: int, dropout: float, head_size: int) -> dict[str, Any]:
     """-1 is unlimited. The operator takes an unlimited left with a right of 0 for its causal case."""
     window = {"is_causal": False, "window_size_left": left, "window_size_right": right}
     return window | {"dropout_p": dropout, "scale": head_size**-0.5}
 
 
 class Diagonal(NamedTuple):
-    """Square causal tiles of one sample, corner to corner: its documents."""
+    """Adjacent square causal tiles of one sample. They are packed documents, and run as one variable-length call."""
 
     samples: slice
     queries: range
     keys: range
     first: int
-    edges: tuple[int, ...]  # Counted from its first row.
+    edges: tuple[int, ...]  # The document boundaries, counted from the first row.
 
     def joined(self, tile: Tile) -> "Diagonal | None":
+        """This diagonal extended by `tile`, or None if `tile` does not continue it."""
         corner = self.samples, self.queries.stop, self.keys.stop, self.first
         if corner != (tile.samples, tile.queries.start, tile.keys.start, tile.first):
             return None
@@ -111,55 +119,70 @@ Block = Tile | Diagonal
 
 
 class CudaFlash:
-    """A `TileKernel`. Few documents reach from one run of a ring to another, so only the diagonal has many tiles."""
+    """The `TileKernel` for GPUs.
+
+    Few documents span two ranks of a ring, so only the diagonal has many tiles. Those are batched into `Diagonal`s.
+    """
 
     def __init__(self, dropout: float, head_size: int) -> None:
         self._dropout, self._head_size = dropout, head_size
 
-    def cut(self, work: Sequence[Tile]) -> Iterator[Block]:
+    def blocks(self, mask_tiles: Sequence[Tile]) -> Iterator[Block]:
         diagonals: list[Diagonal] = []
-        for tile in work:
+        for tile in mask_tiles:
             if tile.samples == slice(None) or tile.last != 0 or len(tile.queries) != len(tile.keys):
-                # It caps a window's reach at the number of keys, so such a block gets no more queries than keys.
-                yield from tile.blocks(max(-tile.first, len(tile.keys))) if tile.hides_earlier else [tile]
+                if tile.hides_earlier:
+                    # The operator caps a window at the number of keys, so a block gets no more queries than keys.
+                    yield from tile.blocks(max(-tile.first, len(tile.keys)))
+                else:
+                    yield tile
             elif diagonals and (longer := diagonals[-1].joined(tile)):
                 diagonals[-1] = longer
             else:
                 diagonals.append(Diagonal(tile.samples, tile.queries, tile.keys, tile.first, (0, len(tile.keys))))
         yield from diagonals
 
-    def forward(self, tile: Block, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
-        q, k, v = (_theirs(x, tile) for x in qkv)
+    def forward(self, tile: Block, qkv: QKV) -> tuple[Tensor, Tensor, Any]:
+        q, k, v = (_to_flash_layout(x, tile) for x in qkv)
         options = self._options(tile, q.device)
         out, lse, *state, _ = torch.ops.aten._flash_attention_forward.default(
             q, k, v, return_debug_mask=False, **options
         )
-        return self._ours(out, tile), lse.view(qkv[0].shape[:-1]), state
+        return self._from_flash_layout(out, tile), lse.view(qkv[0].shape[:-1]), state
 
-    def backward(self, tile: Block, qkv: Triple, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> Triple:
-        tensors, lse = (_theirs(x, tile) for x in (grad, *qkv, out)), lse[0] if isinstance(tile, Diagonal) else lse
+    def backward(self, tile: Block, qkv: QKV, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> QKV:
+        tensors = (_to_flash_layout(x, tile) for x in (grad, *qkv, out))
+        if isinstance(tile, Diagonal):
+            lse = lse[0]
         q_grad, k_grad, v_grad = torch.ops.aten._flash_attention_backward.default(
             *tensors, lse.contiguous(), rng_state=state[0], unused=state[1], **self._options(tile, out.device)
         )
-        return self._ours(q_grad, tile), self._ours(k_grad, tile), self._ours(v_grad, tile)
+        return (
+            self._from_flash_layout(q_grad, tile),
+            self._from_flash_layout(k_grad, tile),
+            self._from_flash_layout(v_grad, tile),
+        )
 
     def _options(self, tile: Block, device: torch.device) -> dict[str, Any]:
         if isinstance(tile, Diagonal):
-            offsets, queries = _offsets(tile.edges, device)
-            keys, left, right = queries, -tile.first if -tile.first < queries else -1, 0
+            cu_seqlens, queries = _cu_seqlens(tile.edges, device)
+            keys = queries
+            left = -tile.first if -tile.first < queries else -1
+            right = 0
         else:
-            offsets, queries, keys = None, len(tile.queries), len(tile.keys)
+            cu_seqlens = None
+            queries, keys = len(tile.queries), len(tile.keys)
             left = keys - queries - tile.first if tile.hides_earlier else -1
             right = tile.last - (keys - queries) if tile.hides_later else -1
-        sizes = {"cum_seq_q": offsets, "cum_seq_k": offsets, "max_q": queries, "max_k": keys}
-        return sizes | _band(left, right, self._dropout, self._head_size)
+        sizes = {"cum_seq_q": cu_seqlens, "cum_seq_k": cu_seqlens, "max_q": queries, "max_k": keys}
+        return sizes | _window_options(left, right, self._dropout, self._head_size)
 
-    def _ours(self, x: Tensor, tile: Block) -> Tensor:
-        """The inverse of `_theirs`."""
+    def _from_flash_layout(self, x: Tensor, tile: Block) -> Tensor:
+        """The inverse of `_to_flash_layout`."""
         x = (x[None] if isinstance(tile, Diagonal) else x).transpose(1, 2)
         return x if x.shape[-1] == self._head_size else x[..., : self._head_size]
 
 
-def _theirs(x: Tensor, tile: Block) -> Tensor:
-    """[b, n, s, d] -> [b, s, n, d], or [s, n, d] for documents"""
+def _to_flash_layout(x: Tensor, tile: Block) -> Tensor:
+    """[b, n, s, d] -> [b, s, n, d], or [s, n, d] for packed documents"""
     return _padded(x[0].transpose(0, 1) if isinstance(tile, Diagonal) else x.transpose(1, 2))

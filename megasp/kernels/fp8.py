@@ -1,8 +1,8 @@
-"""Transformer Engine's FP8 products. Their results are in 16 bits, and so is all that is sent."""
+"""Transformer Engine's FP8 GEMMs. Their results stay in 16 bits, and so does all communication."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,90 +16,111 @@ from megasp.config.device import DeviceConfig
 from megasp.kernels.gemm import LinearGemms
 from megasp.kernels.provider import Kernels
 
-# The library's recipe, its test of the device, and what both sides of an operand must be a multiple of.
+
+class _Recipe(NamedTuple):
+    class_name: str  # In Transformer Engine's `recipe` module.
+    availability_check: str  # The name of its function that tests the GPU.
+    multiple: int  # Both sides of an operand must be a multiple of this.
+
+
 _RECIPES = {
-    "delayed": ("DelayedScaling", "is_fp8_available", 16),
-    "tensorwise": ("Float8CurrentScaling", "is_fp8_available", 16),
-    "blockwise": ("Float8BlockScaling", "is_fp8_block_scaling_available", 128),
-    "mxfp8": ("MXFP8BlockScaling", "is_mxfp8_available", 32),
+    "delayed": _Recipe("DelayedScaling", "is_fp8_available", 16),
+    "tensorwise": _Recipe("Float8CurrentScaling", "is_fp8_available", 16),
+    "blockwise": _Recipe("Float8BlockScaling", "is_fp8_block_scaling_available", 128),
+    "mxfp8": _Recipe("MXFP8BlockScaling", "is_mxfp8_available", 32),
 }
-_SLOTS = {"forward": 3, "backward": 2}  # A linear's quantizers: input, weight and output, then the two gradients.
+# Forward: input, weight and output. Backward: the output's gradient and the input's.
+_QUANTIZERS_PER_LINEAR = {"forward": 3, "backward": 2}
 
 
 def lack(config: DeviceConfig) -> str | None:
-    """Why this rank's GPU cannot run the recipe."""
-    available, reason = getattr(te, _RECIPES[config.fp8_recipe][1])(return_reason=True)
+    """Why this rank's GPU cannot run the FP8 recipe, or None if it can."""
+    available, reason = getattr(te, _RECIPES[config.fp8_recipe].availability_check)(return_reason=True)
     return None if available else reason
 
 
 def install(kernels: Kernels, config: DeviceConfig, linears: int, device: torch.device) -> None:
+    """Switch `kernels` to FP8 GEMMs. `linears` is the number of linear layers on this rank."""
     name, _, multiple = _RECIPES[config.fp8_recipe]
     delayed = config.fp8_recipe == "delayed"
     options = {"amax_history_len": config.fp8_amax_history_len} if delayed else {}
     recipe = getattr(recipes, name)(fp8_format=recipes.Format[str(config.fp8_format).upper()], **options)
-    forward, backward = (_Scales(recipe, mode, linears, config, device) for mode in _SLOTS)
-    made: list[_Fp8Gemms] = []
+    forward = _Scales(recipe, "forward", linears, config, device)
+    backward = _Scales(recipe, "backward", linears, config, device)
+    instances: list[_Fp8Gemms] = []
 
     def gemms() -> LinearGemms:
-        slot = len(made)
-        operands = (forward, 3 * slot), (forward, 3 * slot + 1), (backward, 2 * slot)
-        made.append(_Fp8Gemms(*(_Caster(*operand, multiple) for operand in operands)))
-        return made[-1]
+        index = len(instances)
+        x = _OperandCaster(forward, 3 * index, multiple)
+        weight = _OperandCaster(forward, 3 * index + 1, multiple)
+        grad = _OperandCaster(backward, 2 * index, multiple)
+        instances.append(_Fp8Gemms(x, weight, grad))
+        return instances[-1]
 
-    def finish(move: Callable[[_Scales], None]) -> None:
-        for each in made:
-            each.weight = None
-        for scales in (forward, backward) if delayed else ():
-            move(scales)
+    def finish(update_scales: Callable[[_Scales], None]) -> None:
+        for instance in instances:
+            instance.weight = None
+        if delayed:
+            update_scales(forward)
+            update_scales(backward)
 
     kernels.gemms = gemms
-    kernels.after_update, kernels.after_evaluation = partial(finish, _Scales.advance), partial(finish, _Scales.forget)
+    kernels.after_update = partial(finish, _Scales.advance)
+    kernels.after_evaluation = partial(finish, _Scales.discard_amax)
     label = f"FP8 ({config.fp8_format}, {config.fp8_recipe})"
     kernels.names |= dict.fromkeys(("GEMMs", "weight gradients"), label)
 
 
 class _Scales:
-    """All of a rank's quantizers for one direction.
+    """All of a rank's quantizers for the forward or the backward pass.
 
-    Delayed scales move once a step, so a recomputed layer repeats its first pass. Each starts from its first tensor.
+    Delayed scales change once a step, so a recomputed layer repeats its first forward pass. Each scale is initialized
+    from the first tensor that it quantizes.
     """
 
     def __init__(self, recipe: Any, mode: str, linears: int, config: DeviceConfig, device: torch.device) -> None:
-        self._state = RecipeState.create(recipe, mode=mode, num_quantizers=_SLOTS[mode] * linears, device=device)
-        self._quantizers, self._config = self._state.make_quantizers(), config
-        self._unset = set(range(len(self._quantizers))) if config.fp8_recipe == "delayed" else set()
+        self._state = RecipeState.create(
+            recipe, mode=mode, num_quantizers=_QUANTIZERS_PER_LINEAR[mode] * linears, device=device
+        )
+        self._quantizers = self._state.make_quantizers()
+        self._config = config
+        self._uninitialized = set(range(len(self._quantizers))) if config.fp8_recipe == "delayed" else set()
         limits = recipe.fp8_format.value
-        self._largest = (limits.max_fwd if mode == "forward" else limits.max_bwd) / 2**config.fp8_margin
+        self._fp8_max = (limits.max_fwd if mode == "forward" else limits.max_bwd) / 2**config.fp8_margin
 
-    def quantize(self, slot: int, x: Tensor, transposed: bool) -> Any:
-        if slot in self._unset:
-            self._unset.remove(slot)
-            self._fit(self._state.scale[slot], x.abs().max().float())
+    def quantize(self, slot: int, x: Tensor, columnwise: bool) -> Any:
+        if slot in self._uninitialized:
+            self._uninitialized.remove(slot)
+            self._update_scale(self._state.scale[slot], x.abs().max().float())
         quantizer = self._quantizers[slot]
         quantizer.internal = True  # Autograd never sees the result.
-        quantizer.set_usage(rowwise=True, columnwise=transposed)
+        quantizer.set_usage(rowwise=True, columnwise=columnwise)
         return quantizer(x)
 
     def advance(self) -> None:
+        """Update the delayed scales from the amax history, and start a new row of it."""
         history = self._state.amax_history.nan_to_num_(posinf=0.0)  # Casts write to row 0. An overflow is forgotten.
-        self._fit(self._state.scale, history.amax(0) if self._config.fp8_amax_compute_algo == "max" else history[0])
+        amax = history.amax(0) if self._config.fp8_amax_compute_algo == "max" else history[0]
+        self._update_scale(self._state.scale, amax)
         history.copy_(history.roll(-1, 0))
-        self.forget()
+        self.discard_amax()
 
-    def forget(self) -> None:
+    def discard_amax(self) -> None:
         """Drop what casts have seen since the last step, so that validation does not steer training."""
         self._state.amax_history[0].zero_()
 
-    def _fit(self, scale: Tensor, largest: Tensor) -> None:
-        fitted = self._largest / largest
+    def _update_scale(self, scale: Tensor, amax: Tensor) -> None:
+        fitted = self._fp8_max / amax
         scale.copy_(fitted.where(fitted.isfinite() & (fitted > 0), scale))
 
 
-class _Matrix:
+class _Fp8Matrix:
     """An operand in FP8, with the shape that it had before padding."""
 
     def __init__(self, data: Any, like: Tensor) -> None:
-        self.data, self.rows, self.dtype, self.device = data, len(like), like.dtype, like.device
+        self.data = data
+        self.rows = len(like)
+        self.dtype, self.device = like.dtype, like.device
 
     def take_saved(self) -> Sequence[Tensor | None]:
         self.data.update_usage(rowwise_usage=False, columnwise_usage=True)
@@ -112,16 +133,16 @@ class _Matrix:
         return torch.empty(self.rows, width, dtype=self.dtype, device=self.device) if out is None else out
 
 
-class _Caster:
-    """One operand's way to FP8. It is padded with zeros, so that any shard and any count of tokens will do."""
+class _OperandCaster:
+    """Casts one operand of a linear to FP8, zero-padded so that any shard size and token count is valid."""
 
     def __init__(self, scales: _Scales, slot: int, multiple: int) -> None:
         self._scales, self._slot, self.multiple = scales, slot, multiple
 
-    def __call__(self, x: Tensor | _Matrix, transposed: bool) -> _Matrix:
-        if isinstance(x, _Matrix):
+    def __call__(self, x: Tensor | _Fp8Matrix, columnwise: bool) -> _Fp8Matrix:
+        if isinstance(x, _Fp8Matrix):
             return x
-        return _Matrix(self._scales.quantize(self._slot, _padded(x.detach(), self.multiple), transposed), x)
+        return _Fp8Matrix(self._scales.quantize(self._slot, _padded(x.detach(), self.multiple), columnwise), x)
 
 
 def _padded(x: Tensor, multiple: int) -> Tensor:
@@ -130,36 +151,40 @@ def _padded(x: Tensor, multiple: int) -> Tensor:
 
 
 class _Fp8Gemms(LinearGemms):
-    def __init__(self, x: _Caster, weight: _Caster, grad: _Caster) -> None:
+    def __init__(self, x: _OperandCaster, weight: _OperandCaster, grad: _OperandCaster) -> None:
         self._x, self._weight, self._grad = x, weight, grad
-        self.weight: _Matrix | None = None  # From its first use until the update.
+        self.weight: _Fp8Matrix | None = None  # Cached from its first use until the optimizer step.
 
-    def cast_input(self, x: Tensor) -> _Matrix:
-        return self._x(x, True)
+    def cast_input(self, x: Tensor) -> _Fp8Matrix:
+        return self._x(x, columnwise=True)
 
-    def cast_grad(self, grad: Tensor) -> _Matrix:
-        return self._grad(grad, True)
+    def cast_grad(self, grad: Tensor) -> _Fp8Matrix:
+        return self._grad(grad, columnwise=True)
 
-    def forward(self, x: Tensor | _Matrix, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-        x, bias = self._x(x, False), None if bias is None else _padded(bias, self._x.multiple)
+    def forward(self, x: Tensor | _Fp8Matrix, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        x = self._x(x, columnwise=False)
+        if bias is not None:
+            bias = _padded(bias, self._x.multiple)
         return self._multiply(self._cast(weight), x, x.output_buffer(weight.shape[0], out), layout="TN", bias=bias)
 
-    def backward(self, grad: Tensor | _Matrix, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        grad = self._grad(grad, False)
+    def backward(self, grad: Tensor | _Fp8Matrix, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        grad = self._grad(grad, columnwise=False)
         return self._multiply(
             self._cast(weight), grad, grad.output_buffer(weight.shape[1], out), layout="NN", grad=True
         )
 
-    def add_weight_gradient(self, total: Tensor, grad: Tensor | _Matrix, x: Tensor | _Matrix) -> None:
-        self._multiply(self._x(x, True), self._grad(grad, True), total, layout="NT", grad=True, accumulate=True)
+    def add_weight_gradient(self, total: Tensor, grad: Tensor | _Fp8Matrix, x: Tensor | _Fp8Matrix) -> None:
+        x = self._x(x, columnwise=True)
+        grad = self._grad(grad, columnwise=True)
+        self._multiply(x, grad, total, layout="NT", grad=True, accumulate=True)
 
-    def _cast(self, weight: Tensor) -> _Matrix:
+    def _cast(self, weight: Tensor) -> _Fp8Matrix:
         if self.weight is None:
-            self.weight = self._weight(weight, True)
+            self.weight = self._weight(weight, columnwise=True)
         return self.weight
 
-    def _multiply(self, a: _Matrix, b: _Matrix, out: Tensor, **options: Any) -> Tensor:
-        # As in the library's layers, gradients are summed with a split accumulator.
-        whole, exact = _padded(out, self._x.multiple), "grad" in options
-        tex.general_gemm(a.data, b.data, out_dtype=out.dtype, out=whole, use_split_accumulator=exact, **options)
-        return out if whole is out else out.copy_(whole[: len(out), : out.shape[1]])
+    def _multiply(self, a: _Fp8Matrix, b: _Fp8Matrix, out: Tensor, **options: Any) -> Tensor:
+        padded_out = _padded(out, self._x.multiple)
+        exact = "grad" in options  # As in Transformer Engine's layers, gradients use the split accumulator.
+        tex.general_gemm(a.data, b.data, out_dtype=out.dtype, out=padded_out, use_split_accumulator=exact, **options)
+        return out if padded_out is out else out.copy_(padded_out[: len(out), : out.shape[1]])

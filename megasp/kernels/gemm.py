@@ -1,4 +1,4 @@
-"""Matrix products, and sums into gradient buffers and over them, where CPU and CUDA need different calls."""
+"""A linear layer's GEMMs, and the gradient sums for which CPU and CUDA need different calls."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -13,24 +13,29 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def output_buffer(x: Tensor, width: int, out: Tensor | None) -> Tensor:
-    """For a product of `x`. Writing into it keeps autocast out, and has autograd refuse second derivatives."""
+    """`out`, or a new [len(x), width] buffer for a GEMM on `x`.
+
+    A GEMM with `out=` ignores autocast, and autograd refuses its second derivative. Both are intended.
+    """
     return x.new_empty(len(x), width) if out is None else out
 
 
 class Cast(Protocol):
-    """A matrix in a provider's own type."""
+    """A matrix in a provider's own format, such as FP8."""
 
     def take_saved(self) -> Sequence[Tensor | None]:
         """Give up the tensors that the weight gradient needs, for autograd to save."""
 
-    def restore(self, saved: Sequence[Tensor | None]) -> None: ...
+    def restore(self, saved: Sequence[Tensor | None]) -> None:
+        """Take back the tensors of `take_saved`, in the backward pass."""
 
 
 class LinearGemms:
-    """A linear's three products, on matrices with a row for each token. Other providers override them.
+    """A linear layer's three GEMMs (forward, dgrad and wgrad) in PyTorch. Other providers override them.
 
-    Two products read the input, and two the output's gradient. A provider that must cast those offers to do it once,
-    and its products then take the result in place of the matrix.
+    `x` is [tokens, in], `weight` is [out, in] and `grad` is [tokens, out]. Two GEMMs read `x`, and two read `grad`. A
+    provider that must cast them does so once, in `cast_input` and `cast_grad`, and its GEMMs then take the result in
+    place of the tensor.
     """
 
     def cast_input(self, x: Tensor) -> Cast | None:
@@ -40,14 +45,16 @@ class LinearGemms:
         return grad
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+        """`x @ weight.T + bias`, written to `out` if that is given."""
         out = output_buffer(x, weight.shape[0], out)
         return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
 
     def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        """The input's gradient `grad @ weight`, written to `out` if that is given."""
         return torch.mm(grad, weight, out=output_buffer(grad, weight.shape[1], out))
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
-        """`total` may be wider than its terms."""
+        """`total += grad.T @ x`. `total` may have a wider dtype than the operands."""
         if total.dtype == grad.dtype:
             total.addmm_(grad.T, x)
         elif total.is_cuda:

@@ -1,4 +1,4 @@
-"""oneDNN's fp32 products, which PyTorch ships, for the CPUs on which its default, MKL, leaves AVX-512 unused."""
+"""oneDNN's fp32 GEMMs, which PyTorch ships, for the CPUs on which its default, MKL, leaves AVX-512 unused."""
 
 import os
 
@@ -10,7 +10,10 @@ from megasp.kernels.provider import Kernels
 
 
 def is_faster(device: torch.device, dtype: torch.dtype) -> bool:
-    """By rule and not by timing, so that a run repeats bit for bit. MKL_CBWR asks for one of MKL's own code paths."""
+    """Whether to prefer oneDNN to MKL.
+
+    This is a rule and not a timing, so that a run repeats bit for bit. Setting MKL_CBWR asks for MKL.
+    """
     if device.type != "cpu" or dtype != torch.float32 or "MKL_CBWR" in os.environ:
         return False
     on_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
@@ -19,11 +22,12 @@ def is_faster(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def default_gemms(device: torch.device, dtype: torch.dtype) -> LinearGemms:
-    """The fastest that need no other library."""
+    """The fastest GEMMs that PyTorch alone has for this device and dtype."""
     return OneDnnGemms() if is_faster(device, dtype) else LinearGemms()
 
 
 def install(kernels: Kernels) -> None:
+    """Switch the GEMMs of the layers and of the output head to oneDNN."""
     kernels.gemms, kernels.head_gemms = OneDnnGemms, OneDnnGemms()
     kernels.names["GEMMs"] = "oneDNN"
 
@@ -33,8 +37,8 @@ class OneDnnGemms(LinearGemms):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
         bias = None if bias is None else bias.contiguous()  # The call ignores its strides.
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return product if out is None else out.copy_(product)
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return result if out is None else out.copy_(result)
 
     def backward(self, grad: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         return self.forward(grad, weight.T, None, out)

@@ -1,4 +1,4 @@
-"""How fast a device can multiply matrices, and how it is linked to the others."""
+"""A device's peak GEMM throughput, and whether it has NVLink."""
 
 import time
 
@@ -11,11 +11,12 @@ _DATA_SHEETS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The data sheet's figure where we have one, as utilisation is usually quoted. Otherwise a measured one."""
+    """The FLOP/s that MFU is relative to: the data sheet's figure if we have one, or else a measured one."""
     return data_sheet_flops(device, dtype) or measured_flops(device, dtype)
 
 
 def data_sheet_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """The data sheet's FLOP/s, or None unless this is a known GPU and a 16-bit dtype."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype.itemsize == 2 else ""
     return next((rate * 1e12 for key, rate in _DATA_SHEETS.items() if key in name), None)
 
@@ -34,7 +35,7 @@ def has_nvlink(device: torch.device) -> bool:
 
 
 def measured_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.25) -> float:
-    """The rate of large square products, kept up for `seconds`."""
+    """The FLOP/s of large square GEMMs, sustained for `seconds`."""
     size = 8192 if device.type == "cuda" else 768
     a, b = torch.linspace(-1, 1, 2 * size**2, device=device).to(dtype).view(2, size, size)
     multiply = default_gemms(device, dtype).backward

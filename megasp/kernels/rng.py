@@ -15,11 +15,15 @@ _TILE = 256
 
 
 def stream(seed: int, name: str, *coordinates: int) -> np.random.Generator:
+    """An independent generator for each combination of seed, name and coordinates."""
     return np.random.default_rng([seed, zlib.crc32(name.encode()), *coordinates])
 
 
 def normal_box(seed: int, name: str, shape: tuple[int, ...], box: Box) -> Tensor:
-    """A box of the standard normal tensor `name`. Each tile has its own stream, so only nearby ones are drawn."""
+    """The part `box` of the standard normal tensor `name`, whose unsharded shape is `shape`.
+
+    Each tile of that tensor has its own generator, so a rank draws only the tiles that its shard touches.
+    """
     values = np.empty(shape_of(box), np.float32)
     for corner in product(*(range(axis.start // _TILE * _TILE, axis.stop, _TILE) for axis in box)):
         tile = tuple(range(start, min(start + _TILE, size)) for start, size in zip(corner, shape, strict=True))
@@ -41,6 +45,7 @@ class DropoutMask(NamedTuple):
     rate: float
 
     def apply(self, x: Tensor) -> Tensor:
+        """Apply dropout to `x`, which is [s, b, h]."""
         a, b = self.tokens.unsqueeze(-1).unbind(-2)
         keep = (torch.addcmul(b, a, self.columns) & (2**32 - 1)) >= round(self.rate * 2**32)
         return torch.where(keep, x / (1 - self.rate), 0.0)
@@ -54,5 +59,5 @@ def token_keys(seed: int, sample: int, seq_length: int) -> NDArray[np.int64]:
 
 
 def column_keys(seed: int, site: str, width: int) -> Tensor:
-    """`DropoutMask.columns` for one place in the model."""
+    """`DropoutMask.columns` for the dropout named `site`, as [width]."""
     return torch.from_numpy(stream(seed, f"dropout {site}").integers(2**32, size=width))

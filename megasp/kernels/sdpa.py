@@ -1,7 +1,7 @@
-"""Whole sequences on a GPU by `scaled_dot_product_attention`, for the cases that it serves best.
+"""Attention over whole sequences on a GPU, through `scaled_dot_product_attention` (SDPA).
 
-No order of backends is ever set. PyTorch replaces that order with its own at a process's first call, so a recomputed
-layer would take another kernel than its first pass did.
+SDPA's backend priority is never set. PyTorch replaces it with its own at a process's first call, so a recomputed layer
+would run another kernel than its first forward pass did.
 """
 
 import warnings
@@ -18,7 +18,7 @@ from megasp.kernels.flash import flash_obstacle
 def sdpa_attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, backend: AttentionBackend
 ) -> Tensor | None:
-    """[s, b, n, d] -> the same. None leaves it to FlashAttention or, where nothing fused fits, to plain products."""
+    """Attention on [s, b, n, d], or None if the caller should use FlashAttention or unfused GEMMs instead."""
     obstacle = flash_obstacle(q, dropout)
     if backend == "flash" and not obstacle:
         return None
@@ -30,7 +30,7 @@ def sdpa_attention(
         warnings.warn("cuDNN does not take this attention, so --attention-backend fused falls back.", stacklevel=1)
     if not obstacle:  # PyTorch prefers cuDNN on the GPUs and cuDNN versions where it has found that sound and faster.
         return _attend(q, k, v, causal, dropout)
-    # The kernel that is left takes no grouped heads.
+    # Only the memory-efficient kernel is left. It has no GQA, so repeat the KV heads.
     k, v = (x.unsqueeze(2).expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
     if not torch.backends.cuda.can_use_efficient_attention(_parameters(q, k, v, causal, dropout)):
         return None

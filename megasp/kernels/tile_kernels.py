@@ -1,7 +1,7 @@
 """Attention over one tile, with the log-sum-exp that lets tiles be merged.
 
-Tensors are [b, n, s, d], and the log-sum-exp is [b, n, s]. Equal runs of query heads share a KV head.
-Backward takes the output and log-sum-exp of the queries' whole rows, and gives this tile's terms.
+Tensors are [b, n, s, d], and the log-sum-exp is [b, n, s]. Under GQA, equally many consecutive query heads share each
+KV head. The backward pass takes the merged output and log-sum-exp, and returns this tile's part of the gradients.
 """
 
 import math
@@ -13,41 +13,44 @@ import torch
 from torch import Tensor
 
 from megasp.config.device import AttentionBackend
-from megasp.kernels.flash import Block, CudaFlash, Triple, flash_obstacle
+from megasp.kernels.flash import QKV, Block, CudaFlash, flash_obstacle
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.tiles import Tile
 
-PLAIN = ("unfused", "local")
-_LEAST_QUERIES = 128  # In a block of plain products.
-_GPU_SCORES = 2**26  # In such a block on a GPU, where smaller ones would leave it waiting for their launches.
+UNFUSED_BACKENDS = ("unfused", "local")
+_MIN_BLOCK_QUERIES = 128  # In a block of unfused attention.
+_GPU_BLOCK_SCORES = 2**26  # On a GPU, smaller blocks would be bound by kernel launches.
 
 
 class TileKernel(Protocol):
-    def cut(self, work: Sequence[Tile]) -> Iterable[Block]:
-        """The blocks in which this kernel takes the tiles."""
+    """An attention kernel that works on tiles."""
 
-    def forward(self, tile: Any, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
+    def blocks(self, mask_tiles: Sequence[Tile]) -> Iterable[Block]:
+        """Split or join the tiles into blocks, each of which is one call of `forward`."""
+
+    def forward(self, tile: Any, qkv: QKV) -> tuple[Tensor, Tensor, Any]:
         """The output, the log-sum-exp, and what backward needs to draw the same dropout."""
 
-    def backward(self, tile: Any, qkv: Triple, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> Triple: ...
+    def backward(self, tile: Any, qkv: QKV, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> QKV: ...
 
 
 def tile_kernel(q: Tensor, dropout: float, backend: AttentionBackend) -> TileKernel:
-    """For queries of [s, b, n, d]."""
+    """Choose the kernel for the queries `q`, which are [s, b, n, d]."""
     if not q.is_cuda:
-        return _PlainGemms(dropout) if dropout or backend in PLAIN else _CpuFlash()
-    if backend not in PLAIN:
+        return _UnfusedAttention(dropout) if dropout or backend in UNFUSED_BACKENDS else _CpuFlash()
+    if backend not in UNFUSED_BACKENDS:
         if not (obstacle := flash_obstacle(q, dropout)):
             return CudaFlash(dropout, q.shape[-1])
-        if len(q) > 1:  # One query of a generation is as fast this way.
+        if len(q) > 1:  # When decoding one token, unfused attention is as fast.
             warnings.warn(
                 f"Attention falls back to unfused GEMMs, several times slower than FlashAttention: {obstacle}.",
                 stacklevel=1,
             )
-    return _PlainGemms(dropout, _GPU_SCORES // q.shape[1:3].numel())
+    return _UnfusedAttention(dropout, _GPU_BLOCK_SCORES // q.shape[1:3].numel())
 
 
 def _mask(tile: Tile, like: Tensor) -> Tensor | None:
+    """The tile's additive mask, [queries, keys], or None if it masks nothing."""
     if not (tile.hides_earlier or tile.hides_later):
         return None
     hidden = like.new_full((len(tile.queries), len(tile.keys)), -math.inf)
@@ -56,20 +59,20 @@ def _mask(tile: Tile, like: Tensor) -> Tensor | None:
 
 
 class _CpuFlash:
-    """It skips hidden keys only in runs of 512, so short causal tiles go faster as masked blocks."""
+    """PyTorch's CPU FlashAttention. It skips masked keys only 512 at a time, so short causal tiles are split up."""
 
-    def cut(self, work: Sequence[Tile]) -> Iterator[Tile]:
-        for tile in work:
+    def blocks(self, mask_tiles: Sequence[Tile]) -> Iterator[Tile]:
+        for tile in mask_tiles:
             if not tile.hides_earlier and (not tile.hides_later or (tile.last == 0 and len(tile.keys) > 1024)):
                 yield tile
             else:
                 yield from tile.blocks(64 if len(tile.keys) <= 512 else 256)
 
-    def forward(self, tile: Tile, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
+    def forward(self, tile: Tile, qkv: QKV) -> tuple[Tensor, Tensor, Any]:
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*qkv, **self._options(tile, qkv[0]))
         return out, lse, None
 
-    def backward(self, tile: Tile, qkv: Triple, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> Triple:
+    def backward(self, tile: Tile, qkv: QKV, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> QKV:
         backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
         return backward(grad, *qkv, out, lse, **self._options(tile, out))
 
@@ -78,40 +81,45 @@ class _CpuFlash:
         return {"dropout_p": 0.0, "is_causal": causal, "attn_mask": None if causal else _mask(tile, like)}
 
 
-class _PlainGemms:
-    """Plain products in fp32 or wider, for any device and with dropout. Only one block's scores exist at a time."""
+class _UnfusedAttention:
+    """GEMMs and softmax in fp32 or wider, on any device and with dropout. It keeps one block's scores at a time."""
 
     def __init__(self, dropout: float, scores_per_head: int = 0) -> None:
         self._dropout, self._scores_per_head = dropout, scores_per_head
 
-    def cut(self, work: Sequence[Tile]) -> Iterator[Tile]:
-        for tile in work:
-            yield from tile.blocks(max(self._scores_per_head // len(tile.keys), _LEAST_QUERIES))
+    def blocks(self, mask_tiles: Sequence[Tile]) -> Iterator[Tile]:
+        for tile in mask_tiles:
+            yield from tile.blocks(max(self._scores_per_head // len(tile.keys), _MIN_BLOCK_QUERIES))
 
-    def forward(self, tile: Tile, qkv: Triple) -> tuple[Tensor, Tensor, Any]:
-        q, k, v = self._widened(qkv)
+    def forward(self, tile: Tile, qkv: QKV) -> tuple[Tensor, Tensor, Any]:
+        q, k, v = self._grouped(qkv)
         scores = self._scores(tile, q, k)
         lse = scores.logsumexp(-1, keepdim=True)
-        weights, state = scores.sub_(lse).exp_(), None
+        probs = scores.sub_(lse).exp_()
+        state = None
         if self._dropout:
             generator = torch.cuda.default_generators[q.device.index] if q.is_cuda else torch.default_generator
             state = generator.get_state()
-            weights.mul_(self._kept(weights, generator))
-        return (weights @ v).flatten(1, 2), lse.flatten(1, 2).squeeze(-1), state
+            probs.mul_(self._dropout_mask(probs, generator))
+        return (probs @ v).flatten(1, 2), lse.flatten(1, 2).squeeze(-1), state
 
-    def backward(self, tile: Tile, qkv: Triple, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> Triple:
-        q, k, v = self._widened(qkv)
+    def backward(self, tile: Tile, qkv: QKV, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> QKV:
+        q, k, v = self._grouped(qkv)
         out, lse, grad = (x.unflatten(1, q.shape[1:3]).to(q.dtype) for x in (out, lse.unsqueeze(-1), grad))
-        weights = dropped = self._scores(tile, q, k).sub_(lse).exp_()
-        weights_grad = grad @ v.mT
+        probs = dropped = self._scores(tile, q, k).sub_(lse).exp_()
+        probs_grad = grad @ v.mT
         if self._dropout:
-            kept = self._kept(weights, torch.Generator(q.device).set_state(state))
-            dropped, weights_grad = weights * kept, weights_grad.mul_(kept)
-        scores_grad = weights_grad.sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(q.shape[-1] ** -0.5)
-        return (scores_grad @ k).flatten(1, 2), (scores_grad.mT @ q).sum(2), (dropped.mT @ grad).sum(2)
+            kept = self._dropout_mask(probs, torch.Generator(q.device).set_state(state))
+            dropped = probs * kept
+            probs_grad.mul_(kept)
+        scores_grad = probs_grad.sub_((grad * out).sum(-1, keepdim=True)).mul_(probs).mul_(q.shape[-1] ** -0.5)
+        q_grad = (scores_grad @ k).flatten(1, 2)
+        k_grad = (scores_grad.mT @ q).sum(2)
+        v_grad = (dropped.mT @ grad).sum(2)
+        return q_grad, k_grad, v_grad
 
-    def _widened(self, qkv: Triple) -> Triple:
-        """All [b, KV heads, query heads of each or 1, s, d]."""
+    def _grouped(self, qkv: QKV) -> QKV:
+        """In fp32 or wider: `q` as [b, KV heads, group size, s, d], and `k` and `v` with a group size of 1."""
         q, k, v = (x.unflatten(1, (qkv[1].shape[1], -1)).to(accumulation_dtype(x.dtype)) for x in qkv)
         return q, k, v
 
@@ -119,5 +127,5 @@ class _PlainGemms:
         scores, mask = (q * q.shape[-1] ** -0.5) @ k.mT, _mask(tile, q)
         return scores if mask is None else scores.add_(mask)
 
-    def _kept(self, like: Tensor, generator: torch.Generator) -> Tensor:
+    def _dropout_mask(self, like: Tensor, generator: torch.Generator) -> Tensor:
         return like.new_empty(like.shape).bernoulli_(1 - self._dropout, generator=generator).div_(1 - self._dropout)

@@ -1,4 +1,4 @@
-"""Transformer Engine's products, norms and attention. Importing this fails without the library.
+"""Transformer Engine's GEMMs, norms and attention. Importing this fails without the library.
 
 Its layers own their weights and assume equal shards, so this calls the functions beneath them.
 """
@@ -17,29 +17,32 @@ from transformer_engine.pytorch import cpp_extensions as tex
 from transformer_engine.pytorch.constants import TE_DType
 
 from megasp.config.device import AttentionBackend
-from megasp.kernels.flash import Triple, end_to_end
+from megasp.kernels.flash import QKV, attend_packed
 from megasp.kernels.fusible_ops import NormWeights
 from megasp.kernels.gemm import LinearGemms, output_buffer
 from megasp.kernels.provider import Kernels
-from megasp.kernels.tile_kernels import PLAIN
+from megasp.kernels.tile_kernels import UNFUSED_BACKENDS
 from megasp.layout.tiles import AttentionMask
 
 NAME = f"Transformer Engine {transformer_engine.__version__}"
-_SM_MARGIN, _ZERO_CENTRED = 0, False
+_SM_MARGIN = 0
+_ZERO_CENTRED = False
 _NO_KERNEL = "No dot product attention backend"
 
 
 def install(kernels: Kernels) -> None:
+    """Switch `kernels` to Transformer Engine's GEMMs, norms and, unless the backend is unfused, attention."""
     kernels.use_norm(norm)
     kernels.gemms = TEGemms
     kernels.names |= dict.fromkeys(("GEMMs", "weight gradients", "norms"), NAME)
-    if kernels.backend not in PLAIN:
-        kernels.attention, kernels.names["attention"] = _Attention(kernels.attention), NAME
+    if kernels.backend not in UNFUSED_BACKENDS:
+        kernels.attention = _Attention(fallback=kernels.attention)
+        kernels.names["attention"] = NAME
         _choose_attention(kernels.backend)
 
 
 class TEGemms(LinearGemms):
-    """cuBLAS counts by columns, so its first operand is the right-hand one."""
+    """Transformer Engine's GEMMs. cuBLAS is column-major, so its first operand is the right-hand one."""
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
         out = output_buffer(x, weight.shape[0], out)
@@ -57,6 +60,7 @@ class TEGemms(LinearGemms):
 
 
 def norm(x: Tensor, weights: NormWeights) -> Tensor:
+    """Fused RMSNorm, or LayerNorm if there is a bias."""
     return _Norm.apply(x.reshape(-1, x.shape[-1]).contiguous(), *weights).view_as(x)
 
 
@@ -65,18 +69,18 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         options = epsilon, None, None, TE_DType[x.dtype], _SM_MARGIN, _ZERO_CENTRED  # No buffer, and no quantizer.
         if bias is None:
-            out, mean, scale = tex.rmsnorm_fwd(x, weight, *options)
+            out, mean, rsigma = tex.rmsnorm_fwd(x, weight, *options)
         else:
-            out, mean, scale = tex.layernorm_fwd(x, weight, bias, *options)
-        ctx.save_for_backward(x, weight, scale, None if bias is None else mean)
+            out, mean, rsigma = tex.layernorm_fwd(x, weight, bias, *options)
+        ctx.save_for_backward(x, weight, rsigma, None if bias is None else mean)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale, mean = ctx.saved_tensors
+        x, weight, rsigma, mean = ctx.saved_tensors
         if mean is None:
-            return *tex.rmsnorm_bwd(grad.contiguous(), x, scale, weight, _SM_MARGIN, _ZERO_CENTRED), None, None
-        return *tex.layernorm_bwd(grad.contiguous(), x, mean, scale, weight, _SM_MARGIN, _ZERO_CENTRED), None
+            return *tex.rmsnorm_bwd(grad.contiguous(), x, rsigma, weight, _SM_MARGIN, _ZERO_CENTRED), None, None
+        return *tex.layernorm_bwd(grad.contiguous(), x, mean, rsigma, weight, _SM_MARGIN, _ZERO_CENTRED), None
 
 
 class _Attention:
@@ -84,17 +88,17 @@ class _Attention:
 
     def __init__(self, fallback: Callable[..., Tensor]) -> None:
         self._fallback = fallback
-        self._refused: set[tuple[object, ...]] = set()
+        self._unsupported: set[tuple[object, ...]] = set()
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout: float = 0.0) -> Tensor:
         case = q.shape, k.shape, mask.window, mask.starts is None, dropout
-        if case not in self._refused:
+        if case not in self._unsupported:
             try:
                 return _attend(q, k, v, mask, dropout)
             except ValueError as error:
                 if _NO_KERNEL not in str(error):
                     raise
-                self._refused.add(case)
+                self._unsupported.add(case)
                 warnings.warn(
                     "Transformer Engine has no fused kernel for this attention, so PyTorch's runs.", stacklevel=1
                 )
@@ -103,17 +107,22 @@ class _Attention:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout: float) -> Tensor:
     """Causal attention over whole sequences of [s, b, n, d]."""
-    window = -1 if mask.window is None else mask.window, 0
-    module = partial(_attention_module(q.shape[2], k.shape[2], q.shape[3], dropout), window_size=window)
+    left = -1 if mask.window is None else mask.window
+    module = partial(_attention_module(q.shape[2], k.shape[2], q.shape[3], dropout), window_size=(left, 0))
     if mask.starts is None:
         return module(q.contiguous(), k.contiguous(), v.contiguous()).view_as(q)
 
-    def attend(qkv: Triple, offsets: Tensor, _: int) -> Tensor:
+    def attend(qkv: QKV, cu_seqlens: Tensor, _: int) -> Tensor:
         # The sample's length stands for the longest document's, so that cuDNN keeps its plan.
-        sizes = {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets, "max_seqlen_q": len(q), "max_seqlen_kv": len(q)}
+        sizes = {
+            "cu_seqlens_q": cu_seqlens,
+            "cu_seqlens_kv": cu_seqlens,
+            "max_seqlen_q": len(q),
+            "max_seqlen_kv": len(q),
+        }
         return module(*(x.contiguous() for x in qkv), qkv_format="thd", attn_mask_type="padding_causal", **sizes)
 
-    return end_to_end(attend, (q, k, v), mask)
+    return attend_packed(attend, (q, k, v), mask)
 
 
 @cache  # It has no weights, so layers of one shape share it.
@@ -124,8 +133,9 @@ def _attention_module(heads: int, kv_heads: int, size: int, dropout: float) -> t
 def _choose_attention(backend: AttentionBackend) -> None:
     """The library takes this choice only from the environment.
 
-    Its unfused attention keeps every score for backward, so it never runs. PyTorch's plain products keep none.
+    Its unfused attention keeps every score for backward, so it never runs. PyTorch's unfused attention keeps none.
     """
     os.environ["NVTE_UNFUSED_ATTN"] = "0"
-    for name in ("flash", "fused") if backend != "auto" else ():
-        os.environ[f"NVTE_{name.upper()}_ATTN"] = str(int(name == backend))
+    if backend != "auto":
+        os.environ["NVTE_FLASH_ATTN"] = str(int(backend == "flash"))
+        os.environ["NVTE_FUSED_ATTN"] = str(int(backend == "fused"))

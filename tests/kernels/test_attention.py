@@ -1,4 +1,4 @@
-"""Tiles and their kernels against attention with a whole mask."""
+"""Tiles and their kernels against attention with a dense mask."""
 
 from itertools import product
 from unittest import mock
@@ -18,7 +18,7 @@ from megasp.layout.tiles import AttentionMask, tiles
 
 
 @st.composite
-def runs(draw):
+def position_ranges(draw):
     edges = sorted(draw(st.lists(st.integers(0, 30), min_size=4, max_size=4)))
     return range(*edges[:2]), range(*edges[2:])
 
@@ -28,7 +28,7 @@ MASKS = st.builds(AttentionMask, st.booleans(), st.none() | st.integers(0, 12), 
 
 
 @settings(max_examples=400)
-@given(runs(), st.none() | runs(), MASKS, st.integers(1, 9))
+@given(position_ranges(), st.none() | position_ranges(), MASKS, st.integers(1, 9))
 def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, mask, rows):
     keys = keys or queries
     expected = visible(2, 30, *mask)[:, [*queries[0], *queries[1]]][:, :, [*keys[0], *keys[1]]]
@@ -44,11 +44,11 @@ def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, mask
 
 
 @given(st.integers(1, 4), st.integers(4, 30), MASKS.map(lambda mask: mask._replace(starts=None)))
-def test_the_windows_given_to_flash_attention_are_the_tiles_bands(ranks, length, mask):
+def test_flash_attention_windows_match_the_tiles(ranks, length, mask):
     """By FlashAttention 2's rules: a reach of all the keys is unlimited, and one unlimited side reaches that far."""
     kernel = CudaFlash(0.0, 8)
     pairs = product(zigzag(length, ranks), repeat=2)
-    for block in (block for runs in pairs for block in kernel.cut(tiles(*runs, mask))):
+    for block in (block for pair in pairs for block in kernel.blocks(tiles(*pair, mask))):
         options, queries, keys = kernel._options(block, None), len(block.queries), len(block.keys)
         reaches = options["window_size_left"], options["window_size_right"]
         left, right = (reach if 0 <= reach < keys else None for reach in reaches)
@@ -63,7 +63,7 @@ def test_the_windows_given_to_flash_attention_are_the_tiles_bands(ranks, length,
 
 @pytest.mark.parametrize(("ranks", "length"), [(2, 8), (3, 13), (8, 64)])
 def test_each_step_of_a_causal_ring_is_one_tile(ranks, length):
-    assert {len(tiles(*runs, AttentionMask())) for runs in product(zigzag(length, ranks), repeat=2)} == {1}
+    assert {len(tiles(*pair, AttentionMask())) for pair in product(zigzag(length, ranks), repeat=2)} == {1}
 
 
 def inputs(length):
@@ -92,7 +92,7 @@ def test_outputs_and_gradients(backend, length, mask):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.bfloat16, 0.03)])
-def test_the_call_that_gpus_take_for_whole_sequences(dtype, tolerance):
+def test_sdpa_on_whole_sequences(dtype, tolerance):
     qkv = [x.to(dtype) for x in inputs(20)]
     expected = attend(*(x.double() for x in qkv), visible(2, 20))
     with mock.patch.object(sdpa, "flash_obstacle", lambda *_: None):
