@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 4 examples/sequence_parallel_llama.py HuggingFaceTB/SmolLM2-135M-Instruct book.txt
 
 Here two ranks share each sequence, and the two pairs read different ones. Only attention sees across tokens, so
-the model needs just two things: an attention that trades tokens for heads, and its shard's true positions.
+the model needs just two things: an attention wrapped in Ulysses' all-to-alls, and its shard's true positions.
 """
 
 import argparse
@@ -33,7 +33,9 @@ def sharded_attention(
 ) -> tuple[Tensor, None]:
     """`transformers` makes no mask for an attention that it does not know. So pad samples only at their ends."""
     if more.get("sliding_window") or more.get("softcap"):
-        raise ValueError("This model's attention has a window or a cap. Add that to causal_attention first.")
+        raise ValueError(
+            "This model's attention has a sliding window or a softcap. Add that to causal_attention first."
+        )
     return causal_attention(*(x.transpose(1, 2) for x in (q, k, v)), scale=scaling, dropout_p=dropout), None
 
 

@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/sequence_parallel_video.py
 
-Spatial attention needs all patches of a frame, so the ranks share out the frames. Temporal attention needs all
-frames of a patch, so they share out the patches. One all-to-all switches, and attention itself never communicates.
+Spatial attention needs all patches of a frame, so the ranks shard the frames. Temporal attention needs all
+frames of a patch, so they shard the patches. One all-to-all switches, and attention itself never communicates.
 """
 
 import argparse
@@ -20,13 +20,19 @@ FRAMES, PATCHES = 1, 2  # Axes.
 SHAPE = (2, 7, 9, 12)  # Clips, frames, patches, and pixels of a patch. None has to divide by the ranks.
 
 
+def encoder_layer(hidden: int) -> nn.Module:
+    return nn.TransformerEncoderLayer(
+        hidden, nhead=4, dim_feedforward=2 * hidden, dropout=0, batch_first=True, norm_first=True
+    )
+
+
 class Block(nn.Module):
+    """Spatial and then temporal attention. It takes and returns a shard of the frames."""
+
     def __init__(self, hidden: int) -> None:
         super().__init__()
-        self.spatial, self.temporal = (
-            nn.TransformerEncoderLayer(hidden, 4, 2 * hidden, dropout=0, batch_first=True, norm_first=True)
-            for _ in range(2)
-        )
+        self.spatial = encoder_layer(hidden)
+        self.temporal = encoder_layer(hidden)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.spatial(x.flatten(0, 1)).view_as(x)  # [b, frames/p, patches, h]
@@ -41,10 +47,8 @@ class VideoDenoiser(nn.Module):
     def __init__(self, hidden: int = 32) -> None:
         super().__init__()
         _, frames, patches, pixels = SHAPE
-        self.embed, self.positions = (
-            nn.Linear(pixels, hidden),
-            nn.Parameter(0.02 * torch.randn(frames, patches, hidden)),
-        )
+        self.embed = nn.Linear(pixels, hidden)
+        self.positions = nn.Parameter(0.02 * torch.randn(frames, patches, hidden))
         self.blocks = nn.Sequential(Block(hidden), Block(hidden))
         self.out = nn.Linear(hidden, pixels)
 

@@ -1,4 +1,4 @@
-"""A rank's device and groups."""
+"""A rank's device and process groups, and the start-up of `torch.distributed`."""
 
 import os
 import platform
@@ -22,30 +22,35 @@ from megasp.mpu.group import Group
 from megasp.mpu.overlap import NVLINK_BYTES_PER_SECOND, PCIE_BYTES_PER_SECOND, OverlapRule
 from megasp.mpu.wait_timer import WaitTimer
 
-_ALONE = Group()
+_SINGLE_RANK = Group()
 
 
 @dataclass(frozen=True)
 class ParallelContext:
+    """One rank's view of the job. The engine passes it down in place of Megatron's global parallel state."""
+
     layout: Layout
     device: torch.device
-    communication: WaitTimer  # Runs while this rank is held up by its own stage's ranks.
-    waiting: WaitTimer  # And by other stages.
-    world: Group = _ALONE  # Also carries the transfers between stages.
-    tensor: Group = _ALONE
-    cp: Group = _ALONE
-    replicas: Group = _ALONE  # The data and context replicas: the ranks that hold the same weights.
+    communication: WaitTimer  # Time spent waiting for ranks of the same pipeline stage.
+    waiting: WaitTimer  # Time spent waiting for other stages.
+    world: Group = _SINGLE_RANK  # Also carries the transfers between stages.
+    tensor: Group = _SINGLE_RANK
+    cp: Group = _SINGLE_RANK
+    replicas: Group = _SINGLE_RANK  # DP x CP: the ranks that hold the same weights.
 
     @property
     def place(self) -> RankCoordinates:
+        """This rank's stage and its coordinates in that stage."""
         return self.layout.place(self.world.rank)
 
 
 def alone(layout: Layout, device: torch.device) -> ParallelContext:
-    return ParallelContext(layout, device, WaitTimer(device), WaitTimer(device))
+    """The context of a single process, with no process groups."""
+    return ParallelContext(layout, device, communication=WaitTimer(device), waiting=WaitTimer(device))
 
 
 def launched_world_size() -> int:
+    """The number of processes in the job. It works before `torch.distributed` is initialized too."""
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -60,10 +65,11 @@ def device_names() -> dict[DeviceKind, str]:
 
 
 def choose_device(kind: str | None, shared: bool = False) -> torch.device:
-    """With `shared`, ranks may outnumber the GPUs."""
+    """This process's device, of `kind` or else a GPU if there is one. With `shared`, ranks may share GPUs."""
     if kind == "cpu" or (kind is None and not torch.cuda.is_available()):
         return torch.device("cpu")
-    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    gpus = torch.cuda.device_count()
     if not gpus:
         raise ConfigError("--device is cuda, but PyTorch sees no GPU here. Use --device cpu.")
     if ranks > gpus and not shared:
@@ -91,10 +97,10 @@ def start_distributed() -> torch.device:
 
 
 @contextmanager
-def _patient_threads(device: torch.device) -> Iterator[None]:
-    """On a CPU rank, the socket threads that gloo starts inside wait for their turn on a core.
+def _batch_scheduled_threads(device: torch.device) -> Iterator[None]:
+    """On a CPU rank, give SCHED_BATCH to the socket threads that gloo starts inside this context.
 
-    Otherwise each packet interrupts a matrix product. Threads inherit the scheduling policy of their maker.
+    Otherwise each packet preempts a GEMM. A thread inherits the scheduling policy of the thread that creates it.
     """
     if sys.platform != "linux" or device.type != "cpu" or os.sched_getscheduler(0) != os.SCHED_OTHER:
         yield
@@ -109,15 +115,18 @@ def _patient_threads(device: torch.device) -> Iterator[None]:
 
 
 def join(device: torch.device, backend: str | None = None, timeout: timedelta | None = None, **place: Any) -> None:
-    """`place` is a store, a rank and the world's size, in place of torchrun's."""
+    """Initialize `torch.distributed`, by default with NCCL on a GPU and gloo on a CPU.
+
+    `place` may give `store`, `rank` and `world_size`, in place of torchrun's.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
-    with _patient_threads(device):
-        dist.init_process_group(backend, timeout=timeout, pg_options=_options(backend), **place)
+    with _batch_scheduled_threads(device):
+        dist.init_process_group(backend, timeout=timeout, pg_options=_backend_options(backend), **place)
 
 
-def _options(backend: str) -> Any:
+def _backend_options(backend: str) -> Any:
     """NCCL's streams get high priority. A collective's few blocks then start ahead of a GEMM's many, and overlap."""
     return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if backend == "nccl" else None
 
@@ -125,9 +134,9 @@ def _options(backend: str) -> Any:
 def connect(
     layout: Layout, device: torch.device, timeout: timedelta | None = None, on_nccl: Set[int] = frozenset()
 ) -> ParallelContext:
-    """Join the other ranks, unless that is done already, and make the layout's groups.
+    """Initialize `torch.distributed` if needed, and create the layout's groups. All ranks must call this.
 
-    A group within the ranks `on_nccl` takes NCCL, and any other takes the world's backend.
+    A group whose ranks are all in `on_nccl` uses NCCL. Any other uses the world's backend.
     """
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -138,18 +147,21 @@ def connect(
     communication, waiting = WaitTimer(device), WaitTimer(device)
     world = Group(dist.group.WORLD, waiting if len(layout.stages) > 1 else communication)
     world.barrier(device)
-    groups = []
-    for partition in (layout.groups("tp"), layout.groups("cp"), layout.groups("cp", "dp")):
+
+    def own_group(partition: Iterable[Sequence[int]]) -> Group:
         shared = [ranks for ranks in partition if len(ranks) > 1]  # A rank on its own needs no process group.
-        groups.append(Group(make_group(shared, device, timeout, on_nccl=on_nccl).handle, communication))
-    tensor, cp, replicas = groups
+        return Group(make_group(shared, device, timeout, on_nccl=on_nccl).handle, communication)
+
+    tensor = own_group(layout.groups("tp"))
+    cp = own_group(layout.groups("cp"))
+    replicas = own_group(layout.groups("cp", "dp"))
     tensor.overlap = _overlap_rule(tensor, device)._replace(forced=layout.place(world.rank).stage.tp_overlap)
     cp.overlap = _overlap_rule(cp, device)
-    return ParallelContext(layout, device, communication, waiting, world, tensor, cp, replicas)
+    return ParallelContext(layout, device, communication, waiting, world=world, tensor=tensor, cp=cp, replicas=replicas)
 
 
 def _overlap_rule(group: Group, device: torch.device) -> OverlapRule:
-    """By the group's slowest GPU and link. All of its ranks must call this."""
+    """The overlap rule for the group's slowest GPU and link. All of its ranks must call this."""
     if device.type != "cuda" or not group.prefers_collectives:
         return OverlapRule()
     own = [estimated_flops(device), has_nvlink(device), os.environ.get("GROUP_RANK")]
@@ -167,11 +179,13 @@ def make_group(
 ) -> Group:
     """Make every group of `partition`, as all ranks must, and return this rank's."""
     group = Group()
-    with _patient_threads(device):
+    with _batch_scheduled_threads(device):
         for ranks in partition:
-            own = "nccl" if on_nccl >= set(ranks) else backend
-            options = _options(own or dist.get_backend()) if dist.get_rank() in ranks else None
-            handle = dist.new_group(list(ranks), timeout, own, options)
-            group = Group(handle) if dist.get_rank() in ranks else group
+            is_member = dist.get_rank() in ranks
+            group_backend = "nccl" if on_nccl >= set(ranks) else backend
+            options = _backend_options(group_backend or dist.get_backend()) if is_member else None
+            handle = dist.new_group(list(ranks), timeout=timeout, backend=group_backend, pg_options=options)
+            if is_member:
+                group = Group(handle)
     group.barrier(device)  # On NCCL, a group's first operation must include all of its ranks.
     return group

@@ -1,4 +1,4 @@
-"""News of a failure, for ranks that are stuck in a collective. NCCL itself only finds out by its timeout."""
+"""Reports a failure to ranks that are stuck in a collective. NCCL itself only finds out by its timeout."""
 
 import socket
 import threading
@@ -23,7 +23,7 @@ class _Neighbour(NamedTuple):
 
 
 class FailureChannel:
-    """Runs on `hosts`, a tree that nothing else uses. It is silent until the run ends.
+    """Spreads the first failure over `hosts`, a tree of gloo groups that nothing else uses.
 
     Each rank sends each neighbour one message: the first failure that it learns of, or an empty one after a good
     run. A thread waits for each neighbour's. A rank that is killed sends none, but its sockets close.
@@ -34,32 +34,34 @@ class FailureChannel:
         self._on_failure = on_failure
         self.name = f"rank {hosts.rank} on {socket.gethostname()}"
         self._neighbours: list[_Neighbour] = []
-        for family, peers in ((hosts.below, range(1, hosts.below.size)), (hosts.above, range(1))):
-            if family.handle is not None:
-                names = family.all_gather_json(self.name, hosts.device)
-                self._neighbours += [_Neighbour(family.handle, peer, names[peer]) for peer in peers]
+        for group, peers in ((hosts.below, range(1, hosts.below.size)), (hosts.above, range(1))):
+            if group.handle is not None:
+                names = group.all_gather_json(self.name, hosts.device)
+                self._neighbours += [_Neighbour(group.handle, peer, names[peer]) for peer in peers]
         self.failure = ""
-        self._lock, self._told = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._sent = threading.Event()
         self._threads = [threading.Thread(target=self._listen, args=[peer], daemon=True) for peer in self._neighbours]
         for thread in self._threads:
             thread.start()
 
     def tell(self, failure: str) -> bool:
-        """Send this rank's one message. False if it has gone already."""
+        """Send this rank's one message, which is empty after a good run. Returns False if it was already sent."""
         with self._lock:
-            if self._told.is_set():
+            if self._sent.is_set():
                 return False
             self.failure = failure
-            self._told.set()
+            self._sent.set()
             text = failure.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
             message = torch.frombuffer(bytearray(text), dtype=torch.uint8)
             for peer in self._neighbours:
-                with suppress(RuntimeError):  # It is dead.
+                with suppress(RuntimeError):  # The neighbour is dead.
                     peer.group.send([message], peer.rank, 0).wait()
             return True
 
     def wait_for_news(self, seconds: float) -> None:
-        self._told.wait(seconds if self._neighbours else 0)
+        """Wait up to `seconds` for a neighbour to report a failure."""
+        self._sent.wait(seconds if self._neighbours else 0)
 
     def close(self, seconds: float | None) -> bool:
         """After `tell`, wait for the neighbours' messages, so that none takes this rank's exit for a death.

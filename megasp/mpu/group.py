@@ -1,4 +1,4 @@
-"""All communication. Shards may be unequal, and only contiguous tensors reach the backend."""
+"""Collectives and point-to-point transfers. Shards may be unequal, and only contiguous tensors reach the backend."""
 
 import json
 from collections import defaultdict
@@ -30,9 +30,13 @@ class Pending(Generic[T]):
     def __init__(
         self, works: Sequence[Any], finish: Callable[[], T], keep: object = None, timer: Timer = nullcontext
     ) -> None:
-        self._works, self._finish, self._keep, self._timer = works, finish, keep, timer
+        self._works = works
+        self._finish = finish  # Runs after the wait, and gives the result.
+        self._keep = keep  # Buffers that must stay alive until then.
+        self._timer = timer
 
     def wait(self) -> T:
+        """Wait for the communication, and return its result."""
         if not self._works:
             return self._finish()
         with self._timer():
@@ -46,12 +50,14 @@ class Pending(Generic[T]):
 
 
 def ready(value: T) -> Pending[T]:
+    """A `Pending` with nothing to wait for."""
     return Pending([], lambda: value)
 
 
 class Group:
-    """Some ranks, and the collectives between them. With no process group, it is this rank alone.
+    """A process group and its collectives. With no `handle`, it is this rank alone.
 
+    Collectives return a `Pending`. Those that take `ranges` shard the first axis, with one range of rows for each rank.
     A caller that will wait at once passes `blocking`. NCCL then runs on the compute stream, with no events to record.
     """
 
@@ -61,14 +67,17 @@ class Group:
         self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
         # gloo's own reduce-scatter takes two to four times as long as sends and receives.
         self.prefers_collectives = handle is not None and "cpu:gloo" not in dist.get_backend_config(handle)
-        self._host_only = handle is not None and "cuda:gloo" in dist.get_backend_config(handle)
+        self._gloo_for_cuda = handle is not None and "cuda:gloo" in dist.get_backend_config(handle)
         self.overlap = OverlapRule()
 
     def __deepcopy__(self, _: object) -> "Group":
         return self  # A copy of a layer works with the same ranks.
 
     def overlaps(self, flops: float, sent_bytes: float) -> bool:
-        """Whether to move data in pieces of this size, each behind compute. On gloo, that adds no messages."""
+        """Whether to split a transfer into pieces of `sent_bytes`, each overlapped with `flops` of compute.
+
+        On gloo that adds no messages, so it is the default there.
+        """
         if not self.prefers_collectives and self.overlap.forced is None:
             return True
         return self.overlap.pays(flops, sent_bytes)
@@ -78,84 +87,90 @@ class Group:
         if self.size == 1:
             return ready(x)
         x = x.contiguous()
-        wire = self._outgoing(x)
-        works = self._collective(dist.all_reduce, blocking, wire)
-        return Pending(works, lambda: x if wire is x else x.copy_(wire, non_blocking=True), timer=self._timer)
+        staged = self._outgoing(x)
+        works = self._collective(dist.all_reduce, staged, blocking=blocking)
+        return Pending(works, lambda: x if staged is x else x.copy_(staged, non_blocking=True), timer=self._timer)
 
     def all_gather(
         self, x: Tensor, ranges: Ranges, out: Tensor | None = None, blocking: bool = False
     ) -> Pending[Tensor]:
-        """Join the ranks' rows `ranges`. If given, `out` is contiguous, and `x` is this rank's rows of it."""
+        """Concatenate the ranks' shards `x`. If given, `out` is contiguous, and `x` is this rank's rows of it."""
         if self.size == 1:
             return ready(x if out is None else out)
-        whole = x.new_empty(ranges[-1].stop, *x.shape[1:]) if out is None else out
+        gathered = x.new_empty(ranges[-1].stop, *x.shape[1:]) if out is None else out
         x = x.contiguous()
         if self.takes_collective(ranges):
-            works = self._collective(getattr(dist, _ALL_GATHER), blocking, whole, x)
-            return Pending(works, lambda: whole, x, self._timer)
+            works = self._collective(getattr(dist, _ALL_GATHER), gathered, x, blocking=blocking)
+            return Pending(works, lambda: gathered, keep=x, timer=self._timer)
         peers = [peer for peer in range(self.size) if out is None or peer != self.rank]
-        receives = [(peer, rows(whole, ranges[peer])) for peer in peers]
-        return self.exchange([(peer, x) for peer in peers], receives).then(whole)
+        receives = [(peer, rows(gathered, ranges[peer])) for peer in peers]
+        return self.exchange([(peer, x) for peer in peers], receives).then(gathered)
 
     def reduce_scatter(
         self, x: Tensor, ranges: Ranges, in_place: bool = False, blocking: bool = False
     ) -> Pending[Tensor]:
-        """Return this rank's rows of the sum of `x`. With `in_place`, `x` is contiguous and they stay in it."""
+        """Sum `x` over the group, and return this rank's rows.
+
+        With `in_place`, `x` must be contiguous, and the result is a view of it.
+        """
         if self.size == 1:
             return ready(x)
         x = x.contiguous()
-        mine = rows(x, ranges[self.rank])
+        shard = rows(x, ranges[self.rank])
         if self.takes_collective(ranges):
-            out = mine if in_place else torch.empty_like(mine)
-            works = self._collective(getattr(dist, _REDUCE_SCATTER), blocking, out, x)
-            return Pending(works, lambda: out, x, self._timer)
-        out = mine if in_place else mine.clone()
+            out = shard if in_place else torch.empty_like(shard)
+            works = self._collective(getattr(dist, _REDUCE_SCATTER), out, x, blocking=blocking)
+            return Pending(works, lambda: out, keep=x, timer=self._timer)
+        out = shard if in_place else shard.clone()
         peers = [peer for peer in range(self.size) if peer != self.rank]
         sends = [(peer, rows(x, ranges[peer])) for peer in peers]
         return self.exchange(sends, [(peer, out) for peer in peers], add=True).then(out)
 
     def all_to_all(self, x: Tensor, sent: list[int], out: Tensor, received: list[int]) -> Pending[Tensor]:
-        """`x` and `out` are contiguous. They hold `sent` elements for each rank, and `received` from each."""
-        flat, arrivals = x.view(-1), out.view(-1)
+        """Send `sent[r]` elements of `x` to rank r, and get `received[r]` from it in `out`. Both are contiguous."""
+        flat_input, flat_output = x.view(-1), out.view(-1)
         if self.prefers_collectives:
-            works = self._collective(dist.all_to_all_single, False, arrivals, flat, received, sent)
-            return Pending(works, lambda: out, x, self._timer)
-        return self.exchange(list(enumerate(flat.split(sent))), list(enumerate(arrivals.split(received)))).then(out)
+            works = self._collective(dist.all_to_all_single, flat_output, flat_input, received, sent, blocking=False)
+            return Pending(works, lambda: out, keep=x, timer=self._timer)
+        sends = list(enumerate(flat_input.split(sent)))
+        receives = list(enumerate(flat_output.split(received)))
+        return self.exchange(sends, receives).then(out)
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message], add: bool = False) -> Pending[None]:
-        """Send and receive in one batch. Arrivals overwrite their tensors, or add to them in rank order.
+        """Send and receive in one batch. Received data overwrites its tensors, or with `add` is summed into them.
 
-        The tensors for one peer travel as one message, so they share a type, and both ends list them in
-        the same order.
+        The tensors for one peer travel as one message, so they share a dtype, and both ends list them in the same
+        order. Sums run in rank order.
         """
         outgoing = {peer: _pack(tensors) for peer, tensors in _by_peer(sends).items()}
-        operations, arrivals = [], []
+        operations, to_unpack = [], []
         for peer, tensors in _by_peer(receives).items():
             if peer == self.rank:
-                arrivals.append((outgoing.pop(peer), tensors))
+                to_unpack.append((outgoing.pop(peer), tensors))
                 continue
             buffer = tensors[0]
-            if (staged := self._is_staged(buffer)) or add or len(tensors) > 1 or not buffer.is_contiguous():
+            staged = self._is_staged(buffer)
+            if staged or add or len(tensors) > 1 or not buffer.is_contiguous():  # It cannot be received in place.
                 size = sum(tensor.numel() for tensor in tensors)
-                buffer = _on_host(buffer, size) if staged else buffer.new_empty(size)
-                arrivals.append((buffer, tensors))
-            operations.append(self._operation(dist.irecv, buffer, peer))
+                buffer = _host_buffer(buffer, size) if staged else buffer.new_empty(size)
+                to_unpack.append((buffer, tensors))
+            operations.append(self._p2p_op(dist.irecv, buffer, peer))
         for peer, buffer in outgoing.items():
-            operations.append(self._operation(dist.isend, self._outgoing(buffer), peer))
+            operations.append(self._p2p_op(dist.isend, self._outgoing(buffer), peer))
 
         def unpack() -> None:
-            for buffer, tensors in arrivals:
-                pieces = (
-                    buffer.to(tensors[0].device, non_blocking=True)
-                    .view(-1)
-                    .split([tensor.numel() for tensor in tensors])
-                )
+            for buffer, tensors in to_unpack:
+                flat = buffer.to(tensors[0].device, non_blocking=True).view(-1)
+                pieces = flat.split([tensor.numel() for tensor in tensors])
                 for tensor, piece in zip(tensors, pieces, strict=True):
-                    (tensor.add_ if add else tensor.copy_)(piece.view(tensor.shape))
+                    if add:
+                        tensor.add_(piece.view(tensor.shape))
+                    else:
+                        tensor.copy_(piece.view(tensor.shape))
 
         with self._timer():  # gloo copies what it can before it returns.
             works = dist.batch_isend_irecv(operations) if operations else []
-        return Pending(works, unpack, operations, self._timer)
+        return Pending(works, unpack, keep=operations, timer=self._timer)
 
     def all_gather_json(self, value: Any, device: torch.device) -> list[Any]:
         """Every rank's `value`, with no pickling. It waits for the device, so keep it out of a step."""
@@ -165,6 +180,7 @@ class Group:
         return [json.loads(row.numpy().tobytes()) for row in self.stack(padded).cpu()]
 
     def all_gather_sizes(self, size: int, device: torch.device) -> list[int]:
+        """Every rank's `size`. It waits for the device."""
         return self.stack(torch.tensor(size, device=device)).tolist()
 
     def stack(self, x: Tensor) -> Tensor:
@@ -172,28 +188,29 @@ class Group:
         return self.all_gather(x[None], ranges_of([1] * self.size), blocking=True).wait()
 
     def barrier(self, device: torch.device) -> None:
+        """Block the host until all ranks have arrived."""
         self.all_reduce(torch.zeros(1, device=device)).wait().item()
 
     def takes_collective(self, ranges: Ranges) -> bool:
-        """Otherwise a gather or a reduce-scatter of `ranges` is made of sends and receives."""
+        """Whether an all-gather or reduce-scatter of `ranges` is one collective, and not sends and receives."""
         return self.prefers_collectives and len(set(map(len, ranges))) == 1
 
     def _is_staged(self, x: Tensor) -> bool:
-        """gloo reaches only host memory, which is also what devices that share no backend have in common."""
-        return self._host_only and not x.is_cpu
+        """Whether `x` must be staged through host memory, which is all that gloo can reach."""
+        return self._gloo_for_cuda and not x.is_cpu
 
     def _outgoing(self, x: Tensor) -> Tensor:
-        return _on_host(x, x.numel()).copy_(x.view(-1)).view(x.shape) if self._is_staged(x) else x
+        return _host_buffer(x, x.numel()).copy_(x.view(-1)).view(x.shape) if self._is_staged(x) else x
 
-    def _collective(self, function: Callable[..., Any], blocking: bool, *arguments: Any) -> list[Any]:
-        """Start it, and return the works that are left to wait for."""
+    def _collective(self, function: Callable[..., Any], *arguments: Any, blocking: bool) -> list[Any]:
+        """Start a collective, and return the work handles that are left to wait for."""
         if not blocking:
             return [function(*arguments, group=self.handle, async_op=True)]
         with self._timer():
             function(*arguments, group=self.handle)
         return []
 
-    def _operation(self, function: Callable[..., Any], x: Tensor, peer: int) -> dist.P2POp:
+    def _p2p_op(self, function: Callable[..., Any], x: Tensor, peer: int) -> dist.P2POp:
         if x.is_cuda and self.prefers_collectives:
             # PyTorch marks a sent or received tensor as used by NCCL's stream. Its memory is then reused only once the
             # GPU has caught up with the host, many layers later. An alias that the allocator does not own escapes the
@@ -202,11 +219,12 @@ class Group:
         return dist.P2POp(function, x, group=self.handle, group_peer=peer)
 
 
-def _on_host(like: Tensor, size: int) -> Tensor:
+def _host_buffer(like: Tensor, size: int) -> Tensor:
     return torch.empty(size, dtype=like.dtype, pin_memory=like.is_cuda)
 
 
 def rows(x: Tensor, span: range) -> Tensor:
+    """A view of the rows `span` of `x`."""
     return x[span.start : span.stop]
 
 

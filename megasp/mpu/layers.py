@@ -29,20 +29,21 @@ Device = torch.device | str | None
 
 
 def _autocast(x: Tensor) -> Tensor:
-    """The products take their type from the input."""
+    """Cast `x` to the autocast dtype, if autocast is on. The GEMMs take their dtype from the input."""
     lower = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
     return x.to(torch.get_autocast_dtype(x.device.type)) if lower else x
 
 
 class _ShardedWeight(nn.Module):
-    """A matrix that the group's ranks share out along `axis`."""
+    """A weight matrix that is sharded along `axis` over the TP group."""
 
-    _gemms = LinearGemms()  # The engine gives each linear its provider's.
-    _saves_cast = True  # Not under selective recomputation, which makes the input itself again.
+    _gemms = LinearGemms()  # The engine replaces this with its kernel provider's GEMMs.
+    _saves_cast = True  # Save the FP8 input for backward. Selective recomputation turns this off.
 
     def __init__(
         self,
         shape: tuple[int, int],
+        *,
         axis: int,
         group: AnyGroup,
         shard_sizes: Sequence[int] | None,
@@ -68,8 +69,11 @@ class _ShardedWeight(nn.Module):
             seed = int(torch.randint(2**62, (), device="cpu"))
             self.weight.data.copy_(normal_box(seed, "", shape, box) * init_std)
 
-    def _tokens(self, tokens: Sequence[range] | None, length: int, sharded: bool = False) -> Ranges | None:
-        """Each rank's tokens, given an input of `length` that is this rank's shard or the whole sequence."""
+    def _token_ranges(self, tokens: Sequence[range] | None, length: int, sharded: bool = False) -> Ranges | None:
+        """Each rank's range of the sequence, or None without sequence parallelism.
+
+        `length` is the input's: this rank's shard if `sharded`, or else the whole sequence.
+        """
         if not self.sequence_parallel or self._group.size == 1:
             return None
         if tokens is None and sharded:
@@ -83,25 +87,25 @@ class _ShardedWeight(nn.Module):
             )
         return tuple(tokens)
 
-    def _method(self, x: Tensor, tokens: Ranges | None) -> LinearCall:
-        return LinearCall(self._group, tokens, self._takes_ring(x, tokens), self._gemms, self._saves_cast)
+    def _linear_call(self, x: Tensor, tokens: Ranges | None) -> LinearCall:
+        return LinearCall(self._group, tokens, self._uses_ring(x, tokens), self._gemms, self._saves_cast)
 
-    def _takes_ring(self, x: Tensor, tokens: Ranges | None) -> bool:
-        """Whether the input `x` goes round a ring. It depends only on sizes that all ranks know, so they agree."""
+    def _uses_ring(self, x: Tensor, tokens: Ranges | None) -> bool:
+        """Whether to overlap the collective with the GEMM, as a ring. All ranks know these sizes, so they agree."""
         if tokens is None:
             return False
         elements = min(map(len, tokens)) * prod(x.shape[1:-1]) * self._unsharded_size
         mean_shard = self._shards[-1].stop / self._group.size
-        return self._group.overlaps(2 * elements * mean_shard, elements * x.element_size())
+        return self._group.overlaps(flops=2 * elements * mean_shard, sent_bytes=elements * x.element_size())
 
     def extra_repr(self) -> str:
         return f"weight={tuple(self.weight.shape)}, shard={self.shard}, sequence_parallel={self.sequence_parallel}"
 
 
 class ColumnParallelLinear(_ShardedWeight):
-    """A linear layer whose output features are shared out among the group's ranks.
+    """A linear layer whose output features are sharded over the group's ranks.
 
-    With `sequence_parallel`, the input is this rank's tokens, and they are gathered before the product.
+    With `sequence_parallel`, the input is this rank's tokens, and they are gathered before the GEMM.
     `shard_sizes` sets each rank's number of features, to keep heads whole, say. `gather_output` gives
     every rank all the features.
     """
@@ -120,19 +124,29 @@ class ColumnParallelLinear(_ShardedWeight):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__((output_size, input_size), 0, group, shard_sizes, sequence_parallel, init_std, device, dtype)
+        super().__init__(
+            (output_size, input_size),
+            axis=0,
+            group=group,
+            shard_sizes=shard_sizes,
+            sequence_parallel=sequence_parallel,
+            init_std=init_std,
+            device=device,
+            dtype=dtype,
+        )
         self.gather_output = gather_output
         self.bias = nn.Parameter(self.weight.new_zeros(len(self.shard))) if bias else None
 
     def forward(self, x: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
         """`tokens` is each rank's range of the sequence. Giving it saves asking the ranks for their lengths."""
-        x, ranges = _autocast(x), self._tokens(tokens, len(x), sharded=True)
-        y = ColumnLinear.apply(x, self.weight, self.bias, self._method(x, ranges))
+        x = _autocast(x)
+        ranges = self._token_ranges(tokens, len(x), sharded=True)
+        y = ColumnLinear.apply(x, self.weight, self.bias, self._linear_call(x, ranges))
         return GatherFeatures.apply(y, self._group, self._shards) if self.gather_output else y
 
 
 class RowParallelLinear(_ShardedWeight):
-    """A linear layer whose input features are shared out, as a `ColumnParallelLinear` leaves them.
+    """A linear layer whose input features are sharded, as a `ColumnParallelLinear` leaves them.
 
     With `sequence_parallel`, the output is this rank's tokens. `skip_bias_add` leaves `bias` for the
     caller to add, fused with what follows. Under sequence parallelism, the caller then also sums its
@@ -153,21 +167,33 @@ class RowParallelLinear(_ShardedWeight):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__((output_size, input_size), 1, group, shard_sizes, sequence_parallel, init_std, device, dtype)
+        super().__init__(
+            (output_size, input_size),
+            axis=1,
+            group=group,
+            shard_sizes=shard_sizes,
+            sequence_parallel=sequence_parallel,
+            init_std=init_std,
+            device=device,
+            dtype=dtype,
+        )
         self.skip_bias_add = skip_bias_add
         self.bias = nn.Parameter(self.weight.new_zeros(output_size)) if bias else None
 
     def forward(self, x: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
         """`tokens` is each rank's range of the output. By default, the first ranks take the remainder."""
-        x, ranges = _autocast(x), self._tokens(tokens, len(x))
-        y = RowLinear.apply(x, self.weight, self._method(x, ranges))
+        x = _autocast(x)
+        ranges = self._token_ranges(tokens, len(x))
+        y = RowLinear.apply(x, self.weight, self._linear_call(x, ranges))
         if self.bias is None or self.skip_bias_add:
             return y
-        return y + (self.bias if ranges is None else SumGradient.apply(self.bias, self._group)).to(y.dtype)
+        # Under sequence parallelism each rank sees only its own tokens, so the bias's gradient is all-reduced.
+        bias = self.bias if ranges is None else SumGradient.apply(self.bias, self._group)
+        return y + bias.to(y.dtype)
 
 
 class VocabParallelEmbedding(_ShardedWeight):
-    """An embedding whose rows are shared out, with no padding. An id outside the table gives zeros.
+    """An embedding whose rows are sharded, with no padding. An id outside the table gives zeros.
 
     With `sequence_parallel`, the input is the whole [sequence, batch], and the output is this rank's tokens.
     """
@@ -185,8 +211,17 @@ class VocabParallelEmbedding(_ShardedWeight):
         dtype: torch.dtype | None = None,
     ) -> None:
         shape = (num_embeddings, embedding_dim)
-        super().__init__(shape, 0, group, shard_sizes, sequence_parallel, init_std, device, dtype)
+        super().__init__(
+            shape,
+            axis=0,
+            group=group,
+            shard_sizes=shard_sizes,
+            sequence_parallel=sequence_parallel,
+            init_std=init_std,
+            device=device,
+            dtype=dtype,
+        )
 
     def forward(self, ids: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
         """`tokens` is each rank's range of the output. By default, the first ranks take the remainder."""
-        return Lookup.apply(ids, self.weight, self.shard.start, self._group, self._tokens(tokens, len(ids)))
+        return Lookup.apply(ids, self.weight, self.shard.start, self._group, self._token_ranges(tokens, len(ids)))

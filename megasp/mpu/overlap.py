@@ -10,17 +10,18 @@ PCIE_BYTES_PER_SECOND = 15e9  # A network between nodes is about as fast.
 
 
 class OverlapRule(NamedTuple):
-    """Pieces multiply the launches, so they pay only if each keeps the GPU or the link busy until the next is issued.
+    """Decides whether a group splits its transfers to overlap them with compute. All its ranks share one rule.
 
-    The rates are a data sheet's and not measured, so that a run repeats. A group's ranks share one rule.
+    Each piece costs the host a launch, so splitting pays only if a piece keeps the GPU or the link busy until the next
+    is issued. The rates come from data sheets and are not measured, so that a run repeats.
     """
 
     peak_flops: float = 989e12
     link_bytes_per_second: float = NVLINK_BYTES_PER_SECOND
-    forced: bool | None = None
+    forced: bool | None = None  # The user's choice, which overrides the estimate.
 
     def pays(self, flops: float, sent_bytes: float) -> bool:
-        """For a piece that computes `flops` while `sent_bytes` travel."""
+        """Whether overlap pays for a piece that computes `flops` while it sends `sent_bytes`."""
         if self.forced is not None:
             return self.forced
         compute_seconds = flops / (_GEMM_EFFICIENCY * self.peak_flops)

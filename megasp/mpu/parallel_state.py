@@ -25,6 +25,8 @@ _Partition = tuple[tuple[int, ...], ...]
 
 
 class _Axis(NamedTuple):
+    """This rank's group along one parallel axis."""
+
     group: dist.ProcessGroup
     rank: int
     size: int
@@ -82,12 +84,12 @@ def initialize_model_parallel(
     }
     config = validate(ParallelConfig, options, lambda place: str(place[0]))
     file = requested_layout(config).file
-    _refuse_what_only_training_does(file, hetero_config)
-    # A size of 1 asked for nothing, so it does not stand in the way.
-    _arrange(_Request(file.stages, config), None if state.sequence_size == 1 else state.sequence_size)
+    _reject_engine_only_keys(file, hetero_config)
+    # `init_sequence_parallel(1)` shards nothing, so it fits any layout.
+    _rebuild_groups(_Request(file.stages, config), None if state.sequence_size == 1 else state.sequence_size)
 
 
-def _refuse_what_only_training_does(file: LayoutFile, path: object) -> None:
+def _reject_engine_only_keys(file: LayoutFile, path: object) -> None:
     for index, stage in enumerate(file.stages):
         for key in ("tp_shares", "cp_shares", "dp_shares"):
             if len(set(getattr(stage, key) or ())) > 1:
@@ -105,15 +107,19 @@ def _refuse_what_only_training_does(file: LayoutFile, path: object) -> None:
 
 def set_sequence_size(size: int | None) -> None:
     """Make `megasp.sequence` shard over this many ranks, or with None over the context group."""
-    _arrange(_current().request, size)
+    _rebuild_groups(_current().request, size)
 
 
 def sequence_size() -> int | None:
+    """The size that `init_sequence_parallel` was given, or None if it has not been called."""
     return _current().sequence_size
 
 
-def _arrange(request: _Request | None, size: int | None) -> None:
-    """Make the state follow both set-ups. If they contradict each other, it stays as it was."""
+def _rebuild_groups(request: _Request | None, size: int | None) -> None:
+    """Build the groups for `initialize_model_parallel`'s `request` and `init_sequence_parallel`'s `size`.
+
+    None means that the call has not been made. If the two contradict each other, the state stays as it was.
+    """
     global _state
     state = _current()
     if request is None and (size is None or launched_world_size() == 1):  # One rank needs no `torch.distributed`.
@@ -135,10 +141,12 @@ def _arrange(request: _Request | None, size: int | None) -> None:
         assert group.handle is not None
         return _Axis(group.handle, group.rank, group.size)
 
-    sequences = (g for s in layout.stages for g in (s.groups("cp", "tp") if s.sequence_parallel else s.groups("cp")))
-    stage = layout.place(dist.get_rank()).stage
-    # The groups of `megasp.sequence`: the context groups, unless its size asks for all ranks of a replica.
-    by_context = all(size in (None, other.cp) for other in layout.stages)
+    sequence_groups: list[Sequence[int]] = []  # Megatron's meaning: with sequence parallelism, they include TP.
+    for stage in layout.stages:
+        sequence_groups += stage.groups("cp", "tp") if stage.sequence_parallel else stage.groups("cp")
+    own_stage = layout.place(dist.get_rank()).stage
+    # `megasp.sequence` shards over the CP groups, unless its size asks for all ranks of a replica.
+    by_context = all(size in (None, stage.cp) for stage in layout.stages)
     shards = layout.groups("cp") if by_context else layout.groups("cp", "tp")
     needs_gloo = device.type != "cpu" and any(len(ranks) > 1 for ranks in shards)
     state.axes = {
@@ -146,8 +154,8 @@ def _arrange(request: _Request | None, size: int | None) -> None:
         "context": axis(layout.groups("cp")),
         "data": axis(layout.groups("dp")),
         "data and context": axis(layout.groups("cp", "dp")),
-        "pipeline": axis(layout.pipeline_groups())._replace(rank=stage.index, size=len(layout.stages)),
-        "sequence": axis(sequences),
+        "pipeline": axis(layout.pipeline_groups())._replace(rank=own_stage.index, size=len(layout.stages)),
+        "sequence": axis(sequence_groups),
         "shards": axis(shards),
         "shards on the host": axis(shards, "gloo" if needs_gloo else None),
     }
@@ -155,9 +163,11 @@ def _arrange(request: _Request | None, size: int | None) -> None:
 
 
 def _layout(request: _Request, size: int | None) -> Layout:
-    """Where each replica is one rank, groups of `size` of them become context groups."""
+    """The layout that satisfies both set-ups. Without TP or CP, `size` consecutive DP ranks become a CP group."""
     layout = resolve_ranks(request.stages, launched_world_size(), request.config)
-    if size is None or {size} in ({s.cp for s in layout.stages}, {s.cp * s.tp for s in layout.stages}):
+    cp_sizes = {stage.cp for stage in layout.stages}
+    replica_sizes = {stage.cp * stage.tp for stage in layout.stages}
+    if size is None or {size} in (cp_sizes, replica_sizes):
         return layout
     if any(stage.cp * stage.tp > 1 or stage.dp % size for stage in layout.stages):
         sizes = "; ".join(dict.fromkeys(f"tp {s.tp}, cp {s.cp} and dp {s.dp}" for s in layout.stages))
@@ -181,7 +191,7 @@ def model_parallel_is_initialized() -> bool:
 def destroy_model_parallel() -> None:
     """Undo `initialize_model_parallel`, so that it can be called again. Call it on every rank."""
     if model_parallel_is_initialized():
-        _arrange(None, sequence_size())
+        _rebuild_groups(None, sequence_size())
 
 
 def group_if_any(name: str) -> dist.ProcessGroup | None:
@@ -191,7 +201,7 @@ def group_if_any(name: str) -> dist.ProcessGroup | None:
 
 
 def tensor_group(group: dist.ProcessGroup | Group | None) -> Group:
-    """The group that a layer was given, or else the tensor group."""
+    """The group that a layer was given, or else the TP group."""
     if isinstance(group, Group):
         return group
     return Group(get_tensor_model_parallel_group() if group is None else group)
@@ -214,10 +224,12 @@ def get_tensor_model_parallel_group() -> dist.ProcessGroup:
 
 
 def get_tensor_model_parallel_rank() -> int:
+    """This rank's index in its TP group."""
     return _axis("tensor").rank
 
 
 def get_tensor_model_parallel_world_size() -> int:
+    """The TP size of this rank's stage."""
     return _axis("tensor").size
 
 
@@ -237,15 +249,17 @@ def get_pipeline_model_parallel_world_size() -> int:
 
 
 def get_data_parallel_group(with_context_parallel: bool = False) -> dist.ProcessGroup:
-    """The ranks that read different samples. With the context ranks, all that hold the same weights."""
+    """The ranks that read different samples. With the CP ranks, all that hold the same weights."""
     return _data(with_context_parallel).group
 
 
 def get_data_parallel_rank(with_context_parallel: bool = False) -> int:
+    """This rank's index in `get_data_parallel_group`."""
     return _data(with_context_parallel).rank
 
 
 def get_data_parallel_world_size(with_context_parallel: bool = False) -> int:
+    """The size of `get_data_parallel_group`."""
     return _data(with_context_parallel).size
 
 
@@ -255,10 +269,12 @@ def get_sequence_parallel_group() -> dist.ProcessGroup:
 
 
 def get_sequence_parallel_rank() -> int:
+    """This rank's index in `get_sequence_parallel_group`."""
     return _axis("sequence").rank
 
 
 def get_sequence_parallel_world_size() -> int:
+    """The size of `get_sequence_parallel_group`: CP, times TP under sequence parallelism."""
     return _axis("sequence").size
 
 
@@ -268,8 +284,10 @@ def get_context_parallel_group() -> dist.ProcessGroup:
 
 
 def get_context_parallel_rank() -> int:
+    """This rank's index in its CP group."""
     return _axis("context").rank
 
 
 def get_context_parallel_world_size() -> int:
+    """The CP size of this rank's stage."""
     return _axis("context").size

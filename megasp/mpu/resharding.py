@@ -1,4 +1,4 @@
-"""Moving a logical tensor from one set of boxes to another."""
+"""Moves a tensor from one sharding to another. A shard is a box: one `range` of the whole tensor for each axis."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -17,7 +17,7 @@ _Boxes = tuple[tuple[int, Box], ...]
 
 
 def messages(transfers: Sequence[Transfer], pieces: Sequence[Tensor]) -> list[Message]:
-    """The views of `pieces` that `transfers` name."""
+    """The (peer, view) pairs for `Group.exchange`: the slices of the local tensors `pieces` that `transfers` name."""
     return [(peer, pieces[piece][slices]) for peer, piece, slices in transfers]
 
 
@@ -37,7 +37,7 @@ def reshard(
     result's sum, and let such an `x` require a gradient.
     """
     ranks = Group(dist.group.WORLD if group is None else group)
-    sources, targets = (tuple((r, tuple(box)) for r, box in sorted(side.items())) for side in (source, target))
+    sources, targets = _hashable(source), _hashable(target)
     routes = _routes(ranks.rank, ranks.size, sources, targets)
     if ranks.rank in source and x.shape != (expected := shape_of(tuple(source[ranks.rank]))):
         raise ConfigError(f"Rank {ranks.rank}'s source box has shape {expected}, but x has {tuple(x.shape)}.")
@@ -45,9 +45,13 @@ def reshard(
     return _Reshard.apply(x, ranks, routes, shape)
 
 
+def _hashable(boxes: Mapping[int, Sequence[range]]) -> _Boxes:
+    return tuple((rank, tuple(box)) for rank, box in sorted(boxes.items()))
+
+
 @lru_cache(maxsize=256)
 def _routes(rank: int, size: int, sources: _Boxes, targets: _Boxes) -> tuple[Route, Route]:
-    """Check the boxes, as every rank does alike, and plan both directions."""
+    """Validate the boxes, with the same outcome on every rank, and return the forward and the backward route."""
     for holder, box in sources + targets:
         if not 0 <= holder < size:
             raise ConfigError(f"reshard names rank {holder}, but the group has {size} ranks.")
@@ -73,9 +77,9 @@ def _copy(x: Tensor, group: Group, route: Route, shape: Sequence[int]) -> Tensor
 class _Reshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, routes: tuple[Route, Route], shape: Sequence[int]) -> Tensor:
-        ctx.way_back = group, routes[1], x.shape
+        ctx.backward_args = group, routes[1], x.shape
         return _copy(x, group, routes[0], shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _copy(grad, *ctx.way_back), None, None, None
+        return _copy(grad, *ctx.backward_args), None, None, None

@@ -1,4 +1,4 @@
-"""One question to all processes and one answer, through a store, before any process group exists."""
+"""A gather and a reply through torchrun's key-value store, for start-up, before any process group exists."""
 
 import json
 import time
@@ -14,7 +14,7 @@ from megasp.mpu.context import launched_world_size
 
 
 def launcher_store(timeout: timedelta) -> tuple[dist.Store, int]:
-    """torchrun's store, and this process's number."""
+    """torchrun's store, and this process's rank as torchrun numbers it."""
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store(), dist.get_rank()
     if launched_world_size() == 1:
@@ -32,45 +32,59 @@ def gather_and_decide(
     timeout: timedelta,
     apart: bool = False,
 ) -> tuple[Any, dist.Store]:
-    """Process 0 calls `decide` on all the cards. Every process gets its result, or raises its `ConfigError`.
+    """Gather a value from each process, call `decide` on them on process 0, and send the result to all.
 
-    With `apart`, the result is a list, and each process gets only its own item.
+    A `ConfigError` from `decide` is raised on every process. Returns the result, and a store that holds only this
+    attempt's keys.
 
-    torchrun's store outlives a restart, and nodes do not agree on how many there have been. So each process makes up
-    a name, and process 0 answers to that name with its own. The returned store holds only this attempt's keys.
+    torchrun's store outlives a restart, and nodes do not agree on how many there have been. So each process draws a
+    random name, and process 0 answers to that name with its own, which becomes the prefix of the keys.
+
+    Args:
+        index: This process's number, out of `count`.
+        card: This process's JSON value.
+        decide: Takes all processes' values, in order, and returns a JSON value.
+        apart: If set, `decide` returns a list, and each process gets only its own item.
     """
     name = uuid.uuid4().hex
-    if index:
+    if index > 0:
         store.set(f"megasp/hello/{index}", name)
         try:
             store.wait([f"megasp/answer/{name}"], timeout)
-            fresh = dist.PrefixStore(store.get(f"megasp/answer/{name}").decode(), store)
-            fresh.set(f"card/{index}", json.dumps(card))
-            fresh.wait([f"verdict/{index}"], 2 * timeout)
-            verdict = json.loads(fresh.get(f"verdict/{index}"))
-            fresh.add("heard", 1)
+            attempt_store = dist.PrefixStore(store.get(f"megasp/answer/{name}").decode(), store)
+            attempt_store.set(f"card/{index}", json.dumps(card))
+            attempt_store.wait([f"verdict/{index}"], 2 * timeout)
+            verdict = json.loads(attempt_store.get(f"verdict/{index}"))
+            attempt_store.add("heard", 1)
         except RuntimeError:
             raise ConfigError("The first node did not answer at start-up. See its log for the cause.") from None
     else:
-        fresh = dist.PrefixStore(name, store)
+        attempt_store = dist.PrefixStore(name, store)
         try:
-            result = decide([json.loads(json.dumps(card)), *_cards(store, fresh, name, count, timeout)])
-            verdict, *others = ({"result": own} for own in (result if apart else [result] * count))
+            others = _collect_reports(store, attempt_store, name, count, timeout)
+            result = decide([json.loads(json.dumps(card)), *others])  # Its own value goes through JSON like the rest.
+            results = result if apart else [result] * count
+            verdicts = [{"result": item} for item in results]
         except ConfigError as error:
-            verdict, *others = [{"error": str(error)}] * count
-        for other, theirs in enumerate(others, 1):
-            fresh.set(f"verdict/{other}", json.dumps(theirs))
+            verdicts = [{"error": str(error)}] * count
+        verdict = verdicts[0]
+        for other, theirs in enumerate(verdicts[1:], start=1):
+            attempt_store.set(f"verdict/{other}", json.dumps(theirs))
         deadline = time.monotonic() + 5
-        while "error" in verdict and fresh.add("heard", 0) < count - 1 and time.monotonic() < deadline:
-            time.sleep(0.01)  # The store may end with this node.
+        while "error" in verdict and attempt_store.add("heard", 0) < count - 1 and time.monotonic() < deadline:
+            time.sleep(0.01)  # Let the others read the error first: the store may end with this node.
     if "error" in verdict:
         raise ConfigError(verdict["error"])
-    return verdict["result"], fresh
+    return verdict["result"], attempt_store
 
 
-def _cards(store: dist.Store, fresh: dist.Store, name: str, count: int, timeout: timedelta) -> list[Any]:
-    missing, deadline = list(range(1, count)), time.monotonic() + timeout.total_seconds()
-    while missing := [index for index in missing if not fresh.check([f"card/{index}"])]:
+def _collect_reports(
+    store: dist.Store, attempt_store: dist.Store, name: str, count: int, timeout: timedelta
+) -> list[Any]:
+    """On process 0, answer the other processes' greetings until all have sent their values, and return those."""
+    missing = list(range(1, count))
+    deadline = time.monotonic() + timeout.total_seconds()
+    while missing := [index for index in missing if not attempt_store.check([f"card/{index}"])]:
         if time.monotonic() > deadline:
             raise ConfigError(
                 f"{len(missing)} of {count} processes did not arrive, the first of them torchrun's rank {missing[0]}. "
@@ -78,6 +92,7 @@ def _cards(store: dist.Store, fresh: dist.Store, name: str, count: int, timeout:
             )
         for index in missing:
             if store.check([f"megasp/hello/{index}"]):
-                store.set(f"megasp/answer/{store.get(f'megasp/hello/{index}').decode()}", name)
+                their_name = store.get(f"megasp/hello/{index}").decode()
+                store.set(f"megasp/answer/{their_name}", name)
         time.sleep(0.01)
-    return [json.loads(fresh.get(f"card/{index}")) for index in range(1, count)]
+    return [json.loads(attempt_store.get(f"card/{index}")) for index in range(1, count)]

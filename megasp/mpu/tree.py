@@ -1,4 +1,4 @@
-"""All ranks as a tree of small gloo groups, for threads that talk beside the steps.
+"""All ranks as a tree of small gloo groups, for background threads that communicate during training.
 
 One gloo group of n ranks opens n^2 / 2 connections. Here a parent and its children form a group, so a rank has at
 most 16 connections in a job of any size.
@@ -20,7 +20,7 @@ _NOBODY = Group()
 
 @dataclass(frozen=True)
 class Tree:
-    """One rank's place. Rank 0 is the root, and a parent is rank 0 of the group that it shares with its children."""
+    """One rank's node. Rank 0 is the root, and a parent is rank 0 of the group that it shares with its children."""
 
     rank: int = 0
     above: Group = _NOBODY  # With its parent and siblings.
@@ -29,7 +29,7 @@ class Tree:
 
     @classmethod
     def of(cls, ranks: "Tree | Group", device: torch.device = _HOST) -> "Tree":
-        """A group is a tree in which all are children of rank 0."""
+        """`ranks` as a tree. In a plain group, all other ranks are children of rank 0."""
         if isinstance(ranks, Tree):
             return ranks
         return cls(ranks.rank, above=ranks, device=device) if ranks.rank else cls(below=ranks, device=device)
@@ -48,15 +48,15 @@ class Tree:
 
 
 def make_tree(world: Group, timeout: timedelta) -> Tree:
-    """All ranks must call this."""
-    # The families of one depth share no rank, and nor do those of every second depth.
-    families: tuple[list[list[int]], list[list[int]]] = ([], [])
+    """Create the tree's gloo groups, and return this rank's node. All ranks must call this."""
+    # Groups whose parents are at even depths share no rank, nor do those at odd depths. That gives two partitions.
+    partitions: tuple[list[list[int]], list[list[int]]] = ([], [])
     depths = [0] * world.size
     for parent, first in enumerate(range(1, world.size, _CHILDREN)):
         children = range(first, min(first + _CHILDREN, world.size))
-        families[depths[parent] % 2].append([parent, *children])
+        partitions[depths[parent] % 2].append([parent, *children])
         for child in children:
             depths[child] = depths[parent] + 1
-    groups = [make_group(partition, _HOST, timeout, "gloo") for partition in families]
+    groups = [make_group(partition, _HOST, timeout, "gloo") for partition in partitions]
     parity = depths[world.rank] % 2
     return Tree(world.rank, above=groups[1 - parity], below=groups[parity])

@@ -1,4 +1,4 @@
-"""How long a device is held up, without holding it up to find out."""
+"""Measures how long a device waits for communication, without synchronizing it."""
 
 import time
 from collections.abc import Iterator
@@ -10,16 +10,20 @@ _UNTIMED = nullcontext()
 
 
 class WaitTimer:
-    """On a GPU the host does not block, so the time between two events on the compute stream is what counts."""
+    """Adds up the time inside `running` blocks, from `arm` until `read`.
+
+    On a GPU the host does not block, so it measures between two CUDA events on the compute stream.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._seconds = 0.0
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
-        self._on = False
+        self._armed = False
 
     def running(self) -> AbstractContextManager[None]:
-        return self._timed() if self._on else _UNTIMED
+        """A context to put around a wait. It does nothing unless the timer is armed."""
+        return self._timed() if self._armed else _UNTIMED
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -35,10 +39,13 @@ class WaitTimer:
             self._seconds += time.perf_counter() - started
 
     def arm(self) -> None:
-        self._on = True
+        """Start timing the `running` blocks."""
+        self._armed = True
 
     def read(self) -> float:
-        """The seconds since `arm`. Call it once the host has waited for the device."""
+        """Return the seconds waited since `arm`, and disarm. Synchronize the device first."""
         seconds = self._seconds + sum(start.elapsed_time(stop) for start, stop in self._events) / 1000
-        self._seconds, self._events, self._on = 0.0, [], False
+        self._seconds = 0.0
+        self._events = []
+        self._armed = False
         return seconds

@@ -1,6 +1,15 @@
-"""Sharding a sequence over ranks, for a model of your own. It needs nothing else of megasp set up.
+"""Sequence parallelism for a model of your own. It needs nothing else of megasp set up.
 
-The names and signatures are XTuner's, and DeepSpeed's for `DistributedAttention`. No size has to divide.
+The names and signatures are XTuner's, and DeepSpeed's for `DistributedAttention`. No size has to be divisible by the
+group's. The public API is `__all__`, described in docs/sequence.md. The modules are:
+
+- `parallel_state`: set-up and getters for the groups.
+- `collectives`: differentiable split, gather, all-to-all and loss reduction.
+- `attention`: Ulysses around your own attention function.
+- `data`: the sampler and padding.
+- `shapes`: checks that all ranks agree on shapes and arguments.
+- `ulysses` and `ring`: the two kinds of context parallelism, which the engine uses too.
+- `exchange`: the chunked all-to-all under Ulysses, which can overlap with compute.
 """
 
 from megasp.sequence.attention import (

@@ -1,4 +1,4 @@
-"""Ulysses around an attention of the user's, causal or not."""
+"""Ulysses sequence parallelism around the user's own attention, causal or not. In shapes, p is the group's size."""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from megasp.layout.split import split
 from megasp.mpu.group import Group
 from megasp.sequence.collectives import all_to_all
 from megasp.sequence.parallel_state import group_of
-from megasp.sequence.shapes import eager, shards, two_axes
+from megasp.sequence.shapes import eager, scatter_gather_axes, shard_ranges
 from megasp.sequence.ulysses import Ulysses
 
 
@@ -29,17 +29,20 @@ def pre_process_for_sequence_parallel_attn(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """[b, s/p, heads, d] -> [b, s, heads/p, d]. `scatter_dim` is the axis of heads, and `gather_dim` that of tokens.
 
-    Keys and values may have fewer heads. A rank gets those that its queries read, in equal groups, as
+    Keys and values may have fewer heads. A rank gets those that its queries use, in equal GQA groups, as
     `enable_gqa=True` expects. So take the numbers of heads from the results' shapes, not from the model's config.
     """
-    group, qkv = group_of(sp_group), (query_states, key_states, value_states)
-    plan = _plan(group, qkv, scatter_dim, gather_dim)
-    if plan.tokens[0] != split(plan.tokens[0][-1].stop, group.size):
+    group = group_of(sp_group)
+    qkv = query_states, key_states, value_states
+    ulysses = _make_ulysses(group, qkv, head_dim=scatter_dim, token_dim=gather_dim)
+    if ulysses.tokens[0] != split(ulysses.tokens[0][-1].stop, group.size):
         raise ConfigError(
-            f"The ranks hold {[len(span) for span in plan.tokens[0]]} tokens, which the step after attention could "
+            f"The ranks hold {[len(span) for span in ulysses.tokens[0]]} tokens, which the step after attention could "
             "not restore. Cut them with split_for_sequence_parallel, or use sequence_parallel_wrapper."
         )
-    q, k, v = qkv if group.size == 1 else next(plan.scatter(plan.lots(overlap=False), *qkv))
+    if group.size == 1:
+        return qkv
+    q, k, v = next(ulysses.scatter(ulysses.head_chunks(overlap=False), *qkv))
     return q, k, v
 
 
@@ -53,7 +56,7 @@ def post_process_for_sequence_parallel_attn(
 def sequence_parallel_wrapper(local_attn: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Make `local_attn(q, k, v, ...)`, on [b, s, heads, d], take and return this rank's tokens.
 
-    The result takes one more keyword, `training`. False skips the exchanges, for generation on whole sequences.
+    The result takes one more keyword, `training`. False skips the all-to-alls, for generation on whole sequences.
     """
 
     signature = inspect.signature(local_attn)
@@ -66,12 +69,13 @@ def sequence_parallel_wrapper(local_attn: Callable[..., Tensor]) -> Callable[...
             return local_attn(*args, **kwargs)
         call = signature.bind(*args, **kwargs)
         args, kwargs = call.args, call.kwargs
-        first = int(bool(args) and not isinstance(args[0], Tensor))  # A method's `self`.
+        is_method = bool(args) and not isinstance(args[0], Tensor)
+        first = 1 if is_method else 0
         before, qkv, after = args[:first], args[first : first + 3], args[first + 3 :]
         if len(qkv) < 3 or not all(isinstance(x, Tensor) for x in qkv):
             raise ConfigError("A wrapped attention must take the queries, keys and values as its first arguments.")
-        plan = _plan(group, qkv, 2, 1)
-        return _attend(plan, lambda *lot: local_attn(*before, *lot, *after, **kwargs), qkv, overlap=False)
+        ulysses = _make_ulysses(group, qkv, head_dim=2, token_dim=1)
+        return _attend(ulysses, lambda q, k, v: local_attn(*before, q, k, v, *after, **kwargs), qkv, overlap=False)
 
     return attention
 
@@ -79,12 +83,12 @@ def sequence_parallel_wrapper(local_attn: Callable[..., Tensor]) -> Callable[...
 class DistributedAttention(nn.Module):
     """Ulysses around `local_attention(q, k, v, *args, **kwargs)`, with DeepSpeed's signature.
 
-    `scatter_idx` is the axis of heads, and `gather_idx` that of tokens. Where that is the batch's axis, the tokens
-    are on the other of the first two, so the defaults serve both [s, b, heads, d] and [b, s, heads, d].
+    `scatter_idx` is the axis of heads, and `gather_idx` that of tokens. If `gather_idx` is the batch axis, the tokens
+    are on the other of the first two axes, so the defaults serve both [s, b, heads, d] and [b, s, heads, d].
 
-    With `asynchronous`, `local_attention` is called on half of a rank's heads at a time, while the other half
-    travels, forward and backward. That takes two query heads on every rank, and no arguments that go by head.
-    Any `sp_stream` turns it on too. The stream itself is not used: `torch.distributed` runs transfers on its own.
+    With `asynchronous`, `local_attention` runs on half of a rank's heads at a time, overlapped with the all-to-all of
+    the other half, forward and backward. That needs two query heads on every rank, and no per-head arguments. Any
+    `sp_stream` turns it on too. The stream itself is not used: `torch.distributed` has its own.
     """
 
     def __init__(
@@ -114,40 +118,44 @@ class DistributedAttention(nn.Module):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        """`rotary_pos_emb` is the cosines and sines for the whole sequence, each [s, 1, 1, rotated channels]."""
-        token_dim = (
-            1 - batch_dim_idx if self._gather_idx in (batch_dim_idx, batch_dim_idx - query.ndim) else self._gather_idx
-        )
-        plan = _plan(
+        """Attend over the whole sequence, taking and returning this rank's tokens.
+
+        `batch_dim_idx` is 0 or 1. `rotary_pos_emb` is RoPE's cosines and sines for the whole sequence, each [s, 1, 1,
+        rotated channels]. Other arguments go to the local attention.
+        """
+        gathers_batch_axis = self._gather_idx in (batch_dim_idx, batch_dim_idx - query.ndim)
+        ulysses = _make_ulysses(
             self._group or group_of(None),
             (query, key, value),
-            self._scatter_idx,
-            token_dim,
-            self._overlap,
-            batch_dim_idx,
+            head_dim=self._scatter_idx,
+            token_dim=1 - batch_dim_idx if gathers_batch_axis else self._gather_idx,
+            must_agree=(self._overlap, batch_dim_idx),
         )
-        token_dim = plan.token_dim
         if batch_dim_idx not in (0, 1):
             raise ConfigError(
                 f"batch_dim_idx is {batch_dim_idx!r}, but must be 0 for [b, s, ...] or 1 for [s, b, ...]."
             )
         if rotary_pos_emb is not None:
-            _check_tables(rotary_pos_emb, plan.tokens[0][-1].stop)
-        if plan.head_dim == batch_dim_idx:
+            _check_rope_tables(rotary_pos_emb, ulysses.tokens[0][-1].stop)
+        if ulysses.head_dim == batch_dim_idx:
             raise ConfigError(f"scatter_idx and batch_dim_idx are both {batch_dim_idx}. Name the axis of heads.")
 
         def local(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if rotary_pos_emb is not None:
-                cos, sin = (t.movedim((0, 1, 2), (token_dim, batch_dim_idx, plan.head_dim)) for t in rotary_pos_emb)
-                q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+                axes = ulysses.token_dim, batch_dim_idx, ulysses.head_dim
+                cos, sin = (table.movedim((0, 1, 2), axes) for table in rotary_pos_emb)
+                q, k = _apply_rope(q, cos, sin), _apply_rope(k, cos, sin)
             return self.local_attn(q, k, v, *args, **kwargs)
 
-        return _attend(plan, local, (query, key, value), self._overlap)
+        return _attend(ulysses, local, (query, key, value), self._overlap)
 
 
-def _plan(group: Group, qkv: tuple[Tensor, ...], head_dim: int, token_dim: int, *others: object) -> Ulysses:
-    tokens = shards(group, qkv, token_dim, "attention", head_dim, *others)
-    axes = {two_axes(x, head_dim, token_dim) for x in qkv}
+def _make_ulysses(
+    group: Group, qkv: tuple[Tensor, ...], head_dim: int, token_dim: int, must_agree: tuple[object, ...] = ()
+) -> Ulysses:
+    """Check shapes across the ranks, and describe their all-to-all. `head_dim` and `token_dim` are axes."""
+    tokens = shard_ranges(group, qkv, token_dim, must_agree=("attention", head_dim, *must_agree))
+    axes = {scatter_gather_axes(x, head_dim, token_dim) for x in qkv}
     head_dim, token_dim = min(axes)
     heads, kv_heads, value_heads = (x.shape[head_dim] for x in qkv)
     if len(axes) > 1 or kv_heads != value_heads or not kv_heads or heads % kv_heads:
@@ -155,18 +163,20 @@ def _plan(group: Group, qkv: tuple[Tensor, ...], head_dim: int, token_dim: int, 
             f"Queries, keys and values have shapes {[tuple(x.shape) for x in qkv]}. On axis {head_dim}, keys and "
             "values need the same number of heads, and it must divide the queries'. Check the axis of heads."
         )
-    return Ulysses(group, head_dim, token_dim, tokens, [head * kv_heads // heads for head in range(heads)])
+    kv_head_of = [head * kv_heads // heads for head in range(heads)]
+    return Ulysses(group, head_dim, token_dim, tokens, kv_head_of)
 
 
-def _attend(plan: Ulysses, local: Callable[..., Tensor], qkv: tuple[Tensor, ...], overlap: bool) -> Tensor:
-    """`local` may return its heads merged with their channels, as [..., heads * d]."""
+def _attend(ulysses: Ulysses, local: Callable[..., Tensor], qkv: tuple[Tensor, ...], overlap: bool) -> Tensor:
+    """Run `local` under Ulysses and check its result. It may return its heads flattened, as [..., heads * d]."""
     merged = False
 
     def checked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         nonlocal merged
-        out, expected = local(q, k, v), (*q.shape[:-1], v.shape[-1])
+        out = local(q, k, v)
+        expected = (*q.shape[:-1], v.shape[-1])
         shape = tuple(out.shape) if isinstance(out, Tensor) else type(out).__name__
-        merged = plan.head_dim == q.ndim - 2 and shape == (*expected[:-2], expected[-2] * expected[-1])
+        merged = ulysses.head_dim == q.ndim - 2 and shape == (*expected[:-2], expected[-2] * expected[-1])
         if shape != expected and not merged:
             raise ConfigError(
                 f"The local attention returned {shape}, but must return one tensor with the queries' axes, "
@@ -175,11 +185,11 @@ def _attend(plan: Ulysses, local: Callable[..., Tensor], qkv: tuple[Tensor, ...]
         return out.reshape(expected)
 
     q, k, v = qkv
-    out = plan.attend(checked, q, k, v, overlap)
+    out = ulysses.attend(checked, q, k, v, overlap)
     return out.flatten(-2) if merged else out
 
 
-def _check_tables(tables: object, length: int) -> None:
+def _check_rope_tables(tables: object, length: int) -> None:
     shapes = [tuple(table.shape) for table in tables] if isinstance(tables, tuple | list) else []
     if len(shapes) != 2 or any(len(shape) != 4 or shape[0] != length for shape in shapes):
         raise ConfigError(
@@ -188,7 +198,7 @@ def _check_tables(tables: object, length: int) -> None:
         )
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    turned, rest = x.tensor_split([cos.shape[-1]], dim=-1)
-    low, high = turned.chunk(2, dim=-1)
-    return torch.cat([(turned * cos + torch.cat([-high, low], dim=-1) * sin).to(x.dtype), rest], dim=-1)
+def _apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    rotated, rest = x.tensor_split([cos.shape[-1]], dim=-1)
+    low, high = rotated.chunk(2, dim=-1)
+    return torch.cat([(rotated * cos + torch.cat([-high, low], dim=-1) * sin).to(x.dtype), rest], dim=-1)

@@ -14,12 +14,12 @@ from megasp.config.base import ConfigError
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.split import Ranges, split
 from megasp.mpu.group import Group
-from megasp.sequence.exchange import AllToAll, Cuts
+from megasp.sequence.exchange import AllToAll, Sharding
 from megasp.sequence.parallel_state import group_of
-from megasp.sequence.shapes import axis, eager, shards, two_axes
+from megasp.sequence.shapes import eager, normalize_axis, scatter_gather_axes, shard_ranges
 
 GradScale = Literal["up", "down"] | None
-_Move = Callable[[Tensor, Group, int, Ranges], Tensor]
+_Op = Callable[[Tensor, Group, int, Ranges], Tensor]
 
 
 def split_for_sequence_parallel(
@@ -30,20 +30,22 @@ def split_for_sequence_parallel(
     Use it on ids, labels and positions, and on activations when each rank's loss covers only its own part.
     `grad_scale` is as in `gather_forward_split_backward`.
     """
-    group, dim = group_of(sp_group), axis(input, dim)
-    return _scaled(_take(input, group, dim, split(input.shape[dim], group.size)), group, grad_scale)
+    group = group_of(sp_group)
+    dim = normalize_axis(input, dim)
+    part = _split(input, group, dim, split(input.shape[dim], group.size))
+    return _scale_gradient(part, group, grad_scale)
 
 
 @eager
 def gather_for_sequence_parallel(
     input: Tensor, dim: int, sp_group: dist.ProcessGroup | None = None, grad_scale: GradScale = None
 ) -> Tensor:
-    """Join the ranks' parts. Each part's gradient is the sum of all the ranks' gradients for it.
+    """All-gather the ranks' parts. Each part's gradient is the sum of all the ranks' gradients for it.
 
     Use it when the ranks go on to do different things with the whole. Under DDP it needs no scale even when they
     all compute the same loss. `grad_scale` is as in `gather_forward_split_backward`.
     """
-    return _gather(input, dim, group_of(sp_group), grad_scale, _sum_and_take)
+    return _gather(input, dim, group_of(sp_group), grad_scale, backward_op=_reduce_scatter)
 
 
 @eager
@@ -55,19 +57,19 @@ def split_forward_gather_backward(
     Under DDP, pass `grad_scale="down"`. `gather_forward_split_backward` says why.
     """
     group = group_of(sp_group)
-    (lengths,) = shards(group, [input], dim, "split", grad_scale)
+    (lengths,) = shard_ranges(group, [input], dim, must_agree=("split", grad_scale))
     if len(set(map(len, lengths))) > 1:
         raise ConfigError(f"The ranks' inputs have lengths {[len(n) for n in lengths]}. Give all the same whole.")
-    dim = axis(input, dim)
+    dim = normalize_axis(input, dim)
     ranges = split(input.shape[dim], group.size)
-    return _scaled(_Pair.apply(input, _take, _join, group, dim, ranges), group, grad_scale)
+    return _scale_gradient(_ConjugateOps.apply(input, _split, _all_gather, group, dim, ranges), group, grad_scale)
 
 
 @eager
 def gather_forward_split_backward(
     input: Tensor, dim: int, sp_group: dist.ProcessGroup | None = None, grad_scale: GradScale = None
 ) -> Tensor:
-    """Join the ranks' parts, for work that all ranks then do alike. Each keeps its part of the gradient.
+    """All-gather the ranks' parts, for work that all ranks then do alike. Each keeps its part of the gradient.
 
     `grad_scale="up"` multiplies the gradient by the group's size p, and `"down"` divides it by p.
 
@@ -76,7 +78,7 @@ def gather_forward_split_backward(
     and the average is p times too small. So scale `"up"` here, where the backward pass enters the sharded layers,
     and `"down"` at the `split_forward_gather_backward` where it leaves them.
     """
-    return _gather(input, dim, group_of(sp_group), grad_scale, _take)
+    return _gather(input, dim, group_of(sp_group), grad_scale, backward_op=_split)
 
 
 @eager
@@ -93,13 +95,15 @@ def all_to_all(
     `gather_forward_split_backward`.
     """
     group = group_of(sp_group)
-    (gathered,) = shards(group, [input], gather_dim, "all_to_all", scatter_dim, grad_scale)
-    scatter_dim, gather_dim = two_axes(input, scatter_dim, gather_dim)
-    input = _scaled(input, group, grad_scale)
+    (gathered,) = shard_ranges(group, [input], gather_dim, must_agree=("all_to_all", scatter_dim, grad_scale))
+    scatter_dim, gather_dim = scatter_gather_axes(input, scatter_dim, gather_dim)
+    input = _scale_gradient(input, group, grad_scale)
     if group.size == 1:
         return input
-    journey = AllToAll(group, scatter_dim, gather_dim, [Cuts(gathered, [split(input.shape[scatter_dim], group.size)])])
-    return journey.receive_lot(0, *journey.send_wholes(input))[0]
+    scattered = split(input.shape[scatter_dim], group.size)
+    exchange = AllToAll(group, scatter_dim, gather_dim, [Sharding(gathered, chunks=[scattered])])
+    (handle,) = exchange.send_shards(input)
+    return exchange.receive_chunk(0, handle)[0]
 
 
 @eager
@@ -118,51 +122,52 @@ def reduce_sequence_parallel_loss(
     """
     group = group_of(sp_group)
     count = torch.as_tensor(loss_scale, device=mean_loss.device).detach().to(accumulation_dtype(mean_loss.dtype))
-    fits = mean_loss.numel() == count.numel() == 1
+    are_scalars = mean_loss.numel() == count.numel() == 1
     shapes = f"{tuple(mean_loss.shape)} and {tuple(count.shape)}"
     count = count.sum()
-    own = mean_loss.sum().where(count > 0, 0.0) * count
-    total, all_count = group.all_reduce(torch.stack([own.detach(), count])).wait()
-    if not fits:  # Only now, so that no other rank is left waiting in the sum.
+    local_sum = mean_loss.sum().where(count > 0, 0.0) * count
+    total, total_count = group.all_reduce(torch.stack([local_sum.detach(), count])).wait()
+    if not are_scalars:  # Only now, so that no other rank is left waiting in the sum.
         raise ConfigError(f"mean_loss and loss_scale have shapes {shapes}. Give one mean and one count.")
     # The value is the total, and the gradient is that of this rank's term.
-    return (total + (own - own.detach()) * group.size) / all_count.where(all_count > 0, 1.0)
+    return (total + (local_sum - local_sum.detach()) * group.size) / total_count.where(total_count > 0, 1.0)
 
 
-def _gather(x: Tensor, dim: int, group: Group, grad_scale: GradScale, back: _Move) -> Tensor:
-    (ranges,) = shards(group, [x], dim, "gather", back is _take, grad_scale)
-    return _Pair.apply(_scaled(x, group, grad_scale), _join, back, group, axis(x, dim), ranges)
+def _gather(x: Tensor, dim: int, group: Group, grad_scale: GradScale, backward_op: _Op) -> Tensor:
+    (ranges,) = shard_ranges(group, [x], dim, must_agree=("gather", backward_op is _split, grad_scale))
+    x = _scale_gradient(x, group, grad_scale)
+    return _ConjugateOps.apply(x, _all_gather, backward_op, group, normalize_axis(x, dim), ranges)
 
 
-def _take(x: Tensor, group: Group, dim: int, ranges: Ranges) -> Tensor:
+def _split(x: Tensor, group: Group, dim: int, ranges: Ranges) -> Tensor:
     part = x.narrow(dim, ranges[group.rank].start, len(ranges[group.rank]))
     return part.clone(memory_format=torch.contiguous_format)  # A view would keep the whole alive.
 
 
-def _join(x: Tensor, group: Group, dim: int, ranges: Ranges) -> Tensor:
+def _all_gather(x: Tensor, group: Group, dim: int, ranges: Ranges) -> Tensor:
     return group.all_gather(x.movedim(dim, 0), ranges).wait().movedim(0, dim).contiguous()
 
 
-def _sum_and_take(x: Tensor, group: Group, dim: int, ranges: Ranges) -> Tensor:
+def _reduce_scatter(x: Tensor, group: Group, dim: int, ranges: Ranges) -> Tensor:
     return group.reduce_scatter(x.movedim(dim, 0), ranges).wait().movedim(0, dim)
 
 
-class _Pair(torch.autograd.Function):
-    """One move forward, and another backward."""
+class _ConjugateOps(torch.autograd.Function):
+    """One operation in the forward pass and another in the backward pass, like Megatron's f and g."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: _Move, back: _Move, *arguments: Any) -> Tensor:
-        ctx.way_back = back, there, *arguments
-        out = there(x, *arguments)
+    def forward(ctx: Any, x: Tensor, forward_op: _Op, backward_op: _Op, *arguments: Any) -> Tensor:
+        ctx.backward_args = backward_op, forward_op, *arguments
+        out = forward_op(x, *arguments)
         # Autograd forbids in-place work on a view that a function returns.
         return out.clone() if out.data_ptr() == x.data_ptr() else out.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Pair.apply(grad, *ctx.way_back), None, None, None, None, None
+        return _ConjugateOps.apply(grad, *ctx.backward_args), None, None, None, None, None
 
 
-def _scaled(x: Tensor, group: Group, grad_scale: GradScale) -> Tensor:
+def _scale_gradient(x: Tensor, group: Group, grad_scale: GradScale) -> Tensor:
     if grad_scale not in (None, "up", "down"):
         raise ConfigError(f"grad_scale is {grad_scale!r}, but must be 'up', 'down' or None.")
     if grad_scale is None or not (x.requires_grad and torch.is_grad_enabled()):

@@ -1,4 +1,4 @@
-"""Feeding a sequence group: its ranks read the same samples."""
+"""Data loading for sequence parallelism, where the ranks of a group read the same samples."""
 
 import random
 from collections.abc import Iterator, Sized
@@ -11,7 +11,7 @@ from torch.utils.data import Sampler
 from megasp.mpu.context import launched_world_size, start_distributed
 from megasp.mpu.group import Group
 from megasp.sequence.parallel_state import get_data_parallel_rank, get_data_parallel_world_size, group_of
-from megasp.sequence.shapes import axis
+from megasp.sequence.shapes import normalize_axis
 
 
 def pad_for_sequence_parallel(
@@ -21,14 +21,14 @@ def pad_for_sequence_parallel(
 
     Pad labels with -100. Attention that is not causal sees the padding, unless you mask it.
     """
-    dim = axis(tensor, dim)
+    dim = normalize_axis(tensor, dim)
     shape = list(tensor.shape)
     shape[dim] = -shape[dim] % group_of(sp_group).size
     return torch.cat([tensor, tensor.new_full(shape, padding_value)], dim) if shape[dim] else tensor
 
 
 class SequenceParallelSampler(Sampler[int]):
-    """Deals the samples out to the sequence groups, so that a group's ranks get the same ones.
+    """Like `DistributedSampler`, but the ranks of a sequence-parallel group get the same samples.
 
     Make it after `init_sequence_parallel`. With no `seed`, all ranks must make it together, and they take one from
     rank 0. `round_up` repeats the first samples until all groups have equally many.
@@ -43,16 +43,17 @@ class SequenceParallelSampler(Sampler[int]):
         self.seed, self.epoch = seed, 0
         self._size, self._shuffle = len(dataset), shuffle
         groups = get_data_parallel_world_size()
-        self._mine = range(get_data_parallel_rank(), self._size + (-self._size % groups if round_up else 0), groups)
+        padding = -self._size % groups if round_up else 0
+        self._indices = range(get_data_parallel_rank(), self._size + padding, groups)
 
     def __len__(self) -> int:
-        return len(self._mine)
+        return len(self._indices)
 
     def __iter__(self) -> Iterator[int]:
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
         order = torch.randperm(self._size, generator=generator).tolist() if self._shuffle else range(self._size)
-        return (order[index % self._size] for index in self._mine)
+        return (order[index % self._size] for index in self._indices)
 
     def set_epoch(self, epoch: int) -> None:
-        """Each epoch has its own order."""
+        """Set the epoch, which selects the shuffled order."""
         self.epoch = epoch

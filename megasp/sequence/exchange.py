@@ -1,8 +1,12 @@
-"""The all-to-all, as separate differentiable steps for sending and receiving, so that compute fits between them.
+"""A chunked all-to-all whose sends and receives are separate differentiable steps, so that compute can overlap them.
 
-On one side a rank holds *wholes*: all of the scattered axis (heads, say), and its range of the gathered one
-(tokens). On the other it holds *lots*: some of the scattered axis, and all of the gathered one. A step's backward
-pass is its mirror image, and autograd runs later steps first, so what overlaps forward overlaps backward too.
+It converts between two forms of a tensor. In Ulysses the scattered axis is heads, and the gathered axis is tokens:
+
+    shard   all of the scattered axis, and this rank's range of the gathered one    [s/p, b, n, d]
+    chunk   part of this rank's range of the scattered axis, and all of the other   [s, b, n/p/chunks, d]
+
+The backward pass of a send is a receive, and the other way round. Autograd runs later steps first, so whatever overlaps
+in the forward pass overlaps in the backward pass too.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,107 +22,125 @@ from megasp.mpu.group import Group, Pending, ready
 Tensors = Sequence[Tensor]
 
 
-class Cuts(NamedTuple):
-    """How one tensor is cut. Ranks' scattered ranges may overlap: on the way back to the whole, they add."""
+class Sharding(NamedTuple):
+    """How one tensor is divided among the ranks, on both sides of the all-to-all.
 
-    gathered: Ranges  # By rank.
-    lots: Sequence[Ranges]  # By lot, then by rank.
+    Ranks may share a range of the scattered axis, such as a KV head. Their chunks are summed on the way back.
+    """
+
+    gathered: Ranges  # Each rank's range of the gathered axis.
+    chunks: Sequence[Ranges]  # Ranges of the scattered axis: by chunk, then by rank.
 
     @property
     def size(self) -> int:
-        return max(span.stop for lot in self.lots for span in lot)
+        """The length of the scattered axis."""
+        return max(span.stop for chunk in self.chunks for span in chunk)
 
     @property
-    def overlaps(self) -> bool:
-        return sum(len(span) for lot in self.lots for span in lot) > self.size
+    def has_shared_ranges(self) -> bool:
+        return sum(len(span) for chunk in self.chunks for span in chunk) > self.size
 
 
 class AllToAll:
-    """One journey of some tensors, from wholes to lots or from lots to wholes.
+    """One all-to-all of several tensors, each with its own `Sharding`.
 
-    On the wire, the gathered axis comes first. A lot is then the ranks' messages end to end, and needs no copy.
+    Call `send_shards` and then `receive_chunk` for each chunk. For the other direction, call `send_chunk` for each
+    chunk and then `receive_shards`.
+
+    On the wire, the gathered axis comes first. A chunk is then the ranks' messages concatenated, and needs no copy.
     """
 
-    def __init__(self, group: Group, scatter_dim: int, gather_dim: int, cuts: Sequence[Cuts]) -> None:
-        self._group, self._scatter_dim, self._gather_dim, self._cuts = group, scatter_dim, gather_dim, cuts
-        self._lots = range(len(cuts[0].lots))
-        self._moving: dict[int, list[Pending[Tensor]]] = {}
-        self._blocks: list[list[tuple[range, Tensor]]] = [[] for _ in cuts]  # Of each whole, as they arrive.
+    def __init__(self, group: Group, scatter_dim: int, gather_dim: int, shardings: Sequence[Sharding]) -> None:
+        self._group = group
+        self._scatter_dim, self._gather_dim = scatter_dim, gather_dim
+        self._shardings = shardings
+        self._chunks = range(len(shardings[0].chunks))
+        self._pending: dict[int, list[Pending[Tensor]]] = {}  # By chunk, then by tensor.
+        # For each tensor, the blocks of its shard that are being received, with their ranges of the scattered axis.
+        self._blocks: list[list[tuple[range, Tensor]]] = [[] for _ in shardings]
 
-    def send_wholes(self, *wholes: Tensor) -> Tensors:
-        """Returns a ticket for each lot: an empty tensor that links the two steps in the graph."""
-        return _Step.apply(self._send_wholes, self._receive_wholes, *wholes)
+    def send_shards(self, *shards: Tensor) -> Tensors:
+        """Start sending all chunks. Returns a handle for each: an empty tensor that links the steps for autograd."""
+        return _Step.apply(self._send_shards, self._receive_shards, *shards)
 
-    def receive_lot(self, lot: int, ticket: Tensor) -> Tensors:
-        return _Step.apply(partial(self._receive_lot, lot), partial(self._send_lot, lot), ticket)
+    def receive_chunk(self, chunk: int, handle: Tensor) -> Tensors:
+        """Wait for one chunk, and return it for each tensor."""
+        return _Step.apply(partial(self._receive_chunk, chunk), partial(self._send_chunk, chunk), handle)
 
-    def send_lot(self, lot: int, *parts: Tensor) -> Tensor:
-        return _Step.apply(partial(self._send_lot, lot), partial(self._receive_lot, lot), *parts)[0]
+    def send_chunk(self, chunk: int, *parts: Tensor) -> Tensor:
+        """Start sending one chunk of each tensor back. Returns a handle for `receive_shards`."""
+        return _Step.apply(partial(self._send_chunk, chunk), partial(self._receive_chunk, chunk), *parts)[0]
 
-    def receive_wholes(self, tickets: Tensors) -> Tensors:
-        return _Step.apply(self._receive_wholes, self._send_wholes, *tickets)
+    def receive_shards(self, handles: Tensors) -> Tensors:
+        """Wait for all chunks, and return this rank's shard of each tensor."""
+        return _Step.apply(self._receive_shards, self._send_shards, *handles)
 
-    def settle(self) -> None:
+    def wait_all(self) -> None:
         """Wait for all that is in flight. A transfer that is dropped would leave the group unusable."""
-        while self._moving:
-            for moving in self._moving.pop(min(self._moving)):
-                moving.wait()
+        while self._pending:
+            for pending in self._pending.pop(min(self._pending)):
+                pending.wait()
 
-    def _send_wholes(self, wholes: Tensors) -> Tensors:
-        for lot in self._lots:
-            self._moving[lot] = [self._scatter(x, cuts, lot) for x, cuts in zip(wholes, self._cuts, strict=True)]
-        return [wholes[0].new_empty(0) for _ in self._lots]
+    def _send_shards(self, shards: Tensors) -> Tensors:
+        for chunk in self._chunks:
+            self._pending[chunk] = [
+                self._scatter(x, sharding, chunk) for x, sharding in zip(shards, self._shardings, strict=True)
+            ]
+        return [shards[0].new_empty(0) for _ in self._chunks]
 
-    def _receive_lot(self, lot: int, _: Tensors) -> Tensors:
+    def _receive_chunk(self, chunk: int, _: Tensors) -> Tensors:
         # Autograd forbids in-place work on a view that a function returns, hence `detach`.
-        return [moving.wait().movedim(0, self._gather_dim).contiguous().detach() for moving in self._moving.pop(lot)]
+        return [
+            pending.wait().movedim(0, self._gather_dim).contiguous().detach() for pending in self._pending.pop(chunk)
+        ]
 
-    def _send_lot(self, lot: int, parts: Tensors) -> Tensors:
-        self._moving[lot] = [self._gather(index, part, lot) for index, part in enumerate(parts)]
+    def _send_chunk(self, chunk: int, parts: Tensors) -> Tensors:
+        self._pending[chunk] = [self._gather(index, part, chunk) for index, part in enumerate(parts)]
         return [parts[0].new_empty(0)]
 
-    def _receive_wholes(self, _: Tensors) -> Tensors:
-        self.settle()
-        arrived, self._blocks = self._blocks, [[] for _ in self._cuts]
-        return [self._join(blocks, cuts) for blocks, cuts in zip(arrived, self._cuts, strict=True)]
+    def _receive_shards(self, _: Tensors) -> Tensors:
+        self.wait_all()
+        arrived, self._blocks = self._blocks, [[] for _ in self._shardings]
+        return [self._join(blocks, sharding) for blocks, sharding in zip(arrived, self._shardings, strict=True)]
 
-    def _scatter(self, whole: Tensor, cuts: Cuts, lot: int) -> Pending[Tensor]:
-        """Start sending each rank its range of the whole. Gives this rank's lot, with the gathered axis first."""
-        spans = cuts.lots[lot]
-        blocks = [whole.narrow(self._scatter_dim, span.start, len(span)).movedim(self._gather_dim, 0) for span in spans]
+    def _scatter(self, shard: Tensor, sharding: Sharding, chunk: int) -> Pending[Tensor]:
+        """Start sending each rank its range of `shard`. The result is this rank's chunk, gathered axis first."""
+        spans = sharding.chunks[chunk]
+        blocks = [shard.narrow(self._scatter_dim, span.start, len(span)).movedim(self._gather_dim, 0) for span in spans]
         others = blocks[self._group.rank].shape[1:]
-        part = whole.new_empty(cuts.gathered[-1].stop, *others)
+        part = shard.new_empty(sharding.gathered[-1].stop, *others)
         if not any(spans):
             return ready(part)
-        received = [len(span) * others.numel() for span in cuts.gathered]
-        return self._group.all_to_all(_end_to_end(blocks), [block.numel() for block in blocks], part, received)
+        received = [len(span) * others.numel() for span in sharding.gathered]
+        return self._group.all_to_all(_flatten(blocks), [block.numel() for block in blocks], part, received)
 
-    def _gather(self, index: int, part: Tensor, lot: int) -> Pending[Tensor]:
-        """Start sending each rank its range of a lot of tensor `index`, and note where the arrivals will lie."""
-        cuts = self._cuts[index]
-        spans, own = cuts.lots[lot], len(cuts.gathered[self._group.rank])
-        shapes = [self._wire_shape(part, len(span), own) for span in spans]
+    def _gather(self, index: int, part: Tensor, chunk: int) -> Pending[Tensor]:
+        """Start sending each rank its range of a chunk of tensor `index`, and record the receive buffers."""
+        sharding = self._shardings[index]
+        spans = sharding.chunks[chunk]
+        own_length = len(sharding.gathered[self._group.rank])
+        shapes = [self._wire_shape(part, len(span), own_length) for span in spans]
         received = [shape.numel() for shape in shapes]
-        arrivals = part.new_empty(sum(received))
-        for span, flat, shape in zip(spans, arrivals.split(received), shapes, strict=True):
+        buffer = part.new_empty(sum(received))
+        for span, flat, shape in zip(spans, buffer.split(received), shapes, strict=True):
             self._blocks[index].append((span, flat.view(shape).movedim(0, self._gather_dim)))
         if not any(spans):
-            return ready(arrivals)
+            return ready(buffer)
         outgoing = part.movedim(self._gather_dim, 0).contiguous()
-        sent = [len(span) * outgoing.shape[1:].numel() for span in cuts.gathered]
-        return self._group.all_to_all(outgoing, sent, arrivals, received)
+        sent = [len(span) * outgoing.shape[1:].numel() for span in sharding.gathered]
+        return self._group.all_to_all(outgoing, sent, buffer, received)
 
-    def _join(self, blocks: list[tuple[range, Tensor]], cuts: Cuts) -> Tensor:
+    def _join(self, blocks: list[tuple[range, Tensor]], sharding: Sharding) -> Tensor:
         shape = list(blocks[0][1].shape)
-        shape[self._scatter_dim] = cuts.size
-        whole = blocks[0][1].new_empty(shape)
-        if not cuts.overlaps:
+        shape[self._scatter_dim] = sharding.size
+        shard = blocks[0][1].new_empty(shape)
+        if not sharding.has_shared_ranges:
             ordered = sorted(blocks, key=lambda pair: pair[0].start)
-            return torch.cat([block for _, block in ordered], self._scatter_dim, out=whole)
-        whole.zero_()
+            return torch.cat([block for _, block in ordered], self._scatter_dim, out=shard)
+        shard.zero_()
         for span, block in blocks:
-            whole.narrow(self._scatter_dim, span.start, len(span)).add_(block)
-        return whole
+            shard.narrow(self._scatter_dim, span.start, len(span)).add_(block)
+        return shard
 
     def _wire_shape(self, like: Tensor, scattered: int, gathered: int) -> torch.Size:
         shape = list(like.shape)
@@ -127,27 +149,32 @@ class AllToAll:
         return torch.Size([gathered, *shape])
 
 
-def _end_to_end(blocks: list[Tensor]) -> Tensor:
+def _flatten(blocks: list[Tensor]) -> Tensor:
     """The blocks' elements in one contiguous tensor: by one kernel if their shapes are equal."""
     first, sizes = blocks[0], [block.numel() for block in blocks]
     if all(block.shape == first.shape for block in blocks):
         return torch.cat(blocks, out=first.new_empty(len(blocks) * len(first), *first.shape[1:]))
     flat = first.new_empty(sum(sizes))
-    for block, room in zip(blocks, flat.split(sizes), strict=True):
-        room.view(block.shape).copy_(block)
+    for block, target in zip(blocks, flat.split(sizes), strict=True):
+        target.view(block.shape).copy_(block)
     return flat
 
 
 class _Step(torch.autograd.Function):
+    """Runs `forward_step` on the tensors, and `backward_step` on their gradients."""
+
     @staticmethod
     def forward(
-        ctx: Any, there: Callable[[Tensors], Tensors], back: Callable[[Tensors], Tensors], *tensors: Tensor
+        ctx: Any,
+        forward_step: Callable[[Tensors], Tensors],
+        backward_step: Callable[[Tensors], Tensors],
+        *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
-        ctx.way_back = back, there
+        ctx.backward_args = backward_step, forward_step
         # Activation checkpointing stops its replay at the last saved tensor. This keeps that past every wait.
         ctx.save_for_backward(tensors[0].new_empty(0))
-        return tuple(there(tensors))
+        return tuple(forward_step(tensors))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Step.apply(*ctx.way_back, *grads)
+        return None, None, *_Step.apply(*ctx.backward_args, *grads)

@@ -1,4 +1,4 @@
-"""The library's groups. Consecutive ranks share a sequence; for size 2 on four ranks:
+"""The sequence-parallel and data-parallel groups. Consecutive ranks share a sequence; for size 2 on four ranks:
 
     rank                0  1  2  3
     sequence rank       0  1  0  1
@@ -64,10 +64,12 @@ def get_sequence_parallel_group() -> dist.ProcessGroup | None:
 
 
 def get_sequence_parallel_world_size() -> int:
+    """The number of ranks that share a sequence."""
     return group_of(None).size
 
 
 def get_sequence_parallel_rank() -> int:
+    """This rank's index in its sequence-parallel group."""
     return group_of(None).rank
 
 
@@ -87,6 +89,7 @@ def get_data_parallel_rank() -> int:
 
 
 def group_of(sp_group: dist.ProcessGroup | None) -> Group:
+    """The `Group` for a user's `sp_group` argument, where None means the library's own."""
     if sp_group is None:
         return Group(get_sequence_parallel_group())
     if not isinstance(sp_group, dist.ProcessGroup):
@@ -94,8 +97,8 @@ def group_of(sp_group: dist.ProcessGroup | None) -> Group:
     return Group(sp_group)
 
 
-def compare_notes(group: Group, note: Any, device: torch.device) -> list[Any]:
-    """Every rank's `note`. In our own groups it goes through the host, so the host does not wait for a GPU."""
+def all_gather_metadata(group: Group, metadata: Any, device: torch.device) -> list[Any]:
+    """Every rank's JSON `metadata`. In the library's own group it goes over gloo, which avoids a GPU sync."""
     if group.size > 1 and group.handle is get_sequence_parallel_group():
-        return Group(group_if_any("shards on the host")).all_gather_json(note, torch.device("cpu"))
-    return group.all_gather_json(note, device)
+        return Group(group_if_any("shards on the host")).all_gather_json(metadata, torch.device("cpu"))
+    return group.all_gather_json(metadata, device)

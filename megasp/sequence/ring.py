@@ -1,4 +1,4 @@
-"""Ring attention: queries stay, while keys and values go round. Tensors are [s, b, n, d]."""
+"""Ring attention: queries stay on their rank, while keys and values go round. Tensors are [s, b, n, d]."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,38 +14,45 @@ from megasp.mpu.group import Group, Pending
 
 
 class Ring(NamedTuple):
+    """Ring attention over the ranks of `group`, which may hold unequal parts of the sequence."""
+
     group: Group
-    positions: Sequence[Ranges]  # The runs of the sequence that each rank holds.
+    positions: Sequence[Ranges]  # The ranges of the sequence that each rank holds, such as `zigzag` gives.
     reads: Sequence[int]  # Each query head's KV head.
     mask: AttentionMask
     backend: AttentionBackend = "auto"
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        """Attention of this rank's queries over all ranks' keys and values. It is differentiable."""
         return _RingAttention.apply(q, k, v, self, dropout)
 
-    def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor, Sequence[Tile]]]:
-        """Yield each rank's keys and values, this one's first. The next travel while the caller works."""
+    def kv_blocks(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor, Sequence[Tile]]]:
+        """Yield each rank's keys and values, this rank's first, with the tiles that its queries attend to.
+
+        The transfer of the next block overlaps with the caller's work on this one.
+        """
         rank, size = self.group.rank, self.group.size
         kv = torch.stack([k, v])
         for step in range(size):
-            moving = self.pass_on(kv, step) if step + 1 < size else None
-            k, v = equal_groups(kv, self.reads, 3)
+            pending = self.shift(kv, step) if step + 1 < size else None
+            k, v = equal_groups(kv, self.reads, dim=3)
             yield k, v, tiles(self.positions[rank], self.positions[(rank - step) % size], self.mask)
-            kv = moving.wait() if moving else kv
+            kv = pending.wait() if pending else kv
 
-    def pass_on(self, x: Tensor, step: int) -> Pending[Tensor]:
+    def shift(self, x: Tensor, step: int) -> Pending[Tensor]:
         """Send [2, s, ...] for the tokens of `step` to the next rank, and receive it for those of the next step."""
         rank, size = self.group.rank, self.group.size
-        arrival = x.new_empty(2, sum(map(len, self.positions[(rank - step - 1) % size])), *x.shape[2:])
-        return self.group.exchange([((rank + 1) % size, x)], [((rank - 1) % size, arrival)]).then(arrival)
+        received = x.new_empty(2, sum(map(len, self.positions[(rank - step - 1) % size])), *x.shape[2:])
+        next_rank, previous_rank = (rank + 1) % size, (rank - 1) % size
+        return self.group.exchange([(next_rank, x)], [(previous_rank, received)]).then(received)
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, dropout: float) -> Tensor:
         total = AttentionSum(q, dropout, ring.backend)
-        for step, visitor in enumerate(ring.visit(k, v)):
-            total.add(*visitor, alone=step == 0 and len(visitor[2]) == 1)
+        for step, (k_block, v_block, block_tiles) in enumerate(ring.kv_blocks(k, v)):
+            total.add(k_block, v_block, block_tiles, alone=step == 0 and len(block_tiles) == 1)
         out = total.out.to(q.dtype)
         ctx.save_for_backward(q, k, v, out, total.lse)
         ctx.ring, ctx.kernel, ctx.states = ring, total.kernel, total.states
@@ -53,12 +60,18 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # The sum of a rank's key and value gradients follows them round, one step behind, and ends at home.
-        (q, k, v, out, lse), ring = ctx.saved_tensors, ctx.ring
+        q, k, v, out, lse = ctx.saved_tensors
+        ring = ctx.ring
         total = AttentionGradient(ctx.kernel, ctx.states, q, out, lse, grad.contiguous())
-        terms = (sum_groups(total.add(*visitor), ring.reads, 3) for visitor in ring.visit(k, v))
-        own, following = next(terms), None
-        for step, term in enumerate(terms, start=1):
-            following = ring.pass_on(term.add_(following.wait()) if following else term, step)
-        k_grad, v_grad = (own.add_(following.wait()) if following else own).to(k.dtype)
+        kv_grads = (sum_groups(total.add(*block), ring.reads, dim=3) for block in ring.kv_blocks(k, v))
+        own_grad = next(kv_grads)
+        # The running sum of a block's gradients follows it round the ring, one step later, and ends on its owner.
+        pending = None
+        for step, kv_grad in enumerate(kv_grads, start=1):
+            if pending:
+                kv_grad.add_(pending.wait())
+            pending = ring.shift(kv_grad, step)
+        if pending:
+            own_grad.add_(pending.wait())
+        k_grad, v_grad = own_grad.to(k.dtype)
         return total.q_grad.to(q.dtype), k_grad, v_grad, None, None

@@ -1,7 +1,6 @@
-"""Ulysses: trade a share of the tokens for a share of the heads, attend, and trade back.
+"""DeepSpeed-Ulysses: an all-to-all from a shard of the tokens to a shard of the heads, attention, and one back.
 
-Query heads are split as evenly as they go, and a KV head goes only to the ranks whose queries read it.
-`reads` gives each query head's KV head.
+Query heads are split as evenly as they go, and a KV head is sent only to the ranks whose queries use it.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -16,38 +15,44 @@ from megasp.kernels.attention import equal_groups
 from megasp.layout.split import Ranges, split
 from megasp.layout.tiles import AttentionMask
 from megasp.mpu.group import Group
-from megasp.sequence.exchange import AllToAll, Cuts
+from megasp.sequence.exchange import AllToAll, Sharding
 
 
 class Ulysses(NamedTuple):
+    """Ulysses attention over the ranks of `group`. Neither tokens nor heads have to divide evenly."""
+
     group: Group
-    head_dim: int
-    token_dim: int
-    tokens: Sequence[Ranges]  # Each rank's, of the queries, the keys and the values.
-    reads: Sequence[int]
-    shares: Sequence[float] = ()  # Of the query heads. Empty if they are equal.
+    head_dim: int  # The axis of heads, not the size of a head.
+    token_dim: int  # The axis of tokens.
+    tokens: Sequence[Ranges]  # For the queries, the keys and the values: each rank's range of the sequence.
+    reads: Sequence[int]  # Each query head's KV head.
+    shares: Sequence[float] = ()  # Each rank's share of the query heads. Empty if they are equal.
 
     def attend(self, local: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, overlap: bool) -> Tensor:
-        """With `overlap`, `local` runs on half of a rank's heads while the other half travels."""
+        """Run `local(q, k, v)` on all tokens of this rank's heads, and return this rank's tokens of all heads.
+
+        With `overlap`, it runs on half of those heads at a time, overlapped with the all-to-all of the other half.
+        """
         if self.group.size == 1:
             return local(q, *(equal_groups(x, self.reads, self.head_dim) for x in (k, v)))
-        lots = self.lots(overlap)
-        back = AllToAll(self.group, self.head_dim, self.token_dim, [Cuts(self.tokens[0], lots)])
-        with closing(self.scatter(lots, q, k, v)) as arrivals:
+        chunks = self.head_chunks(overlap)
+        output_exchange = AllToAll(self.group, self.head_dim, self.token_dim, [Sharding(self.tokens[0], chunks)])
+        with closing(self.scatter(chunks, q, k, v)) as inputs:
             try:
-                return back.receive_wholes([back.send_lot(lot, local(*qkv)) for lot, qkv in enumerate(arrivals)])[0]
+                handles = [output_exchange.send_chunk(chunk, local(*qkv)) for chunk, qkv in enumerate(inputs)]
+                return output_exchange.receive_shards(handles)[0]
             finally:
-                back.settle()
+                output_exchange.wait_all()
 
     def overlap_pays(self, q: Tensor, mask: AttentionMask) -> bool:
-        """For causal attention on [s/p, b, n, d]. It depends only on sizes that all ranks know, so they agree."""
+        """Whether to overlap, for causal attention on [s/p, b, n, d]. All ranks know these sizes, so they agree."""
         length = self.tokens[0][-1].stop
-        half = length * q.shape[1:].numel() / (2 * self.group.size)  # The queries' elements in one lot.
+        half = length * q.shape[1:].numel() / (2 * self.group.size)  # The queries' elements in one chunk.
         keys_seen = length / 2 if mask.window is None else min(length / 2, mask.window + 1)
-        return self.group.overlaps(4 * half * keys_seen, 2 * half * q.element_size())
+        return self.group.overlaps(flops=4 * half * keys_seen, sent_bytes=2 * half * q.element_size())
 
-    def lots(self, overlap: bool) -> list[Ranges]:
-        """Each rank's query heads, in one lot or two."""
+    def head_chunks(self, overlap: bool) -> list[Ranges]:
+        """Each rank's query heads: in two chunks with `overlap` if every rank has two heads, or else in one."""
         if len(self.reads) < self.group.size:
             raise ConfigError(
                 f"Axis {self.head_dim} has {len(self.reads)} query heads, too few for {self.group.size} ranks to "
@@ -62,24 +67,33 @@ class Ulysses(NamedTuple):
             tuple(range(middle, span.stop) for span, middle in zip(heads, middles, strict=True)),
         ]
 
-    def scatter(self, lots: list[Ranges], q: Tensor, k: Tensor, v: Tensor) -> Generator[tuple[Tensor, ...], None, None]:
-        """Yield each lot's queries, keys and values, with all tokens and in equal groups."""
-        kv_lots = [tuple(range(self.reads[span[0]], self.reads[span[-1]] + 1) for span in lot) for lot in lots]
-        if len(lots) == 2:  # A KV head that both lots read travels with the first.
-            kv_lots[1] = tuple(range(first.stop, second.stop) for first, second in zip(*kv_lots, strict=True))
-        cuts = [Cuts(tokens, heads) for tokens, heads in zip(self.tokens, (lots, kv_lots, kv_lots), strict=True)]
-        there = AllToAll(self.group, self.head_dim, self.token_dim, cuts)
+    def scatter(
+        self, chunks: list[Ranges], q: Tensor, k: Tensor, v: Tensor
+    ) -> Generator[tuple[Tensor, ...], None, None]:
+        """Yield each chunk's queries, keys and values, with all tokens and in equal GQA groups."""
+        kv_chunks = [tuple(self._kv_heads(heads) for heads in chunk) for chunk in chunks]
+        if len(chunks) == 2:  # A KV head that both chunks use is sent with the first.
+            kv_chunks[1] = tuple(range(first.stop, second.stop) for first, second in zip(*kv_chunks, strict=True))
+        shardings = [
+            Sharding(tokens, heads) for tokens, heads in zip(self.tokens, (chunks, kv_chunks, kv_chunks), strict=True)
+        ]
+        exchange = AllToAll(self.group, self.head_dim, self.token_dim, shardings)
         earlier: list[Tensor] = []
-        for lot, ticket in enumerate(there.send_wholes(q, k, v)):
-            q, *kv = there.receive_lot(lot, ticket)
-            if not kv_lots[lot][self.group.rank]:  # The empty ones stay in the graph, or backward would skip them.
+        for chunk, handle in enumerate(exchange.send_shards(q, k, v)):
+            q, *kv = exchange.receive_chunk(chunk, handle)
+            if not kv_chunks[chunk][self.group.rank]:  # The empty ones stay in the graph, or backward would skip them.
                 kv = [torch.cat(pair, self.head_dim) for pair in zip(earlier, kv, strict=True)]
-            earlier, reads = kv, [self.reads[head] for head in lots[lot][self.group.rank]]
+            earlier = kv
+            reads = [self.reads[head] for head in chunks[chunk][self.group.rank]]
             try:
                 yield q, *(equal_groups(x, reads, self.head_dim) for x in kv)
             except GeneratorExit:
-                there.settle()
+                exchange.wait_all()
                 raise
+
+    def _kv_heads(self, heads: range) -> range:
+        """The KV heads that the query heads `heads` use."""
+        return range(self.reads[heads[0]], self.reads[heads[-1]] + 1)
 
     def _middle(self, heads: range) -> int:
         """Where to cut `heads` in two: between KV heads, unless all read the same one."""

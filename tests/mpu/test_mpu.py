@@ -37,7 +37,7 @@ def _axes(sizes, options):
     return [describe(axis) for axis in AXES]
 
 
-def test_groups_from_sizes_are_megatrons():
+def test_groups_from_sizes_match_megatron():
     assert run_ranks(8, _axes, (2, 2), {})[5] == [
         ([4, 5], 1, 2),
         ([1, 5], 1, 2),
@@ -78,9 +78,9 @@ def _both_libraries():
     mpu.destroy_model_parallel()
     assert describe() == seen["sequence alone"]
     mpu.initialize_model_parallel(2, sequence_parallel=True)
-    seen["over the tensor group"] = describe()
+    seen["over the TP group"] = describe()
     sp.destroy_sequence_parallel()
-    seen["tensor ranks alone"] = describe()
+    seen["TP alone"] = describe()
     return seen
 
 
@@ -89,8 +89,8 @@ def test_mpu_and_sequence_share_one_state():
         "mpu alone": [[1, 3], [1, 3], [3], [0, 1]],
         "sequence alone": [[2, 3], [2, 3], [1, 3], [1]],
         "two stages": [[2, 3], [2, 3], [3], [0, 1]],
-        "over the tensor group": [[2, 3], [3], [1, 3], [1]],
-        "tensor ranks alone": [[3], [3], [1, 3], [1]],
+        "over the TP group": [[2, 3], [3], [1, 3], [1]],
+        "TP alone": [[3], [3], [1, 3], [1]],
     }
 
 
@@ -104,7 +104,7 @@ def test_mpu_and_sequence_share_one_state():
         ("{devices: {a: {kind: cuda}}, stages: [{device: a}]}", "neither chooses devices"),
     ],
 )
-def test_a_layouts_shares_and_devices_are_refused(tmp_path, layout, message):
+def test_unequal_shares_and_device_types_are_rejected(tmp_path, layout, message):
     (tmp_path / "layout.yaml").write_text(layout)
     with pytest.raises(ConfigError, match=message):
         mpu.initialize_model_parallel(hetero_config=tmp_path / "layout.yaml")
@@ -147,11 +147,10 @@ def _small_model(sequence_parallel):
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_layers_and_loss_match_torch(sequence_parallel):
-    ((ids, target, _, alone),) = run_ranks(1, _small_model, sequence_parallel)
-    w = {name: weight.clone().requires_grad_() for name, (weight, _) in alone.items()}
-    x = F.linear(
-        F.linear(w["embedding.weight"][ids], w["up.weight"], w["up.bias"]).tanh(), w["down.weight"], w["down.bias"]
-    )
+    ((ids, target, _, unsharded),) = run_ranks(1, _small_model, sequence_parallel)
+    w = {name: weight.clone().requires_grad_() for name, (weight, _) in unsharded.items()}
+    x = F.linear(w["embedding.weight"][ids], w["up.weight"], w["up.bias"]).tanh()
+    x = F.linear(x, w["down.weight"], w["down.bias"])
     losses = F.cross_entropy(F.linear(x, w["head.weight"]).movedim(-1, 1), target, reduction="none")
     (losses.sum() + F.linear(x, w["side.weight"], w["side.bias"]).cumsum(-1).square().sum()).backward()
 
@@ -160,7 +159,9 @@ def test_layers_and_loss_match_torch(sequence_parallel):
         assert_close(got, losses)
         assert_close(tensors["down.bias"][1], w["down.bias"].grad)
     for name in w.keys() - {"down.bias"}:
-        weight, grad = (torch.cat([rank[3][name][i] for rank in ranks], int(name == "down.weight")) for i in (0, 1))
+        shard_axis = 1 if name == "down.weight" else 0
+        weights, grads = zip(*(tensors[name] for *_, tensors in ranks), strict=True)
+        weight, grad = torch.cat(weights, shard_axis), torch.cat(grads, shard_axis)
         assert torch.equal(weight, w[name])
         assert_close(grad, w[name].grad)
 
@@ -194,13 +195,13 @@ def test_linears_follow_autocast(sequence_parallel):
     run_ranks(2, _autocast, sequence_parallel)
 
 
-def test_a_linears_output_may_be_changed_in_place():
+def test_linear_output_may_be_changed_in_place():
     layer, x = mpu.ColumnParallelLinear(4, 6, group=Group()), torch.randn(3, 2, 4, requires_grad=True)
     outputs = layer(x).relu_(), F.linear(x, layer.weight, layer.bias).relu()
     assert_close(*(torch.autograd.grad(out.sum(), x) for out in outputs))
 
 
-def test_a_linears_backward_pass_keeps_its_type_and_refuses_a_second_derivative():
+def test_linear_backward_ignores_autocast_and_rejects_second_derivatives():
     layer, x = mpu.ColumnParallelLinear(4, 6, group=Group()), torch.randn(3, 2, 4, requires_grad=True)
     out = layer(x)
     with torch.autocast("cpu", torch.bfloat16):
@@ -210,14 +211,12 @@ def test_a_linears_backward_pass_keeps_its_type_and_refuses_a_second_derivative(
         torch.autograd.grad(layer(x).sum(), x, create_graph=True)
 
 
-def _odd_losses():
+def _masked_losses():
     mpu.initialize_model_parallel(2)
     whole = torch.tensor([[1.0, 2, -torch.inf, -torch.inf], [0, 1, 2, 3]], requires_grad=True)
     logits, target = whole.detach().chunk(2, 1)[dist.get_rank()].requires_grad_(), torch.tensor([1, 2])
-    losses, expected = (
-        mpu.vocab_parallel_cross_entropy(logits, target),
-        F.cross_entropy(whole, target, reduction="none"),
-    )
+    losses = mpu.vocab_parallel_cross_entropy(logits, target)
+    expected = F.cross_entropy(whole, target, reduction="none")
     assert_close(losses, expected)
     losses *= 2
     (losses.sum() + 2 * expected.sum()).backward()
@@ -226,7 +225,7 @@ def _odd_losses():
 
 
 def test_masked_shards_and_targets_beyond_the_vocabulary():
-    run_ranks(2, _odd_losses)
+    run_ranks(2, _masked_losses)
 
 
 def _default_backend():
@@ -240,7 +239,7 @@ def test_a_process_group_that_names_no_backend():
     assert run_ranks(1, _default_backend) == [1]
 
 
-def test_a_layer_refuses_what_it_cannot_share():
+def test_shard_sizes_must_add_up():
     with pytest.raises(ConfigError, match="cannot share 8 features"):
         mpu.ColumnParallelLinear(4, 8, group=Group(), shard_sizes=[7])
 
@@ -262,17 +261,17 @@ def _strided(sizes, collectives):
     assert torch.equal(group.reduce_scatter(transposed(rank + 1), ranges).wait(), transposed(6)[mine])
     assert torch.equal(group.stack(transposed(rank)), torch.stack([transposed(peer) for peer in range(3)]))
     for add in (False, True):
-        arrivals = [transposed(10), transposed(20)[:, 1:3]]
+        received = [transposed(10), transposed(20)[:, 1:3]]
         sends = [((rank + 1) % 3, transposed(rank)), ((rank + 1) % 3, transposed(-rank)[:, 1:3])]
         source = (rank - 1) % 3
-        group.exchange(sends, [(source, tensor) for tensor in arrivals], add).wait()
-        assert torch.equal(arrivals[0], transposed(10 * add + source))
-        assert torch.equal(arrivals[1], transposed(20 * add - source)[:, 1:3])
+        group.exchange(sends, [(source, tensor) for tensor in received], add).wait()
+        assert torch.equal(received[0], transposed(10 * add + source))
+        assert torch.equal(received[1], transposed(20 * add - source)[:, 1:3])
     assert group.all_gather_json({"é": "x" * rank}, CPU) == [{"é": "x" * peer} for peer in range(3)]
 
 
 @pytest.mark.parametrize(("sizes", "collectives"), [([2, 2, 2], False), ([2, 2, 2], True), ([3, 0, 2], True)])
-def test_transposed_tensors_through_every_wrapper_in_a_group_without_rank_0(sizes, collectives):
+def test_collectives_on_strided_tensors_in_a_group_without_rank_0(sizes, collectives):
     run_ranks(4, _strided, sizes, collectives)
 
 

@@ -20,10 +20,12 @@ from megasp.mpu.group import Pending
 
 
 def coordinates(*shape):
+    """A tensor whose elements all differ, so that a misplaced one shows."""
     return torch.arange(torch.Size(shape).numel(), dtype=torch.float64).view(shape)
 
 
 def part(x, dim, group=None):
+    """This rank's shard of `x` along `dim`."""
     group = group or sp.get_sequence_parallel_group()
     return x.tensor_split(group.size(), dim)[group.rank()]
 
@@ -58,9 +60,9 @@ def test_groups():
 def test_one_process_needs_no_torch_distributed_and_nothing_changes():
     sp.init_sequence_parallel(1)
     x = coordinates(2, 3, 4, 5).requires_grad_()
-    moves = sp.split_for_sequence_parallel, sp.split_forward_gather_backward
-    moves += sp.gather_for_sequence_parallel, sp.gather_forward_split_backward
-    results = [move(x, 1, None, "up") for move in moves] + [sp.all_to_all(x), sp.pad_for_sequence_parallel(x, 0)]
+    ops = sp.split_for_sequence_parallel, sp.split_forward_gather_backward
+    ops += sp.gather_for_sequence_parallel, sp.gather_forward_split_backward
+    results = [op(x, 1, None, "up") for op in ops] + [sp.all_to_all(x), sp.pad_for_sequence_parallel(x, 0)]
     results += [*sp.pre_process_for_sequence_parallel_attn(x, x, x), sp.post_process_for_sequence_parallel_attn(x)]
     results += [sp.sequence_parallel_wrapper(lambda q, k, v: v)(x, x, x), sp.DistributedAttention(max_of)(x, x, x, 0)]
     for result in results:
@@ -76,37 +78,37 @@ def max_of(q, k, v):
     return torch.maximum(q, k).maximum(v)
 
 
-def _moves():
+def _collectives():
     group = dist.new_group([1, 2, 3])
     if dist.get_rank() == 0:
         return
     whole, weight = coordinates(4, 2, 7, 3).transpose(0, 2), group.rank() + 1
 
-    def check(move, x, expected, grad, expected_grad):
+    def check(op, x, expected, grad, expected_grad):
         for grad_scale, factor in {None: 1, "up": 3, "down": 1 / 3}.items():
             x = x.detach().requires_grad_()
-            out = move(x, grad_scale).mul_(1)  # Users may go on in place.
+            out = op(x, grad_scale).mul_(1)  # Users may go on in place.
             assert torch.equal(out, expected)
             assert_close(torch.autograd.grad(out, x, grad)[0], expected_grad * factor)
 
     for dim in range(-4, 4):  # Axis 1 leaves a rank empty.
         mine, only_mine = part(whole, dim, group), torch.zeros_like(whole)
         part(only_mine, dim, group).copy_(-mine)
-        for move, case in {
+        for op, case in {
             sp.split_for_sequence_parallel: (whole, mine, -mine, only_mine),
             sp.split_forward_gather_backward: (whole, mine, -mine, -whole),
             sp.gather_for_sequence_parallel: (mine, whole, weight * whole, 6 * mine),
             sp.gather_forward_split_backward: (mine, whole, -whole, -mine),
         }.items():
-            check(lambda x, scale, move=move, dim=dim: move(x, dim, group, scale), *case)
+            check(lambda x, scale, op=op, dim=dim: op(x, dim, group, scale), *case)
     for dims in itertools.permutations((0, 1, -2, 3), 2):
         after, before = (part(whole, dim, group) for dim in dims)
         check(lambda x, scale, dims=dims: sp.all_to_all(x, group, *dims, scale), before, after, -after, -before)
     assert torch.equal(sp.gather_for_sequence_parallel(part(whole > 9, 0, group), 0, group), whole > 9)
 
 
-def test_moves_and_their_gradients_on_every_axis_in_a_group_without_rank_0():
-    run_ranks(4, _moves)
+def test_collectives_and_their_gradients_on_every_axis_in_a_group_without_rank_0():
+    run_ranks(4, _collectives)
 
 
 def _scales_under_ddp():
@@ -128,7 +130,7 @@ def _scales_under_ddp():
     assert_close([parameter.grad for parameter in model.parameters()], list(expected))
 
 
-def test_the_documented_scales_give_one_processs_gradients_under_ddp():
+def test_documented_grad_scales_match_one_process_under_ddp():
     run_ranks(4, _scales_under_ddp)
 
 
@@ -147,7 +149,7 @@ def _loss(counts):
 
 
 @pytest.mark.parametrize("counts", [(1, 3, 9, 16), (5, 0, 0, 2), (0, 0, 0, 0)])
-def test_the_loss_weights_tokens_alike_under_ddp(counts):
+def test_the_loss_weights_tokens_equally_under_ddp(counts):
     run_ranks(4, _loss, counts)
 
 
@@ -161,23 +163,28 @@ def _attention(heads, kv_heads):
     torch.manual_seed(0)
     wrapped = sp.sequence_parallel_wrapper(sdpa)
 
-    def by_steps(q, k, v, causal):
+    def with_pre_and_post_process(q, k, v, causal):
         return sp.post_process_for_sequence_parallel_attn(
             sdpa(*sp.pre_process_for_sequence_parallel_attn(q, k, v), causal)
         )
 
-    def by_module(batch_dim, replay=False, **options):
+    def with_module(batch_dim, recompute=False, **options):
         module = sp.DistributedAttention(sdpa, sp.get_sequence_parallel_group(), **options)
 
         def attend(*qkv, causal):
             arguments = *(x.transpose(0, batch_dim) for x in qkv), batch_dim, None, causal, batch_dim
-            out = checkpoint(module, *arguments, use_reentrant=False) if replay else module(*arguments)
+            out = checkpoint(module, *arguments, use_reentrant=False) if recompute else module(*arguments)
             return out.transpose(0, batch_dim)
 
         return attend
 
-    ways = [wrapped, by_steps, by_module(0, gather_idx=1, sp_stream=object()), by_module(1, True, asynchronous=True)]
-    ways += [by_module(batch_dim, asynchronous=overlap) for batch_dim in (0, 1) for overlap in (False, True)]
+    variants = [
+        wrapped,
+        with_pre_and_post_process,
+        with_module(0, gather_idx=1, sp_stream=object()),
+        with_module(1, recompute=True, asynchronous=True),
+    ]
+    variants += [with_module(batch_dim, asynchronous=overlap) for batch_dim in (0, 1) for overlap in (False, True)]
     for length, causal in ((7, True), (9, False), (15, True), (3, True)):
         *qkv, grad = (
             torch.randn(3, length, n, 4).double().requires_grad_() for n in (heads, kv_heads, kv_heads, heads)
@@ -185,14 +192,14 @@ def _attention(heads, kv_heads):
         out = reference.attend(*(x.transpose(0, 1) for x in qkv), reference.visible(3, length, causal)).transpose(0, 1)
         expected = [part(x, 1) for x in (out, *torch.autograd.grad(out, qkv, grad))]
         assert_close(wrapped(*qkv, causal, training=False), out)
-        for attend in ways:
+        for attend in variants:
             mine = [part(x, 1) for x in qkv]
             got = attend(*mine, causal=causal)
             assert_close([got, *torch.autograd.grad(got, mine, part(grad, 1))], expected)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 1, 2), (4, 2, 4), (6, 3, 2), (7, 7, 4), (12, 4, 3)])
-def test_every_way_of_attending_matches_one_process(heads, kv_heads, size):
+def test_every_attention_api_matches_one_process(heads, kv_heads, size):
     run_ranks(size, _attention, heads, kv_heads)
 
 
@@ -209,9 +216,9 @@ def _coordinates():
         mine = whole.tensor_split([2], 1 - batch_dim)[dist.get_rank()]  # Any lengths will do.
         out = sp.DistributedAttention(local, asynchronous=overlap)(mine, mine, mine, batch_dim, (cos, sin))
         assert torch.equal(torch.cat(seen, 2), part(whole, 2))
-        turns = torch.exp(1j * coordinates(1, 7, 1)).transpose(0, batch_dim)
-        turned = torch.view_as_real(torch.view_as_complex(whole) * turns).flatten(2)
-        assert_close(out, turned.tensor_split([2], 1 - batch_dim)[dist.get_rank()])
+        rotations = torch.exp(1j * coordinates(1, 7, 1)).transpose(0, batch_dim)
+        rotated = torch.view_as_real(torch.view_as_complex(whole) * rotations).flatten(2)
+        assert_close(out, rotated.tensor_split([2], 1 - batch_dim)[dist.get_rank()])
 
 
 def test_the_local_attention_sees_its_heads_of_every_sample_and_position():
@@ -221,24 +228,24 @@ def test_the_local_attention_sees_its_heads_of_every_sample_and_position():
 def _timeline():
     """For each piece of compute, how many transfers are in flight."""
     sp.init_sequence_parallel(2)
-    flying, timeline, start = set(), [], dist.batch_isend_irecv
+    in_flight, timeline, start = set(), [], dist.batch_isend_irecv
 
     def watched(operations):
         works = start(operations)
-        flying.add(id(works))
-        return [Pending(works, lambda: flying.remove(id(works)))]
+        in_flight.add(id(works))
+        return [Pending(works, lambda: in_flight.remove(id(works)))]
 
     def local(q, k, v):
-        timeline.append(len(flying))
+        timeline.append(len(in_flight))
         out = q + k + v
-        out.register_hook(lambda _: timeline.append(len(flying)))
+        out.register_hook(lambda _: timeline.append(len(in_flight)))
         return out
 
     with mock.patch.object(dist, "batch_isend_irecv", watched):
         for overlap in (False, True):
             x = torch.ones(3, 2, 4, 2, requires_grad=True)
             sp.DistributedAttention(local, asynchronous=overlap)(x, x, x, 1).sum().backward()
-    return timeline, len(flying)
+    return timeline, len(in_flight)
 
 
 def test_the_asynchronous_path_computes_while_transfers_are_in_flight():
@@ -246,7 +253,7 @@ def test_the_asynchronous_path_computes_while_transfers_are_in_flight():
     assert run_ranks(2, _timeline) == [([0, 0, 3, 1, 1, 3], 0)] * 2
 
 
-def _rough_use():
+def _unusual_uses():
     sp.init_sequence_parallel(2)
     torch.manual_seed(0)
     whole = torch.randn(2, 300, 4, 64, dtype=torch.float64, requires_grad=True)
@@ -261,8 +268,8 @@ def _rough_use():
     assert whole.grad.sum() == 2 * x.numel()
 
     module = copy.deepcopy(sp.DistributedAttention(max_of, sp.get_sequence_parallel_group(), asynchronous=True))
-    for move, replicas in ((sp.all_to_all, 1), (lambda x: sp.gather_for_sequence_parallel(x, 1), 2)):
-        (slope,) = torch.autograd.grad(move(x).pow(3).sum(), x, create_graph=True)
+    for op, replicas in ((sp.all_to_all, 1), (lambda x: sp.gather_for_sequence_parallel(x, 1), 2)):
+        (slope,) = torch.autograd.grad(op(x).pow(3).sum(), x, create_graph=True)
         assert_close(torch.autograd.grad(slope.sum(), x)[0], 6 * replicas * x)
 
     for failing_call in range(2):
@@ -281,7 +288,7 @@ def _rough_use():
 
 
 def test_no_grad_second_derivatives_retries_copies_methods_and_compiling():
-    run_ranks(2, _rough_use, timeout=60)
+    run_ranks(2, _unusual_uses, timeout=60)
 
 
 def _mistakes():
@@ -329,7 +336,7 @@ def _samples():
     return first, list(sampler), list(sp.SequenceParallelSampler(range(5), shuffle=False, round_up=False))
 
 
-def test_a_groups_ranks_read_the_same_samples():
+def test_ranks_of_one_group_read_the_same_samples():
     a, also_a, b, also_b = run_ranks(4, _samples)
     assert (a, b) == (also_a, also_b)
     assert set(a[0] + b[0]) == set(a[1] + b[1]) == set(range(31))

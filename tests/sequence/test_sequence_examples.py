@@ -32,20 +32,20 @@ def gradients(model):
 def _llama():
     from examples.sequence_parallel_llama import sharded_loss
 
-    alone, sharded = small_llama(37, "sdpa"), small_llama(37, "sharded")
+    unsharded, sharded = small_llama(37, "sdpa"), small_llama(37, "sharded")
     ids, labels = torch.randint(37, (2, 4, 15))
     labels = labels.where(torch.arange(15) < torch.tensor([[1], [3], [9], [15]]), -100)  # One shard scores nothing.
-    expected = F.cross_entropy(alone(input_ids=ids).logits.mT, labels)
+    expected = F.cross_entropy(unsharded(input_ids=ids).logits.mT, labels)
     expected.backward()
     sp.init_sequence_parallel(2)
     wrapped = DistributedDataParallel(sharded)
     loss = sharded_loss(wrapped, *(x.chunk(2)[sp.get_data_parallel_rank()] for x in (ids, labels)))
     loss.backward()
     # Its RMSNorm rounds to fp32 whatever the type, so the two sides agree only as far as that.
-    assert_close((loss, gradients(sharded)), (expected, gradients(alone)), rtol=1e-6, atol=1e-7)
+    assert_close((loss, gradients(sharded)), (expected, gradients(unsharded)), rtol=1e-6, atol=1e-7)
 
 
-def test_the_llamas_gradients_are_one_processs():
+def test_llama_gradients_match_one_process():
     run_ranks(4, _llama)
 
 
@@ -66,7 +66,7 @@ def _video(size):
     assert_close(gradients(model), expected, rtol=1e-10, atol=1e-12)
 
 
-def test_the_video_models_gradients_are_one_processs():
+def test_video_model_gradients_match_one_process():
     run_ranks(4, _video, 2)
     run_ranks(4, _video, 4)
 
