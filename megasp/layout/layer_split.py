@@ -1,4 +1,4 @@
-"""Cutting the model's depth into chunks, and dealing them to the stages. With two chunks a stage:
+"""Splits the layers into chunks (virtual stages), and assigns those to stages. With two chunks on each stage:
 
 chunk         0  1  2  3  4  5
 interleaved   0  1  2  0  1  2     stages
@@ -15,24 +15,25 @@ from megasp.layout.split import split
 from megasp.layout.stages import Shares
 
 Counts = tuple[int, ...]  # Layers in each chunk, in the model's order.
-_HEAD_UNITS = 64
+_HEAD_UNITS = 64  # The output head is shared among stages in this many parts.
 
 
 @dataclass(frozen=True)
 class LayerSplitRules:
-    """The chunks' stages, and what the user has fixed of their layers."""
+    """Each chunk's stage, and the layer counts that the user has fixed. None leaves a count to be balanced."""
 
-    stages: tuple[int, ...]
-    totals: tuple[int | None, ...]  # By stage.
-    fixed: tuple[int | None, ...]  # By chunk.
+    stages: tuple[int, ...]  # Each chunk's stage.
+    totals: tuple[int | None, ...]  # Each stage's layers.
+    fixed: tuple[int | None, ...]  # Each chunk's layers.
     head: Shares = (1,)  # The last chunks' shares of the output head.
 
     @property
     def head_stages(self) -> tuple[int, ...]:
+        """The stages that hold a part of the output head."""
         return self.stages[-len(self.head) :]
 
     def sharing(self, head: Shares) -> "LayerSplitRules":
-        """The head follows all layers, so the chunks after its first have none."""
+        """These rules with the output head split by `head`. It follows all layers, so its later chunks have none."""
         followers = len(head) - 1
         return replace(self, head=head, fixed=(*self.fixed[: len(self.fixed) - followers], *[0] * followers))
 
@@ -41,13 +42,15 @@ class LayerSplitRules:
         return self.totals[stage] is None and any(self.fixed[chunk] is None for chunk in self.chunks_of(stage))
 
     def chunks_of(self, stage: int) -> list[int]:
+        """The chunks on `stage`."""
         return [chunk for chunk, owner in enumerate(self.stages) if owner == stage]
 
     def least(self, stage: int) -> int:
-        """A stage with neither the embedding nor the head needs a layer to have any work."""
+        """The fewest layers for `stage`: 0 if it holds the embedding or the output head, or else 1."""
         return int(stage not in (self.stages[0], *self.head_stages))
 
     def allows(self, counts: Counts) -> bool:
+        """Whether `counts` keeps what the user has fixed, and leaves no stage without work."""
         totals = [sum(counts[chunk] for chunk in self.chunks_of(stage)) for stage in range(len(self.totals))]
         return (
             all(count >= 0 and fixed in (None, count) for count, fixed in zip(counts, self.fixed, strict=True))
@@ -67,19 +70,22 @@ class LayerSplitRules:
                 )
         spare = layers - sum(totals)
         if spare < 0 or (spare and not open_stages):
+            at_least = "at least " if open_stages else ""
             raise ConfigError(
-                f"The stages take {'at least ' * bool(open_stages)}{sum(totals)} layers "
+                f"The stages take {at_least}{sum(totals)} layers "
                 f"({' + '.join(map(str, totals))}), but the model has {layers}. "
                 "Change the stages or their `layers`, or leave `layers` out to have them balanced."
             )
         heads = {stage: head * share / sum(self.head) for stage, share in zip(self.head_stages, self.head, strict=True)}
         for _ in range(spare):  # Layers cost alike, so the greedy choice is the best.
-            totals[min(open_stages, key=lambda s: (totals[s] + 1 + heads.get(s, 0)) / speeds[s])] += 1
+            stage = min(open_stages, key=lambda s: (totals[s] + 1 + heads.get(s, 0)) / speeds[s])
+            totals[stage] += 1
         return self.spread(totals)
 
     def even_head_shares(self, counts: Counts, speeds: Sequence[float], head: float) -> Shares:
         """The shares that leave the slowest of the head's stages the least work. Each gets some."""
-        stages, total = self.head_stages, max(_HEAD_UNITS, len(self.head))
+        stages = self.head_stages
+        total = max(_HEAD_UNITS, len(self.head))
         layers = [sum(counts[chunk] for chunk in self.chunks_of(stage)) for stage in stages]
         units = [1] * len(stages)
 
@@ -103,10 +109,13 @@ class LayerSplitRules:
 def layer_split_rules(
     specs: Sequence[StageSpec], schedule: ScheduleName, config: ParallelConfig, layers: int
 ) -> LayerSplitRules:
-    lists = [spec.chunks for spec in specs]
-    count, source = config.num_virtual_stages_per_pipeline_rank, "--num-virtual-stages-per-pipeline-rank"
+    """The rules that the stages, the schedule and the virtual-pipeline flags set for a model of `layers` layers."""
+    chunk_layers = [spec.chunks for spec in specs]  # By stage, then by its chunks.
+    count = config.num_virtual_stages_per_pipeline_rank  # Chunks on each stage.
+    source = "--num-virtual-stages-per-pipeline-rank"  # Where `count` comes from, for errors.
     if size := config.num_layers_per_virtual_pipeline_stage:
-        count, source = layers // (size * len(specs)), "--num-layers-per-virtual-pipeline-stage"
+        count = layers // (size * len(specs))
+        source = "--num-layers-per-virtual-pipeline-stage"
         agree = all(spec.chunks in (None, [size] * count) and spec.layers in (None, size * count) for spec in specs)
         if layers % (size * len(specs)) or not agree:
             raise ConfigError(
@@ -114,48 +123,50 @@ def layer_split_rules(
                 f"{len(specs)} stages{'' if agree else ' as the layout file has them'}. "
                 "Use --num-virtual-stages-per-pipeline-rank, or `chunks` in a layout file."
             )
-        lists = [[size] * count] * len(specs)
-    for index, (spec, own) in enumerate(zip(specs, lists, strict=True)):
-        if own and count is None:
-            count, source = len(own), f"stages[{index}].chunks"
-        if own and len(own) != count:
-            raise ConfigError(f"stages[{index}].chunks lists {len(own)}, but {source} gives {count}. Make them agree.")
-        if own and spec.layers not in (None, sum(own)):
+        chunk_layers = [[size] * count] * len(specs)
+    for index, (spec, listed) in enumerate(zip(specs, chunk_layers, strict=True)):
+        if listed and count is None:
+            count, source = len(listed), f"stages[{index}].chunks"
+        if listed and len(listed) != count:
             raise ConfigError(
-                f"stages[{index}].layers is {spec.layers}, but its chunks are {own}. Drop one of the two."
+                f"stages[{index}].chunks lists {len(listed)}, but {source} gives {count}. Make them agree."
             )
-    usual = 2 if schedule in ("interleaved", "zbv") else 1
-    if count not in (None, usual) and schedule != "interleaved":
+        if listed and spec.layers not in (None, sum(listed)):
+            raise ConfigError(
+                f"stages[{index}].layers is {spec.layers}, but its chunks are {listed}. Drop one of the two."
+            )
+    default_count = 2 if schedule in ("interleaved", "zbv") else 1
+    if count not in (None, default_count) and schedule != "interleaved":
         raise ConfigError(
-            f"{source} sets a stage's chunks to {count}, but the schedule {schedule} takes {usual}. "
+            f"{source} sets a stage's chunks to {count}, but the schedule {schedule} takes {default_count}. "
             "Use --pipeline-schedule interleaved, or drop it."
         )
-    if count and count > max(usual, layers):
+    if count and count > max(default_count, layers):
         raise ConfigError(f"{source} sets a stage's chunks to {count}, but there are only {layers} layers. Lower it.")
     order = range(len(specs))
-    stages = (*order, *reversed(order)) if schedule == "zbv" else (*order,) * (count or usual)
-    fixed = tuple(own[chunk // len(specs)] if (own := lists[stage]) else None for chunk, stage in enumerate(stages))
-    depth = LayerSplitRules(
-        stages, tuple(sum(own) if own else s.layers for s, own in zip(specs, lists, strict=True)), fixed
+    stages = (*order, *reversed(order)) if schedule == "zbv" else (*order,) * (count or default_count)
+    fixed = tuple(
+        listed[chunk // len(specs)] if (listed := chunk_layers[stage]) else None for chunk, stage in enumerate(stages)
     )
-    return _with_head_shares(depth, specs, schedule)
+    totals = tuple(sum(listed) if listed else spec.layers for spec, listed in zip(specs, chunk_layers, strict=True))
+    return _with_head_shares(LayerSplitRules(stages, totals, fixed), specs, schedule)
 
 
-def _with_head_shares(depth: LayerSplitRules, specs: Sequence[StageSpec], schedule: ScheduleName) -> LayerSplitRules:
+def _with_head_shares(rules: LayerSplitRules, specs: Sequence[StageSpec], schedule: ScheduleName) -> LayerSplitRules:
     shares = {index: spec.head_share for index, spec in enumerate(specs) if spec.head_share}
     if not shares:
-        return depth
-    holders = depth.stages[-len(shares) :]
+        return rules
+    holders = rules.stages[-len(shares) :]
     if set(holders) != set(shares):
         raise ConfigError(
             f"`head_share` is on stages {list(shares)}, but under {schedule} the model ends on stages {list(holders)}. "
             "Move it to those, or change the schedule."
         )
-    for chunk in range(len(depth.stages) - len(holders) + 1, len(depth.stages)):
-        stage = depth.stages[chunk]
-        if depth.fixed[chunk] or (depth.totals[stage] and depth.chunks_of(stage) == [chunk]):
+    for chunk in range(len(rules.stages) - len(holders) + 1, len(rules.stages)):
+        stage = rules.stages[chunk]
+        if rules.fixed[chunk] or (rules.totals[stage] and rules.chunks_of(stage) == [chunk]):
             raise ConfigError(
                 f"stages[{stage}] has layers in its last chunk, but that comes after stages[{holders[0]}]'s share of "
                 "the output head. Give that chunk no layers, or drop `head_share`."
             )
-    return depth.sharing(tuple(shares[stage] for stage in holders))
+    return rules.sharing(tuple(shares[stage] for stage in holders))

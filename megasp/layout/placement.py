@@ -11,20 +11,26 @@ from megasp.layout.stages import Layout
 
 
 class Process(NamedTuple):
+    """One launched process: where it runs, and on which device."""
+
     node: int
     host: str
     kind: DeviceKind
     name: str  # Of its device.
-    type: str | None
+    type: str | None  # The layout's name for that device type, if it has one.
 
     @property
     def machine(self) -> tuple[int, str]:
-        """Launchers other than torchrun give no node numbers, and torchrun may put several nodes on one host."""
+        """Identifies the node. Other launchers give no node numbers, and torchrun may put several nodes on one host."""
         return self.node, self.host
 
 
 def recognise(devices: Mapping[str, DeviceSpec], label: str | None, names: Mapping[DeviceKind, str]) -> str | None:
-    """A process's device type. `names` has the devices that it could use, the preferred one first."""
+    """A process's device type, out of the layout's `devices`, or None if none matches.
+
+    `label` is the type that the user gave this node. `names` has the devices that the process could use, the preferred
+    one first.
+    """
     if label:
         if devices and label not in devices:
             raise ConfigError(
@@ -46,48 +52,51 @@ def recognise(devices: Mapping[str, DeviceSpec], label: str | None, names: Mappi
 
 
 def matches(spec: DeviceSpec, kind: DeviceKind, name: str) -> bool:
+    """Whether a device of this kind and name is of the type `spec`."""
     return spec.kind in (None, kind) and all(word in name.lower() for word in (spec.match or "").lower().split())
 
 
 def place_ranks(layout: Layout, processes: Sequence[Process]) -> list[int]:
-    """The process of each rank. Tensor groups stay inside a node where they can, then context groups, then stages."""
+    """The index in `processes` of each rank. TP groups stay in a node if they can, then CP groups, then stages."""
     wanted = [stage.device_of(rank).type for stage in layout.stages for rank in stage.ranks]
     if Counter(name for name in wanted if name) - Counter(process.type or "" for process in processes):
-        raise ConfigError(_misfit(wanted, processes))
+        raise ConfigError(_mismatch_message(wanted, processes))
     levels = [layout.groups("tp"), layout.groups("cp", "tp"), layout.groups("dp", "cp", "tp")]
 
     def split_groups(placed: list[int]) -> list[int]:
+        """For each level, how many nodes its groups span beyond one each."""
         ranks = [processes[index] for index in placed]
         return [sum(len(machines_of(group, ranks)) - 1 for group in level) for level in levels]
 
     packed = (_pack(groups, wanted, processes) for groups in levels)
     if any(wanted):
         return min(packed, key=split_groups)
-    # The launcher's order stands unless another keeps more tensor groups whole. Among different devices it always
-    # does, since it is then what gives a stage its device.
+    # Keep the launcher's order unless another splits fewer TP groups. With different devices, always keep it, since
+    # that order is then what gives each stage its device.
     launched = list(range(len(processes)))
     if not split_groups(launched)[0] or len({(process.name, process.type) for process in processes}) > 1:
         return launched
     best = min(packed, key=split_groups)
-    return _with_first_at_home(best, processes) if split_groups(best)[0] < split_groups(launched)[0] else launched
+    return (
+        _keep_rank_0_on_first_node(best, processes) if split_groups(best)[0] < split_groups(launched)[0] else launched
+    )
 
 
 def machines_of(group: Sequence[int], ranks: Sequence[Process]) -> set[tuple[int, str]]:
+    """The nodes that `group` spans. `ranks` has each rank's process."""
     return {ranks[rank].machine for rank in group}
 
 
-def _with_first_at_home(placed: list[int], processes: Sequence[Process]) -> list[int]:
+def _keep_rank_0_on_first_node(placed: list[int], processes: Sequence[Process]) -> list[int]:
     """Rank 0 writes the log. Swap two nodes of one size, so that it stays on the first."""
-    home, away = (
-        [index for index, process in enumerate(processes) if process.machine == processes[first].machine]
-        for first in (0, placed[0])
-    )
-    swapped = dict(zip(home + away, away + home, strict=True)) if len(home) == len(away) else {}
+    first = [index for index, process in enumerate(processes) if process.machine == processes[0].machine]
+    other = [index for index, process in enumerate(processes) if process.machine == processes[placed[0]].machine]
+    swapped = dict(zip(first + other, other + first, strict=True)) if len(first) == len(other) else {}
     return [swapped.get(index, index) for index in placed]
 
 
 def _pack(groups: Sequence[Sequence[int]], wanted: Sequence[str | None], processes: Sequence[Process]) -> list[int]:
-    """Larger groups choose first, and each takes the fullest node that holds it, or else the emptiest."""
+    """Best-fit bin packing. Larger groups go first, each to the fullest node that holds it, or else the emptiest."""
     free: dict[tuple[str | None, tuple[int, str]], list[int]] = defaultdict(list)
     for index, process in enumerate(processes):
         free[process.type, process.machine].append(index)
@@ -96,14 +105,14 @@ def _pack(groups: Sequence[Sequence[int]], wanted: Sequence[str | None], process
     for run in sorted(runs, key=lambda run: (wanted[run[0]] is None, -len(run))):
         while run:
             nodes = [left for (name, _), left in free.items() if left and wanted[run[0]] in (None, name)]
-            roomy = [left for left in nodes if len(left) >= len(run)]
-            node = min(roomy, key=len) if roomy else max(nodes, key=len)
+            large_enough = [left for left in nodes if len(left) >= len(run)]
+            node = min(large_enough, key=len) if large_enough else max(nodes, key=len)
             while run and node:
                 placed[run.pop(0)] = node.pop(0)
     return placed
 
 
-def _misfit(wanted: Sequence[str | None], processes: Sequence[Process]) -> str:
+def _mismatch_message(wanted: Sequence[str | None], processes: Sequence[Process]) -> str:
     asked = ", ".join(f"{count} x {name or 'any type'}" for name, count in Counter(wanted).items())
     counts = Counter((process.type, process.name) for process in processes)
     found = ", ".join(f"{count} x {type or 'no known type'} ({name})" for (type, name), count in counts.items())

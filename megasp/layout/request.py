@@ -16,13 +16,16 @@ _SIZE_FLAGS = {"tensor_model_parallel_size": "tp", "context_parallel_size": "cp"
 
 @dataclass(frozen=True)
 class Request:
+    """The stages that the user asked for, before they are fitted to the model and the job."""
+
     file: LayoutFile
-    current_type: str | None = None  # This node's.
+    current_type: str | None = None  # This node's device type, if the user named it.
     through_host: bool = False  # Stages exchange through host memory, even between GPUs.
     micro_batch_samples: int | None = None  # Over all replicas, if each has a micro-batch size of its own.
 
 
 def requested_layout(config: ParallelConfig) -> Request:
+    """Read the layout from a file or from flags. Raises `ConfigError` if they contradict each other."""
     source = config.hetero_config or "FlagScale's flags"
     hetero: HeteroConfig = config
     sizes = {
@@ -41,10 +44,22 @@ def requested_layout(config: ParallelConfig) -> Request:
         else:
             hetero = _flagscale_options(path, values)
             sizes = sizes if hetero.has_meshes else uniform_sizes(content) | sizes
-    file = file or _stages(hetero, validate(UniformSizes, sizes, key_in(source)))
+    file = file or _layout_file(hetero, validate(UniformSizes, sizes, key_in(source)))
+    _check_size_flags(config, file, source, from_meshes=hetero.has_meshes)
+    return Request(
+        file,
+        current_type=config.hetero_current_device_type or hetero.hetero_current_device_type,
+        through_host=config.hetero_use_cpu_communication or hetero.hetero_use_cpu_communication,
+        micro_batch_samples=hetero.micro_batch_samples,
+    )
+
+
+def _check_size_flags(config: ParallelConfig, file: LayoutFile, source: object, from_meshes: bool) -> None:
+    """Reject size flags that contradict the stages of `file`. `source` names where those came from."""
     for name, key in _SIZE_FLAGS.items():
-        size, by_stage = getattr(config, name), [getattr(stage, key) for stage in file.stages]
-        if size and hetero.has_meshes:  # FlagScale's scripts keep these flags, and there too the meshes replace them.
+        size = getattr(config, name)
+        by_stage = [getattr(stage, key) for stage in file.stages]
+        if size and from_meshes:  # FlagScale's scripts keep these flags, and there too the meshes replace them.
             if size != by_stage[0]:
                 warnings.warn(f"{flag(name)} {size} has no effect: the meshes give {key} {by_stage}.", stacklevel=1)
         elif size and set(by_stage) != {size}:
@@ -59,12 +74,6 @@ def requested_layout(config: ParallelConfig) -> Request:
         raise ConfigError(
             f"--pipeline-model-parallel-size {pp} contradicts {source}, with {len(file.stages)} stages. Drop the flag."
         )
-    return Request(
-        file,
-        config.hetero_current_device_type or hetero.hetero_current_device_type,
-        config.hetero_use_cpu_communication or hetero.hetero_use_cpu_communication,
-        hetero.micro_batch_samples,
-    )
 
 
 def _flagscale_options(path: Path, values: Any) -> HeteroConfig:
@@ -77,7 +86,7 @@ def _flagscale_options(path: Path, values: Any) -> HeteroConfig:
     return block
 
 
-def _stages(hetero: HeteroConfig, sizes: UniformSizes) -> LayoutFile:
+def _layout_file(hetero: HeteroConfig, sizes: UniformSizes) -> LayoutFile:
     tp, cp, pp = sizes.tensor_model_parallel_size, sizes.context_parallel_size, sizes.pipeline_model_parallel_size
     try:
         return hetero.meshes_layout(tp, cp, pp) or LayoutFile(stages=[StageSpec(tp=tp, cp=cp)] * pp)

@@ -1,7 +1,7 @@
-"""Which keys each query sees, as rectangles that an attention kernel takes without a mask.
+"""Attention masks as tiles: rectangles of the score matrix that a kernel can compute without a dense mask.
 
-A tile pairs a run of queries with a run of keys from one document. Inside it, what a query sees is a band
-along the diagonal. Tiles are trimmed, so every query of a tile sees a key, and every key is seen.
+A tile pairs a range of queries with a range of keys from one document. Inside it, the unmasked scores form a band along
+the diagonal. Tiles are trimmed, so no row and no column of a tile is masked entirely.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,35 +15,41 @@ _UNLIMITED = 2**40
 
 
 class AttentionMask(NamedTuple):
-    """A query sees the keys of its own document, up to itself if `causal`."""
+    """A query attends to the keys of its own document, up to itself if `causal`."""
 
     causal: bool = True
-    window: int | None = None  # It sees no more than this many earlier keys.
-    starts: tuple[tuple[int, ...], ...] | None = None  # For each sample, where its later documents start.
+    window: int | None = None  # Sliding window: it attends to at most this many earlier keys.
+    starts: tuple[tuple[int, ...], ...] | None = None  # For each sample, where its packed documents start, after 0.
 
 
 class Tile(NamedTuple):
-    """Query i of the tile sees its keys from i + `first` to i + `last`, both included."""
+    """Query i of the tile attends to the tile's keys from i + `first` to i + `last`, both included."""
 
     samples: slice
-    queries: range  # Rows of the tensors at hand, not positions.
+    queries: range  # Rows of the local tensors, not positions in the sequence.
     keys: range
     first: int
     last: int
 
     @property
     def hides_earlier(self) -> bool:
+        """Whether some query has masked keys before its band, as a sliding window causes."""
         return len(self.queries) - 1 + self.first > 0
 
     @property
     def hides_later(self) -> bool:
+        """Whether some query has masked keys after its band, as causality causes."""
         return self.last < len(self.keys) - 1
 
     def trimmed(self) -> "Tile":
-        top, bottom = max(-self.last, 0), max(len(self.keys) - self.first, 0)
-        queries, first, last = self.queries[top:bottom], self.first + top, self.last + top
+        """This tile without the queries and keys that are masked entirely."""
+        top = max(-self.last, 0)
+        bottom = max(len(self.keys) - self.first, 0)
+        queries = self.queries[top:bottom]
+        first, last = self.first + top, self.last + top
         left = max(first, 0)
-        return Tile(self.samples, queries, self.keys[left : max(len(queries) + last, 0)], first - left, last - left)
+        right = max(len(queries) + last, 0)
+        return Tile(self.samples, queries, self.keys[left:right], first - left, last - left)
 
     def joined(self, other: "Tile") -> "Tile | None":
         """Both as one tile, if neither hides a key and `other` continues this one's queries or its keys."""
@@ -65,26 +71,32 @@ class Tile(NamedTuple):
 
 @lru_cache(maxsize=256)  # Every layer asks the same, forward and backward.
 def tiles(queries: Ranges, keys: Ranges, mask: AttentionMask) -> Sequence[Tile]:
-    """`queries` and `keys` are the runs of positions that two tensors hold, ascending and end to end."""
+    """The tiles that cover each unmasked pair of a query and a key exactly once.
+
+    `queries` and `keys` are the ranges of sequence positions that the two tensors hold, ascending and concatenated.
+    """
+    # Without packed documents, one tile serves all samples: its slice is `slice(None, None)`.
     by_samples = {(None, None): ()} if mask.starts is None else {(n, n + 1): s for n, s in enumerate(mask.starts)}
-    first, last = -_UNLIMITED if mask.window is None else -mask.window, 0 if mask.causal else _UNLIMITED
+    first = -_UNLIMITED if mask.window is None else -mask.window
+    last = 0 if mask.causal else _UNLIMITED
     found = []
     for samples, starts in by_samples.items():
         for document in pairwise((0, *starts, _UNLIMITED)):
             query_parts, key_parts = list(_parts(queries, *document)), list(_parts(keys, *document))
             if queries == keys and _within_reach(key_parts, -first):
-                # Rows are in the order of their positions, so a run's gaps hide nothing.
+                # Rows are in the order of their positions, so one tile covers them in spite of the gaps.
                 query_parts = key_parts = [(0, range(key_parts[0][1].start, key_parts[-1][1].stop))]
-            own: list[Tile] = []
-            for (q, q_rows), (k, k_rows) in product(query_parts, key_parts):
-                tile = Tile(slice(*samples), q_rows, k_rows, first + q - k, last + q - k).trimmed()
+            document_tiles: list[Tile] = []
+            for (q_position, q_rows), (k_position, k_rows) in product(query_parts, key_parts):
+                offset = q_position - k_position
+                tile = Tile(slice(*samples), q_rows, k_rows, first + offset, last + offset).trimmed()
                 if not (tile.queries and tile.keys):
                     continue
-                if own and (larger := own[-1].joined(tile)):
-                    own[-1] = larger
+                if document_tiles and (larger := document_tiles[-1].joined(tile)):
+                    document_tiles[-1] = larger
                 else:
-                    own.append(tile)
-            found += own
+                    document_tiles.append(tile)
+            found += document_tiles
     return found
 
 

@@ -1,7 +1,8 @@
-"""Schedules are data: a pure function gives each stage the order of its forward and backward passes.
+"""Pipeline schedules as data: a pure function gives each stage the order of its forward and backward passes.
 
-The simulator then places the weight gradients and the transfers. Below, F and B are passes of a stage's first chunk,
-f and b those of its second, W and w their weight gradients, and the digits are micro-batches.
+The simulator then places the weight gradients and the transfers. A chunk is a virtual stage, numbered in the model's
+order. Below, F and B are passes of a stage's first chunk, f and b those of its second, W and w their weight gradients,
+and the digits are micro-batches.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,24 +13,31 @@ from megasp.config.layout_file import ScheduleName
 
 
 class Compute(NamedTuple):
-    """A `backward` includes the weight gradients, unless its list has a `weights` for them."""
+    """One pass of one micro-batch through one model chunk.
+
+    A `backward` includes the weight gradients, unless the stage's actions have a separate `weights` for them.
+    """
 
     kind: Literal["forward", "backward", "weights"]
     micro_batch: int
     chunk: int
 
     def source(self, chunks: int) -> "Compute | None":
-        """The pass of another chunk whose result this one takes."""
+        """The pass whose result is this one's input, in a model of `chunks` chunks. None if there is none."""
         chunk = self.chunk + (1 if self.kind == "backward" else -1)
         return Compute(self.kind, self.micro_batch, chunk) if self.kind != "weights" and 0 <= chunk < chunks else None
 
 
 class Send(NamedTuple):
+    """Send the result of a pass to `stage`."""
+
     result_of: Compute
     stage: int
 
 
 class Receive(NamedTuple):
+    """Post the receive for the result of a pass on `stage`."""
+
     result_of: Compute
     stage: int
 
@@ -38,29 +46,29 @@ Action = Compute | Send | Receive
 
 
 def _interleaved(stage: int, stages: int, chunks: int, micro_batches: int) -> list[Compute]:
-    """Run ahead until the last stage can start its backward passes, then alternate. With one chunk, this is 1F1B:
+    """Warm up with forward passes, then alternate forward and backward. With one chunk, this is 1F1B:
 
         stage 0   F0 F1 F2             B0--- F3 B1---    B2---    B3---
         stage 1      F0 F1       B0--- F2 B1--- F3 B2---    B3---
         stage 2         F0 B0--- F1 B1--- F2 B2--- F3 B3---
 
-    `zero-bubble` has the same order, but sends each input gradient first, and fills waits with weight gradients:
+    `zero-bubble` has the same order, but sends each input gradient first, and fills bubbles with weight gradients:
 
         stage 0   F0 F1 F2       B0 W0 F3 B1 W1 B2 W2 B3 W3
         stage 1      F0 F1    B0 F2 B1 W0 F3 B2 W1 B3 W2 W3
         stage 2         F0 B0 F1 B1 F2 B2 W0 F3 B3 W1 W2 W3
 
-    With more chunks, micro-batches go through each chunk in groups of one for each stage. The lead is no longer than
-    it must be, so a stage never holds more than 1F1B's first does.
+    With more chunks, micro-batches go through each chunk in groups as large as the number of stages. The warm-up is as
+    short as possible, so a stage never holds more activations than the first stage of 1F1B does.
     """
-    own = range(stage, stages * chunks, stages)
+    own_chunks = range(stage, stages * chunks, stages)
     groups = [range(first, first + stages) for first in range(0, micro_batches, stages)]
-    forwards = [Compute("forward", index, chunk) for group in groups for chunk in own for index in group]
-    backwards = [Compute("backward", index, chunk) for group in groups for chunk in own[::-1] for index in group]
-    lead = stages * chunks - stage - 1
-    order = forwards[:lead]
+    forwards = [Compute("forward", index, chunk) for group in groups for chunk in own_chunks for index in group]
+    backwards = [Compute("backward", index, chunk) for group in groups for chunk in own_chunks[::-1] for index in group]
+    warmup = stages * chunks - stage - 1
+    order = forwards[:warmup]
     for index, backward in enumerate(backwards):
-        order += [*forwards[lead + index : lead + index + 1], backward]
+        order += [*forwards[warmup + index : warmup + index + 1], backward]
     return order
 
 
@@ -72,10 +80,14 @@ def _v_shaped(stage: int, stages: int, chunks: int, micro_batches: int) -> list[
         stage 0   F0 F1 F2 f0 b0 w0 f1 b1 B0 w1 F3 W0 f2 b2 B1 ...
         stage 1      F0 f0 F1 f1 b0 B0 w0 F2 W0 f2 b1 B1 w1 F3 ...
     """
-    rounds, later = max(micro_batches, 2 * stages - 1), stages - stage
-    steps = "F" * (2 * later - 1) + "fF" * stage + "fb" * later + "BFfb" * rounds + "Bb" * stage + "B" * later
-    order, done = [], dict.fromkeys("FfBb", 0)
-    for step in steps:
+    rounds = max(micro_batches, 2 * stages - 1)
+    stages_left = stages - stage  # This one and those after it.
+    warmup = "F" * (2 * stages_left - 1) + "fF" * stage + "fb" * stages_left
+    steady = "BFfb" * rounds
+    cooldown = "Bb" * stage + "B" * stages_left
+    order = []
+    done = dict.fromkeys("FfBb", 0)  # The next micro-batch for each kind of pass.
+    for step in warmup + steady + cooldown:
         chunk = stage if step.isupper() else 2 * stages - 1 - stage
         order.append(Compute("forward" if step in "Ff" else "backward", done[step], chunk))
         done[step] += 1
@@ -92,10 +104,14 @@ _ORDERS: dict[ScheduleName, Callable[[int, int, int, int], list[Compute]]] = {
 
 @lru_cache(maxsize=32)
 def pass_orders(schedule: ScheduleName, stages: int, chunks: int, micro_batches: int) -> Sequence[Sequence[Compute]]:
-    """`chunks` is for each stage. An order is laid out for whole groups, and the micro-batches that are over go."""
+    """Each stage's forward and backward passes, in order. `chunks` is the number of chunks on one stage.
+
+    An order is laid out for whole groups of micro-batches, and those beyond `micro_batches` are then dropped.
+    """
     orders = (_ORDERS[schedule](stage, stages, chunks, micro_batches) for stage in range(stages))
     return [[compute for compute in order if compute.micro_batch < micro_batches] for order in orders]
 
 
 def defers_weight_gradients(schedule: ScheduleName) -> bool:
+    """Whether the schedule runs weight gradients separately from the backward pass."""
     return schedule in ("zero-bubble", "zbv")

@@ -1,4 +1,4 @@
-"""Plays the stages' orders against their costs. That places the weight gradients and the transfers."""
+"""Simulates a pipeline schedule from the cost of each pass, to place deferred weight gradients and transfers."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,26 +10,27 @@ from megasp.pipeline.schedules import Action, Compute, Receive, Send
 
 
 class DeferralLimits(NamedTuple):
-    """How far a stage may put off its weight gradients."""
+    """How far a stage may defer its weight gradients."""
 
-    passes: int  # The most that are begun and not finished.
-    memory: float
-    least_gap: float  # The shortest wait that one may fill, as a share of its own time.
+    passes: int  # The most passes in flight: the forward has run, and the weight gradients have not.
+    memory: float  # The most that saved activations and deferred weight gradients may hold, in bytes.
+    least_gap: float  # The shortest bubble that a weight gradient may fill, as a fraction of its own time.
 
 
 @dataclass
 class StageTimeline:
-    """One stage's timeline."""
+    """One stage's state during the simulation, and its result afterwards. Times are in the units of `Cost`."""
 
-    ends: dict[Compute, int] = field(default_factory=dict)  # In the order of running.
+    ends: dict[Compute, int] = field(default_factory=dict)  # When each pass ends, in the order of running.
     now: int = 0
-    busy: int = 0
+    busy: int = 0  # Time spent computing.
     memory: int = 0
     peak_memory: int = 0
-    open_passes: int = 0
-    deferred: deque[Compute] = field(default_factory=deque)
+    open_passes: int = 0  # As in `DeferralLimits.passes`.
+    deferred: deque[Compute] = field(default_factory=deque)  # Weight gradients still to run, the oldest first.
 
     def run(self, compute: Compute, ready: int, time: int, memory: int) -> None:
+        """Run `compute` for `time`, starting no earlier than `ready`. `memory` is the change in bytes held."""
         self.ends[compute] = self.now = max(self.now, ready) + time
         self.busy += time
         self.memory += memory
@@ -38,19 +39,24 @@ class StageTimeline:
 
 @dataclass(frozen=True)
 class Timeline:
+    """A simulated step of the whole pipeline."""
+
     stage_timelines: list[StageTimeline]
-    stage_of: Sequence[int]  # By chunk.
+    stage_of: Sequence[int]  # Each model chunk's stage.
 
     @property
     def time(self) -> int:
+        """When the last stage finishes."""
         return max(timeline.now for timeline in self.stage_timelines)
 
     def actions(self, stage: int) -> list[Action]:
-        """The stage's passes, with a send after each and a receive posted before the pass that it arrives behind.
+        """The stage's passes in order, with its sends and receives.
 
-        All stages list their transfers in one order: by when the data is ready. So the earliest unfinished one always
-        has both its ends, and nothing can deadlock, even if every transfer blocks its rank.
+        A send follows the pass that produces its data. A receive is posted before the pass that it overlaps with. All
+        stages list their transfers in one order: by when the data is ready. So both ends reach the earliest unfinished
+        transfer, and nothing can deadlock, even if every transfer blocks its rank.
         """
+        # Sorted by time, then by the stage that computes the data. A pass (0) comes before its transfer (1).
         timed: list[tuple[tuple[int, int, int], Action]] = []
         for index, timeline in enumerate(self.stage_timelines):
             for compute, end in timeline.ends.items():
@@ -63,8 +69,9 @@ class Timeline:
                         timed.append(((self.stage_timelines[sender].ends[source], sender, 1), transfer))
         actions: list[Action] = []
         for _, action in sorted(timed, key=lambda pair: pair[0]):
-            # Weight gradients that follow their backward pass directly stay in it, and hide its collectives.
-            if not (action[0] == "weights" and actions[-1] == ("backward", *action[1:])):
+            # Weight gradients that directly follow their backward pass stay in it, to overlap with its collectives.
+            stays_in_backward = action[0] == "weights" and actions[-1] == ("backward", *action[1:])
+            if not stays_in_backward:
                 actions.append(action)
         return actions
 
@@ -75,30 +82,44 @@ def simulate(
     costs: Sequence[Cost],
     all_limits: Sequence[DeferralLimits] | None,
 ) -> Timeline:
-    """With `all_limits`, weight gradients wait until a stage would be idle or out of room."""
-    stage_timelines, queues = [StageTimeline() for _ in orders], [deque(order) for order in orders]
+    """Run each stage's passes in order, each as early as its input allows.
 
+    Args:
+        orders: Each stage's forward and backward passes, from `pass_orders`.
+        stage_of: Each model chunk's stage.
+        costs: Each model chunk's cost.
+        all_limits: One for each stage. If given, weight gradients are deferred until the stage would be idle or
+            reaches a limit. Otherwise they are part of the backward pass.
+    """
+    stage_timelines = [StageTimeline() for _ in orders]
+    queues = [deque(order) for order in orders]
     ends: list[dict[Any, int]] = [timeline.ends for timeline in stage_timelines]
 
-    def catch_up(timeline: StageTimeline) -> None:
+    def run_oldest_deferred(timeline: StageTimeline) -> None:
         compute = timeline.deferred.popleft()
-        timeline.run(compute, 0, costs[compute.chunk].weights, -costs[compute.chunk].deferred)
+        cost = costs[compute.chunk]
+        timeline.run(compute, ready=0, time=cost.weights, memory=-cost.deferred)
         timeline.open_passes -= 1
 
-    def advance(timeline: StageTimeline, compute: Compute, limits: DeferralLimits | None) -> bool:
+    def try_run(timeline: StageTimeline, compute: Compute, limits: DeferralLimits | None) -> bool:
+        """Run `compute`, or return False if its input has not been computed yet."""
         kind, micro_batch, chunk = compute
-        forward, cost, source, ready = kind == "forward", costs[chunk], chunk + (1 if kind == "backward" else -1), 0
-        if 0 <= source < len(costs):  # As `compute.source`, which is too slow for a search's inner loop.
+        forward = kind == "forward"
+        cost = costs[chunk]
+        source = chunk - 1 if forward else chunk + 1  # As `compute.source`, which is too slow for the planner's loop.
+        ready = 0
+        if 0 <= source < len(costs):
             end = ends[stage_of[source]].get((kind, micro_batch, source))
             if end is None:
                 return False
-            ready = end + costs[source].delay * (stage_of[source] != stage_of[chunk])
+            ready = end if stage_of[source] == stage_of[chunk] else end + costs[source].delay
         growth = cost.saved if forward else (cost.deferred if limits else 0) - cost.saved
-        while limits and timeline.deferred:
+        while limits and timeline.deferred:  # First run those that fill a bubble, or that a limit forces.
             full = timeline.open_passes + forward > limits.passes or timeline.memory + growth > limits.memory
-            if not full and ready - timeline.now < max(1, limits.least_gap * costs[timeline.deferred[0].chunk].weights):
+            bubble = ready - timeline.now
+            if not full and bubble < max(1, limits.least_gap * costs[timeline.deferred[0].chunk].weights):
                 break
-            catch_up(timeline)
+            run_oldest_deferred(timeline)
         if forward:
             timeline.run(compute, ready, cost.forward, growth)
             timeline.open_passes += 1
@@ -113,10 +134,10 @@ def simulate(
     while any(queues):
         left = sum(map(len, queues))
         for stage, (timeline, queue) in enumerate(zip(stage_timelines, queues, strict=True)):
-            while queue and advance(timeline, queue[0], all_limits[stage] if all_limits else None):
+            while queue and try_run(timeline, queue[0], all_limits[stage] if all_limits else None):
                 queue.popleft()
         assert sum(map(len, queues)) < left, "the orders wait for each other"
     for timeline in stage_timelines:
         while timeline.deferred:
-            catch_up(timeline)
+            run_oldest_deferred(timeline)
     return Timeline(stage_timelines, stage_of)

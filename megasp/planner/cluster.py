@@ -13,8 +13,9 @@ from megasp.config.yaml_files import MOST_RANKS, Amount, Count, Keys, Name, read
 from megasp.layout.placement import matches
 from megasp.planner.profiles import PRESETS, PROFILE_VERSION, DataSheet, Link, Links, Profile, Rates, Shape
 
-_MOST_TYPES = 6
-_PCIE_GB_PER_SECOND, _LINK_SHARE = 32, 0.7  # Collectives reach about this share of a link's rate.
+_MAX_TYPES = 6
+_PCIE_GB_PER_SECOND = 32
+_LINK_EFFICIENCY = 0.7  # Collectives reach about this share of a link's rate.
 _DEFAULT_LINKS = {
     "cuda": Links(between_nodes=Link(gb_per_second=20, latency_us=20)),
     "cpu": Links(
@@ -49,27 +50,30 @@ class _DeviceEntry(Keys):
 
 class _ClusterFile(Keys):
     version: Literal[1] = 1
-    devices: dict[Name, _DeviceEntry] = Field(min_length=1, max_length=_MOST_TYPES)
+    devices: dict[Name, _DeviceEntry] = Field(min_length=1, max_length=_MAX_TYPES)
     links: Links = Links()
 
 
 class DeviceType(NamedTuple):
+    """One type of device in the cluster: how many there are, how fast they are, and how they are linked."""
+
     kind: DeviceKind
-    match: str | None
-    number: int
+    match: str | None  # Words of the device's name, by which a process recognises it.
+    number: int  # How many devices there are.
     per_node: int
     memory_gb: float
     rates: Rates
     inside_node: Link
     between_nodes: Link
     fp8: bool = True
-    measured: bool = False
+    measured: bool = False  # The rates come from a profile, not from a data sheet.
 
 
 Cluster = Mapping[str, DeviceType]
 
 
 def read_cluster(path: Path, shape: Shape) -> Cluster:
+    """Read the cluster file. `shape` is the model's, against which profiles and dtypes are checked."""
     file = validate(_ClusterFile, read_yaml(path, "cluster", "--cluster"), key_in(path))
     if (total := sum(entry.count for entry in file.devices.values())) > MOST_RANKS:
         raise ConfigError(f"{path} has {total:,} devices, and the limit is {MOST_RANKS:,}. Lower the counts.")
@@ -79,31 +83,53 @@ def read_cluster(path: Path, shape: Shape) -> Cluster:
 
 
 def _device(place: str, path: Path, entry: _DeviceEntry, links: Links, shape: Shape) -> DeviceType:
+    """`place` names the entry in errors, and `links` are the file's defaults."""
     if entry.profile:
         profile = _read_profile(path.parent / Path(entry.profile).expanduser(), place, shape)
-        kind, rates, memory, known = profile.kind, profile.rates, profile.memory_gb, profile.links
-        sheet = next(
-            (own for own in PRESETS.values() if matches(DeviceSpec(kind="cuda", match=own.match), kind, profile.name)),
-            None,
-        )
+        kind = profile.kind
+        sheet = _preset_of(profile)
         match = profile.name if kind == "cuda" else None
+        rates = profile.rates
+        memory_gb = profile.memory_gb
+        measured_links = profile.links
     else:
-        speed = entry.tflops or 0
-        own = DataSheet(None, speed, speed, entry.memory_gb_per_second or 0, None, _PCIE_GB_PER_SECOND)
-        sheet = PRESETS[entry.preset.upper()] if entry.preset else own
-        kind, match, memory = "cuda" if entry.preset else entry.kind or "cuda", sheet.match, sheet.memory_gb or 0
-        rates, known = sheet.rates(4 if shape.dtype == "float32" else 2), Links()
+        if entry.preset:
+            kind = "cuda"
+            sheet = PRESETS[entry.preset.upper()]
+        else:
+            kind = entry.kind or "cuda"
+            tflops = entry.tflops or 0
+            sheet = DataSheet(None, tflops, tflops, entry.memory_gb_per_second or 0, None, _PCIE_GB_PER_SECOND)
+        match = sheet.match
+        rates = sheet.rates(4 if shape.dtype == "float32" else 2)
+        memory_gb = sheet.memory_gb or 0
+        measured_links = Links()
     if entry.kind not in (None, kind):
         raise ConfigError(f"{place}.kind is {entry.kind}, but its figures are a {kind} device's. Change one of them.")
     if sheet and not sheet.bf16 and shape.dtype == "bfloat16":
         raise ConfigError(f"{place} has no bf16. Plan and train with --fp16, or leave that type out.")
-    wired = Link(gb_per_second=_LINK_SHARE * (sheet.link_gb_per_second if sheet else _PCIE_GB_PER_SECOND))
-    sources = entry.links, links, known, _DEFAULT_LINKS[kind]
-    inside, between = (next((link for s in sources if (link := getattr(s, key))), wired) for key in Links.model_fields)
-    per_node = min(entry.per_node or 8, entry.count)
-    fp8 = kind == "cuda" and (sheet is None or sheet.fp8)
-    figures = entry.memory_gb or memory, rates, inside, between, fp8, bool(entry.profile)
-    return DeviceType(kind, entry.match or match, entry.count, per_node, *figures)
+    sheet_link = Link(gb_per_second=_LINK_EFFICIENCY * (sheet.link_gb_per_second if sheet else _PCIE_GB_PER_SECOND))
+    sources = entry.links, links, measured_links, _DEFAULT_LINKS[kind]  # The first that gives a link wins.
+    return DeviceType(
+        kind=kind,
+        match=entry.match or match,
+        number=entry.count,
+        per_node=min(entry.per_node or 8, entry.count),
+        memory_gb=entry.memory_gb or memory_gb,
+        rates=rates,
+        inside_node=next((source.inside_node for source in sources if source.inside_node), sheet_link),
+        between_nodes=next((source.between_nodes for source in sources if source.between_nodes), sheet_link),
+        fp8=kind == "cuda" and (sheet is None or sheet.fp8),
+        measured=bool(entry.profile),
+    )
+
+
+def _preset_of(profile: Profile) -> DataSheet | None:
+    """The data sheet of the profiled device, if it is a known GPU."""
+    for sheet in PRESETS.values():
+        if matches(DeviceSpec(kind="cuda", match=sheet.match), profile.kind, profile.name):
+            return sheet
+    return None
 
 
 def _read_profile(path: Path, place: str, shape: Shape) -> Profile:
