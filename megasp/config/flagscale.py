@@ -7,11 +7,10 @@ from pydantic import Field, field_validator, model_validator
 
 from megasp.config.base import Section, flag
 from megasp.config.layout_file import LayoutFile, StageSpec
-from megasp.config.yaml_files import MOST_RANKS, Count, Keys, Name
+from megasp.config.yaml_files import MOST_RANKS, MOST_STAGES, Count, Keys, Name
 
 _Sizes = list[Annotated[int, Field(gt=0, le=MOST_RANKS)]]
 _Counts = list[Annotated[int, Field(ge=0, le=MOST_RANKS)]]
-_MOST_STAGES = 4096
 
 
 class HeteroConfig(Section):
@@ -152,12 +151,12 @@ class UniformSizes(Section):
 
     tensor_model_parallel_size: Count = 1
     context_parallel_size: Count = 1
-    pipeline_model_parallel_size: Count = 1
+    pipeline_model_parallel_size: int = Field(default=1, gt=0, le=MOST_STAGES, strict=True)
 
 
 def _checked_stage_count(count: int) -> int:
-    if count > _MOST_STAGES:
-        raise ValueError(f"The meshes make {count:,} stages, and the limit is {_MOST_STAGES:,}. Lower their pp.")
+    if count > MOST_STAGES:
+        raise ValueError(f"The meshes make {count:,} stages, and the limit is {MOST_STAGES:,}. Lower their pp.")
     return count
 
 

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from megasp.config.base import at_most_one
 from megasp.config.flagscale import HeteroConfig
 from megasp.config.layout_file import ContextMode, ScheduleName
-from megasp.config.yaml_files import MOST_RANKS
+from megasp.config.yaml_files import MOST_RANKS, MOST_STAGES
 
 
 class ParallelConfig(HeteroConfig):
@@ -18,7 +18,7 @@ class ParallelConfig(HeteroConfig):
         default=None, gt=0, le=MOST_RANKS, description="ranks that share each layer (default: 1)"
     )
     pipeline_model_parallel_size: int | None = Field(
-        default=None, gt=0, le=MOST_RANKS, description="pipeline stages (default: 1)"
+        default=None, gt=0, le=MOST_STAGES, description="pipeline stages (default: 1)"
     )
     sequence_parallel: bool = Field(
         default=False, description="shard the sequence over the tensor ranks between the linears"

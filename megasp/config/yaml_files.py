@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from megasp.config.base import ConfigError, Section, did_you_mean
 
 MOST_RANKS = 2**20
+MOST_STAGES = 4096
 _MOST_BYTES, _MOST_DEPTH, _MOST_VALUES = 2**20, 32, 2**18
 
 Count = Annotated[int, Field(gt=0, le=MOST_RANKS, strict=True)]

@@ -3,6 +3,8 @@
 import pytest
 from support import GPT, planned, refusal, words
 
+from megasp.cli.main import main
+
 LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 FLAGSCALE = """
 defaults: [_self_]
@@ -137,6 +139,8 @@ def test_flagscales_replicas_with_micro_batches_of_their_own():
         ("devices: {h100: {}}\nstages: [{device: h10}]", "", "Did you mean h100?"),
         ("devices: {a: {speed: 2}, b: {}}\nstages: [{}]", "", "devices.b has no `speed`"),
         ("devices: {a: {kind: gpu}}\nstages: [{}]", "", "devices.a.kind is 'gpu'"),
+        ("stages: [{}]", "--pipeline-model-parallel-size 1000000", "less than or equal to 4096"),
+        ("hetero: {enable_hetero: false}\npipeline_model_parallel_size: 1000000", "", "less than or equal to 4096"),
         ("stages: [{dp: 2000000}]", "", "less than or equal to 1048576"),
         ("stages: [{tp: 2000, dp: 2000}]", "", "4,000,000 ranks, and the limit is 1,048,576"),
         pytest.param("stages: " + "[" * 5000, "", "nests more than 32 levels", id="deep"),
@@ -161,6 +165,17 @@ def test_layouts_that_cannot_work(tmp_path, capsys, text, flags, message):
     assert message in refusal(
         capsys, "train", GPT, flags, "--mock-data --dry-run --hetero-config", tmp_path / "layout.yaml"
     )
+
+
+def test_a_dry_run_fails_only_if_a_stage_does_not_fit_its_device(tmp_path, capsys):
+    path = tmp_path / "layout.yaml"
+    layout = "devices:\n  big: {memory_gb: 80}\n  small: {memory_gb: %s}\nstages: [{device: big}, {device: small}]"
+    argv = words(GPT, "--mock-data --dry-run --hetero-config", path)
+    path.write_text(layout % 40)
+    assert main("train", argv) == 0
+    path.write_text(layout % 0.00001)
+    assert main("train", argv) == 1
+    assert "stages[1] does not fit" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
