@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
+from megasp.cli.signals import unwinding_on_termination
 from megasp.config.base import Section
 from megasp.config.flags import Parser, build
 from megasp.layout.display import table
@@ -19,14 +20,14 @@ class _Benchmark(Section):
     """Benchmark"""
 
     cases: list[Case] = Field(default=list(get_args(Case)), description=f"{', '.join(get_args(Case))} (default: all)")
-    rounds: int = Field(default=5, gt=0, description="timed runs of each contender")
-    scale: float = Field(default=1.0, gt=0, description="multiplies the size of each case's input")
+    rounds: int = Field(default=5, gt=0, le=10_000, description="timed runs of each contender")
+    scale: float = Field(default=1.0, gt=0, le=1000, description="multiplies the size of each case's input")
     scratch: Path | None = Field(default=None, description="a folder on the disk to measure (default: the system's)")
 
 
 def run(argv: Sequence[str]) -> None:
     config = build(_Benchmark, Parser("benchmark-io", __doc__, _Benchmark).given(argv))
     for case in config.cases:
-        with tempfile.TemporaryDirectory(prefix="megasp-", dir=config.scratch) as folder:
+        with unwinding_on_termination(), tempfile.TemporaryDirectory(prefix="megasp-", dir=config.scratch) as folder:
             rows = import_module(f"megasp.benchmark.io_{case}").measure(Path(folder), config.scale, config.rounds)
         print(f"\n{case}\n{table(rows)}", flush=True)

@@ -6,10 +6,13 @@ header and data. A file without a matching seal is never read: it is built again
 
 import io
 import struct
+import time
 import uuid
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,7 @@ _SEAL = struct.Struct("<8sI")  # The mark, which ends in the seal's version, and
 _MARK = b"megasp\x00\x01"
 _SMALLEST_MAPPED = 2**16  # Bytes. A process may have only about 65,000 mappings.
 _HEADER_BYTES = 4096  # At most.
+_ABANDONED_SECONDS = 3600  # A temporary file that has not grown for this long has no writer.
 
 Arrays = list[NDArray[Any]]
 
@@ -38,6 +42,7 @@ def cached(folder: Path | None, key: str, names: Sequence[str], build: Callable[
     arrays = build()
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_files(folder)
         return [_array(_store(path, values)) for path, values in zip(paths, arrays, strict=True)]
     except OSError as error:
         warnings.warn(
@@ -45,6 +50,15 @@ def cached(folder: Path | None, key: str, names: Sequence[str], build: Callable[
             stacklevel=1,
         )
         return arrays
+
+
+@cache  # Once in a process, since a blend may write thousands of arrays.
+def _remove_abandoned_files(folder: Path) -> None:
+    """Remove the temporary files of killed jobs. Their age decides, as jobs may share a disk that has no locks."""
+    for path in folder.glob("[0-9a-f]" * 32 + ".tmp.npy"):
+        with suppress(OSError):  # Another rank may remove it first.
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
 def _content(path: Path) -> NDArray[np.uint8]:

@@ -177,8 +177,9 @@ def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, str]]:
                 if len(line) > MAX_CHARACTERS:
                     raise _too_long(f"{path}, line {number}", "Put each document on a line of its own.")
                 if "\0" in line or not _is_unicode(line):
+                    cause = ": it holds a NUL byte" if "\0" in line else ""
                     raise ConfigError(
-                        f"{path}, line {number} is not valid UTF-8 text. Repair it, or save the file as UTF-8. "
+                        f"{path}, line {number} is not valid UTF-8 text{cause}. Repair it, or save the file as UTF-8. "
                         "A compressed file's name must end in .gz or .zst."
                     )
                 yield number, line.removeprefix("\ufeff")  # On any line: files joined by `cat` keep their marks.

@@ -73,8 +73,20 @@ def train_tokenizer(corpus: CorpusConfig, config: TokenizerTrainingConfig) -> Pa
         else:
             reason = str(error)
         raise ConfigError(f"Cannot train a tokenizer of {config.vocab_size} ids. {reason}") from None
-    path.write_bytes(model.getvalue())
+    _write_atomically(path, model.getvalue())
     return path
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    """A full disk must not cost an earlier model at `path`, which finished datasets depend on."""
+    temporary = path.with_name(f"{path.name}.tmp")
+    try:
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path} ({error.strerror}). Check --output-prefix and its disk.") from None
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def _passages(corpus: CorpusConfig) -> Iterator[str]:

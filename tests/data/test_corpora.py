@@ -131,6 +131,7 @@ FAULTS = {
     "broken line.csv": (b"id,text,n\n1,2,3\n4", "line 3 has 1 cells"),
     "open quote.csv": (b'text\n1\n"2\n3', "the row from line 3 is not valid CSV"),
     "latin.csv": (b"text\ncaf\xe9", "line 2 is not valid UTF-8"),
+    "nul.csv": (b"text\n1\x002", "line 2 is not valid UTF-8 text: it holds a NUL byte"),
     "line.jsonl.gz": (gzip.compress(JSONL + b"{"), "line 701 is not JSON"),
     "zipped.jsonl": (GZIP, "must end in .gz or .zst"),
     "utf16.txt": ("1 2".encode("utf-16-le"), "line 1 is not valid UTF-8"),
