@@ -22,16 +22,19 @@ class TensorFiles:
         self._folder = folder
 
     def open(self, name: str) -> Any:
+        """The `safe_open` context of the file `name`."""
         try:
             return safe_open(self._folder / name, "pt")
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"Cannot read {self._folder / name} ({error}). Copy it again.") from None
 
     def read(self, name: str, key: str, slices: tuple[slice, ...]) -> Tensor:
+        """The part `slices` of the tensor `key` in the file `name`."""
         with self._tensor(name, key) as tensor:
             return tensor[slices]
 
     def checksum(self, name: str, key: str, rows: slice) -> int:
+        """The CRC-32 of some rows of the tensor `key` in the file `name`."""
         with self._tensor(name, key) as tensor:
             return checksum(tensor[rows])
 
@@ -45,12 +48,15 @@ class TensorFiles:
 
 
 def checksum(tensor: Tensor) -> int:
-    """The CRC-32 of its bytes."""
+    """The CRC-32 of a CPU tensor's bytes."""
     return zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().data)
 
 
 def in_shards(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
-    """Group `tensors` in host memory. Each group is emptied when the next is asked for."""
+    """Group named `tensors` into shards of up to `shard_bytes`, in host memory. A larger tensor is a shard alone.
+
+    One dict is reused: it is emptied when the next shard is asked for.
+    """
     shard: dict[str, Tensor] = {}
     size = 0
     for key, tensor in tensors:
@@ -66,6 +72,7 @@ def in_shards(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterat
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Write a safetensors file, and flush it to disk."""
     path.touch()
     mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask.
     try:
@@ -77,13 +84,14 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file, with any missing parent folders, and flush it to disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     sync(path)
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names."""
+    """`fsync` a file, or a folder, which makes new and renamed entries durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -27,35 +27,41 @@ METADATA = ".metadata"
 
 
 class TensorShard(NamedTuple):
-    """A box of one of their whole tensors."""
+    """A stored slice of one of Megatron's unsharded tensors."""
 
     box: Box
-    read: Callable[[Box], Tensor]  # Of any part, by its place in the whole tensor.
+    read: Callable[[Box], Tensor]  # Reads any part of `box`, given in the coordinates of the unsharded tensor.
 
 
-def _inside(part: Box, box: Box, first_row: int = 0) -> Box:
+def _local_box(part: Box, box: Box, first_row: int = 0) -> Box:
+    """`part` in the coordinates of a stored tensor that holds `box` from its row `first_row` on."""
     rows, *others = (range(axis.start, axis.stop) for axis in within(part, box))
     return (range(first_row + rows.start, first_row + rows.stop), *others)
 
 
 class RankFiles:
-    """The `torch` format: a file for each tensor rank of each stage, in which each model chunk counts layers from 0."""
+    """Megatron's `torch` format: a file for each TP rank of each pipeline stage.
+
+    Each model chunk in a file counts its layers from 0. `common` holds the arguments and the iteration.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._open = folder, cache(Archive)
         self.path = min(folder.glob("mp_rank_*")) / RANK_FILE
         self.common = self._open(self.path).content
 
-    def _size(self, axis: str) -> int:
+    def _parallel_size(self, axis: str) -> int:
         return self.common["args"].state.get(f"{axis}_model_parallel_size", 1)
 
     @cached_property
     def _tensors(self) -> dict[str, dict[int, StoredTensor]]:
-        """By key and tensor rank."""
+        """The stored tensors by key and TP rank. Keys count layers across the whole model."""
         tensors: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
-        names = list(takewhile(self.common.__contains__, (f"model{number}" for number in count()))) or ["model"]
-        stages = self._size("pipeline")
-        for rank in range(self._size("tensor")):
+        # An interleaved pipeline stores its chunks as model0, model1 and so on.
+        numbered = (f"model{number}" for number in count())
+        names = list(takewhile(lambda name: name in self.common, numbered)) or ["model"]
+        stages = self._parallel_size("pipeline")
+        for rank in range(self._parallel_size("tensor")):
             files = [self._open(self._folder / rank_folder(rank, stage, stages) / RANK_FILE) for stage in range(stages)]
             first_layer = 0
             # Interleaved stages take the layers in turns: every stage's first chunk, then every second one.
@@ -77,30 +83,35 @@ class RankFiles:
         return dict(tensors)
 
     def keys(self) -> set[str]:
+        """The names of the stored tensors."""
         return set(self._tensors)
 
     def rows(self, key: str) -> int:
+        """The size of the first axis of the unsharded tensor `key`."""
         return sum(tensor.shape[0] for tensor in self._tensors[key].values())
 
     def chunks(self, key: str, fused: Fused) -> list[TensorShard] | None:
-        """None unless the tensor is stored in the shape of `fused`."""
-        chunks, tp = [], self._size("tensor")
+        """The shards of the tensor `key`, or None unless it is stored in the shape of `fused`."""
+        shards = []
+        tp = self._parallel_size("tensor")
         for rank in range(tp if fused.weights[0].cut else 1):
-            tensor, boxes, row = self._tensors.get(key, {}).get(rank), fused.held_by(rank, tp), 0
+            tensor = self._tensors.get(key, {}).get(rank)
+            boxes = fused.held_by(rank, tp)
             if not tensor or tensor.shape != stacked_shape(boxes):
                 return None
+            row = 0
             for box in boxes:
-                chunks.append(TensorShard(box, partial(self._read, tensor, box, row)))
+                shards.append(TensorShard(box, partial(self._read, tensor, box, row)))
                 row += len(box[0])
-        return chunks
+        return shards
 
     @staticmethod
     def _read(tensor: StoredTensor, box: Box, first_row: int, part: Box) -> Tensor:
-        return tensor.read(_inside(part, box, first_row))
+        return tensor.read(_local_box(part, box, first_row))
 
 
 class _Entry(NamedTuple):
-    """A box of a `torch_dist` tensor, and the bytes of a file in which `torch.save` wrote it."""
+    """A slice of a `torch_dist` tensor, and the bytes of a file in which `torch.save` wrote it."""
 
     box: Box
     path: Path
@@ -108,35 +119,41 @@ class _Entry(NamedTuple):
 
 
 class DistFiles:
-    """The `torch_dist` format: an index of the boxes of whole tensors, in which the layers are stacked on an axis."""
+    """Megatron's `torch_dist` format: an index of the slices of unsharded tensors, with layers stacked on an axis.
+
+    `common` holds the arguments and the iteration.
+    """
 
     def __init__(self, folder: Path) -> None:
         marker = folder / "metadata.json"
         if (backend := read_json(marker).get("sharded_backend") if marker.is_file() else None) != "torch_dist":
             kind = backend or f"torch_dcp or fsdp_dtensor, or has lost its {marker.name}"
             raise ConfigError(f"{folder} is in the format {kind}. megasp reads --ckpt-format torch and torch_dist.")
-        self.path, self._locate = folder / METADATA, cache(self._find)
+        self.path = folder / METADATA
+        self._locate = cache(self._find)
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._entries: dict[str, list[_Entry]] = defaultdict(list)
         with reading(self.path):
             index = read_pickle(self.path.read_bytes()).state
-            places = {_address(key.state): _place(folder, at.state) for key, at in index["storage_data"].items()}
+            locations = {
+                _shard_key(key.state): _location(folder, at.state) for key, at in index["storage_data"].items()
+            }
             for key, tensor in index["state_dict_metadata"].items():
                 if "chunks" in tensor.state and "_extra_state" not in key:
-                    self._add(key, tensor.state, places)
+                    self._add(key, tensor.state, locations)
             ends: dict[Path, int] = defaultdict(int)
-            for path, span in places.values():
+            for path, span in locations.values():
                 ends[path] = max(ends[path], span.stop)
             for path, end in ends.items():
                 if path.stat().st_size < end:
                     raise ConfigError(f"{path} has {path.stat().st_size} bytes, but needs {end}. Copy it again.")
-            if place := places.get(("common_state/shard_0_1", None)):  # Newer versions write no common.pt.
-                self.common = Archive(*place).content[0]
+            if location := locations.get(("common_state/shard_0_1", None)):  # Newer versions write no common.pt.
+                self.common = Archive(*location).content[0]
             else:
                 self.common = Archive(folder / "common.pt").content
 
-    def _add(self, key: str, tensor: dict[str, Any], places: dict[Any, tuple[Path, range]]) -> None:
-        """A stack of layers is listed as one tensor for each layer."""
+    def _add(self, key: str, tensor: dict[str, Any], locations: dict[Any, tuple[Path, range]]) -> None:
+        """Record the shards of one tensor of the index. A stack of layers becomes one tensor for each layer."""
         before, found, after = respelled(key, local=False).partition("decoder.layers.")
         stacked = bool(found) and not after[0].isdecimal()
         for chunk in tensor["chunks"]:
@@ -144,22 +161,24 @@ class DistFiles:
             box = tuple(range(start, start + size) for start, size in zip(offsets, sizes, strict=True))
             name = before + found + (f"{offsets[0]}." if stacked else "") + after
             self._shapes[name] = tensor["size"].args[0][stacked:]
-            self._entries[name].append(_Entry(box[stacked:], *places[key, offsets]))
+            self._entries[name].append(_Entry(box[stacked:], *locations[key, offsets]))
 
     def keys(self) -> set[str]:
+        """The names of the stored tensors."""
         return set(self._shapes)
 
     def rows(self, key: str) -> int:
+        """The size of the first axis of the unsharded tensor `key`."""
         return self._shapes[key][0]
 
     def chunks(self, key: str, fused: Fused) -> list[TensorShard] | None:
-        """None unless the tensor is stored in the shape of `fused`."""
+        """The shards of the tensor `key`, or None unless it is stored in the shape of `fused`."""
         if self._shapes.get(key) != fused.shape:
             return None
         return [TensorShard(entry.box, partial(self._read, key, entry)) for entry in self._entries[key]]
 
     def _read(self, key: str, entry: _Entry, part: Box) -> Tensor:
-        return self._locate(key, entry).read(_inside(part, entry.box))
+        return self._locate(key, entry).read(_local_box(part, entry.box))
 
     @staticmethod
     def _find(key: str, entry: _Entry) -> StoredTensor:
@@ -170,12 +189,14 @@ class DistFiles:
         return tensor._replace(shape=tensor.shape[-axes:], strides=tensor.strides[-axes:])
 
 
-def _address(index: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
+def _shard_key(index: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
+    """A shard's key in the index: its tensor's name, and its offsets in that tensor."""
     offset = index.get("offset")
     return index["fqn"], offset and offset.args[0]
 
 
-def _place(folder: Path, storage: dict[str, Any]) -> tuple[Path, range]:
+def _location(folder: Path, storage: dict[str, Any]) -> tuple[Path, range]:
+    """The file and the bytes that hold a shard."""
     name, offset = storage["relative_path"], storage["offset"]
     if Path(name).name != name:
         raise ValueError(f"it names {name}, which lies outside the folder")

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Record:
-    """What a pickle asked for: the call `name(*args)`, and the state and items that it then gave the result."""
+    """Stands for a pickled object: the call `name(*args)` that would make it, and its state and dict entries."""
 
     name = ""
     args: tuple[Any, ...]
@@ -34,7 +34,7 @@ class Record:
         return f"a {self.name}"
 
 
-class _Reader(pickle.Unpickler):
+class _DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Record]:
         return type("Record", (Record,), {"name": f"{module}.{name}"})  # A new class, since a pickle may alter it.
 
@@ -44,7 +44,7 @@ class _Reader(pickle.Unpickler):
 
 def read_pickle(content: bytes) -> Any:
     """Numbers, strings and built-in containers come back as they are, and any other object as a `Record`."""
-    return _Reader(io.BytesIO(content)).load()
+    return _DataUnpickler(io.BytesIO(content)).load()
 
 
 def items_of(value: Any) -> dict[Any, Any]:

@@ -9,51 +9,58 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from megasp.config.base import ConfigError
-from megasp.data.temporary_files import is_held, open_held
+from megasp.data.temporary_files import is_locked, open_locked
 
-_DRAFT = re.compile(r"[0-9a-f]{32}\.tmp")
-_LOCK = ".lock"  # It also lists the draft's entries, from the moment when they start to move out.
+_TEMPORARY_NAME = re.compile(r"[0-9a-f]{32}\.tmp")
+_LOCK = ".lock"  # Locked while a command writes. Once the entries start to move out, it lists their names.
 
 
 def check_free(target: Path, option: str) -> None:
-    """`target` must be new or empty, once the drafts of killed commands are removed."""
-    for draft in target.iterdir() if target.is_dir() else ():
-        if _DRAFT.fullmatch(draft.name) and draft.is_dir():
-            if is_held(draft / _LOCK):
+    """Remove the temporary folders of killed commands from `target`, which must then be new or empty.
+
+    `option` is the flag to name in errors.
+    """
+    for temporary in target.iterdir() if target.is_dir() else ():
+        if _TEMPORARY_NAME.fullmatch(temporary.name) and temporary.is_dir():
+            if is_locked(temporary / _LOCK):
                 raise ConfigError(f"Another command is writing to {target}. Wait for it, or change {option}.")
-            _discard(draft)
+            _discard(temporary)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{option} {target} is not empty. Name a new folder, or empty it.")
 
 
 @contextmanager
 def draft_of(target: Path) -> Iterator[Path]:
-    """A folder whose entries move to `target` if the body succeeds. It lies inside, as `target` may be a mount."""
+    """A temporary folder whose entries move to `target` if the body succeeds.
+
+    It lies inside `target`, which may be a mount point, and so cannot itself be replaced by a rename.
+    """
     is_new = not target.exists()
-    draft = target / f"{uuid.uuid4().hex}.tmp"
+    temporary = target / f"{uuid.uuid4().hex}.tmp"
     try:
-        draft.mkdir(parents=True)
-        with open_held(draft / _LOCK) as lock:
-            yield draft
-            names = sorted(path.name for path in draft.iterdir() if path.name != _LOCK)
+        temporary.mkdir(parents=True)
+        with open_locked(temporary / _LOCK) as lock:
+            yield temporary
+            names = sorted(path.name for path in temporary.iterdir() if path.name != _LOCK)
             lock.write(json.dumps(names).encode())
             lock.flush()
             for name in names:
-                (draft / name).rename(target / name)
+                (temporary / name).rename(target / name)
     finally:
-        _discard(draft)
+        _discard(temporary)
         if is_new:
             with suppress(OSError):  # It stays unless it is empty.
                 target.rmdir()
 
 
-def _discard(draft: Path) -> None:
-    """If only some of its entries have moved out, they go with it."""
+def _discard(temporary: Path) -> None:
+    """Remove a temporary folder. If its move was interrupted, also remove the entries that had moved out."""
     with suppress(OSError, ValueError):  # Until the move starts, there is no list.
-        names = json.loads((draft / _LOCK).read_bytes())
-        moved = [name for name in names if not (draft / name).exists()]
-        for name in moved if len(moved) < len(names) else ():
-            (draft.parent / Path(name).name).rename(draft / Path(name).name)
+        names = json.loads((temporary / _LOCK).read_bytes())
+        moved = [name for name in names if not (temporary / name).exists()]
+        if len(moved) < len(names):
+            for name in moved:
+                (temporary.parent / Path(name).name).rename(temporary / Path(name).name)
     with suppress(OSError):  # First, so that a removal that is cut short does not look like a finished move.
-        (draft / _LOCK).unlink()
-    shutil.rmtree(draft, ignore_errors=True)
+        (temporary / _LOCK).unlink()
+    shutil.rmtree(temporary, ignore_errors=True)

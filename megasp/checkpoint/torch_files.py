@@ -24,19 +24,19 @@ from megasp.checkpoint.streams import Stream
 from megasp.config.base import ConfigError
 from megasp.layout.boxes import Box, shape_of
 
-_STORAGES = {
+_STORAGE_CLASSES = {
     torch.float64: "DoubleStorage",
     torch.float32: "FloatStorage",
     torch.float16: "HalfStorage",
     torch.bfloat16: "BFloat16Storage",
 }
-_TYPES = {f"torch.{storage}": dtype for dtype, storage in _STORAGES.items()}
+_DTYPES = {f"torch.{storage}": dtype for dtype, storage in _STORAGE_CLASSES.items()}
 _LOCAL_HEADER = struct.Struct("<26xHH")  # A zip member's header ends with the lengths of its name and extra field.
-_ZIP64_FIELD = 20
+_ZIP64_FIELD = 20  # Bytes that `force_zip64` adds to a member's header.
 _BLOCK_BYTES = 2**22
 _ALIGNMENT = 64  # For `torch.load(mmap=True)`.
 # What decoding a damaged file, or walking through the wrong contents, can raise.
-_DAMAGE = (
+_DECODING_ERRORS = (
     zipfile.BadZipFile,
     pickle.UnpicklingError,
     struct.error,
@@ -51,20 +51,20 @@ _DAMAGE = (
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Blame `path` if its contents turn out to have the wrong form."""
+    """Turn the errors of decoding the file `path` into a `ConfigError` that names it."""
     try:
         yield
     except ConfigError:
         raise
     except FileNotFoundError as error:
         raise ConfigError(f"{error.filename} is missing. Copy the whole checkpoint again.") from None
-    except _DAMAGE as error:
+    except _DECODING_ERRORS as error:
         raise ConfigError(f"{path} is damaged, or Megatron did not write it ({error!r:.120}). Copy it again.") from None
 
 
 @dataclass
 class _Member:
-    """The bytes of a storage, which many tensors may view."""
+    """A member of the zip archive: the bytes of one storage, which many tensors may view."""
 
     path: Path
     span: range
@@ -83,6 +83,8 @@ class _Member:
 
 
 class StoredTensor(NamedTuple):
+    """Where a tensor lies in a `torch.save` file, so that parts of it can be read without the rest."""
+
     member: _Member
     offset: int  # In the file, of its first element.
     dtype: torch.dtype
@@ -90,8 +92,9 @@ class StoredTensor(NamedTuple):
     strides: tuple[int, ...]
 
     def read(self, box: Box) -> Tensor:
-        """Read from the box's first element to its last. Mapped pages would stay resident."""
-        first, last = (sum(axis[end] * step for axis, step in zip(box, self.strides, strict=True)) for end in (0, -1))
+        """Read a slice, as the bytes from its first element to its last. Memory-mapped pages would stay resident."""
+        first = sum(axis[0] * stride for axis, stride in zip(box, self.strides, strict=True))
+        last = sum(axis[-1] * stride for axis, stride in zip(box, self.strides, strict=True))
         span = torch.empty(last + 1 - first, dtype=self.dtype)
         with reading(self.member.path), self.member.path.open("rb") as file:
             if first == 0:  # A checksum covers a whole storage, so one reader checks it for all.
@@ -102,14 +105,15 @@ class StoredTensor(NamedTuple):
         return span.as_strided(shape_of(box), self.strides)
 
 
-class _Window(io.RawIOBase):
+class _FileSlice(io.RawIOBase):
     """The bytes `span` of a file, as a file."""
 
     def __init__(self, file: IO[bytes], span: range) -> None:
         self._file, self._span, self._position = file, span, 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, len(self._span))[whence])
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: len(self._span)}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def read(self, size: int = -1) -> bytes:
@@ -125,7 +129,11 @@ class Archive:
     def __init__(self, path: Path, span: range | None = None) -> None:
         self.path, self._start = path, span.start if span else 0
         self._storages: dict[str, _Member] = {}
-        with reading(path), path.open("rb") as file, zipfile.ZipFile(_Window(file, span) if span else file) as archive:
+        with (
+            reading(path),
+            path.open("rb") as file,
+            zipfile.ZipFile(_FileSlice(file, span) if span else file) as archive,
+        ):
             self._members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
             if any(member.compress_type != zipfile.ZIP_STORED for member in self._members.values()):
                 raise ValueError("it is compressed")
@@ -134,15 +142,17 @@ class Archive:
             self.content: Any = read_pickle(archive.read(self._members["data.pkl"]))
 
     def tensor(self, record: Record, key: str) -> StoredTensor:
+        """Locate the tensor that a `record` in `content` stands for. `key` names it in errors."""
         with reading(self.path), self.path.open("rb") as file:
             if record.name == "torch._utils._rebuild_parameter":
                 record = record.args[0]
-            if record.name != "torch._utils._rebuild_tensor_v2" or record.args[0][1].name not in _TYPES:
+            if record.name != "torch._utils._rebuild_tensor_v2" or record.args[0][1].name not in _DTYPES:
                 raise ConfigError(
                     f"{self.path} holds {key} in a quantized or unknown type. megasp reads fp32, bf16 and fp16."
                 )
+            # The arguments of `_rebuild_tensor_v2`. The first is the storage's persistent id.
             (_, storage, number, *_), first, shape, strides, *_ = record.args
-            dtype, member = _TYPES[storage.name], self._members[f"data/{number}"]
+            dtype, member = _DTYPES[storage.name], self._members[f"data/{number}"]
             last = first + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
             if min(first, *strides) < 0 or last * dtype.itemsize >= member.file_size:
                 raise ValueError(f"{key} lies outside its storage")
@@ -159,7 +169,7 @@ class _Storage:
     stream: Stream
 
 
-class _Writer(pickle.Pickler):
+class _StreamPickler(pickle.Pickler):
     """Pickles each `Stream` as a tensor, and lists them in the order of their storages' numbers."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -175,20 +185,23 @@ class _Writer(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, _Storage):
             return None
-        self.streams.append(stream := value.stream)
-        storage = getattr(torch, _STORAGES[stream.dtype])
+        stream = value.stream
+        self.streams.append(stream)
+        storage = getattr(torch, _STORAGE_CLASSES[stream.dtype])
         return "storage", storage, str(len(self.streams) - 1), "cpu", stream.nbytes // stream.dtype.itemsize
 
 
 def write_archive(path: Path, content: Any) -> None:
     """As `torch.save`, for `content` that has `Stream`s in place of tensors."""
-    writer = _Writer(pickled := io.BytesIO())
+    pickled = io.BytesIO()
+    writer = _StreamPickler(pickled)
     writer.dump(content)
     with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in {"data.pkl": pickled.getvalue(), "byteorder": b"little", "version": b"3\n"}.items():
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
         for number, stream in enumerate(writer.streams):
             member = zipfile.ZipInfo(f"archive/data/{number}")
+            # As PyTorch does, pad with an extra field "FB", whose own header takes 4 bytes, to align the data.
             padding = -(file.tell() + _LOCAL_HEADER.size + len(member.filename) + 4 + _ZIP64_FIELD) % _ALIGNMENT
             member.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
             with archive.open(member, "w", force_zip64=True) as storage:

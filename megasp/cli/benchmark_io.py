@@ -26,6 +26,7 @@ class _Benchmark(Section):
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run `megasp benchmark-io` with the flags `argv`."""
     config = build(_Benchmark, Parser("benchmark-io", __doc__, _Benchmark).given(argv))
     for case in config.cases:
         with unwinding_on_termination(), tempfile.TemporaryDirectory(prefix="megasp-", dir=config.scratch) as folder:

@@ -8,6 +8,7 @@ from megasp.data.merge import MergeConfig, merge
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run `megasp merge` with the flags `argv`."""
     config = build(MergeConfig, Parser("merge", __doc__, MergeConfig).given(argv))
     with unwinding_on_termination():
         print(merge(config).summary)

@@ -11,10 +11,15 @@ from megasp.data.preprocess import PreprocessConfig, preprocess
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run `megasp preprocess` with the flags `argv`."""
     parser = Parser("preprocess", __doc__, CorpusConfig, TokenizerConfig, PreprocessConfig)
     add_special_tokens_switch(parser)
     given = parser.given(argv)
     with unwinding_on_termination():
-        written = preprocess(build(CorpusConfig, given), build(TokenizerConfig, given), build(PreprocessConfig, given))
-    for data in written:
-        print(data.summary)
+        writers = preprocess(
+            corpus=build(CorpusConfig, given),
+            tokenizer=build(TokenizerConfig, given),
+            config=build(PreprocessConfig, given),
+        )
+    for writer in writers:
+        print(writer.summary)

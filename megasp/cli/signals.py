@@ -1,4 +1,4 @@
-"""Ending a command that has workers or drafts to remove first."""
+"""Clean-up on SIGTERM, for commands that have workers to end or temporary files to remove."""
 
 import signal
 import threading
@@ -9,20 +9,23 @@ from types import FrameType
 
 @contextmanager
 def unwinding_on_termination() -> Iterator[None]:
-    """SIGTERM and SIGHUP raise `SystemExit` in the body, with the status that a shell gives a killed command."""
+    """Make SIGTERM and SIGHUP raise `SystemExit` in the body, so that its `finally` blocks run.
+
+    The exit status is the one that a shell gives a killed command. A signal that is ignored or handled stays so.
+    """
 
     def stop(number: int, _: FrameType | None) -> None:
-        for other in fatal:  # A second signal must not cut the clean-up short.
+        for other in caught:  # A second signal must not cut the clean-up short.
             signal.signal(other, signal.SIG_IGN)
         raise SystemExit(128 + number)
 
-    fatal = []
-    if threading.current_thread() is threading.main_thread():  # No other may set handlers.
-        fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
-    for number in fatal:
+    caught = []
+    if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
+        caught = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in caught:
         signal.signal(number, stop)
     try:
         yield
     finally:
-        for number in fatal:
+        for number in caught:
             signal.signal(number, signal.SIG_DFL)

@@ -8,6 +8,7 @@ from megasp.data.train_tokenizer import TokenizerTrainingConfig, train_tokenizer
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run `megasp tokenizer` with the flags `argv`."""
     given = Parser("tokenizer", __doc__, CorpusConfig, TokenizerTrainingConfig).given(argv)
     config = build(TokenizerTrainingConfig, given)
     path = train_tokenizer(build(CorpusConfig, given), config)

@@ -1,4 +1,7 @@
-"""The log, and errors and warnings as people see them: once on each node. A stream that fails ends nothing."""
+"""The log on standard output, and errors and warnings on standard error, which appear once on each node.
+
+A closed or full stream never ends the run.
+"""
 
 import contextlib
 import os
@@ -9,27 +12,27 @@ from pathlib import Path
 from typing import TextIO
 
 
-class _Errors:
-    """Standard error as a file for progress bars. What it cannot take is dropped."""
+class _SafeStderr:
+    """Standard error as a file for progress bars. Text that cannot be written is dropped."""
 
     def write(self, text: str) -> None:
         _write(sys.stderr, text)
 
     def flush(self) -> None:
-        """Each write has."""
+        """Nothing to do, since each write flushes."""
 
 
-ERRORS = _Errors()
+ERRORS = _SafeStderr()
 
 
 def say(text: str) -> None:
-    """Add a line to the log, in one write, since several threads speak."""
-    if fault := _write(sys.stdout, f"{text}\n"):
-        warnings.warn(f"Cannot write the log to standard output ({fault}). The run goes on without it.", stacklevel=1)
+    """Add a line to the log. It is one write, so that the lines of several threads do not mix."""
+    if error := _write(sys.stdout, f"{text}\n"):
+        warnings.warn(f"Cannot write the log to standard output ({error}). The run goes on without it.", stacklevel=1)
 
 
 def release_streams() -> None:
-    """Drop what a failed stream still holds. Python would try it again at exit, and change the status to 120."""
+    """Discard the buffered output of a failed stream, which Python would retry at exit, with status 120."""
     for stream in (sys.stdout, sys.stderr):
         if _write(stream, ""):
             with contextlib.suppress(OSError, ValueError), Path(os.devnull).open("w") as nowhere:
@@ -37,7 +40,7 @@ def release_streams() -> None:
 
 
 def _write(stream: TextIO | None, text: str) -> str | None:
-    """Returns why it failed, if it did. Python has no stream for a descriptor that was closed at its start."""
+    """Write and flush, and return the error if that fails. `stream` is None if it was closed before Python began."""
     try:
         if stream:
             stream.write(text)
@@ -48,8 +51,12 @@ def _write(stream: TextIO | None, text: str) -> str | None:
 
 
 def tell(level: str, message: str) -> None:
-    """Print `message` from whichever of a node's ranks comes to it first. Only a node's first error is printed."""
-    if marker := _marker(level if level == "error" else f"{level}-{zlib.crc32(message.encode())}"):
+    """Print an "error" or a "warning" from the first of a node's ranks to have it.
+
+    Each warning appears once on a node, and only the node's first error appears.
+    """
+    topic = level if level == "error" else f"{level}-{zlib.crc32(message.encode())}"
+    if marker := _marker(topic):
         with contextlib.suppress(OSError):
             try:
                 marker.touch(exist_ok=False)
@@ -59,11 +66,15 @@ def tell(level: str, message: str) -> None:
 
 
 def error_was_told() -> bool:
+    """Whether a rank of this node has printed an error. Always False outside torchrun."""
     marker = _marker("error")
     return marker is not None and marker.exists()
 
 
 def _marker(topic: str) -> Path | None:
-    """A file that a node's ranks share. torchrun gives each rank a folder, inside one for the node's attempt."""
+    """The file whose existence says that a rank of this node has printed `topic`, or None outside torchrun.
+
+    torchrun gives each rank a folder, inside one that the node's ranks share until a restart.
+    """
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     return Path(error_file).parent.parent / f"megasp-{topic}" if error_file else None

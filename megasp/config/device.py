@@ -8,30 +8,32 @@ from megasp.config.base import Section, at_most_one, first_changed, needs
 
 AttentionBackend = Literal["flash", "fused", "unfused", "local", "auto"]
 
-_DELAYED = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")
-_DYNAMIC_SCALE = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
+_DELAYED_SCALING_OPTIONS = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")
+_DYNAMIC_LOSS_SCALE_OPTIONS = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
 
 
 class DeviceConfig(Section):
     """Device and precision"""
 
     device: Literal["cpu", "cuda"] | None = Field(default=None, description="default: cuda where there is one")
-    bf16: bool = Field(default=False, description="compute in bfloat16, with fp32 masters and gradients")
+    bf16: bool = Field(default=False, description="compute in bfloat16, with fp32 master weights and gradients")
     fp16: bool = Field(default=False, description="the same in float16, with a loss scale")
     loss_scale: float | None = Field(default=None, gt=0, description="a fixed loss scale (default: a dynamic one)")
     initial_loss_scale: float = Field(default=2.0**32, gt=0, description="where the dynamic scale starts")
     min_loss_scale: float = Field(default=1.0, gt=0, description="its lowest value")
     loss_scale_window: int = Field(default=1000, gt=0, description="steps without overflow after which it doubles")
-    hysteresis: int = Field(default=2, gt=0, description="overflows since it last grew, from which on each halves it")
+    hysteresis: int = Field(
+        default=2, gt=0, description="the scale halves from this many overflows on, counted since it last grew"
+    )
     attention_backend: AttentionBackend = Field(
-        default="auto", description="flash is FlashAttention, fused is cuDNN, and unfused and local are plain products"
+        default="auto", description="flash is FlashAttention, fused is cuDNN, and unfused and local are plain matmuls"
     )
     compile: bool | None = Field(
-        default=None, description="torch.compile the regions between products (default: on a GPU)"
+        default=None, description="torch.compile the regions between GEMMs (default: on a GPU)"
     )
     transformer_impl: Literal["local", "transformer_engine"] | None = Field(
         default=None,
-        description="who computes products, norms and attention (default: local, which is PyTorch, unless in FP8)",
+        description="the library for GEMMs, norms and attention (default: local, which is PyTorch, unless in FP8)",
     )
     fp8_format: Literal["e4m3", "hybrid"] | None = Field(
         default=None, description="multiply the layers' matrices in FP8; hybrid has gradients in e5m2"
@@ -40,9 +42,9 @@ class DeviceConfig(Section):
         default="delayed", description="how FP8 tensors are scaled"
     )
     fp8_margin: int = Field(default=0, ge=0, description="delayed: powers of 2 to keep free")
-    fp8_amax_history_len: int = Field(default=1, gt=0, description="delayed: steps whose largest values are kept")
+    fp8_amax_history_len: int = Field(default=1, gt=0, description="delayed: steps in the amax history")
     fp8_amax_compute_algo: Literal["most_recent", "max"] = Field(
-        default="most_recent", description="delayed: which of them sets the scale"
+        default="most_recent", description="delayed: which amax of the history sets the scale"
     )
     apex: bool = Field(default=False, description="take norms, AdamW and weight gradients from NVIDIA's apex")
     verify: bool = Field(default=False, description="check this layout and these kernels on a shrunken model, and exit")
@@ -50,30 +52,34 @@ class DeviceConfig(Section):
 
     @property
     def dtype_name(self) -> Literal["float32", "bfloat16", "float16"]:
-        """Of weights and activations, as torch names it."""
-        return "bfloat16" if self.bf16 else "float16" if self.fp16 else "float32"
+        """The dtype of weights and activations, as torch names it."""
+        if self.bf16:
+            return "bfloat16"
+        return "float16" if self.fp16 else "float32"
 
     @property
     def element_bytes(self) -> int:
+        """The size of one element of that dtype."""
         return 4 if self.dtype_name == "float32" else 2
 
     @property
     def transformer_engine(self) -> bool:
+        """Whether the flags ask for Transformer Engine, by name or through FP8."""
         return self.transformer_impl == "transformer_engine" or self.fp8_format is not None
 
     @model_validator(mode="after")
     def _check(self) -> "DeviceConfig":
         at_most_one(self, "bf16", "fp16")
-        needs(self, self.fp16, "--fp16", "loss_scale", *_DYNAMIC_SCALE)
+        needs(self, self.fp16, "--fp16", "loss_scale", *_DYNAMIC_LOSS_SCALE_OPTIONS)
         if self.min_loss_scale > self.initial_loss_scale:
             raise ValueError(f"--min-loss-scale is above --initial-loss-scale {self.initial_loss_scale:g}. Lower it.")
-        if self.loss_scale and (idle := first_changed(self, *_DYNAMIC_SCALE)):
-            raise ValueError(f"--loss-scale fixes the scale, so {idle} has no effect. Keep one.")
-        needs(self, self.fp8_format, "--fp8-format", "fp8_recipe", *_DELAYED)
-        needs(self, self.fp8_recipe == "delayed", "--fp8-recipe delayed", *_DELAYED)
+        if self.loss_scale and (unused := first_changed(self, *_DYNAMIC_LOSS_SCALE_OPTIONS)):
+            raise ValueError(f"--loss-scale fixes the scale, so {unused} has no effect. Keep one.")
+        needs(self, self.fp8_format, "--fp8-format", "fp8_recipe", *_DELAYED_SCALING_OPTIONS)
+        needs(self, self.fp8_recipe == "delayed", "--fp8-recipe delayed", *_DELAYED_SCALING_OPTIONS)
         if self.fp8_format and self.transformer_impl == "local":
             raise ValueError("--fp8-format needs Transformer Engine. Drop --transformer-impl local.")
-        if self.transformer_engine and self.element_bytes != 2:  # It would round fp32 to TF32 without a word.
+        if self.transformer_engine and self.element_bytes != 2:  # It would silently round fp32 to TF32.
             asked = first_changed(self, "fp8_format", "transformer_impl")
             raise ValueError(f"{asked} needs --bf16 or --fp16. Add one.")
         return self

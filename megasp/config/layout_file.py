@@ -1,4 +1,4 @@
-"""Our form of the file that `--hetero-config` names."""
+"""The schema of megasp's own layout file, which `--hetero-config` names. docs/layouts.md describes each key."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,6 +15,8 @@ Shares = Annotated[list[Amount], Field(min_length=1)]
 
 
 class DeviceSpec(Keys):
+    """One device type under `devices`."""
+
     kind: DeviceKind | None = None  # None follows --device.
     match: Name | None = None  # Part of the device's name.
     speed: Amount | None = None  # In any unit that all types share.
@@ -22,7 +24,7 @@ class DeviceSpec(Keys):
 
 
 class StageSpec(Keys):
-    """One pipeline stage as the user wrote it. None leaves the choice to us."""
+    """One pipeline stage as the user wrote it. A None is filled in from the flags or by balancing."""
 
     device: Annotated[list[Name], Field(min_length=1)] | None = None  # One type for all ranks, or one for each.
     tp: Count = 1
@@ -41,7 +43,7 @@ class StageSpec(Keys):
 
     @field_validator("device", mode="before")
     @classmethod
-    def _one_for_all(cls, value: Any) -> Any:
+    def _single_type_as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int) else value
 
 
@@ -53,6 +55,8 @@ class Predicted(Keys):
 
 
 class LayoutFile(Keys):
+    """A whole layout file. FlagScale's options are translated into this form too."""
+
     version: Literal[1] = 1
     devices: dict[Name, DeviceSpec] = Field(default={})
     stages: list[StageSpec] = Field(min_length=1)
@@ -69,7 +73,9 @@ class LayoutFile(Keys):
                         f"stages[{index}].device names {name!r}, but `devices` has only {', '.join(self.devices)}."
                         f"{did_you_mean(name, self.devices)}"
                     )
-        without = [name for name, device in self.devices.items() if device.speed is None]
-        if 0 < len(without) < len(self.devices):
-            raise ValueError(f"devices.{without[0]} has no `speed`, but another type has. Give it for all or for none.")
+        without_speed = [name for name, device in self.devices.items() if device.speed is None]
+        if 0 < len(without_speed) < len(self.devices):
+            raise ValueError(
+                f"devices.{without_speed[0]} has no `speed`, but another type has. Give it for all or for none."
+            )
         return self

@@ -1,4 +1,4 @@
-"""The flags that size the layout."""
+"""The flags for tensor, pipeline and context parallelism, and for activation recomputation."""
 
 from pathlib import Path
 from typing import Literal
@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from megasp.config.base import at_most_one
 from megasp.config.flagscale import HeteroConfig
 from megasp.config.layout_file import ContextMode, ScheduleName
-from megasp.config.yaml_files import MOST_RANKS, MOST_STAGES
+from megasp.config.yaml_files import MAX_STAGES, MOST_RANKS
 
 
 class ParallelConfig(HeteroConfig):
@@ -18,14 +18,14 @@ class ParallelConfig(HeteroConfig):
         default=None, gt=0, le=MOST_RANKS, description="ranks that share each layer (default: 1)"
     )
     pipeline_model_parallel_size: int | None = Field(
-        default=None, gt=0, le=MOST_STAGES, description="pipeline stages (default: 1)"
+        default=None, gt=0, le=MAX_STAGES, description="pipeline stages (default: 1)"
     )
     sequence_parallel: bool = Field(
-        default=False, description="shard the sequence over the tensor ranks between the linears"
+        default=False, description="shard the sequence over the TP ranks between the linear layers"
     )
     tp_comm_overlap: bool | None = Field(
         default=None,
-        description="overlap its transfers with the GEMMs in a ring (default: for large GEMMs and on slow links)",
+        description="overlap TP communication with the GEMMs in a ring (default: for large GEMMs and on slow links)",
     )
     context_parallel_size: int | None = Field(
         default=None,
@@ -34,12 +34,14 @@ class ParallelConfig(HeteroConfig):
         description="ranks that share each sample's tokens, in attention too (default: 1)",
     )
     cp_comm_type: Literal["p2p", "a2a"] | None = Field(
-        default=None, description="how they attend: p2p is ring attention (the default), and a2a is Ulysses"
+        default=None, description="context parallelism: p2p is ring attention (the default), and a2a is Ulysses"
     )
     ds_sequence_parallel_size: int | None = Field(
         default=None, gt=0, le=MOST_RANKS, description="DeepSpeed's name for --context-parallel-size with Ulysses"
     )
-    hetero_config: Path | None = Field(default=None, description="a YAML file that sizes each stage")
+    hetero_config: Path | None = Field(
+        default=None, description="a YAML file that gives each stage its own parallel sizes"
+    )
     distributed_backend: Literal["nccl", "gloo"] | None = Field(
         default=None,
         description="for GPUs (default: nccl); with gloo, ranks may share one",
@@ -54,16 +56,16 @@ class ParallelConfig(HeteroConfig):
         default=None, gt=0, description="interleave chunks of this many layers"
     )
     no_head_sharing: bool = Field(
-        default=False, description="keep the output head on one stage, even where sharing it would even them out"
+        default=False, description="keep the output head on one stage, even where sharing it would balance the stages"
     )
     recompute_granularity: Literal["selective", "full"] | None = Field(
-        default=None, description="save memory by computing again: norms and activations, or whole layers"
+        default=None, description="save memory by recomputing norms and activations, or whole layers"
     )
     recompute_activations: bool = Field(default=False, description="the same as --recompute-granularity selective")
     recompute_method: Literal["uniform", "block"] | None = Field(
         default=None, description="full: all layers in runs of N (the default), or only a chunk's first N"
     )
-    recompute_num_layers: int | None = Field(default=None, gt=0, description="that N (default: 1)")
+    recompute_num_layers: int | None = Field(default=None, gt=0, description="the N of --recompute-method (default: 1)")
 
     @field_validator("ds_sequence_parallel_size")
     @classmethod
@@ -72,6 +74,7 @@ class ParallelConfig(HeteroConfig):
 
     @property
     def cp_mode(self) -> ContextMode:
+        """The kind of context parallelism that the flags choose."""
         return "ulysses" if self.cp_comm_type == "a2a" or self.ds_sequence_parallel_size else "ring"
 
     @model_validator(mode="after")

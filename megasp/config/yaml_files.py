@@ -9,17 +9,20 @@ from pydantic import BeforeValidator, Field, model_validator
 from megasp.config.base import ConfigError, Section, did_you_mean
 
 MOST_RANKS = 2**20
-MOST_STAGES = 4096
-_MOST_BYTES, _MOST_DEPTH, _MOST_VALUES = 2**20, 32, 2**18
+MAX_STAGES = 4096
+_MAX_BYTES = 2**20
+_MAX_DEPTH = 32
+_MAX_VALUES = 2**18  # With aliases expanded, which can make a small file huge.
 
 Count = Annotated[int, Field(gt=0, le=MOST_RANKS, strict=True)]
-# YAML reads 1e3 as text, so this is not strict, but `yes` is no number.
+# A positive number. Text is accepted, since YAML reads 1e3 as text. A boolean such as `yes` is not.
 Amount = Annotated[float, Field(gt=0), BeforeValidator(lambda v: str(v) if isinstance(v, bool) else v)]
-Name = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) is int else v), Field(min_length=1)]  # As in 4090.
+# A device type's name, which YAML reads as a number if it is one, as in 4090.
+Name = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) is int else v), Field(min_length=1)]
 
 
 class Keys(Section):
-    """A mapping in a file."""
+    """A mapping in a YAML file. An unknown key is refused, with a suggestion and the list of known ones."""
 
     @model_validator(mode="before")
     @classmethod
@@ -35,6 +38,8 @@ class Keys(Section):
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that also refuses duplicate keys, and files that nest too deep or expand too far."""
+
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
         self._depth = self._values = 0
@@ -44,14 +49,14 @@ class _Loader(yaml.SafeLoader):
         mark, before = self.peek_event().start_mark, self._values
         alias = self.check_event(yaml.AliasEvent)
         self._depth += 1
-        if self._depth > _MOST_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"it nests more than {_MOST_DEPTH} levels deep", problem_mark=mark)
+        if self._depth > _MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"it nests more than {_MAX_DEPTH} levels deep", problem_mark=mark)
         node = super().compose_node(parent, index)
         self._depth -= 1
-        self._values += self._sizes.get(node, _MOST_VALUES) if alias else 1  # An unfinished node contains itself.
+        self._values += self._sizes.get(node, _MAX_VALUES) if alias else 1  # An unfinished node contains itself.
         self._sizes[node] = self._values - before
-        if self._values > _MOST_VALUES:
-            raise yaml.MarkedYAMLError(problem=f"it holds more than {_MOST_VALUES:,} values", problem_mark=mark)
+        if self._values > _MAX_VALUES:
+            raise yaml.MarkedYAMLError(problem=f"it holds more than {_MAX_VALUES:,} values", problem_mark=mark)
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -66,10 +71,11 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path, what: str, option: str) -> Any:
+    """The content of a YAML file, or {} if it is empty. Errors call it the `what` and name the flag `option`."""
     try:
         with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) <= _MOST_BYTES:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) <= _MAX_BYTES:
             return yaml.load(content, _Loader) or {}
     except OSError as error:
         raise ConfigError(f"Cannot read the {what} {path}: {error.strerror}. Check {option}.") from None

@@ -1,3 +1,34 @@
-"""Indexed token files, sample order, blending and tokenizers. Nothing here imports torch."""
+"""Megatron's token files, the order of training samples, and tokenizers.
+
+From text to token files (`megasp preprocess`, `merge` and `tokenizer`; none of these imports torch):
+
+    corpus              documents from JSON Lines, text, CSV (`csv_rows`) and compressed or Parquet files (`archives`)
+    preprocess          tokenizes them on several processes (`workers`)
+    indexed             reads and writes `PREFIX.bin` and `PREFIX.idx`
+    merge               joins finished datasets
+    train_tokenizer     trains a SentencePiece model
+
+From token files to samples:
+
+    datasets            start here: the training, validation and test datasets for the data flags
+    sources             which documents belong to each split (`--data-path`, `--split`)
+    samples             shuffled samples of one dataset, like Megatron's `GPTDataset`
+    blend               a weighted mix of datasets, like Megatron's `BlendedDataset`
+    cyclic              `--dataloader-type cyclic`
+    windows             consecutive samples for `--full-validation`
+    cache               the sample orders under `--data-cache-path`
+
+Tokenizers:
+
+    tokenizers          start here: `build_tokenizer`, from flags or a checkpoint
+    tokenizer_kinds     the `Tokenizer` interface, and a class for each `--tokenizer-type`
+    hf_tokenizer        reads a Hugging Face folder as `transformers` does
+    tokenizer_formats   converts SentencePiece models and GPT-2's files for the `tokenizers` library
+    tokenizer_files     the files that a checkpoint carries along
+    long_texts          encodes a huge document in bounded memory
+
+Shared helpers: `hub` downloads from the Hugging Face hub, `mmap_files` maps files without keeping descriptors, and
+`temporary_files` locks the files that a command is still writing.
+"""
 
 __all__: list[str] = []

@@ -16,11 +16,12 @@ _EXTRAS = {"zstd": "zstandard", "parquet": "pyarrow"}
 
 
 def compression_of(path: Path) -> str | None:
+    """The compression that the suffix names: "gzip", "zstd" or None."""
     return _COMPRESSIONS.get(path.suffix.lower())
 
 
 def check_extra(kind: str | None, path: Path) -> None:
-    """Find out before the first file, not at the last."""
+    """Refuse `path` if its format or compression `kind` needs an optional library that is not installed."""
     if kind in _EXTRAS:
         try:
             import_module(_EXTRAS[kind])
@@ -31,7 +32,8 @@ def check_extra(kind: str | None, path: Path) -> None:
 
 
 @contextmanager
-def _reading(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
+def _reporting_damage(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
+    """Report a library's `errors` as damage to `path`."""
     try:
         yield
     except errors as error:
@@ -41,23 +43,23 @@ def _reading(path: Path, kind: str, *errors: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def decompressed(path: Path, file: BinaryIO) -> Iterator[Any]:
-    """The bytes that `file`, which is open at `path`, stands for."""
+    """A binary stream of the content of `file`, decompressed if the suffix of its `path` says so."""
     kind = compression_of(path)
     if kind and file.seekable() and not path.stat().st_size:  # Even an archive of nothing has a header.
         raise ConfigError(f"{path} has no bytes, so it is not {kind}. Fetch it again.")
     if kind == "gzip":
-        with _reading(path, kind, EOFError, gzip.BadGzipFile, zlib.error):
+        with _reporting_damage(path, kind, EOFError, gzip.BadGzipFile, zlib.error):
             yield gzip.open(file)  # noqa: SIM115
     elif kind == "zstd":
         import zstandard
 
-        with _reading(path, kind, EOFError, zstandard.ZstdError):
-            yield io.BufferedReader(_Frames(file, zstandard.ZstdDecompressor(max_window_size=2**31)))
+        with _reporting_damage(path, kind, EOFError, zstandard.ZstdError):
+            yield io.BufferedReader(_ZstdReader(file, zstandard.ZstdDecompressor(max_window_size=2**31)))
     else:
         yield file
 
 
-class _Frames(io.RawIOBase):
+class _ZstdReader(io.RawIOBase):
     """The content of zstd frames. The library's own reader takes a file that is cut short for a whole one."""
 
     def __init__(self, file: BinaryIO, decompressor: Any) -> None:
@@ -70,25 +72,28 @@ class _Frames(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not self._output:
-            data = self._input or self._file.read(2**12)  # Little, since it can grow 30,000 times.
+            data = self._input or self._file.read(2**12)  # A small read, since it can expand 30,000-fold.
             if not data:
                 if self._frame:
                     raise EOFError("it ends inside a frame")
                 return 0
             self._frame = self._frame or self._decompressor.decompressobj()
-            self._input, self._output = b"", memoryview(self._frame.decompress(data))
+            self._input = b""
+            self._output = memoryview(self._frame.decompress(data))
             if self._frame.eof:
-                self._input, self._frame = self._frame.unused_data, None
+                self._input = self._frame.unused_data
+                self._frame = None
         size = min(len(buffer), len(self._output))
-        buffer[:size], self._output = self._output[:size], self._output[size:]
+        buffer[:size] = self._output[:size]
+        self._output = self._output[size:]
         return size
 
 
 def parquet_rows(path: Path, file: BinaryIO, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Rows with those columns or, if one is missing, with all that there are."""
+    """Each row's `columns`. If one is missing, rows have all columns, so that the caller's error can list them."""
     import pyarrow.parquet
 
-    with _reading(path, "Parquet", pyarrow.ArrowException, OSError, UnicodeDecodeError):
+    with _reporting_damage(path, "Parquet", pyarrow.ArrowException, OSError, UnicodeDecodeError):
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
         wanted = columns if set(columns) <= set(table.schema_arrow.names) else None
         for batch in table.iter_batches(256, columns=wanted, use_threads=False):

@@ -1,7 +1,7 @@
 """The arrays of a sample order, kept under `--data-cache-path`.
 
-Each is a .npy file followed by a seal, which NumPy's own reader ignores. The seal's CRC-32 covers the file's name,
-header and data. A file without a matching seal is never read: it is built again.
+Each is a .npy file followed by a footer, which NumPy's own reader ignores. The footer's CRC-32 covers the file's
+name, header and data. A file without a matching footer is never read: it is built again.
 """
 
 import io
@@ -22,28 +22,31 @@ from numpy.typing import NDArray
 
 from megasp.data.mmap_files import map_file
 
-_SEAL = struct.Struct("<8sI")  # The mark, which ends in the seal's version, and the checksum.
-_MARK = b"megasp\x00\x01"
-_SMALLEST_MAPPED = 2**16  # Bytes. A process may have only about 65,000 mappings.
-_HEADER_BYTES = 4096  # At most.
+_FOOTER = struct.Struct("<8sI")  # The magic bytes, which end in the footer's version, and the checksum.
+_MAGIC = b"megasp\x00\x01"
+_SMALLEST_MAPPED = 2**16  # Bytes. Smaller files are read, since a process may have only about 65,000 mappings.
+_MAX_HEADER_BYTES = 4096
 _ABANDONED_SECONDS = 3600  # A temporary file that has not grown for this long has no writer.
 
 Arrays = list[NDArray[Any]]
 
 
 def cached(folder: Path | None, key: str, names: Sequence[str], build: Callable[[], Arrays]) -> Arrays:
-    """What `build` returns, one array for each of `names`. Equal keys must mean equal arrays."""
+    """The arrays that `build` returns, one for each of `names`, from `folder` if they are stored there.
+
+    Equal keys must mean equal arrays. With no `folder`, nothing is stored.
+    """
     if folder is None:
         return build()
     paths = [folder / f"{key}-v1-{name}.npy" for name in names]
-    stored = [content for path in paths if (content := _sealed(path)) is not None]
+    stored = [content for path in paths if (content := _read_verified(path)) is not None]
     if len(stored) == len(paths):
-        return [_array(content) for content in stored]
+        return [_as_array(content) for content in stored]
     arrays = build()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _remove_abandoned_files(folder)
-        return [_array(_store(path, values)) for path, values in zip(paths, arrays, strict=True)]
+        return [_as_array(_store(path, values)) for path, values in zip(paths, arrays, strict=True)]
     except OSError as error:
         warnings.warn(
             f"Cannot write to --data-cache-path {folder} ({error.strerror}). Sample orders stay in memory.",
@@ -61,49 +64,51 @@ def _remove_abandoned_files(folder: Path) -> None:
                 path.unlink()
 
 
-def _content(path: Path) -> NDArray[np.uint8]:
+def _read_or_map(path: Path) -> NDArray[np.uint8]:
     if path.stat().st_size < _SMALLEST_MAPPED:
         return np.frombuffer(path.read_bytes(), np.uint8)
     return map_file(path)
 
 
-def _seal(path: Path, *parts: bytes | memoryview) -> bytes:
+def _footer(path: Path, *parts: bytes | memoryview) -> bytes:
     checksum = zlib.crc32(path.name.encode())
     for part in parts:
         checksum = zlib.crc32(part, checksum)
-    return _SEAL.pack(_MARK, checksum)
+    return _FOOTER.pack(_MAGIC, checksum)
 
 
-def _sealed(path: Path) -> NDArray[np.uint8] | None:
-    """The file's bytes, if it is there and matches its seal."""
+def _read_verified(path: Path) -> NDArray[np.uint8] | None:
+    """The file's bytes, if it is there and matches its checksum."""
     try:
-        content = _content(path)
+        content = _read_or_map(path)
     except OSError:
         return None
-    return content if content[-_SEAL.size :].tobytes() == _seal(path, content[: -_SEAL.size].data) else None
+    body, footer = content[: -_FOOTER.size], content[-_FOOTER.size :]
+    return content if footer.tobytes() == _footer(path, body.data) else None
 
 
-def _array(content: NDArray[np.uint8]) -> NDArray[Any]:
-    header = io.BytesIO(content[:_HEADER_BYTES].tobytes())
+def _as_array(content: NDArray[np.uint8]) -> NDArray[Any]:
+    header = io.BytesIO(content[:_MAX_HEADER_BYTES].tobytes())
     npy.read_magic(header)
     shape, _, dtype = npy.read_array_header_1_0(header)
-    return content[header.tell() : -_SEAL.size].view(dtype).reshape(shape)
+    return content[header.tell() : -_FOOTER.size].view(dtype).reshape(shape)
 
 
 def _store(path: Path, values: NDArray[Any]) -> NDArray[np.uint8]:
     """Make `path` hold `values`, and return its bytes."""
-    header, data = io.BytesIO(), values.reshape(-1).view(np.uint8)
+    data = values.reshape(-1).view(np.uint8)
+    header = io.BytesIO()
     npy.write_array_header_1_0(header, npy.header_data_from_array_1_0(values))
-    draft = path.with_name(f"{uuid.uuid4().hex}.tmp.npy")
+    temporary = path.with_name(f"{uuid.uuid4().hex}.tmp.npy")
     try:
-        with draft.open("wb") as file:
-            file.writelines([header.getvalue(), data.data, _seal(path, header.getvalue(), data.data)])
-        if (content := _sealed(path)) is not None:  # Another rank was faster, and may have mapped its file.
+        with temporary.open("wb") as file:
+            file.writelines([header.getvalue(), data.data, _footer(path, header.getvalue(), data.data)])
+        if (content := _read_verified(path)) is not None:  # Another rank was faster, and may have mapped its file.
             return content
-        # Earlier releases wrote the same bytes with no seal, which is no damage.
-        if path.exists() and not np.array_equal(_content(path)[header.tell() :][: len(data)], data):
+        # Earlier releases wrote the same bytes with no footer, which is no damage.
+        if path.exists() and not np.array_equal(_read_or_map(path)[header.tell() :][: len(data)], data):
             warnings.warn(f"The cached {path} was damaged, and has been built again.", stacklevel=1)
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
-    return _content(path)
+        temporary.unlink(missing_ok=True)
+    return _read_or_map(path)

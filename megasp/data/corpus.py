@@ -16,15 +16,15 @@ from megasp.data.archives import check_extra, compression_of, decompressed, parq
 from megasp.data.csv_rows import csv_rows
 
 MAX_CHARACTERS = 100_000_000  # In a line or a document. The longest novels have a tenth of that.
-_CHUNK_CHARACTERS = 2**18
-_BLOCK_LINES = 2**12
+_BATCH_CHARACTERS = 2**18  # About this much text goes to a worker at a time.
+_BLOCK_LINES = 2**12  # The lines of a long document are joined this many at a time.
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "jsonl"),
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
-_ONE_OBJECT = """Each line must be one object, such as {"text": "..."}; `jq -c '.[]'` makes that of a JSON array."""
+_JSONL_ADVICE = """Each line must be one object, such as {"text": "..."}; `jq -c '.[]'` makes that of a JSON array."""
 _Record = tuple[int, Any]  # The number of a document's first line or Parquet row, and its text or its cells.
 
 
@@ -43,19 +43,23 @@ class CorpusConfig(Section):
     )
 
     def format_of(self, path: Path) -> str | None:
-        return self.input_format or _FORMATS.get(
-            (path.with_suffix("") if compression_of(path) else path).suffix.lower()
-        )
+        """The value of --input-format, or else the format that the suffix names."""
+        unpacked = path.with_suffix("") if compression_of(path) else path
+        return self.input_format or _FORMATS.get(unpacked.suffix.lower())
 
     def no_text(self) -> ConfigError:
+        """The error for an input without any document."""
         return ConfigError(f"There is no text in {', '.join(map(str, self.input)):.200}. Check --input.")
 
     @field_validator("input")
     @classmethod
     def _expand(cls, paths: list[Path]) -> list[Path]:
-        """A quoted pattern can name more files than a command line holds."""
-        matches = ([] if path.exists() else sorted(glob.glob(str(path), recursive=True)) for path in paths)  # noqa: PTH207
-        return [Path(name) for path, names in zip(paths, matches, strict=True) for name in names or [str(path)]]
+        """Expand glob patterns, since a quoted pattern can name more files than a command line holds."""
+        expanded = []
+        for path in paths:
+            matches = [] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+            expanded += [Path(name) for name in matches] or [path]  # `_check` reports a pattern without matches.
+        return expanded
 
     @model_validator(mode="after")
     def _check(self) -> "CorpusConfig":
@@ -84,18 +88,19 @@ class CorpusConfig(Section):
 
 
 class TextBatch(NamedTuple):
-    """Some documents as one file has them. Workers parse them, which is the slower half."""
+    """Consecutive documents of one file, not yet parsed. Parsing is slower than reading, so the workers do it."""
 
     path: Path
-    kind: str | None
+    kind: str | None  # The file's format.
     keys: list[str]
     records: list[_Record]
 
     def place(self, number: int) -> str:
+        """The file and the line or row `number`, for an error message."""
         return f"{self.path}, {'row' if self.kind == 'parquet' else 'line'} {number}"
 
     def documents(self) -> Iterator[tuple[int, list[str]]]:
-        """Each document's number, and its text for each key."""
+        """Each document's line or row number, and its text for each key."""
         for number, content in self.records:
             if self.kind == "text":
                 yield number, [content]
@@ -108,11 +113,11 @@ class TextBatch(NamedTuple):
             fields = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise ConfigError(
-                f"{self.place(number)} is not JSON ({getattr(error, 'msg', error)}). {_ONE_OBJECT} "
+                f"{self.place(number)} is not JSON ({getattr(error, 'msg', error)}). {_JSONL_ADVICE} "
                 "For plain text, give --input-format text."
             ) from None
         if not isinstance(fields, dict):
-            raise ConfigError(f"{self.place(number)} is not a JSON object. {_ONE_OBJECT}")
+            raise ConfigError(f"{self.place(number)} is not a JSON object. {_JSONL_ADVICE}")
         return fields
 
     def _text(self, number: int, fields: dict[str, Any], key: str) -> str:
@@ -133,10 +138,11 @@ class TextBatch(NamedTuple):
         return text
 
 
-def read_chunks(config: CorpusConfig, advance: Callable[[int], object] = lambda _: None) -> Iterator[TextBatch]:
-    """`advance` is told how many of the files' bytes have been read."""
+def read_batches(config: CorpusConfig, advance: Callable[[int], object] = lambda _: None) -> Iterator[TextBatch]:
+    """All documents of the input, in order. `advance` is called with the file bytes read since its last call."""
     for path in config.input:
-        kind, keys, told = config.format_of(path), config.json_keys, 0
+        kind, keys = config.format_of(path), config.json_keys
+        reported = 0
         with path.open("rb") as file:
             records: Iterable[_Record]
             if kind == "parquet":
@@ -147,13 +153,13 @@ def read_chunks(config: CorpusConfig, advance: Callable[[int], object] = lambda 
             elif kind == "jsonl" or config.text_documents == "line":
                 records = ((number, line.rstrip("\n")) for number, line in _lines(path, file) if line.strip())
             else:
-                records = _passages(path, _lines(path, file), whole=config.text_documents == "file")
+                records = _text_documents(path, _lines(path, file), whole=config.text_documents == "file")
             for batch in _batches(records):
                 yield TextBatch(path, kind, keys, batch)
-                if file.seekable() and (position := file.tell()) > told:
-                    advance(position - told)
-                    told = position
-        advance(max(0, path.stat().st_size - told))
+                if file.seekable() and (position := file.tell()) > reported:
+                    advance(position - reported)
+                    reported = position
+        advance(max(0, path.stat().st_size - reported))
 
 
 def _batches(records: Iterable[_Record]) -> Iterator[list[_Record]]:
@@ -161,7 +167,7 @@ def _batches(records: Iterable[_Record]) -> Iterator[list[_Record]]:
     for number, content in records:
         batch.append((number, content))
         size += len(content) if isinstance(content, str) else sum(len(str(cell)) + 1 for cell in content.values())
-        if size >= _CHUNK_CHARACTERS:
+        if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     if batch:
@@ -169,6 +175,7 @@ def _batches(records: Iterable[_Record]) -> Iterator[list[_Record]]:
 
 
 def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, str]]:
+    """The file's lines with their numbers, decompressed, decoded and without byte-order marks."""
     with decompressed(path, file) as content:
         # Bad bytes pass as surrogates, so that the check below can name their line.
         text = io.TextIOWrapper(content, "utf-8", errors="surrogateescape")
@@ -188,19 +195,21 @@ def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, str]]:
                 text.detach()  # The file is the caller's to close.
 
 
-def _passages(path: Path, lines: Iterable[tuple[int, str]], whole: bool) -> Iterator[_Record]:
-    """Paragraphs, or the `whole` file as one."""
-    passage: list[str] = []
+def _text_documents(path: Path, lines: Iterable[tuple[int, str]], whole: bool) -> Iterator[_Record]:
+    """The paragraphs of plain text, or the `whole` file as one document."""
+    passage: list[str] = []  # `blocks` strings of joined lines, and then single lines.
     first = size = blocks = 0
     for number, line in lines:
         if line.strip() or (whole and passage):
             if not passage:
                 first, size, blocks = number, 0, 0
             passage.append(line)
-            if len(passage) > blocks + _BLOCK_LINES and line.strip():  # A short line costs far more than its text.
+            # A string object for each short line would take many times the memory of its text.
+            if len(passage) > blocks + _BLOCK_LINES and line.strip():
                 passage[blocks:] = ["".join(passage[blocks:])]
                 blocks += 1
-            if (size := size + len(line)) > MAX_CHARACTERS:
+            size += len(line)
+            if size > MAX_CHARACTERS:
                 raise _too_long(f"{path}: the document from line {first}", "Split it, or give --text-documents line.")
         elif passage:
             yield first, "".join(passage).rstrip("\n")
@@ -212,6 +221,7 @@ def _passages(path: Path, lines: Iterable[tuple[int, str]], whole: bool) -> Iter
 
 
 def _is_unicode(text: str) -> bool:
+    """False if `text` has a lone surrogate, which UTF-8 cannot encode."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:

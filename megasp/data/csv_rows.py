@@ -9,16 +9,21 @@ from pathlib import Path
 from megasp.config.base import ConfigError, did_you_mean
 
 _DELIMITERS = ",;\t|"
-_QUOTING = 'A cell that holds the delimiter, a quote or a line end must be in quotes, with its own quotes doubled ("").'
+_QUOTING_ADVICE = (
+    'A cell that holds the delimiter, a quote or a line end must be in quotes, with its own quotes doubled ("").'
+)
 
 
 def csv_rows(
     path: Path, lines: Iterable[tuple[int, str]], columns: Sequence[str], delimiter: str, cell_limit: int
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's first line, and its cells of `columns`. `delimiter` serves unless the header shows another."""
+    """For each row, the number of its first line and its cells of `columns`.
+
+    `lines` are numbered. `delimiter` is used unless the header shows another. `cell_limit` is in characters.
+    """
     lines = dropwhile(lambda line: not line[1].strip(f"{_DELIMITERS} \n"), lines)
     first, line = next(lines, (0, ""))
-    if stated := re.fullmatch(r"sep=(.)\n", line):  # Excel's way to say it.
+    if stated := re.fullmatch(r"sep=(.)\n", line):  # Excel's line that names the delimiter.
         candidates = stated[1]
         first, line = next(lines, (0, ""))
     else:
@@ -27,7 +32,7 @@ def csv_rows(
         return
     csv.field_size_limit(cell_limit)
     delimiter, header = _read_header(f"{path}, line {first}", line, columns, candidates)
-    places = {column: header.index(column) for column in columns}
+    positions = {column: header.index(column) for column in columns}
     # A space after each delimiter of the header is part of the delimiter. Otherwise spaces belong to the text.
     spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
     texts = chain([line], (text for _, text in lines))
@@ -40,14 +45,15 @@ def csv_rows(
             repeats_header = row == header_row and len(row) > 1  # As in files joined by `cat`.
             if any(cell.strip() for cell in row) and not repeats_header:
                 # Empty cells at the end of a row may come and go, but a column that is wanted must be there.
-                if any(row[len(header) :]) or len(row) <= max(places.values()):
+                if any(row[len(header) :]) or len(row) <= max(positions.values()):
                     raise ConfigError(
-                        f"{path}, line {number} has {len(row)} cells, but the header has {len(header)}. {_QUOTING}"
+                        f"{path}, line {number} has {len(row)} cells, but the header has {len(header)}. "
+                        f"{_QUOTING_ADVICE}"
                     )
-                yield number, {column: row[place] for column, place in places.items()}
+                yield number, {column: row[position] for column, position in positions.items()}
             number = first + reader.line_num
     except csv.Error as error:
-        raise ConfigError(f"{path}: the row from line {number} is not valid CSV ({error}). {_QUOTING}") from None
+        raise ConfigError(f"{path}: the row from line {number} is not valid CSV ({error}). {_QUOTING_ADVICE}") from None
 
 
 def _read_header(place: str, line: str, columns: Sequence[str], delimiters: str) -> tuple[str, list[str]]:

@@ -12,10 +12,10 @@ from megasp.data.samples import Samples
 
 
 class Cyclic:
-    """Goes round `samples` as often as `size` needs, in a new order each round.
+    """Repeats `samples` until there are `size`, reshuffled for each epoch.
 
-    The orders are those of Megatron's sampler on one replica with micro-batches of one. On other layouts, Megatron's
-    depend on the layout, and these do not.
+    The orders are those of `MegatronPretrainingRandomSampler` on one replica with micro-batches of one. On other
+    layouts, Megatron's depend on the layout, and these do not.
     """
 
     def __init__(self, samples: Samples, size: int) -> None:
@@ -27,8 +27,8 @@ class Cyclic:
         return self._size
 
     def __getitem__(self, index: int) -> NDArray[np.int64]:
-        epoch, place = divmod(index, len(self._samples))
-        return self._samples[int(self._order(epoch)[place])]
+        epoch, position = divmod(index, len(self._samples))
+        return self._samples[int(self._order(epoch)[position])]
 
     def _shuffle(self, epoch: int) -> NDArray[Any]:
         return torch.randperm(len(self._samples), generator=torch.Generator().manual_seed(epoch)).numpy()

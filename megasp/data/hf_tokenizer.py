@@ -42,12 +42,15 @@ _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class LoadedTokenizer(NamedTuple):
+    """A tokenizer of the `tokenizers` library, and the ids that the other files of its folder name."""
+
     model: Tokenizer
-    special_ids: dict[str, int]  # By role.
+    special_ids: dict[str, int]  # By role, such as "eos".
     end_ids: list[int]  # Those at which the folder's model stops generating.
 
 
 def load_hf_tokenizer(folder: Path, tokenizer_json: Path) -> LoadedTokenizer:
+    """Read the tokenizer in `folder`. If `tokenizer_json` is no file, the folder's older formats are used."""
     try:
         return _load(folder, tokenizer_json)
     except ConfigError:
@@ -61,40 +64,44 @@ def load_hf_tokenizer(folder: Path, tokenizer_json: Path) -> LoadedTokenizer:
 
 def _load(folder: Path, tokenizer_json: Path) -> LoadedTokenizer:
     config, settings = settings_in(folder, CONFIG), settings_in(folder, TOKENIZER_CONFIG)
-    older_names = settings_in(folder, SPECIAL_TOKENS)
+    special_tokens_map = settings_in(folder, SPECIAL_TOKENS)
     if "added_tokens_decoder" not in settings:  # That key has replaced the older files.
-        settings |= older_names
+        settings |= special_tokens_map
     stated = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    kind = (stated or _CLASS_OF_MODEL.get(config.get("model_type", ""), "")).removesuffix("Fast")
-    model, defaults = _read_vocabulary(folder, tokenizer_json, kind, settings)
+    class_name = (stated or _CLASS_OF_MODEL.get(config.get("model_type", ""), "")).removesuffix("Fast")
+    model, defaults = _read_vocabulary(folder, tokenizer_json, class_name, settings)
     settings = {key: token for key, token in defaults.items() if model.token_to_id(token) is not None} | settings
     if settings.get("add_prefix_space") and isinstance(model.pre_tokenizer, pre_tokenizers.ByteLevel):
-        model.pre_tokenizer.add_prefix_space |= kind == "GPT2Tokenizer"
+        model.pre_tokenizer.add_prefix_space |= class_name == "GPT2Tokenizer"
     _add_tokens(model, settings, settings_in(folder, ADDED_TOKENS))
     model.encode_special_tokens = bool(settings.get("split_special_tokens"))
 
     special_ids = {}
     for role in ROLES:
-        token = settings.get(f"{role}_token") or older_names.get(f"{role}_token")
-        # The model's config is the last resort. Its pad id is often an ordinary token's.
-        numbers = [model.token_to_id(_content(token))] if token else token_ids(config.get(f"{role}_token_id"))
-        if numbers and numbers[0] is not None and (token or role != "pad") and _holds(model, numbers[0]):
-            special_ids[role] = numbers[0]
+        token = settings.get(f"{role}_token") or special_tokens_map.get(f"{role}_token")
+        if token:
+            ids = [model.token_to_id(_content(token))]
+        elif role != "pad":  # The model's config is the last resort, but its pad id is often an ordinary token's.
+            ids = token_ids(config.get(f"{role}_token_id"))
+        else:
+            ids = []
+        if ids and ids[0] is not None and _has_id(model, ids[0]):
+            special_ids[role] = ids[0]
     if not tokenizer_json.is_file():  # That file has a template of its own.
         _set_template(model, {role: special_ids.get(role) for role in ROLES if settings.get(f"add_{role}_token")})
     ends = token_ids((settings_in(folder, GENERATION_CONFIG) or config).get("eos_token_id"))
-    return LoadedTokenizer(model, special_ids, [number for number in ends if _holds(model, number)])
+    return LoadedTokenizer(model, special_ids, [token_id for token_id in ends if _has_id(model, token_id)])
 
 
-def _holds(model: Tokenizer, number: int) -> bool:
-    return number < 2**32 and model.id_to_token(number) is not None
+def _has_id(model: Tokenizer, token_id: int) -> bool:
+    return token_id < 2**32 and model.id_to_token(token_id) is not None
 
 
 def _read_vocabulary(
-    folder: Path, tokenizer_json: Path, kind: str, settings: dict[str, Any]
+    folder: Path, tokenizer_json: Path, class_name: str, settings: dict[str, Any]
 ) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer of the first files that hold one, and the special tokens that it has by default."""
-    defaults = _CLASS_TOKENS.get(kind, {})
+    defaults = _CLASS_TOKENS.get(class_name, {})
     if tokenizer_json.is_file():
         try:
             return Tokenizer.from_str(tokenizer_json.read_text("utf-8-sig")), defaults
@@ -104,21 +111,23 @@ def _read_vocabulary(
         processor = load_sentencepiece(folder / SENTENCEPIECE_MODEL)
         spec = sentencepiece_spec(processor)
         model = from_sentencepiece(spec)
-        if kind == "LlamaTokenizer":
+        if class_name == "LlamaTokenizer":
             _treat_as_llama(model, spec, settings)
         numbers = {"bos_token": processor.bos_id(), "eos_token": processor.eos_id(), "unk_token": processor.unk_id()}
-        return model, {key: processor.id_to_piece(number) for key, number in numbers.items() if number >= 0}
+        return model, {key: processor.id_to_piece(token_id) for key, token_id in numbers.items() if token_id >= 0}
     if (folder / MERGES).is_file():
-        return from_vocab_and_merges(folder / VOCAB, folder / MERGES, qwen=kind == "Qwen2Tokenizer"), defaults
+        return from_vocab_and_merges(folder / VOCAB, folder / MERGES, qwen=class_name == "Qwen2Tokenizer"), defaults
     raise ConfigError(
         f"{folder} has no {TOKENIZER_JSON}, {SENTENCEPIECE_MODEL}, or {VOCAB} and {MERGES}. Check --tokenizer-model."
     )
 
 
 def _treat_as_llama(model: Tokenizer, spec: Any, settings: dict[str, Any]) -> None:
-    """That class has its own rules for spaces, and makes added tokens of the control and user-defined pieces."""
+    """Apply the rules of `LlamaTokenizer`: its handling of spaces, and control and user pieces as added tokens."""
     prefix = settings.get("add_prefix_space") is not False
-    scheme = "never" if not prefix else "always" if settings.get("legacy") else "first"
+    scheme = "never"
+    if prefix:
+        scheme = "always" if settings.get("legacy") else "first"
     model.normalizer = None
     model.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
     model.decoder = sentencepiece_decoder(prefix)
@@ -128,30 +137,36 @@ def _treat_as_llama(model: Tokenizer, spec: Any, settings: dict[str, Any]) -> No
     )
 
 
-def _add_tokens(model: Tokenizer, settings: dict[str, Any], older: dict[str, int]) -> None:
-    """First the tokens that the files number, in that order, and then those that they only name."""
+def _add_tokens(model: Tokenizer, settings: dict[str, Any], added_tokens_json: dict[str, int]) -> None:
+    """Add the tokens to which the files give ids, in the order of those ids, and then the ones that they only name."""
     special = list(_named_tokens(settings))
     if "added_tokens_decoder" in settings:
-        numbered = {int(number): _added(token) for number, token in settings["added_tokens_decoder"].items()}
+        numbered = {int(token_id): _added_token(token) for token_id, token in settings["added_tokens_decoder"].items()}
     else:
         names = {token.content for token in special}
-        numbered = {number: _added({"content": text, "special": text in names}) for text, number in older.items()}
+        numbered = {
+            token_id: _added_token({"content": text, "special": text in names})
+            for text, token_id in added_tokens_json.items()
+        }
         numbered |= model.get_added_tokens_decoder()
-    model.add_tokens([numbered[number] for number in sorted(numbered)])
+    model.add_tokens([numbered[token_id] for token_id in sorted(numbered)])
     present = {token.content for token in model.get_added_tokens_decoder().values()}
     model.add_tokens([token for token in special if token.content not in present])
 
 
 def _named_tokens(settings: dict[str, Any]) -> Iterator[AddedToken]:
+    """The special tokens of the settings: those of the standard roles, other `*_token` keys, and the extra ones."""
     standard = [f"{role}_token" for role in ROLES]
-    own = [key for key in settings if key.endswith("_token") and key not in standard and isinstance(settings[key], str)]
+    custom = [
+        key for key in settings if key.endswith("_token") and key not in standard and isinstance(settings[key], str)
+    ]
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    for token in [*map(settings.get, standard + own), *(extra.values() if isinstance(extra, dict) else extra)]:
+    for token in [*map(settings.get, standard + custom), *(extra.values() if isinstance(extra, dict) else extra)]:
         if token:
-            yield _added((token if isinstance(token, dict) else {"content": token}) | {"special": True})
+            yield _added_token((token if isinstance(token, dict) else {"content": token}) | {"special": True})
 
 
-def _added(token: dict[str, Any]) -> AddedToken:
+def _added_token(token: dict[str, Any]) -> AddedToken:
     options = {"normalized": not token.get("special")} | {key: token[key] for key in _TOKEN_OPTIONS if key in token}
     return AddedToken(token["content"], **options)
 
@@ -165,7 +180,7 @@ def _set_template(model: Tokenizer, wanted: dict[str, int | None]) -> None:
     bos, eos = (wanted.get(role) for role in ("bos", "eos"))
     if bos is None and eos is None:
         return
-    tokens = {number: model.id_to_token(number) for number in (bos, eos) if number is not None}
+    tokens = {token_id: model.id_to_token(token_id) for token_id in (bos, eos) if token_id is not None}
     parts = [None if bos is None else tokens[bos], "$A", None if eos is None else tokens[eos]]
-    special = [(token, number) for number, token in tokens.items()]
+    special = [(token, token_id) for token_id, token in tokens.items()]
     model.post_processor = processors.TemplateProcessing(single=list(filter(None, parts)), special_tokens=special)

@@ -1,4 +1,4 @@
-"""Folders that may be named by their place on the Hugging Face hub."""
+"""Model folders that are given as a local path or as a name on the Hugging Face hub."""
 
 import glob
 import re
@@ -16,12 +16,15 @@ _DOWNLOADS_AT_ONCE = 8
 
 
 def is_hub_name(name: str) -> bool:
-    """`owner/model`, unless that could be a mistyped path: then the folder `owner` exists."""
+    """Whether `name` has the form `owner/model`. If a folder `owner` exists, it is taken for a mistyped path."""
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name.split("/")[0]).exists()
 
 
 def local_folder(name: str, patterns: Sequence[str]) -> Path:
-    """The folder `name`, or the files of that hub model that match `patterns`. With the index come its shards."""
+    """The folder `name`, or else a download of that hub model's files that match the globs `patterns`.
+
+    If the patterns include the shard index, the weights are downloaded too, whatever their files are called.
+    """
     if Path(name).is_dir():
         return Path(name)
     if not is_hub_name(name):
@@ -35,22 +38,22 @@ def local_folder(name: str, patterns: Sequence[str]) -> Path:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The files from which `transformers` takes a model's weights, or the one that it would miss."""
+    """The files from which `transformers` takes a model's weights. They need not exist."""
     entry = read_json(folder / "config.json").get("transformers_weights")
     if entry is None:
-        entry = (
-            SHARD_INDEX if (folder / SHARD_INDEX).is_file() and not (folder / SINGLE_FILE).is_file() else SINGLE_FILE
-        )
-    entry = _inside(entry, folder / "config.json")
+        is_sharded = (folder / SHARD_INDEX).is_file() and not (folder / SINGLE_FILE).is_file()
+        entry = SHARD_INDEX if is_sharded else SINGLE_FILE
+    entry = _checked_file_name(entry, folder / "config.json")
     if not (entry.endswith(".json") and (folder / entry).is_file()):
         return [entry]
     shards = read_json(folder / entry).get("weight_map")
     if not isinstance(shards, dict):
         raise ConfigError(f"{folder / entry} has no weight_map of tensors and their files. Fetch it again.")
-    return sorted({_inside(shard, folder / entry) for shard in shards.values()})
+    return sorted({_checked_file_name(shard, folder / entry) for shard in shards.values()})
 
 
-def _inside(name: Any, source: Path) -> str:
+def _checked_file_name(name: Any, source: Path) -> str:
+    """Return `name`, which the file `source` gives, if it is a path inside the model's folder."""
     if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
         raise ConfigError(f"{source} names {name!r:.80}, which is no file inside the model's folder. Repair it.")
     return name

@@ -18,6 +18,7 @@ class MergeConfig(Section):
 
 
 def merge(config: MergeConfig) -> IndexedWriter:
+    """Concatenate the input datasets. Returns the finished writer, which has the counts."""
     prefixes = [prefix for path in config.input for prefix in _prefixes(path)]
     if config.output_prefix.resolve() in (prefix.resolve() for prefix in prefixes):
         raise ConfigError(f"{config.output_prefix} is both an input and the output. Choose another --output-prefix.")
@@ -38,6 +39,7 @@ def merge(config: MergeConfig) -> IndexedWriter:
 
 
 def _prefixes(path: Path) -> list[Path]:
+    """The datasets in the folder `path`, or `path` itself if it is a prefix."""
     if not path.is_dir() or Path(f"{path}.idx").exists():
         return [path]
     found = {file.with_suffix("") for file in path.iterdir() if file.suffix in (".bin", ".idx")}

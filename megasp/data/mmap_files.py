@@ -25,10 +25,10 @@ def map_file(path: Path) -> NDArray[np.uint8]:
         if not size:
             return np.empty(0, np.uint8)
         address = _LIBC.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-        number = ctypes.get_errno()
+        error_code = ctypes.get_errno()
     if address == _MAP_FAILED:
-        advice = ". Raise vm.max_map_count or `ulimit -v`, or merge datasets" if number == errno.ENOMEM else ""
-        raise OSError(number, os.strerror(number) + advice, str(path))
+        advice = ". Raise vm.max_map_count or `ulimit -v`, or merge datasets" if error_code == errno.ENOMEM else ""
+        raise OSError(error_code, os.strerror(error_code) + advice, str(path))
     memory = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(memory, _LIBC.munmap, address, size).atexit = False  # A thread may still read at exit.
     return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)

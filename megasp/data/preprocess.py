@@ -1,4 +1,4 @@
-"""Text to token files, on several workers, in the input's order and in flat memory."""
+"""Text to token files, on several workers, in the input's order and in constant memory."""
 
 import os
 import warnings
@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from megasp.config.base import ConfigError, Prefix, Section
 from megasp.config.data import TokenizerConfig
-from megasp.data.corpus import CorpusConfig, TextBatch, read_chunks
+from megasp.data.corpus import CorpusConfig, TextBatch, read_batches
 from megasp.data.indexed import IndexedWriter, token_type
 from megasp.data.tokenizers import build_tokenizer
 from megasp.data.workers import map_in_order
 
 _Encoded = list[tuple["array[int]", list[int]]]  # For each key: the documents' tokens end to end, and lengths.
-_tokenizer = cache(build_tokenizer)  # Once in each worker.
+_cached_tokenizer = cache(build_tokenizer)  # Built once in each worker.
 
 
 class PreprocessConfig(Section):
@@ -48,18 +48,22 @@ class PreprocessConfig(Section):
 def preprocess(corpus: CorpusConfig, tokenizer: TokenizerConfig, config: PreprocessConfig) -> list[IndexedWriter]:
     """Write one dataset for each JSON key, or nothing if any line is bad."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # --workers is the number of cores in use.
-    dtype = token_type(_tokenizer(tokenizer).vocab_size)
-    if tokenizer.vocab_size not in (None, size := _tokenizer(tokenizer).vocab_size):
-        raise ConfigError(f"--vocab-size is {tokenizer.vocab_size}, but this tokenizer has {size} ids. Drop the flag.")
-    ending = [_tokenizer(tokenizer).eod("--append-eod")] if config.append_eod else []
+    vocab_size = _cached_tokenizer(tokenizer).vocab_size
+    dtype = token_type(vocab_size)
+    if tokenizer.vocab_size not in (None, vocab_size):
+        raise ConfigError(
+            f"--vocab-size is {tokenizer.vocab_size}, but this tokenizer has {vocab_size} ids. Drop the flag."
+        )
+    eod_ids = [_cached_tokenizer(tokenizer).eod("--append-eod")] if config.append_eod else []
     _warn_of_missing_template(tokenizer)
     with ExitStack() as stack:
         prefixes = [Path(f"{config.output_prefix}_{key}_document") for key in corpus.json_keys]
         writers = [stack.enter_context(closing(IndexedWriter(prefix, dtype))) for prefix in prefixes]
         size = sum(path.stat().st_size for path in corpus.input)
         bar = stack.enter_context(tqdm(total=size, desc="tokenizing", unit="B", unit_scale=True))
-        encode = partial(_encode, config=tokenizer, ending=ending)
-        results = stack.enter_context(closing(map_in_order(encode, read_chunks(corpus, bar.update), config.workers)))
+        encode = partial(_encode, config=tokenizer, eod_ids=eod_ids)
+        batches = read_batches(corpus, advance=bar.update)
+        results = stack.enter_context(closing(map_in_order(encode, batches, config.workers)))
         for encoded in results:
             for writer, documents in zip(writers, encoded, strict=True):
                 writer.add(*documents)
@@ -71,7 +75,7 @@ def preprocess(corpus: CorpusConfig, tokenizer: TokenizerConfig, config: Preproc
 
 
 def _warn_of_missing_template(config: TokenizerConfig) -> None:
-    if config.tokenizer_hf_include_special_tokens is None and (tokens := _tokenizer(config).template_tokens()):
+    if config.tokenizer_hf_include_special_tokens is None and (tokens := _cached_tokenizer(config).template_tokens()):
         warnings.warn(
             f"This tokenizer's special tokens ({' '.join(tokens)}) are not added to the documents, though Megatron "
             "and transformers add them, a BOS for example. Give --tokenizer-hf-include-special-tokens for their ids, "
@@ -80,22 +84,25 @@ def _warn_of_missing_template(config: TokenizerConfig) -> None:
         )
 
 
-def _encode(chunk: TextBatch, config: TokenizerConfig, ending: list[int]) -> _Encoded:
-    tokenizer = _tokenizer(config)
-    documents = list(chunk.documents())
+def _encode(batch: TextBatch, config: TokenizerConfig, eod_ids: list[int]) -> _Encoded:
+    """A worker's task: parse and tokenize one batch. Documents without tokens are dropped."""
+    tokenizer = _cached_tokenizer(config)
+    documents = list(batch.documents())
     encoded = []
-    for column in range(len(chunk.keys)):
-        filled = {number: texts[column] for number, texts in documents if texts[column]}
-        results, tokens, lengths = tokenizer.encode_all(list(filled.values())), array("I"), []
-        for number in filled:
+    for column in range(len(batch.keys)):
+        texts_by_line = {number: texts[column] for number, texts in documents if texts[column]}
+        results = tokenizer.encode_all(list(texts_by_line.values()))
+        tokens = array("I")
+        lengths = []
+        for number in texts_by_line:
             before = len(tokens)
             try:
                 for ids in next(results):
                     tokens.fromlist(ids)
             except ConfigError as error:
-                raise ConfigError(f"{chunk.place(number)}: {error}") from None
+                raise ConfigError(f"{batch.place(number)}: {error}") from None
             if len(tokens) > before:
-                tokens.fromlist(ending)
+                tokens.fromlist(eod_ids)
                 lengths.append(len(tokens) - before)
         encoded.append((tokens, lengths))
     return encoded

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from megasp.config.base import ConfigError
 from megasp.data.cache import cached
 
-_MOST_ENTRIES = 2**35  # Documents and samples in one order, which takes up to 12 bytes for each.
+_MAX_ENTRIES = 2**35  # Documents and samples in one order, which takes up to 12 bytes for each.
 
 
 class Samples(Protocol):
-    """Runs of token ids. Each has one more than the model reads, for the last label."""
+    """Indexable samples of token ids. Each has one token more than the model reads, for the last label."""
 
     order_key: str  # Equal keys mean an equal order.
 
@@ -26,6 +26,8 @@ class Samples(Protocol):
 
 
 class Documents(Protocol):
+    """Token sequences that can be read in parts: an `IndexedDataset`, or mock data."""
+
     name: str
     lengths: NDArray[np.int32]
 
@@ -47,6 +49,7 @@ class MockDocuments:
 
 
 def check_ids(tokens: NDArray[Any], vocab_size: int, source: str) -> None:
+    """Refuse ids outside the vocabulary. `source` names their file in the error."""
     for extreme in (tokens.max(), tokens.min()):
         if not 0 <= int(extreme) < vocab_size:
             raise ConfigError(
@@ -58,7 +61,7 @@ def check_ids(tokens: NDArray[Any], vocab_size: int, source: str) -> None:
 def read_stream(
     documents: Documents, order: Sequence[int] | NDArray[Any], ends: NDArray[Any], span: range, vocab_size: int
 ) -> NDArray[np.int64]:
-    """The tokens `span` of the stream in which the documents `order` end at `ends`."""
+    """The tokens `span` of the stream that joins the documents `order`. Document `order[i]` ends at `ends[i]`."""
     position, slot = span.start, int(ends.searchsorted(span.start, side="right"))
     pieces = []
     while position < span.stop:
@@ -72,10 +75,10 @@ def read_stream(
 
 
 class DocumentSamples:
-    """At least `wanted` samples from the documents `ids`, or one epoch's if that is None.
+    """At least `wanted` samples from the documents `ids`, or one epoch's if that is None: Megatron's `GPTDataset`.
 
-    The documents of all epochs are shuffled into one stream, which is cut every `seq_length` tokens,
-    and the cuts are shuffled again. A sample has one token more, for the last label.
+    The documents of all epochs are shuffled into one stream, which is cut every `seq_length` tokens, and the
+    samples are shuffled again. A sample has one token more, for the last label. `cache` is --data-cache-path.
     """
 
     def __init__(
@@ -88,22 +91,26 @@ class DocumentSamples:
         vocab_size: int,
         cache: Path | None,
     ) -> None:
-        self._documents, self._ids, self._seq_length, self._seed = documents, ids, seq_length, seed
+        self._documents, self._ids = documents, ids
+        self._seq_length, self._seed = seq_length, seed
         self._vocab_size, self._cache = vocab_size, cache
         lengths = documents.lengths[ids.start : ids.stop]
         tokens = int(lengths.sum(dtype=np.int64))
-        self._epochs = -(-((wanted or 0) * seq_length + 1) // tokens)
+        tokens_needed = (wanted or 0) * seq_length + 1
+        self._epochs = -(-tokens_needed // tokens)  # Rounded up.
         self._count = (self._epochs * tokens - 1) // seq_length
-        if self._epochs * len(ids) + self._count > _MOST_ENTRIES:
+        if self._epochs * len(ids) + self._count > _MAX_ENTRIES:
             raise ConfigError(
                 f"The run needs {self._count:,} samples from {self._epochs:,} epochs of {documents.name}, but an order "
-                f"holds at most {_MOST_ENTRIES:,} samples and documents. Lower --train-iters or --eval-iters."
+                f"holds at most {_MAX_ENTRIES:,} samples and documents. Lower --train-iters or --eval-iters."
             )
-        # A last epoch that is mostly left unread is shuffled apart, so that the others are read in full.
-        self._early = ((self._epochs - 1) * tokens - 1) // seq_length
-        last_is_partial = (wanted or 0) - self._early < int(0.8 * ((tokens - 1) // seq_length))
-        self._apart = self._epochs > 1 and last_is_partial
-        digest = hashlib.sha256(repr((ids, seq_length, seed, self._epochs, self._apart)).encode())
+        # A last epoch that is mostly left unread is shuffled separately, so that the others are read in full.
+        self._samples_before_last_epoch = ((self._epochs - 1) * tokens - 1) // seq_length
+        samples_per_epoch = (tokens - 1) // seq_length
+        samples_from_last_epoch = (wanted or 0) - self._samples_before_last_epoch
+        last_is_partial = samples_from_last_epoch < int(0.8 * samples_per_epoch)
+        self._separate_last_epoch = self._epochs > 1 and last_is_partial
+        digest = hashlib.sha256(repr((ids, seq_length, seed, self._epochs, self._separate_last_epoch)).encode())
         digest.update(lengths.data)
         self.order_key = digest.hexdigest()[:32]
 
@@ -122,21 +129,27 @@ class DocumentSamples:
         return cached(self._cache, self.order_key, ("order", "ends", "shuffle"), self._build)
 
     def _build(self) -> list[NDArray[Any]]:
-        """The documents in stream order, where each ends in the stream, and the order of the cuts."""
+        """The documents in stream order, where each ends in the stream, and the order of the samples.
+
+        The first and the last are Megatron's `document_index` and `shuffle_index`.
+        """
         random = np.random.RandomState(self._seed)
 
-        def shuffled(values: NDArray[Any], last_epoch: int) -> NDArray[Any]:
-            for part in np.split(values, [last_epoch] if self._apart else []):
+        def shuffled(values: NDArray[Any], last_epoch_start: int) -> NDArray[Any]:
+            for part in np.split(values, [last_epoch_start] if self._separate_last_epoch else []):
                 random.shuffle(part)
             return values
 
-        # A length travels in the upper half of its document's id: looking it up later would miss the CPU's
-        # cache each time. NumPy also shuffles 8-byte items faster than 4-byte ones, into the same order.
+        # Each entry packs a document's length above its id, in 32 bits each: looking the lengths up after the
+        # shuffle would miss the CPU's cache each time. NumPy also shuffles 8-byte items faster than 4-byte ones,
+        # into the same order.
         stream = np.empty((self._epochs, len(self._ids)), np.int64)
         np.left_shift(self._documents.lengths[self._ids.start : self._ids.stop], 32, out=stream, dtype=np.int64)
         stream |= np.arange(self._ids.start, self._ids.stop, dtype=np.int32)
         ends = shuffled(stream.reshape(-1), stream.size - len(self._ids))
         order = ends.astype(np.int32)
         ends >>= 32
-        cuts = np.arange(self._count, dtype=np.uint32 if 2**24 < self._count < 2**32 else np.int64)  # Small if many.
-        return [order, ends.cumsum(out=ends), shuffled(cuts, max(self._early, 0))]
+        ends.cumsum(out=ends)
+        dtype = np.uint32 if 2**24 < self._count < 2**32 else np.int64  # The narrow type only where memory matters.
+        shuffle = shuffled(np.arange(self._count, dtype=dtype), max(self._samples_before_last_epoch, 0))
+        return [order, ends, shuffle]

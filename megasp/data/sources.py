@@ -20,7 +20,7 @@ from megasp.data.tokenizers import Tokenizer
 # A fingerprint reads about this many tokens, shared among the corpora, in evenly spaced blocks.
 _FINGERPRINT_TOKENS = 2**25
 _FINGERPRINT_BLOCKS = 2**9
-_LEAST_BLOCKS = 4  # Of each corpus.
+_MIN_BLOCKS = 4  # Of each corpus.
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,16 @@ class Source:
 
     option: str  # The flag that names the corpora.
     corpora: Sequence[Documents]
-    weights: list[float] | None
-    share: tuple[float, float] = (0.0, 1.0)  # Of each corpus's documents.
+    weights: list[float] | None  # They sum to 1. None if the flag gives only prefixes.
+    share: tuple[float, float] = (0.0, 1.0)  # The split's start and end, as fractions of each corpus's documents.
 
     def ids(self, corpus: Documents) -> range:
-        """The split's documents in `corpus`."""
-        return range(*(round(edge * len(corpus.lengths)) for edge in self.share))
+        """The indices of the split's documents in `corpus`."""
+        start, stop = (round(edge * len(corpus.lengths)) for edge in self.share)
+        return range(start, stop)
 
     def tokens_in(self, corpus: Documents) -> int:
+        """How many tokens the split has in `corpus`."""
         ids = self.ids(corpus)
         return int(corpus.lengths[ids.start : ids.stop].sum(dtype=np.int64))
 
@@ -46,34 +48,41 @@ class Source:
 
     @cached_property
     def tokens(self) -> int:
+        """How many tokens the split has in all corpora."""
         return sum(map(self.tokens_in, self.corpora))
 
     @cached_property
     def tokens_key(self) -> str:
-        """A checksum of the tokens' values: of all in a small corpus, and of evenly spaced blocks in a large one."""
-        blocks = max(_FINGERPRINT_BLOCKS // len(self.corpora), _LEAST_BLOCKS)
-        longest = max(_FINGERPRINT_TOKENS // (blocks * len(self.corpora)), 1)
+        """A fingerprint by which a resume notices other data.
+
+        It is a checksum of all tokens of a small corpus, and of evenly spaced blocks of a large one.
+        """
+        blocks = max(_FINGERPRINT_BLOCKS // len(self.corpora), _MIN_BLOCKS)
+        block_tokens = max(_FINGERPRINT_TOKENS // (blocks * len(self.corpora)), 1)
         checksum = 0
         for corpus in self.corpora:
             if not isinstance(corpus, IndexedDataset):
                 continue
             first = int(corpus.lengths[: self.ids(corpus).start].sum(dtype=np.int64))
             for block in np.array_split(corpus.tokens[first : first + self.tokens_in(corpus)], blocks):
-                checksum = zlib.crc32(block[:longest].astype("<i4").data, checksum)
+                checksum = zlib.crc32(block[:block_tokens].astype("<i4").data, checksum)
         return f"{checksum:08x}"
 
 
 def open_sources(config: DataConfig, training: bool, tokenizer: Tokenizer, vocab_size: int) -> list[Source | None]:
-    """Those of training, validation and test. A split without data has None."""
+    """The sources of the training, validation and test splits, with None for a split that has no data.
+
+    With `training`, per-split flags must name training data. Ids are checked against `vocab_size`.
+    """
     if config.mock_data:
         mock = MockDocuments(tokenizer.vocab_size, tokenizer.eod("--mock-data"))
-        return _divided(Source("--mock-data", [mock], None), "1,1,1")
+        return _split_source(Source("--mock-data", [mock], None), "1,1,1")
     if config.data_path:
-        return _divided(_opened("--data-path", config.data_path, vocab_size), config.split)
+        return _split_source(_open_source("--data-path", config.data_path, vocab_size), config.split)
     if path := config.data_args_path:
-        return _divided(_opened(f"--data-args-path {path}", _blend_in(path), vocab_size), config.split)
+        return _split_source(_open_source(f"--data-args-path {path}", _read_blend_file(path), vocab_size), config.split)
     if path := config.per_split_data_args_path:
-        blends = {f"`{key}` in {path}": words for key, words in _blends_in(path).items()}
+        blends = {f"`{key}` in {path}": words for key, words in _read_per_split_file(path).items()}
     else:
         blends = {flag(name): getattr(config, name) for name in SPLIT_PATHS}
     train, valid, test = blends
@@ -83,13 +92,13 @@ def open_sources(config: DataConfig, training: bool, tokenizer: Tokenizer, vocab
         raise ConfigError(f"There is nothing to evaluate. Give {valid} or {test}.")
     sources: list[Source | None] = []
     for option, words in blends.items():
-        source = _opened(option, words, vocab_size) if words else None
+        source = _open_source(option, words, vocab_size) if words else None
         # Here, unlike in --data-path, Megatron drops the weight of a lone prefix, and the margin with it.
         sources.append(replace(source, weights=None) if source and len(source.corpora) == 1 else source)
     return sources
 
 
-def _blend_in(path: Path) -> list[str]:
+def _read_blend_file(path: Path) -> list[str]:
     try:
         words = path.read_text("utf-8-sig").split()
     except UnicodeDecodeError:
@@ -99,7 +108,7 @@ def _blend_in(path: Path) -> list[str]:
     return words
 
 
-def _blends_in(path: Path) -> dict[str, list[str]]:
+def _read_per_split_file(path: Path) -> dict[str, list[str]]:
     content = read_json(path)
     blends: dict[str, list[str]] = {"train": [], "valid": [], "test": []}
     for key, blend in content.items():
@@ -112,7 +121,7 @@ def _blends_in(path: Path) -> dict[str, list[str]]:
     return blends
 
 
-def _opened(option: str, words: list[str], vocab_size: int) -> Source:
+def _open_source(option: str, words: list[str], vocab_size: int) -> Source:
     prefixes, weights = _parse_blend(option, words)
     files = [IndexedDataset(prefix, option) for prefix in prefixes]
     for file in files:  # A wrong tokenizer shows at once. Each sample is checked as it is read, too.
@@ -120,11 +129,12 @@ def _opened(option: str, words: list[str], vocab_size: int) -> Source:
     return Source(option, files, weights)
 
 
-def _divided(source: Source, split: str) -> list[Source | None]:
+def _split_source(source: Source, split: str) -> list[Source | None]:
+    """Divide the documents among training, validation and test, as the --split value `split` says."""
     return [replace(source, share=share) if share[0] < share[1] else None for share in _parse_split(split)]
 
 
-def _number(word: str) -> float | None:
+def _float_or_none(word: str) -> float | None:
     try:
         return float(word)
     except ValueError:
@@ -137,14 +147,16 @@ def _normalised(values: Sequence[float | None]) -> list[float]:
 
 
 def _parse_split(text: str) -> list[tuple[float, float]]:
-    shares = [_number(word) for word in re.findall(r"[.0-9]+", text)]
+    """The start and end of each of the three splits, as fractions."""
+    shares = [_float_or_none(word) for word in re.findall(r"[.0-9]+", text)]
     if len(shares) > 3 or None in shares or not any(shares) or re.search(r"[-a-zA-Z]", text):
         raise ConfigError(f"--split is {text!r}, but should be up to three shares, such as 98,2,0.")
     return list(pairwise(accumulate(_normalised(shares + [0.0] * (3 - len(shares))), initial=0.0)))
 
 
 def _parse_blend(option: str, words: list[str]) -> tuple[list[str], list[float] | None]:
-    weights = [_number(word) for word in words[::2]]
+    """The prefixes in the words of a flag like --data-path, and their normalised weights if they have any."""
+    weights = [_float_or_none(word) for word in words[::2]]
     if len(words) == 1 or all(weight is None for weight in weights):
         return [word.strip() for word in words], None
     if len(words) % 2 or not all(weight is not None and 0 < weight < math.inf for weight in weights):

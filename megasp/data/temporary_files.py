@@ -1,4 +1,4 @@
-"""Telling a draft that a command is writing from one that a killed command has left. A lock ends with its process."""
+"""File locks that tell a temporary file in use from one that a killed command left. A lock ends with its process."""
 
 import fcntl
 from contextlib import suppress
@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import BinaryIO
 
 
-def open_held(path: Path) -> BinaryIO:
-    """Create a file, which counts as in use until it is closed."""
+def open_locked(path: Path) -> BinaryIO:
+    """Create a file for writing, and lock it until it is closed."""
     file = path.open("wb")
     with suppress(OSError):  # Some cluster file systems have no locks.
         fcntl.flock(file, fcntl.LOCK_EX)
     return file
 
 
-def is_held(path: Path) -> bool:
+def is_locked(path: Path) -> bool:
+    """Whether a live process has `path` open through `open_locked`."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -8,17 +8,23 @@ from typing import Any, Literal
 from megasp.config.base import ConfigError, Section, key_in, read_json, validate
 from megasp.config.data import TokenizerConfig
 
-Files = dict[str, bytes]
+Files = dict[str, bytes]  # Contents by file name.
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-TOKENIZER_JSON, TOKENIZER_CONFIG, SENTENCEPIECE_MODEL = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
-SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
-VOCAB, MERGES = "vocab.json", "merges.txt"
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_JSON = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SENTENCEPIECE_MODEL = "tokenizer.model"
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+VOCAB = "vocab.json"
+MERGES = "merges.txt"
 ORIGIN = "megasp_origin.json"
 MODEL_CODE = ("configuration_*.py", "modeling_*.py")  # What a config's `auto_map` names. It is copied, and never run.
 
 _TEMPLATE_FOLDER = "additional_chat_templates"
-_TEMPLATE_BUNDLE = f"{_TEMPLATE_FOLDER}.json"  # Its files by name, since a checkpoint's tokenizer has no subfolders.
+# That folder's files in one JSON object, since a checkpoint's tokenizer has no subfolders.
+_TEMPLATE_BUNDLE = f"{_TEMPLATE_FOLDER}.json"
 _PATTERNS = (
     CONFIG,  # The model's type decides a tokenizer's class, and with it the special tokens that no file names.
     GENERATION_CONFIG,
@@ -46,7 +52,7 @@ HF_TOKENIZER_FILES = (*_PATTERNS, f"{_TEMPLATE_FOLDER}/*.jinja")
 
 
 class Origin(Section):
-    """The Hugging Face model that a checkpoint descends from."""
+    """The configs of the Hugging Face model that a checkpoint was imported from, so that an export restores them."""
 
     version: Literal[1] = 1
     config: dict[str, Any]
@@ -55,21 +61,26 @@ class Origin(Section):
     same_tokenizer: bool = True  # The files beside this record are that model's own.
 
     def to_bytes(self) -> bytes:
+        """The content of the file `ORIGIN`."""
         return json_bytes(self.model_dump())
 
 
 class SavedTokenizer(TokenizerConfig):
-    """A checkpoint's tokenizer. With no `tokenizer_type`, there is none that megasp reads, but files still travel."""
+    """How to rebuild a checkpoint's tokenizer from the files in `folder`.
+
+    With no `tokenizer_type`, megasp cannot read the tokenizer, but saves and exports still copy its files.
+    """
 
     folder: Path | None = None
-    origin: Origin | None = None  # Of a Hugging Face folder. A save has it as a file.
-    embedding_rows: int | None = None
+    origin: Origin | None = None  # Set for a Hugging Face folder. A megasp checkpoint has the file `ORIGIN` instead.
+    embedding_rows: int | None = None  # The model's vocabulary size, which added tokens may exceed.
 
     def options(self) -> dict[str, Any]:
-        """The flags that name it."""
+        """The values of the tokenizer flags that select it."""
         return self.model_dump(include=set(TokenizerConfig.model_fields), exclude_none=True)
 
     def files(self) -> Files:
+        """The files to copy into the next checkpoint."""
         files = read_folder(self.folder) if self.folder else {}
         if self.origin:
             files[ORIGIN] = self.origin.to_bytes()
@@ -79,10 +90,12 @@ class SavedTokenizer(TokenizerConfig):
 
 
 def origin_of(files: Files) -> Origin | None:
+    """The `Origin` among a tokenizer's files, if it has one."""
     return Origin(**json.loads(files[ORIGIN])) if ORIGIN in files else None
 
 
 def read_folder(folder: Path) -> Files:
+    """The tokenizer files and configs in `folder`, with any additional chat templates bundled into one file."""
     paths = sorted({path for pattern in (*_PATTERNS, _TEMPLATE_BUNDLE) for path in folder.glob(pattern)})
     files = {path.name: path.read_bytes() for path in paths if path.is_file() and re.fullmatch(r"\w[\w.-]*", path.name)}
     if templates := sorted(folder.glob(f"{_TEMPLATE_FOLDER}/*.jinja")):
@@ -92,7 +105,7 @@ def read_folder(folder: Path) -> Files:
 
 
 def unbundled(files: Files) -> Files:
-    """The files by their paths in a folder that `transformers` reads."""
+    """Undo the bundling of `read_folder`: the files by their paths in a folder that `transformers` reads."""
     templates = {
         f"{_TEMPLATE_FOLDER}/{Path(name).name}": text.encode(errors="surrogateescape")
         for name, text in json.loads(files.get(_TEMPLATE_BUNDLE, "{}")).items()
@@ -101,20 +114,23 @@ def unbundled(files: Files) -> Files:
 
 
 def settings_in(folder: Path, name: str) -> dict[str, Any]:
-    """The content of a JSON file that may be absent."""
+    """The content of the JSON file `name` in `folder`, or {} if there is none."""
     return read_json(folder / name) if (folder / name).is_file() else {}
 
 
 def token_ids(value: Any) -> list[int]:
-    """A config's `eos_token_id` and its like are one id, a list, or for none null or -1."""
-    return [number for number in (value if isinstance(value, list) else [value]) if type(number) is int and number >= 0]
+    """The ids in a config value such as `eos_token_id`: one id, a list, or null or -1 for none."""
+    values = value if isinstance(value, list) else [value]
+    return [token_id for token_id in values if type(token_id) is int and token_id >= 0]
 
 
 def json_bytes(content: Any) -> bytes:
+    """The content of an indented JSON file."""
     return f"{json.dumps(content, indent=2)}\n".encode()
 
 
 def read_file(path: Path, option: str) -> bytes:
+    """The bytes of the file that the flag `option` names."""
     if not path.is_file():
         raise ConfigError(f"{path} is not a file. Check {option}.")
     return path.read_bytes()

@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from megasp.config.base import ConfigError
 
-SPACE = "▁"  # SentencePiece's mark for one.
+SPACE = "▁"  # SentencePiece's mark for a space.
 # How Qwen cuts text into words before it merges bytes.
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -18,6 +18,7 @@ QWEN_WORDS = (
 
 
 def from_vocab_and_merges(vocab: Path, merges: Path, qwen: bool = False) -> Tokenizer:
+    """A byte-level BPE that splits words as GPT-2 does, or with `qwen` as Qwen does. It has no added tokens yet."""
     try:
         lines = merges.read_text("utf-8-sig").splitlines()
         pairs = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
@@ -37,6 +38,7 @@ def from_vocab_and_merges(vocab: Path, merges: Path, qwen: bool = False) -> Toke
 
 
 def load_sentencepiece(path: Path) -> sentencepiece.SentencePieceProcessor:
+    """Read a SentencePiece `.model` file."""
     processor = sentencepiece.SentencePieceProcessor()
     try:
         processor.load_from_serialized_proto(path.read_bytes())
@@ -49,7 +51,7 @@ def load_sentencepiece(path: Path) -> sentencepiece.SentencePieceProcessor:
 
 
 def sentencepiece_spec(processor: sentencepiece.SentencePieceProcessor) -> Any:
-    """The model's pieces and settings."""
+    """The model's `ModelProto`, which holds its pieces and settings."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # Slow to import, and only conversions need it.
 
     return ModelProto.FromString(processor.serialized_model_proto())
@@ -80,12 +82,13 @@ def from_sentencepiece(spec: Any) -> Tokenizer:
 
 
 def sentencepiece_decoder(dummy_prefix: bool) -> Any:
+    """A decoder like SentencePiece's. With `dummy_prefix`, it removes the space that encoding put first."""
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if dummy_prefix else steps)
 
 
 def _bpe(spec: Any, has_symbols: bool) -> Any:
-    """SentencePiece joins the neighbours that make the best piece, so each way to halve a piece is a merge."""
+    """SentencePiece merges the pair that makes the best-scored piece, so each split of a piece in two is a merge."""
     scores = {piece.piece: piece.score for piece in spec.pieces if piece.type == piece.NORMAL}
     merges = [
         (piece[:cut], piece[cut:])
@@ -94,7 +97,7 @@ def _bpe(spec: Any, has_symbols: bool) -> Any:
         if piece[:cut] in scores and piece[cut:] in scores
     ]
     return models.BPE(
-        {piece.piece: number for number, piece in enumerate(spec.pieces)},
+        {piece.piece: token_id for token_id, piece in enumerate(spec.pieces)},
         merges,
         unk_token=spec.pieces[spec.trainer_spec.unk_id].piece,
         fuse_unk=True,
@@ -104,7 +107,7 @@ def _bpe(spec: Any, has_symbols: bool) -> Any:
 
 
 def _unigram(spec: Any) -> Any:
-    """Bytes and control pieces are stored with the best score, though no text may be cut into them."""
+    """Byte and control pieces are stored with the best score, but text must not match them: they get a very low one."""
     unreachable = 100 * min(piece.score for piece in spec.pieces)
     vocab = [
         (piece.piece, piece.score if piece.type in (piece.NORMAL, piece.USER_DEFINED) else unreachable)

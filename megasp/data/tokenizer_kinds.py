@@ -40,25 +40,33 @@ from megasp.data.tokenizer_formats import (
     sentencepiece_spec,
 )
 
-MOST_IDS = 2**31  # Token files hold signed 32-bit ids.
+_ID_LIMIT = 2**31  # The `tokenizers` library raises on ids that overflow its integers.
 
 
 class Tokenizer(ABC):
+    """What preprocessing, training, generation and export need of a tokenizer.
+
+    `kind` is its --tokenizer-type, and `files` are what a checkpoint stores to rebuild it. `bos`, `eos` and `pad`
+    are ids, or None where it has no such token.
+    """
+
     kind: TokenizerType
     vocab_size: int
     files: Files
     bos: int | None = None
     eos: int | None = None
     pad: int | None = None
-    _other_ends: Sequence[int] = ()
+    _other_end_ids: Sequence[int] = ()
 
     @abstractmethod
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`."""
 
-    def token(self, number: int) -> str | None:
+    def token(self, token_id: int) -> str | None:
         """The vocabulary's entry for an id, if it has one."""
         return None
 
@@ -79,7 +87,7 @@ class Tokenizer(ABC):
         return []
 
     def added_ids(self) -> set[int]:
-        """The ids of tokens that only their own exact text gives."""
+        """The ids of added tokens, which only their own exact text encodes to."""
         return set()
 
     def for_transformers(self) -> Files:
@@ -89,10 +97,10 @@ class Tokenizer(ABC):
     @property
     def end_ids(self) -> list[int]:
         """The ids that end a generated text."""
-        return list(dict.fromkeys([*token_ids(self.eos), *self._other_ends]))
+        return list(dict.fromkeys([*token_ids(self.eos), *self._other_end_ids]))
 
     def eod(self, needed_by: str) -> int:
-        """The id that ends a document."""
+        """The end-of-document id. `needed_by` is the flag to name in the error if there is none."""
         if self.eos is None:
             raise ConfigError(
                 f"{needed_by} needs an end-of-document token, but this {self.kind} names none. Use one that "
@@ -107,7 +115,10 @@ class Tokenizer(ABC):
 
 
 class NullTokenizer(Tokenizer):
-    """With no ids at all, it stands for a missing tokenizer, so that a checkpoint can still carry `files`."""
+    """Text is ids separated by spaces, and the last id of the vocabulary ends a document.
+
+    With a `vocab_size` of 0 it stands for a missing tokenizer, so that a checkpoint can still carry `files`.
+    """
 
     kind = "NullTokenizer"
 
@@ -128,6 +139,8 @@ class NullTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(Tokenizer):
+    """A SentencePiece `.model` file, run by its own library. It adds no BOS, as in Megatron."""
+
     kind = "SentencePieceTokenizer"
 
     def __init__(self, path: Path) -> None:
@@ -143,8 +156,8 @@ class SentencePieceTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids))
 
-    def token(self, number: int) -> str | None:
-        return self._model.id_to_piece(number) if number < self.vocab_size else None
+    def token(self, token_id: int) -> str | None:
+        return self._model.id_to_piece(token_id) if token_id < self.vocab_size else None
 
     def for_transformers(self) -> Files:
         spec = sentencepiece_spec(self._model)
@@ -160,12 +173,12 @@ class SentencePieceTokenizer(Tokenizer):
             warnings.warn(f"{error} Only {SENTENCEPIECE_MODEL} is exported, which transformers misreads.", stacklevel=1)
             return {SENTENCEPIECE_MODEL: self.files[SENTENCEPIECE_MODEL]}
         roles = {"bos": self.bos, "eos": self.eos, "pad": self.pad, "unk": self._model.unk_id()}
-        special_ids = {role: number for role, number in roles.items() if number is not None}
-        model.add_special_tokens([self.token(number) for number in special_ids.values()])
-        return _generic_files(model, special_ids, self.files)
+        special_ids = {role: token_id for role, token_id in roles.items() if token_id is not None}
+        model.add_special_tokens([self.token(token_id) for token_id in special_ids.values()])
+        return _fast_tokenizer_files(model, special_ids, self.files)
 
 
-class _Fast(Tokenizer):
+class _FastTokenizer(Tokenizer):
     """Any tokenizer that the `tokenizers` library runs."""
 
     def __init__(
@@ -173,7 +186,9 @@ class _Fast(Tokenizer):
     ) -> None:
         model.no_truncation()
         model.no_padding()
-        self._model, self._special_ids, self._add_special_tokens = model, special_ids, add_special_tokens
+        self._model = model
+        self._special_ids = special_ids
+        self._add_special_tokens = add_special_tokens
         self.vocab_size = max(model.get_vocab().values()) + 1
         self.bos, self.eos, self.pad = (special_ids.get(role) for role in ("bos", "eos", "pad"))
 
@@ -189,15 +204,17 @@ class _Fast(Tokenizer):
 
         # The template's tokens go around the whole text. They are those that belong to no sequence.
         start = self._model.encode(text[:1000], add_special_tokens=self._add_special_tokens)
-        template = [number for number, owner in zip(start.ids, start.sequence_ids, strict=True) if owner is None]
-        leading = len(list(takewhile(lambda owner: owner is None, start.sequence_ids)))
+        template = [
+            token_id for token_id, sequence in zip(start.ids, start.sequence_ids, strict=True) if sequence is None
+        ]
+        leading = len(list(takewhile(lambda sequence: sequence is None, start.sequence_ids)))
         return chain([template[:leading]], encode_in_parts(text, encode), [template[leading:]])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids), skip_special_tokens=False)
 
-    def token(self, number: int) -> str | None:
-        return self._model.id_to_token(number) if number < MOST_IDS else None
+    def token(self, token_id: int) -> str | None:
+        return self._model.id_to_token(token_id) if token_id < _ID_LIMIT else None
 
     def template_tokens(self) -> list[str]:
         return self._model.encode("", add_special_tokens=True).tokens
@@ -206,10 +223,12 @@ class _Fast(Tokenizer):
         return set(self._model.get_added_tokens_decoder())
 
     def for_transformers(self) -> Files:
-        return _generic_files(self._model, self._special_ids, self.files)
+        return _fast_tokenizer_files(self._model, self._special_ids, self.files)
 
 
-class HuggingFaceTokenizer(_Fast):
+class HuggingFaceTokenizer(_FastTokenizer):
+    """The tokenizer of a Hugging Face folder, hub name or tokenizer.json."""
+
     kind = "HuggingFaceTokenizer"
 
     def __init__(self, name: str, add_special_tokens: bool) -> None:
@@ -218,13 +237,15 @@ class HuggingFaceTokenizer(_Fast):
             path = local_folder(name, HF_TOKENIZER_FILES) / TOKENIZER_JSON
         loaded = load_hf_tokenizer(path.parent, path)
         super().__init__(loaded.model, loaded.special_ids, add_special_tokens)
-        self._other_ends = loaded.end_ids
+        self._other_end_ids = loaded.end_ids
         self.files = read_folder(path.parent)
         if path.is_file():  # It may have another name.
             self.files[TOKENIZER_JSON] = path.read_bytes()
 
 
-class GPT2BPETokenizer(_Fast):
+class GPT2BPETokenizer(_FastTokenizer):
+    """GPT-2's byte-level BPE, from vocab.json and merges.txt."""
+
     kind = "GPT2BPETokenizer"
 
     def __init__(self, vocab: Path, merges: Path) -> None:
@@ -234,8 +255,11 @@ class GPT2BPETokenizer(_Fast):
         super().__init__(model, dict.fromkeys(("bos", "eos"), model.token_to_id(END_OF_TEXT)))
 
 
-def _generic_files(model: tokenizers.Tokenizer, special_ids: dict[str, int], files: Files) -> Files:
-    """`files` for the class that runs a tokenizer.json as it is. Others rebuild it by their own family's rules."""
+def _fast_tokenizer_files(model: tokenizers.Tokenizer, special_ids: dict[str, int], files: Files) -> Files:
+    """`files`, rewritten for `PreTrainedTokenizerFast`.
+
+    That class runs a tokenizer.json as it is, while the others rebuild it by their own family's rules.
+    """
     settings: dict[str, Any] = json.loads(files.get(TOKENIZER_CONFIG, "{}"))
     settings.pop("auto_map", None)
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"

@@ -23,7 +23,6 @@ from megasp.data.tokenizer_files import (
     token_ids,
 )
 from megasp.data.tokenizer_kinds import (
-    MOST_IDS,
     GPT2BPETokenizer,
     HuggingFaceTokenizer,
     NullTokenizer,
@@ -33,11 +32,18 @@ from megasp.data.tokenizer_kinds import (
 
 __all__ = ["HF_TOKENIZER_FILES", "Tokenizer", "build_tokenizer", "folder_tokenizer", "saved_tokenizer"]
 
-_PATHS: dict[str | None, tuple[str, ...]] = {"NullTokenizer": (), "GPT2BPETokenizer": ("vocab_file", "merge_file")}
+# The options that name each kind's files. The kinds that are not listed read `tokenizer_model`.
+_FILE_OPTIONS: dict[str | None, tuple[str, ...]] = {
+    "NullTokenizer": (),
+    "GPT2BPETokenizer": ("vocab_file", "merge_file"),
+}
 
 
 def build_tokenizer(config: TokenizerConfig, fallback: SavedTokenizer | None = None) -> Tokenizer:
-    """`fallback`, a checkpoint's tokenizer, serves if `config` names none. Either way its model's configs go along."""
+    """The tokenizer that `config` names, or else `fallback`, which is that of the checkpoint being loaded.
+
+    Either way, the result's `files` keep the configs of the Hugging Face model that the checkpoint came from.
+    """
     if isinstance(config, SavedTokenizer):
         tokenizer = _from_options(config) if config.tokenizer_type else NullTokenizer(0)
         tokenizer.files |= config.files()
@@ -50,61 +56,59 @@ def build_tokenizer(config: TokenizerConfig, fallback: SavedTokenizer | None = N
     else:
         return _from_options(config)
     if fallback.embedding_rows:
-        _drop_spare_tokens(tokenizer, fallback.embedding_rows)
+        _limit_to_embedding(tokenizer, fallback.embedding_rows)
     return tokenizer
 
 
 def _inherited_files(tokenizer: Tokenizer, saved: SavedTokenizer) -> Files:
-    """What a run with `tokenizer` carries, when it starts from a checkpoint with `saved`."""
-    theirs = saved.files()
-    origin = origin_of(theirs)
-    if tokenizer.kind == "NullTokenizer":  # Bare ids still mean what they meant.
-        return theirs if origin else {}
-    if tokenizer.files.items() <= theirs.items():
-        return theirs
+    """The files that a run with `tokenizer` saves, when it starts from a checkpoint whose tokenizer is `saved`."""
+    saved_files = saved.files()
+    origin = origin_of(saved_files)
+    if tokenizer.kind == "NullTokenizer":  # It leaves the meaning of the checkpoint's ids unchanged.
+        return saved_files if origin else {}
+    if tokenizer.files.items() <= saved_files.items():  # It is the checkpoint's own tokenizer.
+        return saved_files
     if not origin:
         return tokenizer.files
     old = build_tokenizer(saved)
 
-    def still_true(settings: dict[str, Any]) -> dict[str, Any]:
-        """Without the ids that mean something else in the new vocabulary."""
+    def without_stale_ids(settings: dict[str, Any]) -> dict[str, Any]:
+        """Set to None each `*_token_id` that means another token in the new vocabulary."""
         ids = {key: token_ids(value) for key, value in settings.items() if key.endswith("_token_id")}
         stale = [key for key in ids if any(old.token(n) not in (None, tokenizer.token(n)) for n in ids[key])]
         return settings | dict.fromkeys(stale)
 
     changes = {
-        "config": still_true(origin.config),
-        "generation_config": origin.generation_config and still_true(origin.generation_config),
+        "config": without_stale_ids(origin.config),
+        "generation_config": origin.generation_config and without_stale_ids(origin.generation_config),
         "same_tokenizer": False,
     }
     return tokenizer.files | {ORIGIN: origin.model_copy(update=changes).to_bytes()}
 
 
-def _drop_spare_tokens(tokenizer: Tokenizer, embedding_rows: int) -> None:
-    """Added tokens may lie beyond the embedding, as in `transformers`, so long as no text has them."""
-    spare = range(embedding_rows, tokenizer.vocab_size)
+def _limit_to_embedding(tokenizer: Tokenizer, embedding_rows: int) -> None:
+    """Cut the vocabulary to `embedding_rows` if only added tokens lie beyond, which `transformers` allows too."""
+    beyond = range(embedding_rows, tokenizer.vocab_size)
     added = tokenizer.added_ids()
-    if not spare or not all(number in added for number in spare):
+    if not beyond or not all(token_id in added for token_id in beyond):
         return
-    if names := [str(tokenizer.token(number)) for number in spare if number != tokenizer.pad]:
+    if names := [str(tokenizer.token(token_id)) for token_id in beyond if token_id != tokenizer.pad]:
         warnings.warn(
             f"The model has no embedding for the added tokens {', '.join(names):.200}, so no text may hold them.",
             stacklevel=1,
         )
     tokenizer.vocab_size = embedding_rows
-    if tokenizer.pad in spare:
+    if tokenizer.pad in beyond:
         tokenizer.pad = None
 
 
 def _from_options(config: TokenizerConfig) -> Tokenizer:
     if config.vocab_file and config.merge_file and not config.tokenizer_type:  # As in Megatron's GPT-3 script.
         config = config.model_copy(update={"tokenizer_type": "GPT2BPETokenizer"})
-    reads = _PATHS.get(config.tokenizer_type, ("tokenizer_model",))
+    reads = _FILE_OPTIONS.get(config.tokenizer_type, ("tokenizer_model",))
     for option in ("tokenizer_model", "vocab_file", "merge_file", "tiktoken_pattern"):
         if config.tokenizer_type and getattr(config, option) and option not in reads:
             warnings.warn(f"{config.tokenizer_type} does not read {flag(option)}.", stacklevel=1)
-    if (config.vocab_size or 0) > MOST_IDS:
-        raise ConfigError(f"--vocab-size is {config.vocab_size}, but token files hold {MOST_IDS:,} ids. Lower it.")
     match config.tokenizer_type, config.tokenizer_model:
         case None, _:
             raise ConfigError(
@@ -135,19 +139,19 @@ def saved_tokenizer(kind: TokenizerType, folder: Path, vocab_size: int | None = 
         "vocab_file": folder / VOCAB,
         "merge_file": folder / MERGES,
     }
-    wanted = {option: paths[option] for option in _PATHS.get(kind, ("tokenizer_model",))}
+    wanted = {option: paths[option] for option in _FILE_OPTIONS.get(kind, ("tokenizer_model",))}
     return SavedTokenizer.model_validate({"tokenizer_type": kind, "vocab_size": vocab_size, "folder": folder, **wanted})
 
 
 def folder_tokenizer(folder: Path, origin: Origin) -> SavedTokenizer:
-    """The tokenizer of a Hugging Face model."""
+    """The tokenizer of the Hugging Face model in `folder`, whose kind depends on the files that are there."""
     names = {path.name for path in folder.iterdir()}
-    bare = names.isdisjoint({TOKENIZER_JSON, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS})
+    has_no_settings = names.isdisjoint({TOKENIZER_JSON, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS})
     if names.isdisjoint({TOKENIZER_JSON, SENTENCEPIECE_MODEL, MERGES}):
         saved = SavedTokenizer(folder=folder)
-    elif bare and SENTENCEPIECE_MODEL in names:
+    elif has_no_settings and SENTENCEPIECE_MODEL in names:
         saved = saved_tokenizer("SentencePieceTokenizer", folder)
-    elif bare and not origin.config["model_type"].startswith("qwen"):  # Qwen splits differently.
+    elif has_no_settings and not origin.config["model_type"].startswith("qwen"):  # Qwen splits differently.
         saved = saved_tokenizer("GPT2BPETokenizer", folder)
     else:
         saved = saved_tokenizer("HuggingFaceTokenizer", folder)

@@ -12,10 +12,12 @@ import sentencepiece
 from pydantic import Field
 
 from megasp.config.base import ConfigError, Prefix, Section
-from megasp.data.corpus import CorpusConfig, read_chunks
+from megasp.data.corpus import CorpusConfig, read_batches
 
-_PASSAGE = 1000  # Characters. SentencePiece skips any input above 4,192 bytes.
-_MOST_IDS = 2**22  # Sixteen times the largest vocabularies in use. SentencePiece spends time on each, reached or not.
+_PASSAGE_CHARACTERS = 1000  # SentencePiece skips any input above 4,192 bytes.
+# Sixteen times the largest vocabularies in use. SentencePiece's time grows with the size asked for, even if the
+# text yields fewer ids.
+_MAX_VOCAB_SIZE = 2**22
 
 
 class TokenizerTrainingConfig(Section):
@@ -23,7 +25,7 @@ class TokenizerTrainingConfig(Section):
 
     output_prefix: Prefix = Field(description="writes PREFIX.model")
     vocab_size: int = Field(
-        default=32000, gt=259, le=_MOST_IDS, description="ids, counting 256 bytes and 3 special tokens"
+        default=32000, gt=259, le=_MAX_VOCAB_SIZE, description="ids, counting 256 bytes and 3 special tokens"
     )
     model_type: Literal["bpe", "unigram"] = Field(default="bpe", description="the algorithm")
     character_coverage: float = Field(
@@ -33,12 +35,15 @@ class TokenizerTrainingConfig(Section):
         default=1_000_000,
         gt=0,
         le=2**40,
-        description=f"train on a sample of this many runs of up to {_PASSAGE} characters",
+        description=f"train on a sample of this many runs of up to {_PASSAGE_CHARACTERS} characters",
     )
 
 
 def train_tokenizer(corpus: CorpusConfig, config: TokenizerTrainingConfig) -> Path:
-    """The model is lossless: it normalises nothing, keeps all white space and falls back on bytes."""
+    """Train on a sample of `corpus`, and return the path of the model.
+
+    The model is lossless: it normalises nothing, keeps all white space and falls back on bytes.
+    """
     passages: list[str] = []
     generator = random.Random(0)
     for seen, passage in enumerate(_passages(corpus)):  # Reservoir sampling.
@@ -90,6 +95,6 @@ def _write_atomically(path: Path, content: bytes) -> None:
 
 
 def _passages(corpus: CorpusConfig) -> Iterator[str]:
-    for chunk in read_chunks(corpus):
-        for text in (text for _, texts in chunk.documents() for text in texts):
-            yield from (text[start : start + _PASSAGE] for start in range(0, len(text), _PASSAGE))
+    for batch in read_batches(corpus):
+        for text in (text for _, texts in batch.documents() for text in texts):
+            yield from (text[start : start + _PASSAGE_CHARACTERS] for start in range(0, len(text), _PASSAGE_CHARACTERS))

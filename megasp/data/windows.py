@@ -27,20 +27,21 @@ class Windows:
             lengths = corpus.lengths[ids.start : ids.stop]
             self._streams.append((corpus, ids, lengths.cumsum(dtype=np.int64)))
             digest.update(lengths.data)
-        self._edges = list(accumulate(map(source.tokens_in, source.corpora), initial=0))
+        # Where each corpus starts in the joined stream, and last the stream's length.
+        self._corpus_starts = list(accumulate(map(source.tokens_in, source.corpora), initial=0))
         self.order_key = digest.hexdigest()[:32]
 
     def __len__(self) -> int:
-        return -(-(self._edges[-1] - 1) // self._seq_length)
+        return -(-(self._corpus_starts[-1] - 1) // self._seq_length)
 
     def __getitem__(self, index: int) -> NDArray[np.int64]:
         position = index * self._seq_length
-        stop = min(position + self._seq_length + 1, self._edges[-1])
+        stop = min(position + self._seq_length + 1, self._corpus_starts[-1])
         pieces = []
         while position < stop:
-            number = bisect_right(self._edges, position) - 1
-            first, end = self._edges[number], self._edges[number + 1]
+            corpus = bisect_right(self._corpus_starts, position) - 1
+            first, end = self._corpus_starts[corpus], self._corpus_starts[corpus + 1]
             span = range(position - first, min(stop, end) - first)
-            pieces.append(read_stream(*self._streams[number], span, self._vocab_size))
+            pieces.append(read_stream(*self._streams[corpus], span, self._vocab_size))
             position = end
         return np.concatenate(pieces)

@@ -32,14 +32,14 @@ def map_in_order(function: Callable[[T], R], tasks: Iterable[T], workers: int) -
     idle: SimpleQueue[Connection] = SimpleQueue()
 
     def start_worker() -> None:
-        ours, theirs = context.Pipe()
-        with theirs:
-            process = context.Process(target=_serve, args=(theirs, function), daemon=True)
+        parent_end, worker_end = context.Pipe()
+        with worker_end:
+            process = context.Process(target=_serve, args=(worker_end, function), daemon=True)
             process.start()
             processes.append(process)
-        idle.put(ours)
+        idle.put(parent_end)
 
-    def ask(task: T) -> R:
+    def run_on_idle_worker(task: T) -> R:
         connection = idle.get()
         try:
             connection.send(task)
@@ -58,7 +58,7 @@ def map_in_order(function: Callable[[T], R], tasks: Iterable[T], workers: int) -
         for task in tasks:
             if len(processes) < workers:
                 start_worker()
-            pending.append(threads.submit(ask, task))
+            pending.append(threads.submit(run_on_idle_worker, task))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
@@ -72,7 +72,8 @@ def map_in_order(function: Callable[[T], R], tasks: Iterable[T], workers: int) -
 
 
 def _serve(connection: Connection, function: Callable[[Any], Any]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to all, and the parent acts on it.
+    """A worker's main loop: answer each task with a result or an exception."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent acts on it.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         while True:
@@ -88,6 +89,7 @@ def _serve(connection: Connection, function: Callable[[Any], Any]) -> None:
 
 
 def _end_with_parent() -> None:
+    """Exit when the parent does, even in the middle of a task."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

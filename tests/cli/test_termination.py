@@ -61,7 +61,7 @@ def preprocessing(folder):
     (folder / "in.txt").unlink()
 
 
-def test_sigterm_removes_the_workers_and_drafts_of_preprocess(tmp_path):
+def test_sigterm_removes_the_workers_and_temporary_files_of_preprocess(tmp_path):
     with preprocessing(tmp_path) as (process, children):
         process.terminate()
         assert "Traceback" not in process.communicate()[1]
@@ -70,7 +70,7 @@ def test_sigterm_removes_the_workers_and_drafts_of_preprocess(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_after_sigkill_the_workers_end_and_the_next_run_removes_the_drafts(tmp_path):
+def test_after_sigkill_the_workers_end_and_the_next_run_removes_the_temporary_files(tmp_path):
     with preprocessing(tmp_path) as (process, children):
         process.kill()
         wait_for(lambda: all(map(has_ended, children)))
@@ -80,7 +80,7 @@ def test_after_sigkill_the_workers_end_and_the_next_run_removes_the_drafts(tmp_p
     assert {path.name for path in tmp_path.iterdir()} == {"in.txt", "out_text_document.bin", "out_text_document.idx"}
 
 
-def test_the_drafts_of_a_live_command_are_left_alone(tmp_path, capsys):
+def test_the_temporary_files_of_a_live_command_are_left_alone(tmp_path, capsys):
     part = write_documents(tmp_path / "part", [[1, 2]])
     with closing(IndexedWriter(tmp_path / "all", np.dtype("<u2"))) as writer:
         assert "Another command is writing" in refusal(
@@ -98,7 +98,7 @@ def conversion(tmp_path):
     return words("--saver megasp --load-dir", source, "--save-dir", tmp_path / "out")
 
 
-def test_sigterm_removes_the_draft_of_convert(tmp_path, conversion):
+def test_sigterm_removes_the_temporary_folder_of_convert(tmp_path, conversion):
     def stopped(*_):
         assert any(tmp_path.glob("out/*.tmp/iter_*"))
         assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
@@ -131,9 +131,9 @@ def test_a_killed_conversion_does_not_block_the_next(tmp_path, conversion, moves
 
 
 def test_a_live_conversion_and_other_files_are_left_alone(tmp_path, capsys, conversion):
-    with draft_of(tmp_path / "out") as draft:
+    with draft_of(tmp_path / "out") as temporary:
         assert "Another command is writing" in refusal(capsys, "convert", conversion)
-        (draft / "notes.tmp").mkdir()
+        (temporary / "notes.tmp").mkdir()
     assert "is not empty" in refusal(capsys, "convert", conversion)
     assert (tmp_path / "out/notes.tmp").is_dir()
 

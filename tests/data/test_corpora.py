@@ -1,4 +1,4 @@
-"""Archives, Parquet, limits and merging."""
+"""Corpus formats (compressed files, CSV and Parquet), their limits, and merging."""
 
 import csv
 import gzip
@@ -77,7 +77,7 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_kind_of_file_gives_the_same_documents(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(corpus_module, "_CHUNK_CHARACTERS", 5000)
+    monkeypatch.setattr(corpus_module, "_BATCH_CHARACTERS", 5000)
     assert main("preprocess", flags(tmp_path, {name: FILES[name]})) == 0
     assert written(tmp_path / "out_text_document") == DOCUMENTS
 
@@ -86,18 +86,18 @@ def test_a_document_of_many_lines_is_joined_in_blocks_to_the_same_text(tmp_path,
     monkeypatch.setattr(corpus_module, "_BLOCK_LINES", 2)
     text = "\n".join(TEXTS[:9]) + "\n\n \n\n\n1"
     (tmp_path / "a.txt").write_text(f"\n{text}\n \n \n \n \n")
-    (chunk,) = corpus_module.read_chunks(corpus_module.CorpusConfig(input=[tmp_path / "a.txt"], text_documents="file"))
-    assert list(chunk.documents()) == [(2, [text])]
+    (batch,) = corpus_module.read_batches(corpus_module.CorpusConfig(input=[tmp_path / "a.txt"], text_documents="file"))
+    assert list(batch.documents()) == [(2, [text])]
 
 
 def test_csv_cells_come_back_as_written(tmp_path):
     texts = ['a, "b";\tc\n\nd ', " NA", "007", "null", "x" * 200_000]
     with (tmp_path / "a.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("title", "text"), *zip(reversed(texts), texts, strict=True)])
-    chunks = corpus_module.read_chunks(
+    batches = corpus_module.read_batches(
         corpus_module.CorpusConfig(input=[tmp_path / "a.csv"], json_keys=["text", "title"])
     )
-    documents = [pair for chunk in chunks for _, pair in chunk.documents()]
+    documents = [pair for batch in batches for _, pair in batch.documents()]
     assert documents == [list(pair) for pair in zip(texts, reversed(texts), strict=True)]
 
 
