@@ -184,7 +184,7 @@ def make_group(
             is_member = dist.get_rank() in ranks
             group_backend = "nccl" if on_nccl >= set(ranks) else backend
             options = _backend_options(group_backend or dist.get_backend()) if is_member else None
-            handle = dist.new_group(list(ranks), timeout=timeout, backend=group_backend, pg_options=options)
+            handle = dist.new_group(list(ranks), timeout, group_backend, options)
             if is_member:
                 group = Group(handle)
     group.barrier(device)  # On NCCL, a group's first operation must include all of its ranks.
