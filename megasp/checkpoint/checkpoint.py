@@ -11,7 +11,8 @@ from megasp.config.base import Section
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizer_files import SavedTokenizer
 from megasp.layout.boxes import Box, shape_of, within
-from megasp.model.init import WeightSource
+from megasp.layout.boxes import WeightSource
+from megasp.model.registry import model_spec
 from megasp.optim.loss_scale import ScaleState
 
 
@@ -55,6 +56,11 @@ class Checkpoint:
     sources: dict[str, WeightSource]  # "weight", and Adam's moments if there is `progress`.
     tokenizer: SavedTokenizer | None = None
     progress: Progress | None = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of its logical parameters."""
+        return {name: param.shape for name, param in model_spec(self.model).params.items()}
 
     def __post_init__(self) -> None:
         if self.tokenizer:  # Whichever tokenizer is built over it must know which ids the model has.

@@ -20,7 +20,7 @@ from megasp.checkpoint.temporary_folder import check_free, draft_of
 from megasp.config.base import ConfigError, Section, flag
 from megasp.data.tokenizers import build_tokenizer
 from megasp.layout.boxes import Box, Piece, whole
-from megasp.layout.parameters import model_weights
+from megasp.config.model import ModelImpl
 from megasp.mpu.group import Group
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -35,6 +35,9 @@ class ConvertConfig(Section):
     dtype: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] | None = Field(
         default=None, description="type of the weights (default: the source's)"
     )
+    model_impl: ModelImpl = Field(
+        default="auto", description="whose layers the checkpoint is for; auto is megasp's where it knows the family"
+    )
 
 
 class _Reader:
@@ -42,7 +45,7 @@ class _Reader:
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None) -> None:
         self._source, self._dtype = checkpoint.sources["weight"], dtype
-        self._unread = {name: math.prod(weight.shape) for name, weight in model_weights(checkpoint.model).items()}
+        self._unread = {name: math.prod(shape) for name, shape in checkpoint.shapes.items()}
         self.bar: tqdm[Any] | None = None
 
     def __call__(self, name: str, box: Box) -> Tensor:
@@ -68,7 +71,7 @@ def convert(config: ConvertConfig, megatron: MegatronTarget) -> Checkpoint:
         raise ConfigError(f"{flag(min(megatron.model_fields_set))} goes with --saver megatron only. Drop it.")
     target = config.save_dir.resolve()
     check_free(config.save_dir, "--save-dir")
-    checkpoint = open_checkpoint(config.load_dir)
+    checkpoint = open_checkpoint(config.load_dir, impl=config.model_impl)
     model = checkpoint.model
     tokenizer = build_tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None
     source = _Reader(checkpoint, getattr(torch, _DTYPES.get(config.dtype, config.dtype)) if config.dtype else None)
@@ -78,8 +81,7 @@ def convert(config: ConvertConfig, megatron: MegatronTarget) -> Checkpoint:
         elif config.saver == "megatron":
             save_megatron(draft, target, model, source, tokenizer, megatron)
         else:
-            weights = model_weights(model).values()
-            pieces = (Piece(weight.name, box) for weight in weights for box in slabs(whole(weight.shape)))
+            pieces = (Piece(name, box) for name, shape in checkpoint.shapes.items() for box in slabs(whole(shape)))
             state = {"weight": ((piece, source(*piece)) for piece in pieces)}
             save(draft, model, tokenizer, None, state, Group(), torch.device("cpu"))
     return checkpoint

@@ -8,6 +8,8 @@ from megasp.checkpoint.index import damaged
 from megasp.checkpoint.megatron_import import is_megatron, open_megatron
 from megasp.checkpoint.native import INDEX, POINTER, latest_iteration, open_native, saves
 from megasp.config.base import ConfigError
+from megasp.checkpoint.implementations import with_implementation
+from megasp.config.model import ModelImpl
 from megasp.data.hub import local_folder
 from megasp.data.tokenizers import HF_TOKENIZER_FILES
 
@@ -17,20 +19,21 @@ def holds_checkpoint(folder: Path) -> bool:
     return is_save or latest_iteration(folder) is not None
 
 
-def open_checkpoint(name: str, step: int | None = None) -> Checkpoint:
+def open_checkpoint(name: str, step: int | None = None, impl: ModelImpl = "auto") -> Checkpoint:
     """`name` is a folder of our saves or Megatron's, one such save, a Hugging Face folder or a hub name.
 
-    Of several saves, it takes that of iteration `step`, or else the latest.
+    Of several saves, it takes that of iteration `step`, or else the latest. With `impl` at auto, a save keeps the
+    implementation that wrote it.
     """
     root = local_folder(name, [CONFIG, *WEIGHT_FILES, *HF_TOKENIZER_FILES])
     folder = (latest_iteration(root) or root) if step is None else _save_at(root, step)
     if (folder / INDEX).is_file():
-        return open_native(folder)
+        return with_implementation(open_native(folder), impl)
     has_config = (folder / CONFIG).is_file()  # People also keep one beside Megatron's files.
     if is_megatron(folder) and not (has_config and any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)):
-        return open_megatron(folder)
+        return with_implementation(open_megatron(folder), impl)
     if has_config:
-        return open_hf(folder)
+        return open_hf(folder, impl)
     if folder != root:
         raise damaged(folder, f"holds no checkpoint: it has no {INDEX}")
     raise ConfigError(f"{folder} holds no checkpoint: it has no {POINTER}, {INDEX} or {CONFIG}. Check the path.")

@@ -4,7 +4,7 @@ import json
 import warnings
 from typing import Any, NamedTuple
 
-from megasp.checkpoint.hf_config import amend_config, export_config
+from megasp.families.config_files import amend_config, export_config
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizer_files import (
     CONFIG,
@@ -26,7 +26,7 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5 writes the first, and 4
 
 class Metadata(NamedTuple):
     model: ModelConfig  # As the config has it. It may add biases to ours, which are then zero.
-    family: str
+    config: dict[str, Any]
     files: Files  # By path.
 
 
@@ -40,18 +40,22 @@ def export_metadata(model: ModelConfig, tokenizer: Tokenizer | None, dtype: str)
     else:
         files = tokenizer.for_transformers() if tokenizer else {}
 
-    amended = amend_config(origin.config, model) if origin else None
+    if model.transformers_config is not None:
+        amended = dict(model.transformers_config)
+    else:
+        amended = amend_config(origin.config, model) if origin else None
     if origin and not amended:
         warnings.warn("The imported config.json cannot describe this model any more, so it is replaced.", stacklevel=1)
     config = amended or export_config(model)
-    if config["model_type"] == "qwen2" and not own_tokenizer and not _splits_as_qwen(files):
+    is_native_qwen2 = config["model_type"] == "qwen2" and model.transformers_config is None
+    if is_native_qwen2 and not own_tokenizer and not _splits_as_qwen(files):
         model, config = _without_qwen_tokenizer(model, config)
 
-    if not origin or config is not amended:
+    if config is not amended:
         # An id that is left out would take the family's default.
         config |= {key: origin.config.get(key) if origin else None for key in _TOKEN_IDS}
         config |= dict.fromkeys(_DTYPE_KEYS, dtype)
-    elif dtype != origin.dtype:
+    elif origin is None or dtype != origin.dtype:
         config |= dict.fromkeys([key for key in _DTYPE_KEYS if key in config] or _DTYPE_KEYS, dtype)
     config.pop("transformers_weights", None)  # Ours have the usual names.
 
@@ -67,7 +71,7 @@ def export_metadata(model: ModelConfig, tokenizer: Tokenizer | None, dtype: str)
             files[GENERATION_CONFIG] = json_bytes(generation)
     if CONFIG not in files or json.loads(files[CONFIG]) != config:
         files[CONFIG] = json_bytes(config)
-    return Metadata(model, config["model_type"], unbundled(files))
+    return Metadata(model, config, unbundled(files))
 
 
 def _with_token_ids(settings: dict[str, Any], tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:

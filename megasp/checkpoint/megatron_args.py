@@ -26,6 +26,15 @@ _SAME = (
     "swiglu",
     "qk_layernorm",
     "window_size",
+    "window_attn_skip_freq",
+    "no_rope_freq",
+    "rotary_scaling_factor",
+    "yarn_original_max_position_embeddings",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+    "yarn_correction_range_round_to_int",
+    "mscale",
+    "mscale_all_dim",
     "untie_embeddings_and_output_weights",
     "hidden_dropout",
     "attention_dropout",
@@ -40,10 +49,7 @@ _LACKED = {
     "attention_output_gate": "gated attention",
     "softmax_scale": "a custom attention scale",
     "qk_l2_norm": "L2 norms on queries and keys",
-    "window_attn_skip_freq": "a window on only some layers",
     "rotary_interleaved": "interleaved rotary channels",
-    "rotary_seq_len_interpolation_factor": "interpolated rotary positions",
-    "no_rope_freq": "layers without rotary positions",
     "squared_relu": "squared ReLU",
     "quick_geglu": "quick GeGLU",
     "glu_linear_offset": "an offset in the gated MLP",
@@ -55,15 +61,15 @@ _LACKED = {
     "is_hybrid_model": "Mamba layers",
     "hybrid_layer_pattern": "Mamba layers",
     "hybrid_override_pattern": "Mamba layers",
-    "heterogeneous_layers_config_path": "layers of unlike shapes",
-    "heterogeneous_layers_config_encoded_json": "layers of unlike shapes",
+    "heterogeneous_layers_config_path": "layers of different shapes",
+    "heterogeneous_layers_config_encoded_json": "layers of different shapes",
     "spec": "a custom layer spec",
     "use_legacy_models": "the models from before megatron-core",
     "retro_add_retriever": "a retriever",
 }
 # The values that we can run, of the arguments that choose among several. The first is their default.
 _SUPPORTED = {
-    "position_embedding_type": ("learned_absolute", "rope"),
+    "position_embedding_type": ("learned_absolute", "rope", "yarn"),
     "softmax_type": ("vanilla",),
     "ckpt_format": ("torch_dist", "torch"),
 }
@@ -82,6 +88,8 @@ def import_args(args: dict[str, Any], vocab_size: int, path: Path | str) -> Mode
     values = {name: args[name] for name in _SAME if name in args}
     if "layernorm_epsilon" in args:  # The newer name.
         values["norm_epsilon"] = args["layernorm_epsilon"]
+    if args.get("position_embedding_type") != "yarn":  # Megatron's YaRN does not read it.
+        values["rotary_seq_len_interpolation_factor"] = args.get("rotary_seq_len_interpolation_factor", 1)
     if args.get("use_rotary_position_embeddings"):
         values["position_embedding_type"] = "rope"
     if not args.get("group_query_attention"):  # Then the count is stored as 1, and not used.
@@ -106,7 +114,12 @@ def import_args(args: dict[str, Any], vocab_size: int, path: Path | str) -> Mode
 
 def export_args(model: ModelConfig) -> dict[str, Any]:
     """The arguments with which Megatron computes the same function."""
-    args = {name: getattr(model, name) for name in _SAME} | {
+    if not model.is_builtin:
+        kind = "blocks of its own" if model.spec else "the layers of transformers"
+        raise ConfigError(f"This model has {kind}, which Megatron lacks. Use --saver hf or --saver megasp.")
+    unused = {name for name in model.idle_fields() if name.startswith(("yarn_", "mscale", "rotary_scaling"))}
+    unused |= {name for name in ("window_attn_skip_freq", "no_rope_freq") if getattr(model, name) is None}
+    args = {name: getattr(model, name) for name in _SAME if name not in unused} | {
         "rotary_base": round(model.rotary_base),
         "group_query_attention": model.num_query_groups != model.num_attention_heads,
         "add_bias_linear": model.mlp_bias,
@@ -114,8 +127,10 @@ def export_args(model: ModelConfig) -> dict[str, Any]:
         "bias_gelu_fusion": model.tanh_gelu and model.mlp_bias,
         "layernorm_epsilon": model.norm_epsilon,
     }
+    if model.rope_scaling == "linear":
+        args["rotary_seq_len_interpolation_factor"] = round(model.rotary_seq_len_interpolation_factor) or 1
     got = import_args(args, model.vocab_size, "The export").function()
-    if misfits := [f"{name} = {value}" for name, value in model.function().items() if got[name] != value]:
+    if misfits := [f"{name} = {value}" for name, value in model.function().items() if got.get(name, value) != value]:
         raise ConfigError(
             f"Megatron's flags cannot describe this model: with its other settings, they cannot give "
             f"{', '.join(misfits)}. Use --saver hf or --saver megasp."

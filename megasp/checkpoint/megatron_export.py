@@ -35,8 +35,8 @@ from megasp.config.yaml_files import MOST_RANKS
 from megasp.data.tokenizer_files import unbundled
 from megasp.data.tokenizers import Tokenizer, saved_tokenizer
 from megasp.layout.boxes import Box, shape_of, whole
-from megasp.layout.parameters import Weight
-from megasp.model.init import WeightSource
+from megasp.layout.specs import ParamSpec
+from megasp.layout.boxes import WeightSource
 
 FLAGS_FILE = "megatron_flags.txt"
 _RELEASE = "release"  # Megatron takes only the weights of such a save, and starts at iteration 0.
@@ -86,7 +86,7 @@ def save_megatron(
     tensors = fused_tensors(model, args["padded_vocab_size"])
 
     @cache
-    def mean_row(weight: Weight) -> Tensor:
+    def mean_row(weight: ParamSpec) -> Tensor:
         total = sum(source(weight.name, box).sum(0, dtype=torch.float64) for box in slabs(whole(weight.shape)))
         return torch.as_tensor(total) / weight.shape[0]
 
@@ -96,7 +96,7 @@ def save_megatron(
                 yield from (source(name, slab) for slab in slabs(piece))
             # Padding enters Megatron's softmax. A row of zeros would outscore real ones, whose logits may all be
             # far below zero, but the mean row's logit is the mean logit.
-            if fused.weights[0].cut == "vocab" and (padding := range(max(box[0].start, model.vocab_size), box[0].stop)):
+            if fused.weights[0].name in ("embedding.weight", "head.weight") and (padding := range(max(box[0].start, model.vocab_size), box[0].stop)):
                 yield mean_row(fused.weights[0]).expand(shape_of((padding, *box[1:])))
 
     dtype = type_of(source, tensors[EMBEDDING_KEY].weights[0])

@@ -94,7 +94,7 @@ class RankFiles:
         """The shards of the tensor `key`, or None unless it is stored in the shape of `fused`."""
         shards = []
         tp = self._parallel_size("tensor")
-        for rank in range(tp if fused.weights[0].cut else 1):
+        for rank in range(tp if fused.weights[0].sharding else 1):
             tensor = self._tensors.get(key, {}).get(rank)
             boxes = fused.held_by(rank, tp)
             if not tensor or tensor.shape != stacked_shape(boxes):

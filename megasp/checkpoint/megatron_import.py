@@ -21,7 +21,8 @@ from megasp.config.model import ModelConfig
 from megasp.data.tokenizer_files import ORIGIN, SavedTokenizer
 from megasp.data.tokenizers import build_tokenizer, saved_tokenizer
 from megasp.layout.boxes import Box, intersect, numel
-from megasp.model.init import WeightSource
+from megasp.layout.boxes import WeightSource
+from megasp.model.registry import model_spec
 
 _OPTIMIZER = "optimizer.state."
 
@@ -81,7 +82,7 @@ def _untied_if_head_differs(files: RankFiles | DistFiles, model: ModelConfig, ro
     tensors = {key: fused for key, fused in fused_tensors(untied, rows).items() if key in (EMBEDDING_KEY, HEAD_KEY)}
     chunks = {key: files.chunks(key, fused) for key, fused in tensors.items()}
     whole = all(_covers(chunks[key], fused) for key, fused in tensors.items())
-    if not whole or head_is_embedding(_source(tensors, chunks), untied):
+    if not whole or head_is_embedding(_source(tensors, chunks), model_spec(untied)):
         return model
     warnings.warn(
         f"The args in {files.path} tie the head to the embedding, but the stored {HEAD_KEY} differs from it. "

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from megasp.config.model import ModelConfig
 from megasp.layout.boxes import Box, Piece, intersect, whole
-from megasp.layout.parameters import Weight, model_weights
+from megasp.layout.specs import ParamSpec
+from megasp.model.registry import model_spec
 from megasp.layout.split import split
 
 EMBEDDING_KEY, HEAD_KEY = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -41,7 +42,7 @@ _LOCAL_NORMS = {_MODULES["attention_norm"]: "input_layernorm.", _MODULES["mlp_no
 class Fused(NamedTuple):
     """One of their tensors. Its rows are `turns` rounds, each with an equal part of every one of `weights`."""
 
-    weights: list[Weight]
+    weights: list[ParamSpec]
     turns: int
     shape: tuple[int, ...]  # A vocabulary's rows beyond the weight's are padding.
 
@@ -58,9 +59,9 @@ class Fused(NamedTuple):
     def held_by(self, rank: int, tp: int) -> list[Box]:
         """The boxes whose rows a tensor rank stacks. It holds [gate; up] for its own columns of the MLP."""
         first, box = self.weights[0], list(whole(self.shape))
-        if not first.cut:
+        if not first.sharding:
             return [tuple(box)]
-        blocks = split(self.shape[first.axis], len(self.weights) if first.cut == "ffn" else 1)
+        blocks = split(self.shape[first.axis], len(self.weights) if ".mlp." in first.name else 1)
         parts = (
             range(block.start + len(block) * rank // tp, block.start + len(block) * (rank + 1) // tp)
             for block in blocks
@@ -79,14 +80,14 @@ def stacked_shape(boxes: list[Box]) -> tuple[int, ...]:
 def fused_tensors(model: ModelConfig, padded_vocab_size: int) -> dict[str, Fused]:
     """By their key, with layers numbered through the whole model."""
     members = defaultdict(list)
-    for name, weight in model_weights(model).items():
+    for name, weight in model_spec(model).params.items():
         *path, kind = name.split(".")
         layer, module = (f"decoder.layers.{path[1]}.", path[2:]) if path[0] == "layers" else ("", path)
         members[layer + _MODULES[".".join(module)] + kind].append(weight)
     tensors = {}
     for key, weights in members.items():
-        rows = padded_vocab_size if weights[0].cut == "vocab" else sum(weight.shape[0] for weight in weights)
-        turns = model.num_query_groups if weights[-1].cut == "keys" else 1  # Each KV group's queries, key and value.
+        rows = padded_vocab_size if key in (EMBEDDING_KEY, HEAD_KEY) else sum(weight.shape[0] for weight in weights)
+        turns = model.num_query_groups if ".attention.v." in weights[-1].name else 1  # Each KV group's queries, key and value.
         tensors[key] = Fused(weights, turns, (rows, *weights[0].shape[1:]))
     return tensors
 

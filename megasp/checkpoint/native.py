@@ -5,7 +5,7 @@ import shutil
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -21,8 +21,8 @@ from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizers import Tokenizer, saved_tokenizer
 from megasp.layout.boxes import Box, Piece, intersect, numel, shape_of, within
-from megasp.layout.parameters import model_weights
-from megasp.model.init import WeightSource
+from megasp.model.registry import model_spec
+from megasp.layout.boxes import WeightSource
 from megasp.mpu.group import Group
 from megasp.mpu.tree import Tree
 
@@ -38,6 +38,11 @@ State = Mapping[str, Iterable[tuple[Piece, Tensor]]]  # A rank's pieces, by kind
 @dataclass(frozen=True)
 class NativeCheckpoint(Checkpoint):
     schedule: Schedule | None = None
+    stored_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.stored_shapes
 
 
 def _key(piece: Piece) -> str:
@@ -234,10 +239,13 @@ def open_native(folder: Path) -> Checkpoint:
             stored[file.kind, weight].append((name, _box(edges), dict(enumerate(sums))))
     has_moments = index.progress and (index.version < 3 or any(file.kind != "weight" for file in index.files.values()))
     kinds = _KINDS if has_moments else _KINDS[:1]
-    for weight, spec in model_weights(index.model).items():
+    shapes = _shapes(index)
+    for weight, shape in shapes.items():
         for kind in kinds:
-            if sum(numel(box) for _, box, _ in stored[kind, weight]) != math.prod(spec.shape):
-                raise damaged(folder / INDEX, f"does not list the {kind} of {weight} with shape {spec.shape}")
+            elements = sum(numel(box) for _, box, _ in stored[kind, weight])
+            may_be_frozen = kind != "weight" and not index.model.is_builtin
+            if elements != math.prod(shape) and (elements or not may_be_frozen):
+                raise damaged(folder / INDEX, f"does not list the {kind} of {weight} with shape {shape}")
     files, unopened = TensorFiles(folder), dict(index.files)
 
     def parts(kind: str, name: str, box: Box) -> Iterator[tuple[Box, Tensor]]:
@@ -255,6 +263,8 @@ def open_native(folder: Path) -> Checkpoint:
                 yield common, files.read(file, key, slices)
 
     def read(kind: str, name: str, box: Box) -> Tensor:
+        if not stored[kind, name]:
+            raise ConfigError(f"{folder} holds no {kind} of {name}, which was frozen. Give --no-load-optim to train it.")
         return assemble(box, parts(kind, name, box))
 
     tokenizer = None
@@ -266,4 +276,16 @@ def open_native(folder: Path) -> Checkpoint:
                 raise damaged(folder / "tokenizer" / name)
         tokenizer = saved_tokenizer(entry.type, folder / "tokenizer", entry.vocab_size)
     sources: dict[str, WeightSource] = {kind: partial(read, kind) for kind in kinds}
-    return NativeCheckpoint(folder, index.model, sources, tokenizer, index.progress, schedule=index.schedule)
+    return NativeCheckpoint(folder, index.model, sources, tokenizer, index.progress, schedule=index.schedule, stored_shapes=shapes)
+
+
+def _shapes(index: Index) -> dict[str, tuple[int, ...]]:
+    """A user's spec, or `transformers`, need not be at hand to open a save. Its pieces then give the shapes."""
+    if index.model.is_builtin:
+        return {name: param.shape for name, param in model_spec(index.model).params.items()}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for file in index.files.values():
+        for name, edges in file.pieces:
+            stops = tuple(stop for _, stop in edges)
+            shapes[name] = tuple(map(max, stops, shapes.get(name, stops)))
+    return shapes

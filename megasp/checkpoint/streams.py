@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from megasp.checkpoint.files import sync
-from megasp.config.model import ModelConfig
 from megasp.layout.boxes import Box, numel, whole
-from megasp.layout.parameters import EMBEDDING, Weight
-from megasp.model.init import WeightSource
+from megasp.layout.specs import ModelSpec, ParamSpec
+from megasp.layout.boxes import WeightSource
 
 _SLAB_ELEMENTS = 2**22
 _SAFETENSORS_TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_SAFETENSORS_TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}
 
 
 class Stream(NamedTuple):
@@ -40,16 +40,16 @@ def slabs(box: Box) -> Iterator[Box]:
     return ((rows[first : first + height], *box[1:]) for first in range(0, len(rows), height))
 
 
-def type_of(source: WeightSource, *weights: Weight) -> torch.dtype:
+def type_of(source: WeightSource, *weights: ParamSpec) -> torch.dtype:
     """The narrowest type that holds all of `weights`."""
     types = (source(weight.name, tuple(range(1) for _ in weight.shape)).dtype for weight in weights)
     return reduce(torch.promote_types, types)
 
 
-def head_is_embedding(source: WeightSource, untied: ModelConfig) -> bool:
+def head_is_embedding(source: WeightSource, untied: ModelSpec) -> bool:
     """Compare every row: a head may differ in only a few, such as those of tokens that were added late."""
     boxes = slabs(whole((untied.vocab_size, untied.hidden_size)))
-    return all(bool((source("head.weight", box) == source(EMBEDDING, box)).all()) for box in boxes)
+    return all(bool((source(untied.head.name, box) == source(untied.embedding_name, box)).all()) for box in boxes)
 
 
 def write_safetensors(path: Path, streams: Mapping[str, Stream]) -> None:

@@ -5,7 +5,7 @@ import os
 import types
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -78,6 +78,8 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
     kind = field.annotation
     if get_origin(kind) in (Union, types.UnionType):
         kind = get_args(kind)[0]  # The other is None.
+    if get_origin(kind) is Annotated:  # Its validator parses the text.
+        kind = str
     text = (field.description or "").replace("%", "%%")
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction if field.default is None else "store_true", "help": text}
@@ -86,7 +88,7 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
     if get_origin(kind) is Literal:
         return {"choices": get_args(kind), "help": text}
     if get_origin(kind) is list:
-        return {"nargs": "+", "metavar": "N" if get_args(kind) == (int,) else "WORD", "help": text}
+        return {"nargs": "+", "metavar": {(int,): "N", (str,): "WORD"}.get(get_args(kind), "X"), "help": text}
     if get_origin(kind) is tuple:
         return {"metavar": "N,N", "help": text}
     if kind in (int, float):

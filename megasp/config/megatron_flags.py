@@ -19,12 +19,12 @@ ALWAYS = {
     "Scores are not scaled by the layer's number": "--no-query-key-layer-scaling",
     "A checkpoint's format is recognised, and each rank saves and loads its own part": """--auto-detect-ckpt-format
         --ckpt-fully-parallel-save --ckpt-fully-parallel-load""",
-    "The boards get step times and perplexity": "--log-timers-to-tensorboard --log-validation-ppl-to-tensorboard",
+    "The loggers get step times and perplexity": "--log-timers-to-tensorboard --log-validation-ppl-to-tensorboard",
 }
 
 # Accepted with these values, which turn the feature off. With any other, they are refused as below.
-OFF = """--expert-model-parallel-size=1 --expert-tensor-parallel-size=1 --rotary-seq-len-interpolation-factor=1|1.0
-    --rope-type=rope --softmax-type=vanilla --weight-decay-incr-style=constant
+OFF = """--expert-model-parallel-size=1 --expert-tensor-parallel-size=1 --rope-type=rope
+    --softmax-type=vanilla --weight-decay-incr-style=constant
     --data-parallel-sharding-strategy=no_shard|optim"""
 
 # Accepted with a note. None of them changes the maths, unless to a lower precision.
@@ -77,14 +77,13 @@ LACKING = {
     "multi-latent attention": """--multi-latent-attention --q-lora-rank --kv-lora-rank --qk-head-dim
         --qk-pos-emb-head-dim --v-head-dim""",
     "multi-token prediction": "--mtp-*",
-    "Mamba, linear attention and other layer specs": """--spec --mamba-* --hybrid-layer-pattern
+    "Mamba and linear attention (import such a model from Hugging Face)": """--mamba-* --hybrid-layer-pattern
         --hybrid-override-pattern --linear-* --experimental-attention-variant --heterogeneous-layers-*""",
     "encoders and vision models": "--encoder-* --decoder-num-layers --decoder-seq-length --bert-* --vision-* --img-*",
     "other activations": "--squared-relu --quick-geglu",
-    "other positions": """--rotary-interleaved --rotary-seq-len-interpolation-factor --rope-type --yarn-*
-        --no-rope-freq --relative-attention-*""",
+    "other positions": "--rotary-interleaved --rope-type --relative-attention-*",
     "other forms of a layer": """--apply-residual-connection-post-layernorm --fp32-residual-connection --softmax-type
-        --window-attn-skip-freq --qk-l2-norm --qk-clip* --attention-output-gate""",
+        --qk-l2-norm --qk-clip* --attention-output-gate""",
     "other initial weights": """--init-method-xavier-uniform --embedding-init-method-std --use-mup --mup-*
         --data-parallel-random-init""",
     "other optimizers, and weight decay that varies": """--muon-* --lion-* --start-weight-decay

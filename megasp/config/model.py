@@ -1,16 +1,44 @@
 """The model's definition. Checkpoints store it, so a new field needs a default that changes nothing."""
 
+import math
 import re
 from typing import Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from megasp.config.base import Section
+from megasp.config.base import Section, flag, needs
+from megasp.config.layer_patterns import LayerPattern, marked_layers
 from megasp.config.data import MOST_IDS, MOST_POSITIONS
 
-_MOST_LAYERS = 10_000
+MOST_LAYERS = 10_000
 _MOST_HEADS = 2**16
 _WIDEST = 2**24
+
+ModelImpl = Literal["auto", "native", "transformers"]
+# They steer training, but not what given weights compute.
+RECIPE_FIELDS = ("hidden_dropout", "attention_dropout", "embedding_dropout", "embedding_padding_id", "init_method_std")
+_SCALING_FIELDS = {
+    "linear": ("rotary_seq_len_interpolation_factor",),
+    "llama3": ("rope_scaling_factor", "rope_low_freq_factor", "rope_high_freq_factor", "rope_original_context"),
+    "yarn": (
+        "rotary_scaling_factor",
+        "yarn_original_max_position_embeddings",
+        "yarn_beta_fast",
+        "yarn_beta_slow",
+        "yarn_correction_range_round_to_int",
+        "mscale",
+        "mscale_all_dim",
+        "rope_attention_factor",
+    ),
+    "longrope": ("longrope_short_factors", "longrope_long_factors", "rope_original_context", "rope_attention_factor"),
+}
+_SCALING_FLAGS = {
+    "linear": "--position-embedding-type rope",
+    "llama3": "--use-rope-scaling",
+    "yarn": "--position-embedding-type yarn",
+    "longrope": "--position-embedding-type longrope",
+}
+_ROPE_FIELDS = ("rotary_base", "rotary_percent", "use_rope_scaling", "no_rope_freq", "window_rotary_base")
 
 
 def _default_ffn_size(values: dict[str, Any]) -> int:
@@ -25,7 +53,7 @@ def _default_head_size(values: dict[str, Any]) -> int:
 class ModelConfig(Section):
     """Model"""
 
-    num_layers: int = Field(gt=0, le=_MOST_LAYERS, description="transformer layers")
+    num_layers: int = Field(gt=0, le=MOST_LAYERS, description="transformer layers")
     hidden_size: int = Field(gt=0, le=_WIDEST, description="width of the residual stream")
     num_attention_heads: int = Field(gt=0, le=_MOST_HEADS, description="query heads")
     num_query_groups: int = Field(
@@ -40,6 +68,9 @@ class ModelConfig(Section):
         description="size of a head (default: hidden size / heads)",
     )
     swiglu: bool = Field(default=False, description="a gated SiLU MLP in place of GELU")
+    glu_activation: Literal["silu", "gelu", "gelu_tanh"] = Field(
+        default="silu", description="the gate's activation under --swiglu; Gemma's GeGLU is gelu_tanh"
+    )
     ffn_hidden_size: int = Field(
         default_factory=_default_ffn_size,
         gt=0,
@@ -48,8 +79,8 @@ class ModelConfig(Section):
     )
     vocab_size: int = Field(gt=0, le=MOST_IDS, description="rows of the embedding (default: the tokenizer's size)")
     max_position_embeddings: int = Field(gt=0, le=MOST_POSITIONS, description="the longest sequence")
-    position_embedding_type: Literal["learned_absolute", "rope"] = Field(
-        default="learned_absolute", description="how the model sees positions"
+    position_embedding_type: Literal["learned_absolute", "rope", "yarn", "longrope"] = Field(
+        default="learned_absolute", description="how the model sees positions; the last two are scaled RoPE"
     )
     rotary_base: float = Field(default=10000.0, gt=0, description="base of the rotary frequencies")
     rotary_percent: float = Field(default=1.0, gt=0, le=1, description="share of each head that is rotated")
@@ -62,12 +93,53 @@ class ModelConfig(Section):
         default=4.0, gt=0, description="turns in the original context above which there is none"
     )
     rope_original_context: int = Field(default=8192, gt=0, description="the context before stretching")
+    rotary_seq_len_interpolation_factor: float = Field(
+        default=1.0, gt=0, description="divide all positions by this: linear RoPE scaling"
+    )
+    rotary_scaling_factor: float = Field(default=1.0, gt=0, description="how far YaRN stretches the low frequencies")
+    yarn_original_max_position_embeddings: int = Field(default=4096, gt=0, description="the context before YaRN")
+    yarn_beta_fast: float = Field(default=32.0, gt=0, description="turns in that context above which nothing changes")
+    yarn_beta_slow: float = Field(default=1.0, gt=0, description="turns below which the stretch is full")
+    yarn_correction_range_round_to_int: bool | None = Field(
+        default=None, description="put the ends of YaRN's ramp on whole channels (default: yes)"
+    )
+    mscale: float = Field(default=1.0, ge=0, description="YaRN multiplies cos and sin by 1 + 0.1 mscale ln(factor)")
+    mscale_all_dim: float = Field(default=0.0, ge=0, description="and divides them by the same term with this value")
+    longrope_short_factors: list[PositiveFloat] = Field(
+        default=[], description="LongRoPE's stretch of each pair of channels, up to --rope-original-context"
+    )
+    longrope_long_factors: list[PositiveFloat] = Field(default=[], description="the same for a longer --seq-length")
+    rope_attention_factor: float | None = Field(
+        default=None, gt=0, description="multiplies cos and sin, in place of YaRN's or LongRoPE's own formula"
+    )
+    no_rope_freq: LayerPattern | None = Field(
+        default=None, description="no RoPE in every Nth layer, or in those that are 1 in a list such as [0,0,0,1]*8"
+    )
     normalization: Literal["LayerNorm", "RMSNorm"] = Field(default="LayerNorm", description="kind of norm")
     norm_epsilon: float = Field(default=1e-5, gt=0, description="added to the norms' variance")
+    zero_centered_norms: bool = Field(default=False, description="store each norm's gain as gain - 1, as Gemma does")
+    norm_placement: Literal["pre", "post", "both"] = Field(
+        default="pre", description="norms on the inputs of attention and the MLP, on their outputs, or on both"
+    )
     qk_layernorm: bool = Field(default=False, description="normalise each query and key head")
+    qk_norm_across_heads: bool = Field(default=False, description="let that norm span all heads, as OLMo 2 does")
+    softmax_scale: float | None = Field(
+        default=None, gt=0, description="multiplies attention's scores (default: 1 / sqrt of the head size)"
+    )
     window_size: tuple[int, int] | None = Field(
         default=None, description="a sliding window: with N,0 a token sees itself and the N before it"
     )
+    window_attn_skip_freq: LayerPattern | None = Field(
+        default=None, description="no window in every Nth layer, or in those that are 0 in a list such as [1,1,1,0]*8"
+    )
+    window_rotary_base: float | None = Field(
+        default=None, gt=0, description="give the layers with a window unscaled RoPE of this base"
+    )
+    scale_embeddings: bool = Field(default=False, description="multiply the embeddings by sqrt of the hidden size")
+    embedding_multiplier: float = Field(default=1.0, gt=0, description="multiplies the embeddings")
+    residual_multiplier: float = Field(default=1.0, gt=0, description="multiplies the outputs of attention and the MLP")
+    logits_scaling: float = Field(default=1.0, gt=0, description="divides the logits")
+    final_logit_softcapping: float | None = Field(default=None, gt=0, description="limit the logits to X by a tanh")
     untie_embeddings_and_output_weights: bool = Field(
         default=False, description="give the output head weights of its own"
     )
@@ -76,38 +148,109 @@ class ModelConfig(Section):
     )
     attention_dropout: float = Field(default=0.1, ge=0, lt=1, description="dropout on attention weights")
     init_method_std: float = Field(default=0.02, gt=0, description="standard deviation of initial weights")
+    spec: list[str] | None = Field(
+        default=None, description="MODULE FUNCTION: a function from this config to a ModelSpec with your own blocks"
+    )
     # Megatron's switches set these several at a time, so they have no description and no flag.
     qkv_bias: bool = True
     proj_bias: bool = True
     mlp_bias: bool = True
     tanh_gelu: bool = True
+    # Only a Hugging Face config sets these.
+    embedding_dropout: bool = True  # Whether `hidden_dropout` acts on the embeddings too.
+    embedding_padding_id: int | None = Field(default=None, ge=0)  # Its row gets no gradient from look-ups.
+    transformers_config: dict[str, Any] | None = None  # It defines the model. The fields above then only give sizes.
 
     @property
     def tied(self) -> bool:
         return not self.untie_embeddings_and_output_weights
 
     @property
+    def is_builtin(self) -> bool:
+        """Whether these fields alone define the model."""
+        return not self.spec and self.transformers_config is None
+
+    @property
     def rotary_size(self) -> int:
         """Channels of each head that are rotated."""
-        return int(self.kv_channels * self.rotary_percent) if self.position_embedding_type == "rope" else 0
+        return 0 if self.position_embedding_type == "learned_absolute" else int(self.kv_channels * self.rotary_percent)
+
+    @property
+    def rope_scaling(self) -> str | None:
+        """linear, llama3, yarn or longrope."""
+        return next(iter(self._scalings()), None) if self.rotary_size else None
+
+    @property
+    def rope_amplitude(self) -> float:
+        """The factor on cos and sin with which YaRN and LongRoPE sharpen attention over a longer context."""
+        if self.rope_scaling == "yarn":
+            log_factor = math.log(max(self.rotary_scaling_factor, 1))
+            own = (1 + 0.1 * self.mscale * log_factor) / (1 + 0.1 * self.mscale_all_dim * log_factor)
+        elif self.rope_scaling == "longrope":
+            context = self.rope_original_context
+            own = self.longrope_amplitude(self.max_position_embeddings / context, context)
+        else:
+            return 1.0
+        return self.rope_attention_factor or own
+
+    @staticmethod
+    def longrope_amplitude(factor: float, original_context: int) -> float:
+        return math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original_context, 2)))
 
     @property
     def window(self) -> int | None:
-        """The most earlier tokens that a token sees."""
+        """The most earlier tokens that a token sees, in the layers that have a window."""
         return self.window_size[0] if self.window_size else None
 
+    @property
+    def layer_windows(self) -> list[int | None]:
+        """Each layer's window."""
+        full = marked_layers(self.window_attn_skip_freq, self.num_layers, mark=0)
+        return [None if is_full else self.window for is_full in full]
+
+    @property
+    def layers_with_rope(self) -> list[bool]:
+        return [bool(self.rotary_size) and not skips for skips in marked_layers(self.no_rope_freq, self.num_layers, mark=1)]
+
     def function(self) -> dict[str, Any]:
-        """The fields that decide what a given set of weights computes."""
-        unused = {"hidden_dropout", "attention_dropout", "init_method_std"}
-        if self.swiglu:
-            unused.add("tanh_gelu")
+        """The fields that decide what a given set of weights computes. Two ways to say one thing give one value."""
+        values = self.model_dump(exclude={*RECIPE_FIELDS, *self.idle_fields()})
         if self.rotary_size:
-            unused.add("max_position_embeddings")
+            del values["max_position_embeddings"]
+        windows = self.layer_windows
+        canonical = {
+            "window_size": self.window_size if any(window is not None for window in windows) else None,
+            "window_attn_skip_freq": [int(w is not None) for w in windows] if len(set(windows)) > 1 else None,
+            "no_rope_freq": None if all(self.layers_with_rope) else [int(not has) for has in self.layers_with_rope],
+            "softmax_scale": round(self.softmax_scale or self.kv_channels**-0.5, 12),
+            "yarn_correction_range_round_to_int": self.yarn_correction_range_round_to_int is not False,
+            "rope_attention_factor": round(self.rope_amplitude, 12),
+        }
+        if canonical["softmax_scale"] == round(self.kv_channels**-0.5, 12):
+            canonical["softmax_scale"] = None
+        values |= {name: value for name, value in canonical.items() if name in values}
+        return {name: value for name, value in values.items() if name not in ("mscale", "mscale_all_dim")}
+
+    def idle_fields(self) -> dict[str, str]:
+        """The fields that have no effect in this model, each with the flag that would give it one."""
+        idle = {name: _SCALING_FLAGS[kind] for kind, names in _SCALING_FIELDS.items() for name in names}
+        if self.rotary_size:
+            for name in (*_SCALING_FIELDS.get(self.rope_scaling or "", ()), *_SCALING_FIELDS["linear"]):
+                idle.pop(name, None)
         else:
-            unused |= {"rotary_base", "rotary_percent", "use_rope_scaling"}
-        if not (self.rotary_size and self.use_rope_scaling):
-            unused |= {name for name in type(self).model_fields if name.startswith("rope_")}
-        return self.model_dump(exclude=unused)
+            idle |= dict.fromkeys((*idle, *_ROPE_FIELDS), "--position-embedding-type rope")
+        if self.window is None:
+            idle |= dict.fromkeys(("window_attn_skip_freq", "window_rotary_base"), "--window-size")
+        return idle | ({"tanh_gelu": "no --swiglu"} if self.swiglu else {"glu_activation": "--swiglu"})
+
+    def _scalings(self) -> list[str]:
+        asked = {
+            "linear": self.rotary_seq_len_interpolation_factor != 1,
+            "llama3": self.use_rope_scaling,
+            "yarn": self.position_embedding_type == "yarn",
+            "longrope": self.position_embedding_type == "longrope",
+        }
+        return [kind for kind, is_asked in asked.items() if is_asked]
 
     @field_validator("window_size", mode="before")
     @classmethod
@@ -131,11 +274,30 @@ class ModelConfig(Section):
                 f"{heads} query heads do not fall into {self.num_query_groups} equal groups. "
                 "Make --num-query-groups a divisor of --num-attention-heads."
             )
-        if self.position_embedding_type == "rope" and (self.rotary_size % 2 or not self.rotary_size):
+        if self.position_embedding_type != "learned_absolute" and (self.rotary_size % 2 or not self.rotary_size):
             raise ValueError(
                 f"Rotary positions turn pairs of channels, but {self.rotary_size} of each head's would be "
                 "rotated. Change --kv-channels or --rotary-percent."
             )
         if self.rope_high_freq_factor <= self.rope_low_freq_factor:
             raise ValueError("--rope-high-freq-factor must be above --rope-low-freq-factor.")
+        self._check_rope_scaling()
+        for name in ("window_attn_skip_freq", "no_rope_freq"):
+            pattern = getattr(self, name)
+            if isinstance(pattern, list) and len(pattern) != self.num_layers:
+                raise ValueError(f"{flag(name)} lists {len(pattern)} layers, but the model has {self.num_layers}.")
+        rms_qk_norm = self.qk_layernorm and self.normalization == "RMSNorm"
+        needs(self, rms_qk_norm, "--qk-layernorm and --normalization RMSNorm", "qk_norm_across_heads")
         return self
+
+    def _check_rope_scaling(self) -> None:
+        if len(kinds := self._scalings()) > 1:
+            raise ValueError(f"The flags ask for {' and '.join(kinds)} scaling of RoPE. Keep one.")
+        if self.rope_scaling == "yarn" and self.rotary_base <= 1:
+            raise ValueError("YaRN needs a --rotary-base above 1.")
+        for name in ("longrope_short_factors", "longrope_long_factors") if self.rope_scaling == "longrope" else ():
+            if len(getattr(self, name)) != self.rotary_size // 2:
+                raise ValueError(
+                    f"{flag(name)} has {len(getattr(self, name))} values, but RoPE turns {self.rotary_size // 2} pairs "
+                    "of channels. Give one for each."
+                )

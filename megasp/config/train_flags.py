@@ -1,4 +1,4 @@
-"""Train a GPT or Llama model. Flags have Megatron-LM's names, meanings and defaults."""
+"""Train a language model. Flags have Megatron-LM's names, meanings and defaults."""
 
 import argparse
 import warnings
@@ -44,8 +44,8 @@ def parse(argv: Sequence[str]) -> tuple[Options, dict[str, Any]]:
     model_flags = fields_of(ModelConfig, given)
     for switch, (_, fields) in _SWITCHES.items():
         model_flags |= fields if switch in given else {}
-    rope = model_flags.get("position_embedding_type", "rope" if "use_checkpoint_args" in given else None) == "rope"
-    if _NO_POSITIONS in given and not rope:
+    positions = model_flags.get("position_embedding_type", "rope" if "use_checkpoint_args" in given else None)
+    if _NO_POSITIONS in given and positions in (None, "learned_absolute"):
         raise ConfigError(
             f"{_NO_POSITIONS} goes with --position-embedding-type rope. megasp lacks models with no positions."
         )

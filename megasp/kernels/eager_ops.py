@@ -24,7 +24,7 @@ def _wide_on_cpu(x: Tensor) -> bool:
 
 def norm(x: Tensor, weights: NormWeights) -> Tensor:
     if weights.bias is None and _wide_on_cpu(x):  # PyTorch fuses RMSNorm only on GPUs.
-        return _RMSNorm.apply(x, weights.weight, weights.epsilon)
+        return _RMSNorm.apply(x, weights.weight + 1 if weights.zero_centered else weights.weight, weights.epsilon)
     return fusible_ops.norm(x, weights)
 
 

@@ -18,6 +18,7 @@ class NormWeights(NamedTuple):
     weight: Tensor
     bias: Tensor | None  # None for RMSNorm.
     epsilon: float
+    zero_centered: bool = False  # The gain is 1 + weight.
 
 
 class Rotation(NamedTuple):
@@ -35,6 +36,10 @@ class Softmax(NamedTuple):
 
 
 def norm(x: Tensor, weights: NormWeights) -> Tensor:
+    if weights.zero_centered:  # In 16 bits, adding 1 would round most of the weight away.
+        dtype = accumulation_dtype(x.dtype)
+        bias = None if weights.bias is None else weights.bias.to(dtype)
+        return norm(x.to(dtype), NormWeights(weights.weight.to(dtype) + 1, bias, weights.epsilon)).to(x.dtype)
     if weights.bias is None:
         return F.rms_norm(x, x.shape[-1:], weights.weight, weights.epsilon)
     return F.layer_norm(x, x.shape[-1:], weights.weight, weights.bias, weights.epsilon)

@@ -1,4 +1,4 @@
-"""The seam between the model and whatever computes it. It is chosen once, at start-up."""
+"""The kernels that a rank computes with. They are chosen once, at start-up."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -12,40 +12,59 @@ from megasp.config.device import AttentionBackend
 from megasp.kernels import adam, attention, eager_ops, fusible_ops
 from megasp.kernels.gemm import LinearGemms
 
-Region = TypeVar("Region", bound=Callable[..., Any])
+Op = TypeVar("Op", bound=Callable[..., Any])
 
-_VARIANTS = 64  # Of a region, in a process. Training, validation, recomputation and each further model have their own.
+# Compilations of one op in a process. Training, validation, recomputation and each further model have their own.
+_VARIANTS = 64
 
 
 class Kernels:
-    """PyTorch's. Another provider replaces some, and says so in `names`."""
+    """PyTorch's kernels. A provider such as Transformer Engine replaces some, and says so in `names`.
 
-    def __init__(self, compiled: bool = False, backend: AttentionBackend = "auto") -> None:
-        def region(definition: Region, eager: Region | None = None) -> Region:
-            return _compiled(definition) if compiled else eager or definition
+    With `compiled`, torch.compile fuses the ops between GEMMs. Otherwise they have hand-written backward passes,
+    unless `plain` leaves those to autograd too.
+    """
+
+    def __init__(self, compiled: bool = False, backend: AttentionBackend = "auto", plain: bool = False) -> None:
+        def choose(definition: Op, eager: Op) -> Op:
+            return self.fuse(definition) if compiled or plain else eager
 
         self.compiled, self.backend = compiled, backend
+        self._fused: dict[Callable[..., Any], Any] = {}
         self.names = dict.fromkeys(("GEMMs", "weight gradients", "norms", "attention", "AdamW"), "PyTorch")
-        self.norm: Callable[[Tensor, fusible_ops.NormWeights], Tensor] = region(fusible_ops.norm, eager_ops.norm)
-        self.residual = region(fusible_ops.residual)
-        self.residual_norm: Callable[..., tuple[Tensor, Tensor]] = region(
+        self.norm: Callable[[Tensor, fusible_ops.NormWeights], Tensor] = choose(fusible_ops.norm, eager_ops.norm)
+        self.residual = self.fuse(fusible_ops.residual)
+        self.residual_norm: Callable[..., tuple[Tensor, Tensor]] = choose(
             fusible_ops.residual_norm, eager_ops.residual_norm
         )
-        self.split_heads = region(fusible_ops.split_heads, eager_ops.split_heads)
-        self.swiglu = region(fusible_ops.swiglu, eager_ops.swiglu)
+        self.split_heads = choose(fusible_ops.split_heads, eager_ops.split_heads)
+        self.swiglu = choose(fusible_ops.swiglu, eager_ops.swiglu)
         self.softmax = fusible_ops.Softmax(
-            region(fusible_ops.begin_softmax, eager_ops.begin_softmax),
-            region(fusible_ops.finish_softmax, eager_ops.finish_softmax),
+            begin=choose(fusible_ops.begin_softmax, eager_ops.begin_softmax),
+            finish=choose(fusible_ops.finish_softmax, eager_ops.finish_softmax),
         )
         self.attention: Callable[..., Tensor] = partial(attention.attention, backend=backend)
-        self.gemms: Callable[[], LinearGemms] = LinearGemms  # Called once for each linear of a layer.
+        self.gemms: Callable[[], LinearGemms] = LinearGemms  # Called once for each parallel linear.
         self.head_gemms = LinearGemms()  # Never in FP8.
         self.adamw: adam.AdamKernel = adam.adamw
         self.after_update: Callable[[], None] = lambda: None
         self.after_evaluation: Callable[[], None] = lambda: None
 
-    def use_norm(self, norm: Callable[[Tensor, fusible_ops.NormWeights], Tensor]) -> None:
-        self.norm, self.residual_norm = norm, partial(eager_ops.residual_norm, residual=self.residual, norm=norm)
+    def fuse(self, op: Op) -> Op:
+        """`op` as one compiled graph, if this rank compiles. It must be a module's function, and not communicate."""
+        if op not in self._fused:
+            self._fused[op] = _compiled(op) if self.compiled else op
+        return cast(Op, self._fused[op])
+
+    def use_norm(self, provided: Callable[[Tensor, fusible_ops.NormWeights], Tensor]) -> None:
+        """Take a provider's norm, for all but zero-centered gains."""
+        own = self.norm
+
+        def norm(x: Tensor, weights: fusible_ops.NormWeights) -> Tensor:
+            return own(x, weights) if weights.zero_centered else provided(x, weights)
+
+        self.norm = norm
+        self.residual_norm = partial(eager_ops.residual_norm, residual=self.residual, norm=norm)
 
     def describe(self) -> str:
         jobs = {name: [job for job in self.names if self.names[job] == name] for name in self.names.values()}
@@ -54,14 +73,14 @@ class Kernels:
         return "; ".join([own, *(f"{name} for {', '.join(jobs[name])}" for name in jobs if name != "PyTorch")])
 
 
-def _compiled(definition: Region) -> Region:
+def _compiled(definition: Op) -> Op:
     compiled, config = torch.compile(definition, fullgraph=True, dynamic=False), torch._dynamo.config
 
     @wraps(definition)
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: Any, **options: Any) -> Any:
         # At each call, because the setting is a thread's own, and a GPU recomputes in autograd's thread.
         if config.recompile_limit < _VARIANTS:
             config.recompile_limit = _VARIANTS
-        return compiled(*arguments)
+        return compiled(*arguments, **options)
 
-    return cast(Region, run)
+    return cast(Op, run)

@@ -61,7 +61,7 @@ class TEGemms(LinearGemms):
 
 def norm(x: Tensor, weights: NormWeights) -> Tensor:
     """Fused RMSNorm, or LayerNorm if there is a bias."""
-    return _Norm.apply(x.reshape(-1, x.shape[-1]).contiguous(), *weights).view_as(x)
+    return _Norm.apply(x.reshape(-1, x.shape[-1]).contiguous(), *weights[:3]).view_as(x)
 
 
 class _Norm(torch.autograd.Function):

@@ -5,10 +5,15 @@ A logical tensor is what one process would hold. A box is one index range for ea
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Box = tuple[range, ...]
+# Gives any box of any logical parameter, by name. Initialisation is one source, and each checkpoint is another.
+WeightSource = Callable[[str, Box], "Tensor"]
 
 
 class Piece(NamedTuple):
@@ -56,18 +61,19 @@ def within(inner: Box, outer: Box) -> tuple[slice, ...]:
 
 
 def flat_boxes(box: Box, span: range) -> Iterator[Box]:
-    """Cover the elements `span` of a row-major vector or matrix: a row's end, whole rows, a row's start."""
-    if len(box) == 1:
-        yield (box[0][span.start : span.stop],)
-        return
-    rows, columns = box
+    """Cover the elements `span` of a row-major tensor that holds `box`: a row's end, whole rows, a row's start."""
+    rows, row_size = box[0], numel(box[1:])
     position = span.start
     while position < span.stop:
-        row, column = divmod(position, len(columns))
-        width = min(len(columns) - column, span.stop - position)
-        height = (span.stop - position) // width if width == len(columns) else 1
-        yield (rows[row : row + height], columns[column : column + width])
-        position += width * height
+        row, offset = divmod(position, row_size)
+        whole_rows = 0 if offset else (span.stop - position) // row_size
+        if whole_rows:
+            yield (rows[row : row + whole_rows], *box[1:])
+            position += whole_rows * row_size
+        else:
+            in_row = range(offset, min(row_size, offset + span.stop - position))
+            yield from ((rows[row : row + 1], *part) for part in flat_boxes(box[1:], in_row))
+            position += len(in_row)
 
 
 def transfers(mine: Sequence[Piece], theirs: Mapping[int, Sequence[Piece]]) -> list[Transfer]:

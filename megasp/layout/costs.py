@@ -4,119 +4,128 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from megasp.config.model import ModelConfig
-from megasp.layout.loads import Load, loads_of
-from megasp.layout.parameters import ties_in_place
+from megasp.layout.parameters import head_aliases_embedding
+from megasp.layout.rank_work import RankWork, StageContents, distinct_work, total
 from megasp.layout.reserved_memory import usable_bytes
+from megasp.layout.specs import ModelSpec
 from megasp.layout.stages import Chunk, Layout, Recompute, Stage
+
+ATTENTION_BACKWARD = 2.5  # Its cost, in forward passes.
+ONE_RANK = Stage(index=0, first_rank=0, tp=1, cp=1, dp=1, cp_mode="ring", sequence_parallel=False, recompute=Recompute())
 
 
 class Cost(NamedTuple):
-    """Times are at least 1, in multiplications on the fastest device or any other unit. Memory is in bytes."""
+    """Times are at least 1, in multiply-adds on the fastest device or any other unit. Memory is in bytes."""
 
     forward: int
     backward: int  # The input's gradient.
-    weights: int
+    weights: int  # The weights' gradients.
     saved: int = 1  # From the forward pass to the backward pass.
-    deferred: int = 1  # From there to the weight gradients, if they come later.
+    deferred: int = 1  # From there to the weight gradients, if those are deferred.
     delay: int = 0  # From the end of a pass until its result is on another stage.
 
 
 @dataclass(frozen=True)
 class Workload:
-    model: ModelConfig
+    """A model and the size of its micro-batches."""
+
+    model: ModelSpec
     seq_length: int
     samples: int  # In a micro-batch.
     element_bytes: int = 4
 
-    @property
-    def linears(self) -> int:
-        """A layer's weights, and so its multiplications for each token."""
-        model = self.model
-        heads = 2 * model.num_attention_heads + 2 * model.num_query_groups
-        return model.hidden_size * (heads * model.kv_channels + (2 + model.swiglu) * model.ffn_hidden_size)
-
     @cached_property
-    def meetings(self) -> float:
-        """Multiplications for an element of a query. It meets the keys that it sees twice: for scores and sum."""
-        reach = self.seq_length if self.model.window is None else min(self.model.window + 1, self.seq_length)
-        return reach * (2 * self.seq_length - reach + 1) / self.seq_length
+    def layer_macs(self) -> float:
+        """Multiply-adds for each token, in the forward pass of the average layer."""
+        (work,) = self.work(ONE_RANK)
+        layer = self.model.average_counts(1)
+        return (total(layer, work.gemm_macs) + total(layer, work.attention_macs)) / work.shape.tokens
 
     @property
-    def attention(self) -> int:
-        return round(self.meetings * self.model.num_attention_heads * self.model.kv_channels)
-
-    @property
-    def head(self) -> int:
+    def head_macs(self) -> int:
         return self.model.hidden_size * self.model.vocab_size
 
     @property
     def flops_per_token(self) -> int:
-        """Forward and backward, without anything that is computed twice."""
-        return 6 * (self.model.num_layers * (self.linears + self.attention) + self.head)
+        """Model FLOPs, forward and backward, without anything that is computed twice."""
+        return round(6 * (len(self.model.layers) * self.layer_macs + self.head_macs))
 
-    def loads(self, stage: Stage) -> list[Load]:
+    def work(self, stage: Stage) -> list[RankWork]:
+        """The work of each rank that may be the stage's busiest."""
         key = replace(stage, index=0, first_rank=0, recompute=Recompute(), chunks=())
-        if key not in self._loads:
-            self._loads[key] = loads_of(self.model, key, self.seq_length, self.samples, self.element_bytes)
-        return self._loads[key]
+        if key not in self._work:
+            self._work[key] = distinct_work(self.model, key, self.seq_length, self.samples, self.element_bytes)
+        return self._work[key]
 
     @cached_property
-    def _loads(self) -> dict[Stage, list[Load]]:
+    def _work(self) -> dict[Stage, list[RankWork]]:
         return {}
 
     def costs(self, layout: Layout) -> list[Cost]:
-        loads = [self.loads(stage) for stage in layout.stages]
-        by_load = ([self._cost(layout.stages[c.stage], c, load) for load in loads[c.stage]] for c in layout.chunks)
-        return [Cost(*map(max, zip(*costs, strict=True))) for costs in by_load]
+        """By chunk."""
+        work_by_stage = [self.work(stage) for stage in layout.stages]
+        costs = []
+        for chunk in layout.chunks:
+            by_rank = [self._cost(layout.stages[chunk.stage], chunk, work) for work in work_by_stage[chunk.stage]]
+            costs.append(Cost(*map(max, zip(*by_rank, strict=True))))
+        return costs
 
-    def tables(self, first: bool, last: bool) -> int:
-        """The embedding and the output head are one table if they are tied on one stage."""
-        return max(first, last) if self.model.tied else first + last
+    def contents(self, stage: Stage) -> StageContents:
+        head = stage.head.fraction if stage.head and not head_aliases_embedding(self.model, stage) else 0
+        return StageContents(self.model.counts_of(stage.layers), stage.first, stage.chunks[-1].has_final_norm, head)
 
-    def tables_of(self, stage: Stage) -> float:
-        """The same for a stage, which may hold only a share of the head."""
-        head = stage.head.fraction if stage.head and not ties_in_place(self.model, stage) else 0
-        return stage.first + head
+    def average_contents(self, layers: int, first: bool, last: bool) -> StageContents:
+        """The same for a stage of so many average layers, which may be the pipeline's first or last."""
+        has_own_head = last and not (first and self.model.head.tied)
+        return StageContents(self.model.average_counts(layers), first, last, float(has_own_head))
 
     def state_bytes(self, stage: Stage) -> int:
-        """On the stage's fullest rank."""
-        return max(load.state_bytes(self._weights(stage, load)) for load in self.loads(stage))
+        """Weights, gradients and optimizer state on the stage's fullest rank."""
+        contents = self.contents(stage)
+        return max(work.state_bytes(work.params(contents)) for work in self.work(stage))
 
-    def peaks(self, stage: Stage, activations: int) -> list[tuple[int, Load]]:
-        """Each load's peak of tensors, in bytes, if the fullest holds `activations`."""
-        loads = self.loads(stage)
-        most, replayed = max(load.saved_bytes(False) for load in loads), stage.recompute.at_a_time * bool(stage.layers)
-        shares = [activations * load.saved_bytes(False) // most for load in loads]
-        pairs = zip(loads, shares, strict=True)
-        head = stage.head.fraction if stage.head and stage.last else 0
-        return [(load.peak_bytes(self._weights(stage, load), own, head, replayed), load) for load, own in pairs]
+    def peaks(self, stage: Stage, activations: int) -> list[tuple[int, RankWork]]:
+        """Each rank's peak of tensors in bytes, if the fullest one saves `activations` bytes."""
+        contents, ranks = self.contents(stage), self.work(stage)
+        fullest = max(work.mean_saved_bytes for work in ranks)
+        recomputed = stage.recompute.at_a_time if any(contents.layers) else 0
+        loss_rows = stage.head.fraction if stage.head and stage.last else 0
+        peaks = []
+        for work in ranks:
+            saved = activations * work.mean_saved_bytes // fullest
+            peaks.append((work.peak_bytes(work.params(contents), saved, loss_rows, recomputed), work))
+        return peaks
 
-    def room(self, stage: Stage) -> float:
-        """The most activations that the stage's devices can hold, counted as in `peaks`."""
+    def activation_budget(self, stage: Stage) -> float:
+        """The most `activations`, as `peaks` counts them, that fit the stage's devices."""
         probe = 2**50  # So many that a peak is the activations plus a constant.
-        most = max(load.saved_bytes(False) for load in self.loads(stage))
+        fullest = max(work.mean_saved_bytes for work in self.work(stage))
         return min(
-            probe - (peak - usable_bytes(load.device)) * most / load.saved_bytes(False)
-            for peak, load in self.peaks(stage, probe)
+            probe - (peak - usable_bytes(work.device)) * fullest / work.mean_saved_bytes
+            for peak, work in self.peaks(stage, probe)
         )
 
-    def _weights(self, stage: Stage, load: Load) -> int:
-        return load.weights(sum(len(chunk.layers) for chunk in stage.chunks), self.tables_of(stage))
+    def _cost(self, stage: Stage, chunk: Chunk, work: RankWork) -> Cost:
+        shape, runs = work.shape, stage.recompute.replayed(chunk.layers)
+        first_kept = sum(map(len, runs))
+        layers = self.model.counts_of(chunk.layers)
+        recomputed = self.model.counts_of(chunk.layers[:first_kept])
+        kept = self.model.counts_of(chunk.layers[first_kept:])
 
-    def _cost(self, stage: Stage, chunk: Chunk, load: Load) -> Cost:
-        layers, runs = len(chunk.layers), stage.recompute.replayed(chunk.layers)
-        again = sum(map(len, runs))
-        linears, attention = load.tokens * load.weights(1, 0), load.attended * self.meetings
-        head = chunk.head_passes(load.tokens * load.weights(0, 1))
-        backward = layers * (linears + 2.5 * attention) + again * (linears + attention)
-        times = layers * (linears + attention) + head[0], backward + head[1], layers * linears + head[2]
-        saved = (layers - again) * load.saved_bytes(stage.recompute.kind == "selective")
-        saved += (len(runs) + 1) * load.stream * load.element_bytes
-        deferred = layers * load.tokens * (4 * load.hidden + load.inner) * load.element_bytes
-        if chunk.head and not chunk.last:  # It keeps its logits.
-            logits = load.tokens * round(chunk.head.fraction * load.vocab)
-            saved += (logits + load.stream) * load.element_bytes
-            deferred += (logits + load.tokens * load.hidden) * load.element_bytes
-        forward, backward, weights = (max(1, round(time / load.device.speed)) for time in times)
+        gemms, attention = total(layers, work.gemm_macs), total(layers, work.attention_macs)
+        again = total(recomputed, work.gemm_macs) + total(recomputed, work.attention_macs)
+        head_forward, head_backward, head_weights = chunk.head_passes(shape.tokens * work.head_weights)
+        macs = (
+            gemms + attention + head_forward,
+            gemms + ATTENTION_BACKWARD * attention + again + head_backward,
+            gemms + head_weights,
+        )
+        forward, backward, weights = (max(1, round(count / work.device.speed)) for count in macs)
+
+        saved = work.saved_bytes(kept, stage.recompute.kind == "selective") + (len(runs) + 1) * work.activation_bytes
+        deferred = round(total(layers, work.gemm_operands)) * shape.element_bytes
+        if chunk.head and not chunk.last:  # It keeps its logits until the softmax's statistics come back.
+            logits = shape.tokens * round(chunk.head.fraction * work.vocab_rows) * shape.element_bytes
+            saved += logits * (2 if self.model.head.softcap else 1) + work.activation_bytes
+            deferred += logits + shape.tokens * shape.hidden_size * shape.element_bytes
         return Cost(forward, backward, weights, saved, deferred)

@@ -1,14 +1,17 @@
 """The owner rule: every weight element has holders, and exactly one of them owns it.
 
-A rank keeps its weights in one flat buffer, laid out alike on its data and context replicas. Gradients reach
-their owner in two hops, and new weights go back the same way:
+The owner receives the element's summed gradient, counts it in the norm, keeps its optimizer state and saves it. That
+is ZeRO-1, or Megatron's distributed optimizer, extended to weights that several TP ranks or stages hold.
 
-1. Between replicas. Each bucket of the buffer is reduce-scattered, so a rank is left with the sums
-   for one slice of it. The boxes in its slices are its *parts*.
-2. Between buffers. Norms, straddling KV heads and tied embeddings are in several buffers. The first
-   buffer to hold an element is its home, and the others' parts are added onto the home's.
+A rank keeps each group of its parameters in one flat buffer, laid out alike on its DP and CP replicas. Gradients reach
+their owner in two steps, and new weights go back the same way:
 
-So an element's owner is the replica whose slice of the home buffer holds it.
+1. Between replicas. Each bucket of the buffer is reduce-scattered, so a rank is left with the sums for one slice of it.
+   The boxes in its slices are its *parts*.
+2. Between buffers. Norms, KV heads that straddle two TP ranks and tied embeddings are in several buffers. The first
+   buffer to hold an element is its primary one, and the others' parts are added onto the primary's.
+
+So an element's owner is the replica whose slice of the primary buffer holds it. `optim/buffers.py` moves the data.
 """
 
 from bisect import bisect_right
@@ -17,26 +20,40 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from megasp.config.model import ModelConfig
 from megasp.layout.boxes import Box, Piece, Route, Transfer, flat_boxes, numel, transfers
-from megasp.layout.parameters import EMBEDDING, Shard, Weight, shard_of, stage_weights
+from megasp.layout.parameters import head_aliases_embedding, stage_params
+from megasp.layout.specs import ModelSpec, ParamSpec, local_shapes
 from megasp.layout.split import Ranges, split
 from megasp.layout.stages import Layout, Stage
 
 BUCKET_SIZE = 2**24  # Elements. Larger messages are no faster on any link.
-MOST_IN_FLIGHT = 2 * BUCKET_SIZE  # Of gradients that gloo is summing, unless two buckets are more.
-_LEAST_BUCKETS, _SMALLEST_BUCKET = 16, 2**18
+MOST_IN_FLIGHT = 2 * BUCKET_SIZE  # Gradient elements that gloo reduces at once, unless two buckets are more.
+_LEAST_BUCKETS = 16
+_SMALLEST_BUCKET = 2**18
 _ALIGNMENT = 64  # Elements. Parameters and slices start on multiples of it, for vector loads.
 
 
+class ParamGroup(Enum):
+    """Parameters with one set of replicas and one treatment. Each group has a flat buffer of its own."""
+
+    DENSE = auto()  # Weights, gradients and the owners' optimizer state.
+    FROZEN = auto()  # Weights alone. Owners only save them.
+
+    @staticmethod
+    def of(param: ParamSpec) -> "ParamGroup":
+        return ParamGroup.FROZEN if param.frozen else ParamGroup.DENSE
+
+
 class Role(Enum):
+    """What a buffer's copy of an element is for."""
+
     PRIMARY = auto()
-    PARTIAL = auto()  # Its gradient is one term of the sum.
-    DUPLICATE = auto()  # Its gradient equals the home's, so it only receives the new weights.
+    PARTIAL = auto()  # Its gradient must be added to the primary's.
+    DUPLICATE = auto()  # Its gradient equals the primary's, so it only receives the new weights.
 
 
 class Segment(NamedTuple):
-    """A box that lies row by row at `offset` in a flat buffer."""
+    """A box of the logical parameter `name` that lies row by row at `offset` in a flat buffer."""
 
     name: str
     box: Box
@@ -44,35 +61,45 @@ class Segment(NamedTuple):
     role: Role
 
 
+class Slot(NamedTuple):
+    """The place of one `nn.Parameter` in a flat buffer."""
+
+    offset: int
+    shape: tuple[int, ...]
+    chunk: int  # The first that uses it, and so the last to add to its gradient.
+    uses: int  # In one forward pass. An embedding that is also the head has two.
+
+
 @dataclass(frozen=True)
 class BufferPlan:
-    """The flat buffer of one tensor rank of one stage."""
+    """The flat buffer of one group of parameters, on one TP rank of one stage."""
 
-    offsets: dict[str, int]  # By parameter.
+    slots: dict[str, Slot]  # By `ParamSpec.tensor_name`.
     segments: list[Segment]
     buckets: list[range]
     replicas: int
 
     @property
     def size(self) -> int:
-        return self.buckets[-1].stop if self.buckets else 0
+        return self.buckets[-1].stop
 
     def slices(self, bucket: range) -> Ranges:
         """Each replica's slice, counted from the bucket's start."""
         return split(len(bucket), self.replicas)
 
     def parts(self, names: set[str] | None = None) -> list[list[Segment]]:
-        """Each replica's parts, of the weights `names` or of all."""
+        """Each replica's parts, of the parameters `names` or of all."""
         parts: list[list[Segment]] = [[] for _ in range(self.replicas)]
         starts = [bucket.start for bucket in self.buckets]
         for name, box, offset, role in self.segments:
             if names is not None and name not in names:
                 continue
             bucket = self.buckets[bisect_right(starts, offset) - 1]
-            width, position, end = len(bucket) // self.replicas, offset, offset + numel(box)
+            slice_size = len(bucket) // self.replicas
+            position, end = offset, offset + numel(box)
             while position < end:
-                replica = (position - bucket.start) // width
-                stop = min(end, bucket.start + (replica + 1) * width)
+                replica = (position - bucket.start) // slice_size
+                stop = min(end, bucket.start + (replica + 1) * slice_size)
                 for part in flat_boxes(box, range(position - offset, stop - offset)):
                     parts[replica].append(Segment(name, part, position, role))
                     position += numel(part)
@@ -81,77 +108,95 @@ class BufferPlan:
 
 @dataclass(frozen=True)
 class Ownership:
-    """One rank's side of the rule. Transfers count pieces in `parts`."""
+    """One rank's side of the rule, for one group. The routes' transfers index `parts`."""
 
     buffer: BufferPlan
     parts: list[Segment]
-    collect: Route  # Adds partial gradients onto their owners.
-    publish: Route  # Copies the owners' weights to the other buffers.
+    grad_route: Route  # Adds partial gradients onto their owners.
+    weight_route: Route  # Copies the owners' weights to the other buffers.
+
+    @property
+    def owned(self) -> list[Segment]:
+        return [part for part in self.parts if part.role is Role.PRIMARY]
 
 
 def default_bucket_size(weights: int) -> int:
-    """The last bucket's sum and the first one's weights overlap with nothing, so a small model takes small buckets."""
+    """The last reduce-scatter and the first all-gather overlap with nothing, so a small model takes small buckets."""
     return min(max(weights // _LEAST_BUCKETS, _SMALLEST_BUCKET), BUCKET_SIZE)
 
 
-def plan_buffer(model: ModelConfig, stage: Stage, tp_rank: int, bucket_size: int | None = None) -> BufferPlan:
-    shard, weights = shard_of(model, stage, tp_rank), stage_weights(model, stage)
-    bucket_size = bucket_size or default_bucket_size(sum(numel(weight.box(shard)) for weight in weights))
-    before = shard_of(model, stage, tp_rank - 1) if tp_rank else None
-    offsets: dict[str, int] = {}
+def plan_buffer(
+    model: ModelSpec, stage: Stage, tp_rank: int, bucket_size: int | None = None, group: ParamGroup = ParamGroup.DENSE
+) -> BufferPlan:
+    """Lay a TP rank's parameters end to end in the order of use, and cut buckets between them."""
+    params = [(chunk, param) for chunk, param in stage_params(model, stage) if ParamGroup.of(param) is group]
+    shapes = local_shapes((param for _, param in params), stage, tp_rank)
+    bucket_size = bucket_size or default_bucket_size(sum(numel(param.box(stage, tp_rank)) for _, param in params))
+    slots: dict[str, Slot] = {}
     segments, buckets = [], []
     start = end = 0
-    for weight in weights:
-        if weight.parameter not in offsets:
+    for chunk, param in params:
+        name = param.tensor_name
+        if name not in slots:
             if end - start >= bucket_size:
                 buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.replicas)))
                 start = end = buckets[-1].stop
-            offsets[weight.parameter] = end = _round_up(end, _ALIGNMENT)
-        for box, role in _cells(weight, stage, shard, before):
-            segments.append(Segment(weight.name, box, end, role))
+            end = _round_up(end, _ALIGNMENT)
+            uses = 2 if name == model.embedding_name and head_aliases_embedding(model, stage) else 1
+            slots[name] = Slot(end, shapes[name], chunk, uses)
+        for box, role in _roles(model, param, stage, tp_rank):
+            segments.append(Segment(param.name, box, end, role))
             end += numel(box)
     buckets.append(range(start, _round_up(end, _ALIGNMENT * stage.replicas)))
-    return BufferPlan(offsets, segments, buckets, stage.replicas)
+    return BufferPlan(slots, segments, buckets, stage.replicas)
 
 
-def plan_ownership(model: ModelConfig, layout: Layout, rank: int, bucket_size: int | None = None) -> Ownership:
+def plan_ownership(
+    model: ModelSpec, layout: Layout, rank: int, bucket_size: int | None = None, group: ParamGroup = ParamGroup.DENSE
+) -> Ownership:
+    """Work out what `rank` owns, and what it exchanges with the other buffers that hold the same elements."""
     stage, dp_rank, cp_rank, tp_rank = layout.place(rank)
-    ends = {other for other in layout.stages if other.first or other.head}
-    related = ends if model.tied and stage in ends else {stage}
-    plans = {(s, t): plan_buffer(model, s, t, bucket_size) for s in related for t in range(s.tp)}
+    vocab_stages = {other for other in layout.stages if other.first or other.head}
+    related = vocab_stages if model.head.tied and stage in vocab_stages else {stage}
+    plans = {
+        (other, other_tp_rank): plan_buffer(model, other, other_tp_rank, bucket_size, group)
+        for other in related
+        for other_tp_rank in range(other.tp)
+    }
     shared = {part.name for plan in plans.values() for part in plan.segments if part.role is not Role.PRIMARY}
-    theirs = {
-        other.ranks[replica * other.tp + t]: parts
-        for (other, t), plan in plans.items()
+    parts_by_peer = {
+        other.ranks[replica * other.tp + other_tp_rank]: parts
+        for (other, other_tp_rank), plan in plans.items()
         for replica, parts in enumerate(plan.parts(shared))
     }
     buffer = plans[stage, tp_rank]
-    mine = buffer.parts()[dp_rank * stage.cp + cp_rank]
+    own_parts = buffer.parts()[dp_rank * stage.cp + cp_rank]
 
-    def between(my_roles: Sequence[Role], their_roles: Sequence[Role]) -> list[Transfer]:
-        chosen = [index for index, part in enumerate(mine) if part.role in my_roles]
-        found = transfers(
-            [Piece(mine[index].name, mine[index].box) for index in chosen],
-            {peer: [Piece(p.name, p.box) for p in parts if p.role in their_roles] for peer, parts in theirs.items()},
-        )
-        return [transfer._replace(piece=chosen[transfer.piece]) for transfer in found]
+    def between(own_roles: Sequence[Role], peer_roles: Sequence[Role]) -> list[Transfer]:
+        chosen = [index for index, part in enumerate(own_parts) if part.role in own_roles]
+        own_pieces = [Piece(own_parts[index].name, own_parts[index].box) for index in chosen]
+        peer_pieces = {
+            peer: [Piece(part.name, part.box) for part in parts if part.role in peer_roles]
+            for peer, parts in parts_by_peer.items()
+        }
+        return [transfer._replace(piece=chosen[transfer.piece]) for transfer in transfers(own_pieces, peer_pieces)]
 
     primary, partial, secondary = [Role.PRIMARY], [Role.PARTIAL], [Role.PARTIAL, Role.DUPLICATE]
-    collect = Route(sends=between(partial, primary), receives=between(primary, partial))
-    publish = Route(sends=between(primary, secondary), receives=between(secondary, primary))
-    return Ownership(buffer, mine, collect, publish)
+    grad_route = Route(sends=between(partial, primary), receives=between(primary, partial))
+    weight_route = Route(sends=between(primary, secondary), receives=between(secondary, primary))
+    return Ownership(buffer, own_parts, grad_route, weight_route)
 
 
-def _cells(weight: Weight, stage: Stage, shard: Shard, before: Shard | None) -> Iterator[tuple[Box, Role]]:
-    """Cut a rank's box where its role changes. `before` is the previous tensor rank's shard."""
-    box = weight.box(shard)
-    if weight.name == EMBEDDING and weight.parameter != EMBEDDING:  # A tied head's copy.
+def _roles(model: ModelSpec, param: ParamSpec, stage: Stage, tp_rank: int) -> Iterator[tuple[Box, Role]]:
+    """Cut a rank's box of `param` where its role changes."""
+    box = param.box(stage, tp_rank)
+    if param.name == model.embedding_name and param.tensor_name == model.head.name:  # A tied head's replica.
         yield box, Role.PARTIAL
-    elif before and weight.cut is None:
-        yield box, Role.PARTIAL if stage.sequence_parallel or weight.per_head else Role.DUPLICATE
-    elif before and weight.cut == "keys":
-        straddling = before.indices("keys").stop - box[0].start
-        for rows, role in ((box[0][:straddling], Role.PARTIAL), (box[0][straddling:], Role.PRIMARY)):
+    elif tp_rank and param.sharding is None:
+        yield box, Role.PARTIAL if stage.sequence_parallel or param.partial_grad else Role.DUPLICATE
+    elif tp_rank and param.axis == 0:  # The rank before may hold its first rows too, as under GQA.
+        overlap = param.box(stage, tp_rank - 1)[0].stop - box[0].start
+        for rows, role in ((box[0][:overlap], Role.PARTIAL), (box[0][overlap:], Role.PRIMARY)):
             if rows:
                 yield (rows, *box[1:]), role
     else:

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from megasp.config.base import ConfigError
 from megasp.config.layout_file import DeviceSpec, StageSpec
-from megasp.config.model import ModelConfig
 from megasp.config.parallel import ParallelConfig
 from megasp.config.yaml_files import MOST_RANKS
 from megasp.layout.parameters import head_rows
+from megasp.layout.specs import ModelSpec
 from megasp.layout.request import Request
-from megasp.layout.split import ranges_of, split
+from megasp.layout.split import Ranges, ranges_of, split
 from megasp.layout.stages import Chunk, Device, HeadShare, Layout, Recompute, Shares, Stage
 
 
@@ -120,43 +120,48 @@ def _replica_counts(specs: Sequence[StageSpec], world_size: int | None) -> list[
     )
 
 
-def check_work(layout: Layout, model: ModelConfig, seq_length: int) -> None:
-    """Every rank needs some of everything that its stage shares out."""
+def check_work(layout: Layout, model: ModelSpec, seq_length: int) -> None:
+    """Every rank needs some of everything that its stage shards."""
     for stage in layout.stages:
         _check_stage(stage, model, seq_length)
 
 
-def _check_stage(stage: Stage, model: ModelConfig, seq_length: int) -> None:
-    shared = {"tokens in a sample": seq_length}
-    if stage.layers:
-        shared |= {"attention heads": model.num_attention_heads, "MLP columns": model.ffn_hidden_size}
-    if stage.first or stage.head:
-        shared |= {"vocabulary rows": model.vocab_size}
-    if stage.head and not stage.head.whole:
-        shared |= {"rows in its head_share": len(head_rows(model, stage))}
-    for what, count in shared.items():
+def _check_stage(stage: Stage, model: ModelSpec, seq_length: int) -> None:
+    layer_counts = model.counts_of(stage.layers)
+    blocks = [layer for layer, count in zip(model.distinct_layers, layer_counts, strict=True) if count]
+    if stage.first:
+        blocks.append(model.embedding)
+    if stage.head:
+        blocks.append(model.final_norm)
+    sharded = {("tokens in a sample", seq_length): None}
+    for block in blocks:
+        sharded |= {(param.sharding.unit_name, param.sharding.units): None for param in block.params() if param.sharding}
+    if stage.head:
+        sharded["vocabulary rows" if stage.head.whole else "rows in its head_share", len(head_rows(model, stage))] = None
+    for what, count in sharded:
         if stage.tp > count:
             raise ConfigError(
                 f"stages[{stage.index}] has tp {stage.tp}, but there are only {count} {what} to share out. "
                 "Lower tp, or give the spare ranks to dp."
             )
-    ranks = f"stages[{stage.index}] has tp {stage.tp} x cp {stage.cp}"
     if stage.tp * stage.cp > seq_length:
-        raise ConfigError(f"{ranks}, but a sample has only {seq_length} tokens to share out. Lower cp.")
-    if stage.layers and stage.cp_mode == "ulysses" and stage.tp * stage.cp > model.num_attention_heads:
         raise ConfigError(
-            f"{ranks}, but Ulysses has only {model.num_attention_heads} attention heads to share out. "
-            "Lower cp, or use ring attention: `cp_mode: ring`, or --cp-comm-type p2p."
+            f"stages[{stage.index}] has tp {stage.tp} x cp {stage.cp}, but a sample has only {seq_length} tokens to "
+            "share out. Lower cp."
         )
-    cuts = [("tp", what, split(count, stage.tp_shares or stage.tp)) for what, count in shared.items()]
-    cuts.append(("cp", "tokens in a sample", ranges_of(stage.lengths(seq_length))))
-    cuts += [("tp", "tokens of a context rank", stage.tokens(length)) for length in stage.lengths(seq_length)]
-    if stage.layers and stage.cp_mode == "ulysses":
-        heads = split(model.num_attention_heads, stage.tp_shares or stage.tp)
-        cuts += [("cp", "heads of a tensor rank", split(len(own), stage.cp_shares or stage.cp)) for own in heads]
-    for axis, what, parts in cuts:
-        if not all(parts):
-            raise ConfigError(
-                f"stages[{stage.index}]'s shares leave a {axis} rank with none of the {parts[-1].stop} {what}. "
-                f"Even out tp_shares or cp_shares, or lower {axis}."
-            )
+    for what, count in sharded:
+        check_shares(stage, "tp", what, split(count, stage.tp_shares or stage.tp))
+    check_shares(stage, "cp", "tokens in a sample", ranges_of(stage.lengths(seq_length)))
+    for length in stage.lengths(seq_length):
+        check_shares(stage, "tp", "tokens of a context rank", stage.tokens(length))
+    for block in blocks:
+        block.check(stage)
+
+
+def check_shares(stage: Stage, axis: str, what: str, parts: Ranges) -> None:
+    """Refuse a split of `what` among the ranks of `axis` that leaves one with nothing."""
+    if not all(parts):
+        raise ConfigError(
+            f"stages[{stage.index}]'s shares leave a {axis} rank with none of the {parts[-1].stop} {what}. "
+            f"Even out tp_shares or cp_shares, or lower {axis}."
+        )

@@ -45,6 +45,10 @@ class Chunk(NamedTuple):
     last: bool
     head: HeadShare | None
 
+    @property
+    def has_final_norm(self) -> bool:
+        return self.head is not None and self.head.place == 0
+
     def head_passes(self, whole: float) -> tuple[float, float, float]:
         """What the head adds to its forward, backward and weight passes, if one GEMM of all its rows costs `whole`."""
         own = whole * self.head.fraction if self.head else 0

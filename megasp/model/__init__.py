@@ -1,3 +1,34 @@
-"""One decoder for GPT-2 and the Llama family."""
+"""Specs and blocks: what you need to train a model with blocks of your own. `docs/models.md` has an example.
 
-__all__: list[str] = []
+`gpt.py` turns the model flags into a spec, `blocks/` holds attention, the MLP and the layer, and `decoder.py` runs a
+stage's blocks. `megasp.transformers_model` is the other implementation of a stage.
+"""
+
+from megasp.config.model import ModelConfig
+from megasp.layout.block_costs import BlockCost, Gemm, RankShape
+from megasp.layout.specs import BlockSpec, ModelSpec, ParamSpec, Sharding
+from megasp.model.blocks.attention import AttentionSpec
+from megasp.model.blocks.layer import LayerSpec, SublayerSpec
+from megasp.model.blocks.mlp import MLPSpec
+from megasp.model.blocks.norm import NormSpec
+from megasp.model.context import BuildContext, ForwardContext
+from megasp.model.gpt import gpt_spec
+
+__all__ = [
+    "AttentionSpec",
+    "BlockCost",
+    "BlockSpec",
+    "BuildContext",
+    "ForwardContext",
+    "Gemm",
+    "LayerSpec",
+    "MLPSpec",
+    "ModelConfig",
+    "ModelSpec",
+    "NormSpec",
+    "ParamSpec",
+    "RankShape",
+    "Sharding",
+    "SublayerSpec",
+    "gpt_spec",
+]

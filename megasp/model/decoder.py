@@ -1,113 +1,88 @@
-"""One rank's part of the decoder. With one stage and one rank, it is the whole model."""
+"""One rank's part of a model that is made of blocks. With one stage and one rank, it is the whole model."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from megasp.layout.parameters import ties_in_place
-from megasp.layout.split import ranges_of
+from megasp.layout.parameters import head_aliases_embedding, head_rows
+from megasp.layout.specs import vocab_sharding
 from megasp.layout.stages import Chunk
-from megasp.layout.tiles import AttentionMask
-from megasp.model.layer import BuildContext, DropoutSite, ForwardContext, KVCache, Layer, Norm
-from megasp.model.recompute import replayed
-from megasp.model.rope import rotation
-from megasp.mpu.group import rows
-from megasp.mpu.layers import VocabParallelEmbedding
+from megasp.model.context import BuildContext, ForwardContext, KVCache
 from megasp.mpu.output_head import HeadShard
-
-Module = TypeVar("Module", bound=nn.Module)
-
-
-class Batch(NamedTuple):
-    """One replica's samples of a micro-batch, and one context rank's s tokens of them."""
-
-    ids: Tensor  # [s, b]
-    labels: Tensor  # [s, b], negative where a token does not count
-    positions: Tensor  # [s, b or 1]
-    seq_length: int  # Over all context ranks.
-    dropout_keys: Tensor | None = None  # [s, b, 2]
-    starts: tuple[tuple[int, ...], ...] | None = None  # As in `AttentionMask`.
+from megasp.pipeline.stage import Batch, ChunkOutput
 
 
-class Decoder(nn.Module):
-    """Parameters are named as `layout` names them. They have no memory until `bind` gives them some."""
+class StageBase(nn.Module):
+    """What all implementations of `StageModule` share: the output head."""
 
-    def __init__(self, plan: BuildContext) -> None:
+    def __init__(self, context: BuildContext) -> None:
         super().__init__()
-        model, stage = plan.model, plan.stage
-        self.plan = plan
-        self.before_use: Callable[[nn.Module], None] = lambda _: None  # Lets its weights arrive just in time.
-        if stage.first:
-            self.embedding = VocabParallelEmbedding(model.vocab_size, model.hidden_size, **plan.sharing("vocab"))
-            self.embedding_dropout = DropoutSite(plan, "embedding")
-            if model.position_embedding_type == "learned_absolute":
-                table = torch.empty(model.max_position_embeddings, model.hidden_size, device="meta")
-                self.positions = nn.ParameterDict({"weight": nn.Parameter(table)})
-        self.layers = nn.ModuleDict({str(number): Layer(plan, number) for number in stage.layers})
-        if stage.head:
-            self.final_norm = Norm(model, model.hidden_size) if stage.head.place == 0 else None
-            self.head = plan.column("head", bias=False)
-            if ties_in_place(model, stage):
-                self.head.weight = self.embedding.weight
-        self._first_id = plan.shard.head.start
+        self.context = context
 
-    def bind(self, memory: Callable[[str, torch.Size], Tensor]) -> None:
-        """Make each parameter a view of `memory(name, shape)`."""
-        bound = {old: nn.Parameter(memory(name, old.shape)) for name, old in self.named_parameters()}
-        for name, old in list(self.named_parameters(remove_duplicate=False)):
-            module, _, attribute = name.rpartition(".")
-            self.get_submodule(module).register_parameter(attribute, bound[old])
-
-    def forward(
-        self, x: Tensor | None, batch: Batch, cache: KVCache | None = None, chunk: Chunk | None = None
-    ) -> Tensor:
-        """Run a chunk, by default the stage's first, on `x`, which is None for the model's first. Gives [s/t, b, h]."""
-        model, stage = self.plan.model, self.plan.stage
-        numbers, tokens = (chunk or stage.chunks[0]).layers, stage.tokens(len(batch.ids))
-        mine = tokens[self.plan.group.rank] if stage.sequence_parallel else range(len(batch.ids))
-        dtype = self.embedding.weight.dtype if x is None else x.dtype
-        current = ForwardContext(
-            tokens=tokens,
-            runs=stage.positions(batch.seq_length),
-            joined=ranges_of(stage.lengths(batch.seq_length)),
-            attention_mask=AttentionMask(window=model.window, starts=batch.starts),
-            rotation=rotation(model, batch.positions, dtype) if model.rotary_size and numbers else None,
-            dropout_keys=None if batch.dropout_keys is None else rows(batch.dropout_keys, mine),
-            cache=cache,
+    def head_shard(self, length: int) -> HeadShard:
+        context, model, stage = self.context, self.context.model, self.context.stage
+        weight = context.parameter(model.embedding_name if head_aliases_embedding(model, stage) else model.head.name)
+        bias = context.parameter(model.head.bias_name) if model.head.bias_name else None
+        context.wait_for_weights([weight] if bias is None else [weight, bias])
+        rows = head_rows(model, stage)
+        return HeadShard(
+            spec=model.head,
+            weight=weight,
+            bias=bias,
+            first_id=vocab_sharding(len(rows), rows.start).indices(stage, context.tp_group.rank).start,
+            group=context.tp_group,
+            tokens=stage.tokens(length) if stage.sequence_parallel else None,
+            kernels=context.kernels,
         )
+
+
+class Decoder(StageBase):
+    """Builds the stage's blocks from the model's spec, and runs them in turn."""
+
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        model, stage = context.model, context.stage
+        if stage.first:
+            self.embedding = model.embedding.build(context)
+        self.layers = nn.ModuleDict(
+            {str(n): model.layers[n].build(context.under(f"{model.layer_prefix}.{n}.")) for n in stage.layers}
+        )
+        if stage.chunks[-1].has_final_norm:
+            self.final_norm = model.final_norm.build(context.under(model.final_norm_prefix))
+        # From the specs, since a module need not register a parameter to use it.
+        self._layer_weights = {
+            n: [context.parameters[param.tensor_name] for param in model.layer_params(n)] for n in stage.layers
+        }
+
+    def forward(self, chunk: Chunk, x: Tensor | None, batch: Batch, cache: KVCache | None = None) -> ChunkOutput:
+        build = self.context
+        context = ForwardContext(build, batch, cache)
         if x is None:
-            x = self._embed(batch.ids, rows(batch.positions, mine), current)
-        runs = stage.recompute.replayed(numbers) if torch.is_grad_enabled() else []
-        for run in runs:
-            x = replayed([self._use(self.layers[str(n)]) for n in run], x, current, model.attention_dropout > 0)
-        for number in numbers[sum(map(len, runs)) :]:
-            x = self._use(self.layers[str(number)])(x, current)
-        if cache:
-            cache.length += len(batch.ids)
+            build.wait_for_weights(build.parameters[param.tensor_name] for param in build.model.embedding.params())
+            x = self.embedding(batch.ids, context)
+        runs = build.stage.recompute.replayed(chunk.layers) if torch.is_grad_enabled() else []
+        for run in runs:  # Attention dropout draws from torch's generator, whose state `checkpoint` restores.
+            x = checkpoint(self._run_layers, run, x, context, use_reentrant=False)
         assert x is not None
+        for number in chunk.layers[sum(map(len, runs)) :]:
+            x = self._run_layers([number], x, context)
+        if chunk.has_final_norm:
+            build.wait_for_weights(build.parameters[param.tensor_name] for param in build.model.final_norm_params())
+            x = self.final_norm(x, context)
+        # Recomputation adds the terms again, to a dictionary that nobody reads.
+        loss_terms, context.loss_terms = context.loss_terms, {}
+        assert x is not None
+        return ChunkOutput(x, loss_terms)
+
+    def _run_layers(self, numbers: Sequence[int], x: Tensor, context: ForwardContext) -> Tensor:
+        for number in numbers:
+            self.context.wait_for_weights(self._layer_weights[number])
+            x = self.layers[str(number)](x, context)
         return x
 
-    def _use(self, module: Module) -> Module:
-        self.before_use(module)
-        return module
 
-    def _embed(self, ids: Tensor, positions: Tensor, current: ForwardContext) -> Tensor:
-        x, mask = self._use(self.embedding)(ids, current.tokens), self.embedding_dropout.mask(current)
-        if self.plan.model.position_embedding_type == "learned_absolute":
-            x = x + F.embedding(positions, self._use(self.positions)["weight"])
-        return x if mask is None else mask.apply(x)
-
-    def logits(self, x: Tensor, seq_length: int) -> Tensor:
-        """[s/t, b, h] -> [s, b, vocabulary/t]"""
-        return self.head(self.before_head(x, seq_length)[0], self.plan.stage.tokens(seq_length))
-
-    def before_head(self, x: Tensor, length: int) -> tuple[Tensor, HeadShard]:
-        """The head's input, from `x` of [s/t, b, h], and this rank's shard of the head for `length` tokens."""
-        plan, stage = self.plan, self.plan.stage
-        if self.final_norm:
-            x = plan.kernels.norm(x, self._use(self.final_norm).weights())
-        tokens = stage.tokens(length) if stage.sequence_parallel else None
-        return x, HeadShard(self._use(self.head).weight, self._first_id, plan.group, tokens, plan.kernels)
+def build_stage(context: BuildContext) -> StageBase:
+    """A rank's module for any spec."""
+    return (context.model.build_stage or Decoder)(context)

@@ -1,23 +1,20 @@
 """Sampling tokens from a whole model in one process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from megasp.config.base import ConfigError, Section
-from megasp.config.layout_file import StageSpec
 from megasp.config.model import ModelConfig
-from megasp.config.parallel import ParallelConfig
-from megasp.kernels.provider import Kernels
-from megasp.layout.boxes import whole
-from megasp.layout.parameters import model_weights
-from megasp.layout.resolve import resolve_ranks, with_layers
-from megasp.model.decoder import Batch, Decoder
-from megasp.model.init import WeightSource
-from megasp.model.layer import BuildContext, KVCache
-from megasp.mpu.group import Group
+from megasp.layout.boxes import WeightSource
+from megasp.model.context import KVCache
+from megasp.model.decoder import StageBase
+from megasp.model.one_process import build_whole_model
+from megasp.model.registry import model_spec
+from megasp.pipeline.stage import Batch
 
 
 class SamplingConfig(Section):
@@ -30,31 +27,48 @@ class SamplingConfig(Section):
     seed: int = Field(default=1234, ge=0, lt=2**32, description="for the sampling")
 
 
-def whole_decoder(model: ModelConfig, source: WeightSource, device: torch.device, dtype: torch.dtype) -> Decoder:
-    (stage,) = with_layers(resolve_ranks([StageSpec()], 1, ParallelConfig()), [0], [model.num_layers]).stages
-    decoder = Decoder(BuildContext(model, stage, Group(), Group(), device, Kernels(), seed=0))
-    weights = model_weights(model).values()
+class Sampler:
+    """A model that is loaded for generation."""
 
-    def read(parameter: str, _: torch.Size) -> Tensor:
-        return torch.cat([source(w.name, whole(w.shape)) for w in weights if w.parameter == parameter]).to(
-            device, dtype
-        )
+    def __init__(self, config: ModelConfig, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
+        self._config = config
+        self.module: StageBase = build_whole_model(model_spec(config), source, device, dtype).eval()
 
-    decoder.bind(read)
-    return decoder.eval().requires_grad_(False)
+    def logits(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
+        """[s, b] -> [s, b, vocabulary]. With a `cache`, the ids follow those in it, and only the last is scored."""
+        first = cache.length if cache else 0
+        positions = torch.arange(first, first + len(ids), device=ids.device).unsqueeze(1)
+        batch = Batch(ids, ids, positions, len(ids))
+        (chunk,) = self.module.context.stage.chunks
+        with torch.no_grad():
+            x = self.module(chunk, None, batch, cache).activation
+        if cache:
+            cache.length += len(ids)
+        return self.module.head_shard(len(ids)).logits(x[-1:] if cache else x)
 
+    def generate(self, prompt: Sequence[int], sampling: SamplingConfig, vocab_size: int) -> Iterator[int]:
+        """Yield ids below `vocab_size`, until there are enough or the model has no more positions."""
+        generator = torch.Generator().manual_seed(sampling.seed)
+        capacity = min(len(prompt) + sampling.max_new_tokens - 1, self._config.max_position_embeddings)
+        next_logits, ids = self._incremental(capacity), list(prompt)
+        while len(ids) <= capacity:
+            ids.append(_sample(next_logits(ids)[:vocab_size].double().cpu(), sampling, generator))
+            yield ids[-1]
 
-def generate(decoder: Decoder, prompt: Sequence[int], config: SamplingConfig, vocab_size: int) -> Iterator[int]:
-    """Yield ids below `vocab_size`, until there are enough or the model has no more positions."""
-    generator = torch.Generator().manual_seed(config.seed)
-    cache = KVCache(min(len(prompt) + config.max_new_tokens - 1, decoder.plan.model.max_position_embeddings))
-    fresh = list(prompt)
-    while cache.length + len(fresh) <= cache.capacity:
-        ids = torch.tensor(fresh, device=decoder.plan.device).unsqueeze(1)
-        positions = torch.arange(cache.length, cache.length + len(ids), device=ids.device).unsqueeze(1)
-        logits = decoder.logits(decoder(None, Batch(ids, ids, positions, len(ids)), cache)[-1:], 1)
-        fresh = [_sample(logits[0, 0, :vocab_size].double().cpu(), config, generator)]
-        yield fresh[0]
+    def _incremental(self, capacity: int) -> Callable[[list[int]], Tensor]:
+        """A function from a text that grows to the logits of its next token."""
+        config, cache = self._config, KVCache(capacity)
+
+        def next_logits(ids: list[int]) -> Tensor:
+            nonlocal cache
+            outgrown = config.rope_scaling == "longrope" and len(ids) == config.rope_original_context + 1
+            # The cached keys were rotated by the short factors. And a user's block may mix tokens with no cache.
+            if outgrown or config.spec:
+                cache = replace(cache, length=0, layers={})
+            fresh = torch.tensor(ids[cache.length :], device=self.module.context.device)
+            return self.logits(fresh.unsqueeze(1), cache)[-1, 0]
+
+        return next_logits
 
 
 def _sample(logits: Tensor, config: SamplingConfig, generator: torch.Generator) -> int:

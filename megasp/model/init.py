@@ -1,28 +1,23 @@
-"""Initial weights."""
+"""Initial weights. They depend on the seed and on each parameter's name, and not on the layout."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from megasp.config.model import ModelConfig
 from megasp.kernels.rng import normal_box
-from megasp.layout.boxes import Box, shape_of
-from megasp.layout.parameters import model_weights
+from megasp.layout.boxes import Box, WeightSource, shape_of
+from megasp.layout.specs import ModelSpec
 
-# Gives any box of any logical weight. Initialisation is one source, and each checkpoint is another.
-WeightSource = Callable[[str, Box], Tensor]
+_CONSTANTS = {"ones": 1.0, "zeros": 0.0}
 
 
-def initial_weights(model: ModelConfig, seed: int) -> WeightSource:
-    weights = model_weights(model)
-
+def initial_weights(model: ModelSpec, seed: int) -> WeightSource:
     def read(name: str, box: Box) -> Tensor:
-        weight = weights[name]
-        if weight.init in ("ones", "zeros"):
-            return torch.full(shape_of(box), float(weight.init == "ones"))
-        depth = math.sqrt(2 * model.num_layers) if weight.init == "residual" else 1
-        return normal_box(seed, name, weight.shape, box).mul_(model.init_method_std / depth)
+        param = model.params[name]
+        if param.init not in ("normal", "residual"):
+            return torch.full(shape_of(box), _CONSTANTS[param.init] if isinstance(param.init, str) else float(param.init))
+        depth = math.sqrt(2 * len(model.layers)) if param.init == "residual" else 1
+        return normal_box(seed, name, param.shape, box).mul_(model.init_std / depth)
 
     return read

@@ -1,23 +1,111 @@
-"""Rotary position tables."""
+"""Rotary position embeddings (RoPE), and the ways to stretch them over a longer context."""
 
 import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from megasp.config.model import ModelConfig
 from megasp.kernels.fusible_ops import Rotation
 from megasp.kernels.gemm import accumulation_dtype
 
 
-def rotation(model: ModelConfig, positions: Tensor, dtype: torch.dtype) -> Rotation:
-    """`positions` is [s, b or 1]. Angles are in float64: fp32 is off by 0.008 radians at position 131,072."""
-    size, device = model.rotary_size, positions.device
-    frequencies = model.rotary_base ** (-torch.arange(0, size, 2, dtype=torch.float64, device=device) / size)
-    if model.use_rope_scaling:
-        low, high = model.rope_low_freq_factor, model.rope_high_freq_factor
-        turns = model.rope_original_context * frequencies / (2 * math.pi)
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        frequencies = frequencies * (kept + (1 - kept) / model.rope_scaling_factor)
-    angles = positions[:, :, None, None] * frequencies
-    return Rotation(angles.cos().to(accumulation_dtype(dtype)), angles.sin().to(accumulation_dtype(dtype)))
+class RopeScaling(Protocol):
+    def stretch(self, rope: "RopeSpec", pair: int, seq_length: int) -> float:
+        """The factor by which a pair of channels turns more slowly."""
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """Channels i and i + size/2 of each head are a pair, which turns by base^(-2i/size) radians a position."""
+
+    size: int  # The head's first so many channels are rotated.
+    base: float = 10000.0
+    scaling: RopeScaling | None = None
+    amplitude: float = 1.0  # Multiplies cos and sin.
+
+    def frequency(self, pair: int) -> float:
+        """Before scaling."""
+        return float(self.base ** (-2 * pair / self.size))
+
+    def frequencies(self, seq_length: int) -> list[float]:
+        stretch = self.scaling.stretch if self.scaling else lambda *_: 1
+        return [self.frequency(pair) / stretch(self, pair, seq_length) for pair in range(self.size // 2)]
+
+    def rotation(self, positions: Tensor, seq_length: int, dtype: torch.dtype) -> Rotation:
+        """`positions` is [s, b or 1]. Angles are in float64: fp32 is off by 0.008 radians at position 131,072."""
+        angles = positions[:, :, None, None] * _frequencies_on(positions.device, self, seq_length)
+        tables = angles.cos(), angles.sin()
+        if self.amplitude != 1:
+            tables = tables[0] * self.amplitude, tables[1] * self.amplitude
+        return Rotation(*(table.to(accumulation_dtype(dtype)) for table in tables))
+
+
+@lru_cache(maxsize=16)  # An upload makes the host wait for the device.
+def _frequencies_on(device: torch.device, rope: RopeSpec, seq_length: int) -> Tensor:
+    return torch.tensor(rope.frequencies(seq_length), dtype=torch.float64, device=device)
+
+
+def _blend(factor: float, kept: float) -> float:
+    """The stretch of a frequency of which the share `kept`, from 0 to 1, stays and the rest is divided by `factor`."""
+    kept = min(max(kept, 0), 1)
+    return 1 / (kept + (1 - kept) / factor)
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    """Position interpolation: all pairs alike."""
+
+    factor: float
+
+    def stretch(self, rope: RopeSpec, pair: int, seq_length: int) -> float:
+        return self.factor
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """Pairs that make few turns within the original context are stretched, and those that make many are not."""
+
+    factor: float
+    original_context: int
+    low_turns: float
+    high_turns: float
+
+    def stretch(self, rope: RopeSpec, pair: int, seq_length: int) -> float:
+        turns = self.original_context * rope.frequency(pair) / (2 * math.pi)
+        return _blend(self.factor, kept=(turns - self.low_turns) / (self.high_turns - self.low_turns))
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """As Llama 3's, but the ramp is linear in the pair's index, from `beta_fast` turns to `beta_slow`."""
+
+    factor: float
+    original_context: int
+    beta_fast: float
+    beta_slow: float
+    whole_pairs: bool  # Round the ramp's ends outwards.
+
+    def stretch(self, rope: RopeSpec, pair: int, seq_length: int) -> float:
+        def pair_that_makes(turns: float) -> float:
+            return rope.size * math.log(self.original_context / (2 * math.pi * turns)) / (2 * math.log(rope.base))
+
+        start, end = pair_that_makes(self.beta_fast), pair_that_makes(self.beta_slow)
+        if self.whole_pairs:
+            start, end = math.floor(start), math.ceil(end)
+        start, end = max(start, 0), min(end, rope.size - 1)  # Published models were trained with these bounds.
+        return _blend(self.factor, kept=1 - (pair - start) / (end - start or 0.001))
+
+
+@dataclass(frozen=True)
+class LongRopeScaling:
+    """A factor for each pair. The sequence length chooses the list, so that no split of a batch changes it."""
+
+    original_context: int
+    short_factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+
+    def stretch(self, rope: RopeSpec, pair: int, seq_length: int) -> float:
+        return (self.long_factors if seq_length > self.original_context else self.short_factors)[pair]

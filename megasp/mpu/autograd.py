@@ -18,7 +18,7 @@ from torch import Tensor
 from megasp.kernels.gemm import LinearGemms, add_rows
 from megasp.layout.split import Ranges
 from megasp.mpu.group import Group, Pending, ready, rows
-from megasp.mpu.weight_gradients import count_term, run_postponed, weight_gradient
+from megasp.mpu.weight_gradients import notify_gradient, run_postponed, weight_gradient
 
 
 def gather_tokens(x: Tensor, group: Group, tokens: Ranges | None, blocking: bool = False) -> Pending[Tensor]:
@@ -183,25 +183,47 @@ class Lookup(torch.autograd.Function):
     """[s, b] -> [s/t, b, h], from a table whose rows start at id `first`."""
 
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, first: int, group: Group, tokens: Ranges | None) -> Tensor:
-        # Other ranks' ids add zeros. They are spread out, because a GPU adds one row's terms one after another.
+    def forward(
+        ctx: Any,
+        ids: Tensor,
+        weight: Tensor,
+        first: int,
+        group: Group,
+        tokens: Ranges | None,
+        padding_id: int | None = None,
+    ) -> Tensor:
+        # Other ranks' ids add zeros. They are spread over the rows, because a GPU adds one row's terms in series.
         index = (ids - first) % len(weight)
         elsewhere = (index + first != ids).unsqueeze(-1)
-        ctx.save_for_backward(index, elsewhere)
+        no_gradient = elsewhere if padding_id is None else elsewhere | (ids == padding_id).unsqueeze(-1)
+        ctx.save_for_backward(index, no_gradient)
         ctx.weight, ctx.group, ctx.tokens = weight, group, tokens
         return sum_tokens(F.embedding(index, weight).masked_fill_(elsewhere, 0), group, tokens, blocking=True).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        index, elsewhere = ctx.saved_tensors
+        index, no_gradient = ctx.saved_tensors
         gathering = gather_tokens(grad, ctx.group, ctx.tokens)
         run_postponed(ctx.weight)
-        grad = gathering.wait().masked_fill(elsewhere, 0)
+        grad = gathering.wait().masked_fill(no_gradient, 0)
         fused = hasattr(ctx.weight, "main_grad")
         total = ctx.weight.main_grad if fused else torch.zeros_like(ctx.weight)
         add_rows(total, index.flatten(), _matrix(grad))
-        count_term(ctx.weight)
-        return None, None if fused else total, None, None, None
+        notify_gradient(ctx.weight)
+        return None, None if fused else total, None, None, None, None
+
+
+class AllReduce(torch.autograd.Function):
+    """The ranks' sum, where each then applies it to its own shard. So its gradient is the ranks' sum too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return group.all_reduce(x.clone(), blocking=True).wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.all_reduce(grad.clone(), blocking=True).wait(), None
 
 
 class SumGradient(torch.autograd.Function):

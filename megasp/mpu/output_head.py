@@ -1,4 +1,4 @@
-"""The output head, fused with the loss and with its own backward pass, a piece of the tokens at a time.
+"""The output head, fused with the loss and with its own backward pass, so that few logits exist at a time.
 
 Stages may share the head by vocabulary. Each adds its rows to the softmax's statistics and passes those on, with the
 head's input. The last one has the loss, and the final statistics travel back with the input's gradient.
@@ -9,13 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.provider import Kernels
-from megasp.layout.loads import piece_tokens
+from megasp.layout.rank_work import head_chunk_tokens
+from megasp.layout.specs import HeadSpec
 from megasp.layout.split import Ranges, split
 from megasp.mpu.autograd import gather_tokens, sum_tokens
 from megasp.mpu.cross_entropy import STATISTICS, Scores, losses_of, score
 from megasp.mpu.group import Group, rows
-from megasp.mpu.weight_gradients import count_term, weight_gradient
+from megasp.mpu.weight_gradients import notify_gradient, weight_gradient
 
 _ROW_ALIGNMENT = 64  # Elements. Tensor cores need 16-bit rows to start aligned, whatever the vocabulary's size.
 
@@ -27,12 +29,14 @@ class HeadLosses(NamedTuple):
 
 
 class HeadShard(NamedTuple):
-    """A tensor rank's rows of the head. They start at id `first`, and their gradient is added to `main_grad`."""
+    """A TP rank's rows of the head. Their gradients are added to `main_grad`, outside autograd."""
 
+    spec: HeadSpec
     weight: Tensor
-    first: int
+    bias: Tensor | None
+    first_id: int  # Of its first row.
     group: Group
-    tokens: Ranges | None
+    tokens: Ranges | None  # Each TP rank's, under sequence parallelism.
     kernels: Kernels
 
     def losses(self, x: Tensor, labels: Tensor, scale: float, earlier: Tensor | None = None) -> HeadLosses:
@@ -40,52 +44,75 @@ class HeadShard(NamedTuple):
 
         `x` is [s/t, b, h], and `earlier` has the statistics of the stages before.
         """
-        training, weight, gemms = x.requires_grad, self.weight.detach(), self.kernels.head_gemms
-        whole = gather_tokens(x.detach(), self.group, self.tokens, blocking=True).wait()
-        inputs, statistics = whole.flatten(0, 1), []
+        training, gemms = x.requires_grad, self.kernels.head_gemms
+        gathered = gather_tokens(x.detach(), self.group, self.tokens, blocking=True).wait()
+        inputs, statistics = gathered.flatten(0, 1), []
         # A gathered copy is ours to overwrite.
         input_grad = torch.empty_like(inputs) if training and self.tokens is None else inputs
-        for piece in self._pieces(inputs):
-            logits = self._logits(rows(inputs, piece))
-            own, scores = self._score(logits, piece, labels, earlier)
+        for span in self._token_spans(inputs):
+            logits, tanh = self._logits(rows(inputs, span))
+            own, scores = self._score(logits, span, labels, earlier)
             statistics.append(own)
             if training:
                 scores.gradient(own, scale, self.kernels.softmax)
-                gemms.add_weight_gradient(self.weight.main_grad, logits, rows(inputs, piece))  # type: ignore[attr-defined]
-                gemms.backward(logits, weight, rows(input_grad, piece))
-            del logits, scores  # Before the next piece makes its own.
+                self.backward_to_gemm(logits, tanh)
+                gemms.add_weight_gradient(self.weight.main_grad, logits, rows(inputs, span))  # type: ignore[attr-defined]
+                gemms.backward(logits, self.weight.detach(), rows(input_grad, span))
+            del logits, tanh, scores  # Before the next span makes its own.
         final = torch.cat(statistics).view(*labels.shape, STATISTICS)
         if not training:
             return HeadLosses(losses_of(final, labels), final, None)
-        count_term(self.weight)
-        summing = sum_tokens(input_grad.view_as(whole), self.group, self.tokens)
+        notify_gradient(self.weight)
+        if self.bias is not None:
+            notify_gradient(self.bias)
+        summing = sum_tokens(input_grad.view_as(gathered), self.group, self.tokens)
         return HeadLosses(losses_of(final, labels), final, summing.wait())
 
     def begin(self, x: Tensor, labels: Tensor, earlier: Tensor | None) -> tuple[Tensor, "SavedLogits"]:
         """For rows that another stage's follow: the statistics so far, and what backward needs."""
         inputs = gather_tokens(x.detach(), self.group, self.tokens, blocking=True).wait().flatten(0, 1)
-        logits, pieces = self._logits(inputs), self._pieces(inputs)
-        statistics, scores = zip(*(self._score(rows(logits, p), p, labels, earlier) for p in pieces), strict=True)
-        saved = SavedLogits(self, x.detach(), logits, list(zip(pieces, scores, strict=True)))
+        logits, tanh = self._logits(inputs)
+        spans = self._token_spans(inputs)
+        statistics, scores = zip(*(self._score(rows(logits, span), span, labels, earlier) for span in spans), strict=True)
+        saved = SavedLogits(self, x.detach(), logits, tanh, list(zip(spans, scores, strict=True)))
         return torch.cat(statistics).view(*labels.shape, STATISTICS), saved
 
-    def _pieces(self, inputs: Tensor) -> Ranges:
-        # Each piece is an exchange, so all ranks must cut alike. A group that talks through the host may hold a CPU.
+    def logits(self, x: Tensor) -> Tensor:
+        """[..., h] -> [..., this rank's vocabulary], with no gradient. It is for sampling."""
+        return self._logits(x.detach().flatten(0, -2))[0].unflatten(0, x.shape[:-1])
+
+    def backward_to_gemm(self, grad: Tensor, tanh: Tensor | None) -> None:
+        """Turn the logits' gradient into that of the GEMM's output, in place, and add up the bias's."""
+        if tanh is not None:
+            torch.ops.aten.tanh_backward.grad_input(grad, tanh, grad_input=grad)
+        if self.spec.scale != 1:
+            grad.mul_(self.spec.scale)
+        if self.bias is not None:
+            self.bias.main_grad.add_(grad.sum(0, dtype=accumulation_dtype(grad.dtype)))  # type: ignore[attr-defined]
+
+    def _token_spans(self, inputs: Tensor) -> Ranges:
+        # Each span takes a collective, so all ranks must cut alike. A group on gloo may hold a CPU rank.
         on_gpus = inputs.is_cuda and (self.group.size == 1 or self.group.prefers_collectives)
-        count = -(-len(inputs) // piece_tokens(inputs.shape[-1], on_gpus))
+        count = -(-len(inputs) // head_chunk_tokens(inputs.shape[-1], on_gpus))
         return split(len(inputs), count, _ROW_ALIGNMENT if on_gpus else 1)
 
-    def _logits(self, inputs: Tensor) -> Tensor:
+    def _logits(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The logits and, if they are capped, the tanh that their gradient needs."""
         width, out = len(self.weight), None
         if inputs.is_cuda and inputs.element_size() == 2 and width % _ROW_ALIGNMENT:
             padded = inputs.new_empty(len(inputs), width + -width % _ROW_ALIGNMENT)
             padded[:, width:] = 0  # A GEMM may read past a row's end and multiply by zero, which a NaN would survive.
             out = padded[:, :width]
-        return self.kernels.head_gemms.forward(inputs, self.weight.detach(), None, out)
+        bias = None if self.bias is None else self.bias.detach()
+        logits = self.kernels.head_gemms.forward(inputs, self.weight.detach(), bias, out)
+        if softcap := self.spec.softcap:
+            tanh = (logits * (self.spec.scale / softcap)).tanh_()
+            return torch.mul(tanh, softcap, out=logits), tanh
+        return logits if self.spec.scale == 1 else logits.mul_(self.spec.scale), None
 
-    def _score(self, logits: Tensor, piece: range, labels: Tensor, earlier: Tensor | None) -> tuple[Tensor, Scores]:
-        before = None if earlier is None else rows(earlier.flatten(0, 1), piece)
-        return score(logits, rows(labels.flatten(), piece), self.first, self.group, self.kernels.softmax, before)
+    def _score(self, logits: Tensor, span: range, labels: Tensor, earlier: Tensor | None) -> tuple[Tensor, Scores]:
+        before = None if earlier is None else rows(earlier.flatten(0, 1), span)
+        return score(logits, rows(labels.flatten(), span), self.first_id, self.group, self.kernels.softmax, before)
 
 
 class SavedLogits(NamedTuple):
@@ -94,16 +121,20 @@ class SavedLogits(NamedTuple):
     shard: HeadShard
     x: Tensor
     logits: Tensor
-    pieces: list[tuple[range, Scores]]
+    tanh: Tensor | None
+    spans: list[tuple[range, Scores]]
 
     def backward(self, statistics: Tensor, scale: float) -> Tensor:
-        """These rows' term of the input's gradient. The weight's may be put off, as a layer's may."""
-        weight, _, group, tokens, kernels = self.shard
-        gathering = gather_tokens(self.x, group, tokens)
-        for piece, scores in self.pieces:
-            scores.gradient(rows(statistics.flatten(0, 1), piece), scale, kernels.softmax)
-        partial = kernels.head_gemms.backward(self.logits, weight.detach())
-        whole = gathering.wait()
-        summing = sum_tokens(partial.view_as(whole), group, tokens)
-        weight_gradient(weight, self.logits, whole.flatten(0, 1), kernels.head_gemms)
+        """These rows' term of the input's gradient. The weight's may be deferred, as a layer's may."""
+        shard, kernels = self.shard, self.shard.kernels
+        gathering = gather_tokens(self.x, shard.group, shard.tokens)
+        for span, scores in self.spans:
+            scores.gradient(rows(statistics.flatten(0, 1), span), scale, kernels.softmax)
+        shard.backward_to_gemm(self.logits, self.tanh)
+        partial = kernels.head_gemms.backward(self.logits, shard.weight.detach())
+        gathered = gathering.wait()
+        summing = sum_tokens(partial.view_as(gathered), shard.group, shard.tokens)
+        weight_gradient(shard.weight, self.logits, gathered.flatten(0, 1), kernels.head_gemms)
+        if shard.bias is not None:
+            notify_gradient(shard.bias)
         return summing.wait()

@@ -1,4 +1,8 @@
-"""A linear's weight gradient: added in place, at once or when the pipeline has time for it."""
+"""A linear's weight gradient (wgrad). Its GEMM adds in place, at once or when a zero-bubble schedule has time for it.
+
+In the engine, a weight has three attributes that `optim/buffers.py` sets: `main_grad`, `weight_grad_store` and
+`on_gradient`. A weight without them gets its gradient through autograd.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,27 +16,27 @@ WeightGradJob = Callable[[], None]
 
 
 class WeightGradStore:
-    """LinearGemms that were put off. Each keeps its linear's input and output gradient alive."""
+    """Weight-gradient GEMMs that have not run yet. Each keeps its linear's input and output gradient alive."""
 
     def __init__(self) -> None:
         self._in_pass = False
-        self._held: list[WeightGradJob] | None = None
+        self._deferred: list[WeightGradJob] | None = None
         self._postponed: WeightGradJob | None = None
 
     @contextmanager
-    def backward_pass(self, held: list[WeightGradJob] | None) -> Iterator[None]:
-        """The pass's products have run when it ends. Given `held`, they are appended to that instead."""
-        self._in_pass, self._held = True, held
+    def backward_pass(self, deferred: list[WeightGradJob] | None) -> Iterator[None]:
+        """The pass's GEMMs have run when it ends. Given `deferred`, they are appended to that instead."""
+        self._in_pass, self._deferred = True, deferred
         try:
             yield
             self.run_postponed()
         finally:
-            self._in_pass, self._held, self._postponed = False, None, None
+            self._in_pass, self._deferred, self._postponed = False, None, None
 
     def submit(self, job: WeightGradJob, postpone: bool = False) -> None:
-        """With `postpone`, it waits for `run_postponed`, which the next transfer calls to have something to overlap."""
-        if self._held is not None:
-            self._held.append(job)
+        """With `postpone`, it waits for the pass's next all-gather, which calls `run_postponed` to overlap with it."""
+        if self._deferred is not None:
+            self._deferred.append(job)
         elif postpone and self._in_pass:
             self.run_postponed()
             self._postponed = job
@@ -45,11 +49,11 @@ class WeightGradStore:
             job()
 
 
-_AT_ONCE = WeightGradStore()  # For weights outside a pipeline. It is never in a pass, so it holds nothing.
+_AT_ONCE = WeightGradStore()  # For weights outside the engine. It is never in a pass, so it holds nothing.
 
 
 def weight_gradient(weight: Tensor, grad: Any, x: Any, gemms: LinearGemms, postpone: bool = False) -> Tensor | None:
-    """Add into `weight.main_grad`, through `weight.weight_grad_store`. Without those, the gradient goes to autograd.
+    """Add `grad.T @ x` to `weight.main_grad`, or return it for autograd if there is none.
 
     `grad` and `x` are matrices with a row for each token, or their casts by `gemms`.
     """
@@ -61,18 +65,18 @@ def weight_gradient(weight: Tensor, grad: Any, x: Any, gemms: LinearGemms, postp
 
     def job() -> None:
         gemms.add_weight_gradient(weight.main_grad, grad, x)
-        count_term(weight)
+        notify_gradient(weight)
 
     getattr(weight, "weight_grad_store", _AT_ONCE).submit(job, postpone)
     return None
 
 
 def run_postponed(weight: Tensor) -> None:
-    """Run the product that waits in the backlog that `weight` shares with the others."""
+    """Run the GEMM that waits in the store that `weight` shares with its stage's other weights."""
     getattr(weight, "weight_grad_store", _AT_ONCE).run_postponed()
 
 
-def count_term(weight: Tensor) -> None:
-    """Say that one more term has been added to `weight.main_grad`, if `weight.on_term` listens."""
-    if on_term := getattr(weight, "on_term", None):
-        on_term()
+def notify_gradient(weight: Tensor) -> None:
+    """Tell the weight's buffer that one micro-batch's gradient has been added to `weight.main_grad`."""
+    if on_gradient := getattr(weight, "on_gradient", None):
+        on_gradient()

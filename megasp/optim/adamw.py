@@ -1,4 +1,4 @@
-"""AdamW over the elements that this rank owns."""
+"""AdamW over the elements that this rank owns, which makes it Megatron's distributed optimizer, or ZeRO-1."""
 
 from collections import defaultdict
 
@@ -8,30 +8,32 @@ from torch import Tensor
 from megasp.config.optimizer import OptimizerConfig
 from megasp.kernels.adam import AdamKernel, Update, adamw
 from megasp.kernels.gemm import squared_norm
-from megasp.layout.boxes import Piece
-from megasp.layout.ownership import Role
-from megasp.layout.parameters import EMBEDDING
-from megasp.model.init import WeightSource
-from megasp.optim.buffers import FlatBuffers, views
-
-_DECOUPLED = (EMBEDDING, "head.weight")
+from megasp.layout.boxes import Piece, WeightSource
+from megasp.layout.specs import ModelSpec
+from megasp.optim.buffers import GradBuffer, views
 
 
 class AdamW:
-    """`pieces`, `grads` and each list in `state` run in parallel."""
+    """`pieces`, `grads` and each list in `state` have one entry for each box that this rank owns."""
 
-    def __init__(self, config: OptimizerConfig, buffers: FlatBuffers, kernel: AdamKernel = adamw) -> None:
-        self._config, self._buffers, self._kernel = config, buffers, kernel
-        owned = [part for part in buffers.ownership.parts if part.role is Role.PRIMARY]
+    def __init__(
+        self, config: OptimizerConfig, model: ModelSpec, buffer: GradBuffer, kernel: AdamKernel = adamw
+    ) -> None:
+        self._config, self._buffer, self._kernel = config, buffer, kernel
+        owned = buffer.ownership.owned
         self.pieces = [Piece(part.name, part.box) for part in owned]
-        self.grads = views(buffers.grads, owned)
-        self._weights = views(buffers.weights, owned)
-        self._narrow = buffers.weights.dtype != buffers.grads.dtype
+        self.grads = views(buffer.grads, owned)
+        self._weights = views(buffer.weights, owned)
+        self._has_masters = buffer.weights.dtype != buffer.grads.dtype
         self.state = {
-            "weight": [torch.zeros_like(grad) for grad in self.grads] if self._narrow else self._weights,
+            "weight": [torch.zeros_like(grad) for grad in self.grads] if self._has_masters else self._weights,
             "exp_avg": [torch.zeros_like(grad) for grad in self.grads],
             "exp_avg_sq": [torch.zeros_like(grad) for grad in self.grads],
         }
+        # The pieces' indices, by whether --decoupled-lr and weight decay apply.
+        self._indices: dict[tuple[bool, bool], list[int]] = defaultdict(list)
+        for index, (name, _) in enumerate(self.pieces):
+            self._indices[name in (model.embedding_name, model.head.name), model.params[name].decays].append(index)
 
     def load(self, sources: dict[str, WeightSource]) -> None:
         """Fill the named kinds of state. Each rank reads only what it owns, and `publish` sends it the rest."""
@@ -44,15 +46,16 @@ class AdamW:
         return {kind: list(zip(self.pieces, tensors, strict=True)) for kind, tensors in self.state.items()}
 
     def squared_grad_norm(self) -> Tensor:
-        return squared_norm(self.grads or [self._buffers.grads.new_zeros(1)])
+        """This rank's term of the global one."""
+        return squared_norm(self.grads or [self._buffer.grads.new_zeros(1)])
 
     def squared_weight_norm(self) -> Tensor:
-        return squared_norm(self.state["weight"] or [self._buffers.grads.new_zeros(1)])
+        return squared_norm(self.state["weight"] or [self._buffer.grads.new_zeros(1)])
 
     def count_zeros(self) -> Tensor:
         """How many elements of the gradient are zero, in float64."""
         counts = [grad.numel() - grad.count_nonzero() for grad in self.grads]
-        return torch.stack(counts or [self._buffers.grads.new_zeros(())]).sum(dtype=torch.float64)
+        return torch.stack(counts or [self._buffer.grads.new_zeros(())]).sum(dtype=torch.float64)
 
     def step(self, update: int, lr: float, scale: Tensor, norm: Tensor, decoupled_lr: float | None = None) -> None:
         """Make update number `update` from the gradients times `scale`, whose global norm is `norm`.
@@ -62,17 +65,17 @@ class AdamW:
         config = self._config
         if config.clip_grad:
             scale = scale * (config.clip_grad / (norm + 1e-6)).clamp(max=1)
-        alike = defaultdict(list)
-        for index, (name, box) in enumerate(self.pieces):
-            group_lr = decoupled_lr if decoupled_lr is not None and name in _DECOUPLED else lr
-            alike[group_lr, config.weight_decay if len(box) > 1 else 0.0].append(index)  # Norms and biases are vectors.
-        for (group_lr, decay), chosen in alike.items():
-            tensors = [[kind[index] for index in chosen] for kind in (self.grads, *self.state.values())]
-            self._kernel(tensors, Update(update, group_lr, decay, config, scale, ~norm.isfinite()))
+        by_settings: dict[tuple[float, float], list[int]] = defaultdict(list)
+        for (decoupled, decays), indices in self._indices.items():
+            own_lr = decoupled_lr if decoupled and decoupled_lr is not None else lr
+            by_settings[own_lr, config.weight_decay if decays else 0.0] += indices
+        for (own_lr, decay), indices in by_settings.items():
+            tensors = [[kind[index] for index in indices] for kind in (self.grads, *self.state.values())]
+            self._kernel(tensors, Update(update, own_lr, decay, config, scale, ~norm.isfinite()))
         self.publish()
 
     def publish(self) -> None:
         """Start sending the masters to all who hold the weights."""
-        if self._narrow and self._weights:
+        if self._has_masters and self._weights:
             torch._foreach_copy_(self._weights, self.state["weight"])
-        self._buffers.start_param_sync()
+        self._buffer.start_param_sync()

@@ -1,107 +1,162 @@
-"""Flat weight and gradient buffers, and their two hops to and from the owners (see `layout/ownership.py`)."""
+"""Flat buffers of weights and gradients. This is where gradients are reduced, and where new weights are gathered.
 
+`layout/ownership.py` plans the buffers, and explains the two steps between a holder and an owner.
+"""
+
+import math
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from megasp.kernels.gemm import accumulation_dtype
-from megasp.layout.boxes import Route, numel, shape_of
-from megasp.layout.ownership import MOST_IN_FLIGHT, Ownership, Segment
-from megasp.model.decoder import Decoder
+from megasp.layout.boxes import Piece, Route, WeightSource, numel, shape_of
+from megasp.layout.ownership import MOST_IN_FLIGHT, BufferPlan, Ownership, Segment, Slot
 from megasp.mpu.context import ParallelContext
 from megasp.mpu.group import Pending, rows
 from megasp.mpu.resharding import messages
-from megasp.mpu.weight_gradients import count_term
+from megasp.mpu.weight_gradients import WeightGradStore, notify_gradient
 
 
 def views(flat: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
+    """Each segment's memory in `flat`, in the shape of its box."""
     return [flat[s.offset : s.offset + numel(s.box)].view(shape_of(s.box)) for s in segments]
 
 
-def _move_to_main_grad(parameter: Tensor) -> None:
-    """Linears and the embedding add into `main_grad` themselves. Norms and biases arrive by autograd."""
-    if parameter.grad is not None:
-        parameter.main_grad.add_(parameter.grad)  # type: ignore[attr-defined]
-        parameter.grad = None
-        count_term(parameter)
+def _view(flat: Tensor, slot: Slot) -> Tensor:
+    # `data` has its own version counter. Autograd would otherwise take a later bucket's arrival for a change of it.
+    return flat[slot.offset : slot.offset + math.prod(slot.shape)].view(slot.shape).data
 
 
-class FlatBuffers:
-    """A bucket's gradients start for their owners once its last term is in, behind the rest of the backward pass.
-    Its new weights come back behind the next forward pass. Replicas run the same actions, so they start in one order.
+class WeightBuffer:
+    """One group's weights on one rank. That is all there is to frozen parameters, or to a run that only evaluates."""
+
+    def __init__(self, plan: BufferPlan, device: torch.device, dtype: torch.dtype) -> None:
+        self.plan = plan
+        self.weights = torch.zeros(plan.size, device=device, dtype=dtype)
+        self.parameters = {
+            name: nn.Parameter(_view(self.weights, slot), requires_grad=False) for name, slot in plan.slots.items()
+        }
+
+    def read(self, source: WeightSource) -> None:
+        """Read everything that this rank holds, with no communication."""
+        for segment, held in zip(self.plan.segments, views(self.weights, self.plan.segments), strict=True):
+            held.copy_(source(segment.name, segment.box))
+
+    def pieces(self, parts: Sequence[Segment]) -> list[tuple[Piece, Tensor]]:
+        """These parts' weights, as a checkpoint takes them."""
+        return [(Piece(p.name, p.box), view) for p, view in zip(parts, views(self.weights, parts), strict=True)]
+
+
+class GradBuffer(WeightBuffer):
+    """Trained weights with their fp32 gradients, like Megatron's `DistributedDataParallel`.
+
+    A bucket's reduce-scatter starts once its gradients are complete, and overlaps with the rest of the backward pass.
+    The all-gather of its new weights overlaps with the next forward pass.
+
+    Replicas must start their collectives in one order, even if the data decides which parameters get a gradient. So
+    buckets start from the last to the first, and at the latest when their chunk's last backward pass ends.
     """
 
-    def __init__(self, decoder: Decoder, ownership: Ownership, context: ParallelContext, dtype: torch.dtype) -> None:
+    def __init__(self, ownership: Ownership, context: ParallelContext, dtype: torch.dtype) -> None:
+        super().__init__(ownership.buffer, context.device, dtype)
         self.ownership, self._context = ownership, context
-        plan = ownership.buffer
-        self.weights = torch.zeros(plan.size, device=context.device, dtype=dtype)
-        self.grads = torch.zeros(plan.size, device=context.device, dtype=accumulation_dtype(dtype))
-
-        def window(flat: Tensor, name: str, shape: torch.Size) -> Tensor:
-            # `data` has its own version, or autograd would take a later bucket's arrival for a change of this weight.
-            return flat[plan.offsets[name] :][: shape.numel()].view(shape).data
-
-        decoder.bind(lambda name, shape: window(self.weights, name, shape))
-        for name, parameter in decoder.named_parameters():
-            parameter.main_grad = window(self.grads, name, parameter.shape)  # type: ignore[attr-defined]
+        self.grads = torch.zeros_like(self.weights, dtype=accumulation_dtype(dtype))
+        self.weight_grad_store = WeightGradStore()
+        starts = [bucket.start for bucket in self.plan.buckets]
+        self._bucket_of = {name: bisect_right(starts, slot.offset) - 1 for name, slot in self.plan.slots.items()}
+        self._bucket_by_id = {id(self.parameters[name]): bucket for name, bucket in self._bucket_of.items()}
+        for name, parameter in self.parameters.items():
+            parameter.requires_grad_()
             parameter.register_post_accumulate_grad_hook(_move_to_main_grad)
-        starts = [bucket.start for bucket in plan.buckets]
-        self._bucket_of = {p: bisect_right(starts, plan.offsets[name]) - 1 for name, p in decoder.named_parameters()}
-        self._terms = [0] * len(starts)  # For each micro-batch. A tied weight gets two.
-        for _, parameter in decoder.named_parameters(remove_duplicate=False):
-            self._terms[self._bucket_of[parameter]] += 1
-            parameter.on_term = partial(self._count_term, self._bucket_of[parameter])  # type: ignore[attr-defined]
-        self._missing = [0] * len(starts)
-        self._summing: deque[tuple[Pending[Tensor], int]] = deque()  # With the buckets' sizes.
+            # `mpu/weight_gradients.py` reads these.
+            parameter.main_grad = _view(self.grads, self.plan.slots[name])  # type: ignore[attr-defined]
+            parameter.weight_grad_store = self.weight_grad_store  # type: ignore[attr-defined]
+            parameter.on_gradient = partial(self._count_gradient, name)  # type: ignore[attr-defined]
+        self._awaited: dict[str, int] = {}  # By parameter, the gradients that this step may still add.
+        self._incomplete = [0] * len(starts)  # By bucket, its parameters that await any.
+        self._unsent = 0  # The first so many buckets.
+        self._reducing: deque[tuple[Pending[Tensor], int]] = deque()  # With the buckets' sizes.
         self._gathering: deque[Pending[Tensor]] = deque()  # The last buckets, in order.
-        decoder.before_use = self._wait_for
         self._weight_parts = views(self.weights, ownership.parts)
         self._grad_parts = views(self.grads, ownership.parts)
 
     def start_step(self, micro_batches: int) -> None:
         self.grads.zero_()
-        self._missing = [terms * micro_batches for terms in self._terms]
+        self._awaited = {name: slot.uses * micro_batches for name, slot in self.plan.slots.items()}
+        self._incomplete = [0] * len(self.plan.buckets)
+        for bucket in self._bucket_of.values():
+            self._incomplete[bucket] += 1
+        self._unsent = len(self.plan.buckets) if self.plan.size else 0
+
+    def finish_chunk(self, chunk: int) -> None:
+        """The chunk's last backward pass has ended, so its parameters get no more gradients in this step."""
+        for name in [name for name in self._awaited if self.plan.slots[name].chunk == chunk]:
+            self._complete(name)
 
     def finish_grad_sync(self) -> None:
         """Leave each element's whole gradient with its owner."""
-        assert not any(self._missing)
-        while self._summing:
-            self._summing.popleft()[0].wait()
-        self._move(self.ownership.collect, self._grad_parts, add=True)
+        assert not self._unsent
+        while self._reducing:
+            self._reducing.popleft()[0].wait()
+        self._move(self.ownership.grad_route, self._grad_parts, add=True)
 
     def start_param_sync(self) -> None:
         """Start copying each element from its owner to all its holders."""
-        self._move(self.ownership.publish, self._weight_parts, add=False)
-        plan, replicas = self.ownership.buffer, self._context.replicas
-        for bucket in plan.buckets:
-            weights, slices = rows(self.weights, bucket), plan.slices(bucket)
+        self._move(self.ownership.weight_route, self._weight_parts, add=False)
+        replicas = self._context.replicas
+        for bucket in self.plan.buckets if self.plan.size else ():
+            weights, slices = rows(self.weights, bucket), self.plan.slices(bucket)
             self._gathering.append(replicas.all_gather(rows(weights, slices[replicas.rank]), slices, out=weights))
 
-    def finish_param_sync(self, buckets: int | None = None) -> None:
-        """Of the first `buckets` buckets, or of all."""
-        while len(self._gathering) > (0 if buckets is None else len(self._terms) - buckets):
+    def finish_param_sync(self, parameters: Iterable[Tensor] | None = None) -> None:
+        """Wait for the new weights of `parameters`, or for all."""
+        if not self._gathering:
+            return
+        later_buckets = 0
+        if parameters is not None:
+            last = max((self._bucket_by_id.get(id(parameter), -1) for parameter in parameters), default=-1)
+            later_buckets = len(self.plan.buckets) - 1 - last
+        while len(self._gathering) > later_buckets:
             self._gathering.popleft().wait()
 
-    def _wait_for(self, module: nn.Module) -> None:
-        if self._gathering:
-            self.finish_param_sync(1 + max(self._bucket_of[parameter] for parameter in module.parameters()))
+    def _count_gradient(self, name: str) -> None:
+        if name not in self._awaited:
+            raise RuntimeError(
+                f"{name} got a gradient after its bucket was complete. A parallel linear may run only once in a "
+                "forward pass, and nothing else may read its weight. Use `BuildContext.parameter` for a shared weight."
+            )
+        self._awaited[name] -= 1
+        if not self._awaited[name]:
+            self._complete(name)
 
-    def _count_term(self, index: int) -> None:
-        self._missing[index] -= 1
-        if self._missing[index] == 0:
-            plan, bucket = self.ownership.buffer, self.ownership.buffer.buckets[index]
-            grads, slices, replicas = rows(self.grads, bucket), plan.slices(bucket), self._context.replicas
-            # A collective sums in place. Sends and receives need a buffer for what arrives, so those are limited.
-            while not replicas.takes_collective(slices) and self._would_overfill(len(bucket)):
-                self._summing.popleft()[0].wait()
-            self._summing.append((replicas.reduce_scatter(grads, slices, in_place=True), len(bucket)))
+    def _complete(self, name: str) -> None:
+        del self._awaited[name]
+        self._incomplete[self._bucket_of[name]] -= 1
+        while self._unsent and not self._incomplete[self._unsent - 1]:
+            self._unsent -= 1
+            self._start_reduce_scatter(self.plan.buckets[self._unsent])
+
+    def _start_reduce_scatter(self, bucket: range) -> None:
+        grads, slices, replicas = rows(self.grads, bucket), self.plan.slices(bucket), self._context.replicas
+        # A collective sums in place. Sends and receives need a buffer for what arrives, so those are limited.
+        while not replicas.takes_collective(slices) and self._would_overfill(len(bucket)):
+            self._reducing.popleft()[0].wait()
+        self._reducing.append((replicas.reduce_scatter(grads, slices, in_place=True), len(bucket)))
 
     def _would_overfill(self, size: int) -> bool:
-        return len(self._summing) > 1 and size + sum(own for _, own in self._summing) > MOST_IN_FLIGHT
+        return len(self._reducing) > 1 and size + sum(own for _, own in self._reducing) > MOST_IN_FLIGHT
 
     def _move(self, route: Route, parts: list[Tensor], add: bool) -> None:
         self._context.world.exchange(messages(route.sends, parts), messages(route.receives, parts), add).wait()
+
+
+def _move_to_main_grad(parameter: Tensor) -> None:
+    """Parallel linears and the embedding add into `main_grad` themselves. Other gradients arrive by autograd."""
+    if parameter.grad is not None:
+        parameter.main_grad.add_(parameter.grad)  # type: ignore[attr-defined]
+        parameter.grad = None
+        notify_gradient(parameter)

@@ -1,4 +1,4 @@
-"""The one executor, which runs any list of actions."""
+"""The one executor, which runs any schedule's list of actions on any model."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -8,15 +8,68 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from megasp.model.decoder import Batch, Decoder
+from megasp.layout.costs import Workload
+from megasp.layout.stages import Chunk
 from megasp.mpu.context import ParallelContext
 from megasp.mpu.group import Pending, ready
 from megasp.mpu.output_head import SavedLogits
-from megasp.mpu.weight_gradients import WeightGradJob, WeightGradStore
+from megasp.mpu.weight_gradients import WeightGradJob
+from megasp.optim.buffers import GradBuffer
 from megasp.pipeline.boundary import Boundary, StageTensors
 from megasp.pipeline.schedules import Action, Compute, Receive, Send
+from megasp.pipeline.stage import Batch, StageModule
 
 _SENDS_IN_FLIGHT = 2
+
+
+class Executor:
+    """Runs one rank's forward passes, backward passes and transfers to and from other stages."""
+
+    def __init__(self, module: StageModule, context: ParallelContext, workload: Workload, dtype: torch.dtype) -> None:
+        self.module = module
+        self.context = context
+        self.chunks = context.layout.chunks
+        self.loss_terms = workload.model.loss_terms
+        stage = context.place.stage
+        neighbours = {c.stage for c in self.chunks for own in stage.chunks if abs(c.number - own.number) == 1}
+        shape = (workload.seq_length, workload.samples, workload.model.hidden_size)
+        self.boundaries = {
+            other: Boundary(context, context.layout.stages[other], shape, dtype) for other in neighbours - {stage.index}
+        }
+
+    def run(
+        self,
+        actions: Sequence[Action],
+        next_batch: Callable[[], Batch],
+        grads: GradBuffer | None = None,
+        loss_scale: float = 1.0,
+    ) -> Tensor:
+        """Add the gradients of `loss_scale` times the summed loss to `grads`, which evaluation leaves out.
+
+        Returns this rank's share of [language-model loss, scored tokens, *loss terms], in float64. All are sums over
+        tokens, and the ranks' shares add up to the whole batch's.
+        """
+        step = _Step(self, actions, next_batch, grads, loss_scale)
+        sending: deque[Pending[None]] = deque()
+        for action in actions:
+            match action:
+                case Compute():
+                    step.compute(action)
+                case Receive(result_of, stage):
+                    step.results[result_of] = self.boundaries[stage].receive(self.carries_statistics(result_of))
+                case Send(result_of, stage):
+                    with record_function(f"send to stage {stage}"):
+                        sending.append(self.boundaries[stage].send(step.results.pop(result_of).wait()))
+                        if len(sending) > _SENDS_IN_FLIGHT:
+                            sending.popleft().wait()
+        for pending in sending:
+            pending.wait()
+        return step.totals
+
+    def carries_statistics(self, compute: Compute) -> bool:
+        """Whether the pass's result goes from one chunk with rows of the output head to another."""
+        earlier = compute.chunk - (compute.kind == "backward")
+        return self.chunks[earlier].head is not None
 
 
 class _Graph(NamedTuple):
@@ -24,107 +77,101 @@ class _Graph(NamedTuple):
 
     x: Tensor | None
     out: Tensor
-    from_loss: StageTensors | None = None  # The gradient of `out`, in the model's last chunk.
-    logits: SavedLogits | None = None  # In an earlier chunk that has some of the head.
+    loss_terms: list[Tensor]
+    from_loss: StageTensors | None  # The gradient of `out`, in the model's last chunk.
+    logits: SavedLogits | None  # In an earlier chunk that has rows of the head.
 
 
-class Executor:
+class _Step:
+    """The passes of one step, and what lives between them. Graphs and jobs are keyed by (micro-batch, chunk)."""
+
     def __init__(
-        self, decoder: Decoder, context: ParallelContext, shape: tuple[int, int, int], dtype: torch.dtype
+        self,
+        executor: Executor,
+        actions: Sequence[Action],
+        next_batch: Callable[[], Batch],
+        grads: GradBuffer | None,
+        loss_scale: float,
     ) -> None:
-        """`shape` is a whole micro-batch's [s, b, h]."""
-        self._decoder, self._context = decoder, context
-        self._chunks, stage = context.layout.chunks, context.place.stage
-        self._weight_grad_store = WeightGradStore()
-        for parameter in decoder.parameters():
-            parameter.weight_grad_store = self._weight_grad_store  # type: ignore[attr-defined]
-        neighbours = {c.stage for c in self._chunks for own in stage.chunks if abs(c.number - own.number) == 1}
-        self._boundaries = {
-            other: Boundary(context, context.layout.stages[other], shape, dtype) for other in neighbours - {stage.index}
+        self._executor, self._next_batch, self._grads, self._loss_scale = executor, next_batch, grads, loss_scale
+        self._stage = executor.context.place.stage
+        self._first_tp_rank = executor.context.tensor.rank == 0
+        self.totals = torch.zeros(2 + len(executor.loss_terms), dtype=torch.float64, device=executor.context.device)
+        self.results: dict[Compute, Pending[StageTensors]] = {}  # By the pass that made them, on any stage.
+        self._batches: dict[int, Batch] = {}
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+        passes = [action for action in actions if isinstance(action, Compute)]
+        self._deferred: dict[tuple[int, int], list[WeightGradJob]] = {
+            (action.micro_batch, action.chunk): [] for action in passes if action.kind == "weights"
         }
+        self._last_pass = {action.chunk: action for action in passes}
 
-    def run(self, actions: Sequence[Action], batches: Callable[[], Batch], loss_scale: float = 1.0) -> Tensor:
-        """Accumulate the gradients of `loss_scale` times the summed loss. `batches` gives the next micro-batch.
+    def compute(self, action: Compute) -> None:
+        source = action.source(len(self._executor.chunks))
+        with record_function("wait for input"):
+            arrived = self.results.pop(source).wait() if source else None
+        with record_function(f"{action.kind} {action.micro_batch}, chunk {action.chunk}"):
+            if action.kind == "forward":
+                self._forward(action, arrived)
+            elif action.kind == "backward":
+                self._backward(action, arrived)
+            else:
+                self._weight_gradients(action)
+        if self._grads and action == self._last_pass[action.chunk]:
+            self._grads.finish_chunk(action.chunk)
 
-        Returns this rank's share of [summed loss, scored tokens]. The shares add up over the world.
-        """
-        own, decoder = self._context.place.stage.chunks, self._decoder
-        totals = torch.zeros(2, dtype=torch.float64, device=self._context.device)
-        begun: dict[int, Batch] = {}
-        results: dict[
-            Compute | None, Pending[StageTensors]
-        ] = {}  # By the pass that made them, here or on another stage.
-        graphs: dict[tuple[int, int], _Graph] = {}
-        deferred: dict[tuple[int, int], list[WeightGradJob]] = {
-            action[1:]: [] for action in actions if isinstance(action, Compute) and action.kind == "weights"
-        }
-        sending: deque[Pending[None]] = deque()
-
-        def forward(action: Compute, arrived: StageTensors | None) -> None:
-            chunk = self._chunks[action.chunk]
-            if chunk == own[0]:
-                begun[action.micro_batch] = batches()
-            batch = begun.pop(action.micro_batch) if chunk == own[-1] else begun[action.micro_batch]
-            x, statistics = (arrived.x.requires_grad_(), arrived.statistics) if arrived else (None, None)
-            out, from_loss, logits = decoder(x, batch, chunk=chunk), None, None
+    def _forward(self, action: Compute, arrived: StageTensors | None) -> None:
+        module, chunk = self._executor.module, self._executor.chunks[action.chunk]
+        batch = self._batch(action.micro_batch, chunk)
+        x = arrived.x.requires_grad_() if arrived else None
+        statistics = arrived.statistics if arrived else None
+        out, loss_terms = module(chunk, x, batch)
+        # Without sequence parallelism, all TP ranks have computed the same terms.
+        if self._stage.sequence_parallel or self._first_tp_rank:
+            for name, term in loss_terms.items():
+                self.totals[2 + self._executor.loss_terms.index(name)].add_(term.detach())
+        from_loss = logits = None
+        if chunk.last:
+            head = module.head_shard(len(batch.labels))
+            losses, statistics, grad = head.losses(out, batch.labels, self._loss_scale, statistics)
+            from_loss = None if grad is None else StageTensors(grad, statistics)
+            if self._first_tp_rank:
+                scored = (batch.labels >= 0).sum(dtype=torch.float64)
+                self.totals[:2].add_(torch.stack([losses.sum(dtype=torch.float64), scored]))
+        else:
             if chunk.head:
-                out, head = decoder.before_head(out, len(batch.labels))
-                if chunk.last:
-                    losses, statistics, grad = head.losses(out, batch.labels, loss_scale, statistics)
-                    scored = (batch.labels >= 0).sum(dtype=totals.dtype)
-                    totals.add_(torch.stack([losses.sum(dtype=totals.dtype), scored]))
-                    from_loss = None if grad is None else StageTensors(grad, statistics)
-                else:
-                    statistics, logits = head.begin(out, batch.labels, statistics)
-            if not chunk.last:
-                results[action] = ready(StageTensors(out.detach(), statistics))
-            if torch.is_grad_enabled():
-                graphs[action[1:]] = _Graph(x, out, from_loss, logits)
+                statistics, logits = module.head_shard(len(batch.labels)).begin(out, batch.labels, statistics)
+            self.results[action] = ready(StageTensors(out.detach(), statistics))
+        if self._grads:
+            self._graphs[action.micro_batch, action.chunk] = _Graph(x, out, [*loss_terms.values()], from_loss, logits)
 
-        def backward(action: Compute, arrived: StageTensors | None) -> None:
-            x, out, from_loss, logits = graphs.pop(action[1:])
-            arrived = arrived or from_loss
-            assert arrived is not None
-            grad, statistics = arrived
-            with self._weight_grad_store.backward_pass(deferred.get(action[1:])):
-                if logits:
-                    assert statistics is not None
-                    grad = logits.backward(statistics, loss_scale).add_(grad)
-                    del logits
-                out.backward(grad)
-            if x is not None:
-                assert x.grad is not None
-                results[action] = ready(StageTensors(x.grad, statistics if self._crosses_head(action) else None))
+    def _backward(self, action: Compute, arrived: StageTensors | None) -> None:
+        key = action.micro_batch, action.chunk
+        x, out, loss_terms, from_loss, logits = self._graphs.pop(key)
+        arrived = arrived or from_loss
+        assert arrived is not None
+        assert self._grads is not None
+        grad, statistics = arrived
+        with self._grads.weight_grad_store.backward_pass(self._deferred.get(key)):
+            if logits:
+                assert statistics is not None
+                grad = logits.backward(statistics, self._loss_scale).add_(grad)
+                del logits
+            loss_terms = [term for term in loss_terms if term.requires_grad]
+            term_grads = [torch.full_like(term, self._loss_scale) for term in loss_terms]
+            torch.autograd.backward([out, *loss_terms], [grad, *term_grads])
+        if x is not None:
+            assert x.grad is not None
+            statistics = statistics if self._executor.carries_statistics(action) else None
+            self.results[action] = ready(StageTensors(x.grad, statistics))
 
-        def weights(action: Compute, _: None) -> None:
-            gemms = deferred.pop(action[1:])[::-1]
-            while gemms:  # Each frees its tensors as it ends.
-                gemms.pop()()
+    def _weight_gradients(self, action: Compute) -> None:
+        jobs = self._deferred.pop((action.micro_batch, action.chunk))[::-1]
+        while jobs:  # Each frees its tensors as it ends.
+            jobs.pop()()
 
-        def compute(action: Compute) -> None:
-            source = action.source(len(self._chunks))
-            with record_function("wait for input"):
-                arrived = results.pop(source).wait() if source else None
-            with record_function(f"{action.kind} {action.micro_batch}, chunk {action.chunk}"):
-                passes[action.kind](action, arrived)
-
-        passes: dict[str, Callable[..., None]] = {"forward": forward, "backward": backward, "weights": weights}
-        for action in actions:
-            match action:
-                case Compute():
-                    compute(action)
-                case Receive(result_of, stage):
-                    results[result_of] = self._boundaries[stage].receive(self._crosses_head(result_of))
-                case Send(result_of, stage):
-                    with record_function(f"send to stage {stage}"):
-                        sending.append(self._boundaries[stage].send(results.pop(result_of).wait()))
-                        if len(sending) > _SENDS_IN_FLIGHT:
-                            sending.popleft().wait()
-        for pending in sending:
-            pending.wait()
-        return totals if self._context.tensor.rank == 0 else totals.zero_()
-
-    def _crosses_head(self, compute: Compute) -> bool:
-        """Whether the pass's result goes from one chunk with some of the head to another."""
-        earlier = compute.chunk - (compute.kind == "backward")
-        return self._chunks[earlier].head is not None
+    def _batch(self, micro_batch: int, chunk: Chunk) -> Batch:
+        """The stage's first chunk reads a micro-batch, and its last one drops it."""
+        if chunk == self._stage.chunks[0]:
+            self._batches[micro_batch] = self._next_batch()
+        return self._batches.pop(micro_batch) if chunk == self._stage.chunks[-1] else self._batches[micro_batch]

@@ -87,7 +87,7 @@ class Pipeline:
             ahead = ahead[:1] * len(stages)
         fullest = max(own + count * size for own, count, size in zip(state, ahead, saved, strict=True))
         rooms = [
-            0 if self.frugal and stage.recompute.kind == "full" else min(fullest - own, self.workload.room(stage))
+            0 if self.frugal and stage.recompute.kind == "full" else min(fullest - own, self.workload.activation_budget(stage))
             for stage, own in zip(stages, state, strict=True)
         ]
         stage_of = [chunk.stage for chunk in self.layout.chunks]
@@ -116,7 +116,7 @@ def plan_pipeline(
     virtual = config.num_layers_per_virtual_pipeline_stage or config.num_virtual_stages_per_pipeline_rank
     chunked = virtual or any(spec.chunks for spec in request.file.stages)
     named = request.file.pipeline_schedule or config.pipeline_schedule or ("interleaved" if chunked else None)
-    layers = workload.model.num_layers
+    layers = len(workload.model.layers)
     depth = layer_split_rules(request.file.stages, named or "1f1b", config, layers)
     blank = Pipeline(ranks, named or "zero-bubble", workload, not named)
     counts = _balanced(blank, depth)
@@ -144,11 +144,11 @@ def _speeds(layout: Layout) -> list[float]:
 
 
 def _head_in_layers(workload: Workload) -> float:
-    return workload.head / (workload.linears + workload.attention)
+    return workload.head_macs / workload.layer_macs
 
 
 def _balanced(blank: Pipeline, depth: LayerSplitRules) -> Counts:
-    return depth.balanced(blank.workload.model.num_layers, _speeds(blank.layout), _head_in_layers(blank.workload))
+    return depth.balanced(len(blank.workload.model.layers), _speeds(blank.layout), _head_in_layers(blank.workload))
 
 
 def _with_shared_head(best: Pipeline, blank: Pipeline, depth: LayerSplitRules, micro_batches: int) -> Pipeline:
@@ -176,7 +176,7 @@ def _with_shared_head(best: Pipeline, blank: Pipeline, depth: LayerSplitRules, m
 def _fits(pipeline: Pipeline, micro_batches: int, fullest: int) -> bool:
     """In each stage's memory or, where that is not known, in about `fullest` bytes."""
     stage_timelines, peaks = pipeline.timeline(micro_batches).stage_timelines, pipeline.peak_bytes(micro_batches)
-    rooms = map(pipeline.workload.room, pipeline.layout.stages)
+    rooms = map(pipeline.workload.activation_budget, pipeline.layout.stages)
     return all(
         stage_timeline.peak_memory <= room if room < math.inf else peak <= _MOST_GROWTH * fullest
         for stage_timeline, peak, room in zip(stage_timelines, peaks, rooms, strict=True)

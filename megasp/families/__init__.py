@@ -1,0 +1,11 @@
+"""Model families: how a Hugging Face `config.json` and its tensors' names map to megasp's model, and back.
+
+A new family is one file in this package that sets `FAMILY`. `granite.py` is a short one to copy. A package of your own
+can add one too: `docs/models.md` says how.
+"""
+
+from megasp.families.family import Family
+from megasp.families.llama import LlamaLike
+from megasp.families.registry import register_family
+
+__all__ = ["Family", "LlamaLike", "register_family"]

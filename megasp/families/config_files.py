@@ -1,0 +1,94 @@
+"""Hugging Face's `config.json` to and from `ModelConfig`, for any family."""
+
+import warnings
+from pathlib import Path
+
+from megasp.config.base import ConfigError, validate
+from megasp.config.model import RECIPE_FIELDS, ModelConfig
+from megasp.families.family import Config, Family
+from megasp.families.registry import families, family_of, spec_name
+
+_ROPE_KEYS = ("rope_theta", "rope_local_base_freq", "rope_scaling", "rope_parameters")
+_SHARED_WITH_TEXT = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
+
+
+def native_family(config: Config, path: Path | str) -> Family:
+    if family := family_of(config.get("model_type")):
+        return family
+    raise ConfigError(
+        f"{path}: model_type is {config.get('model_type')!r}, but megasp has its own blocks only for "
+        f"{', '.join(sorted(family.model_type for family in families()))}. Use --model-impl transformers."
+    )
+
+
+def text_config(config: Config, path: Path | str) -> Config:
+    """The config itself or, of a multimodal model's, that of its text model alone."""
+    family = native_family(config, path)
+    if config["model_type"] == family.model_type:
+        return config
+    if not isinstance(text := config.get("text_config") or {}, dict):
+        raise ConfigError(f"{path}: text_config should be an object. Repair the file or fetch it again.")
+    shared = {key: config[key] for key in (*_SHARED_WITH_TEXT, "quantization_config") if config.get(key) is not None}
+    return text | shared | {"model_type": family.model_type, "architectures": [family.architecture]}
+
+
+def import_config(config: Config, path: Path | str) -> ModelConfig:
+    """`path` names the config in messages."""
+    family = native_family(config, path)
+    try:
+        fields = family.read(family.normalised(text_config(config, path)))
+    except ConfigError as error:
+        advice = " Or use --model-impl transformers." if "own blocks lack" in str(error) else ""
+        raise ConfigError(f"{path}: {error}{advice}") from None
+    if spec := type(family).spec:
+        fields["spec"] = spec_name(spec)
+
+    def key_at(place: tuple[int | str, ...]) -> str:
+        return f"{path}: {family.keys.get(str(place[0]), place[0])}" if place else str(path)
+
+    return validate(ModelConfig, {name: value for name, value in fields.items() if value is not None}, key_at)
+
+
+def export_config(model: ModelConfig) -> Config:
+    """The config of the first family that computes the same function."""
+    misfits = {}
+    for family in families():
+        config = family.write(model)
+        try:
+            misfits[family.model_type] = _misfits(config, model) + [*filter(None, [family.objection(model)])]
+        except ConfigError:
+            continue
+        if not misfits[family.model_type]:
+            return config
+    nearest = min(misfits, key=lambda model_type: len(misfits[model_type]), default=None)
+    detail = f" The nearest, {nearest}, cannot have {', '.join(misfits[nearest])}." if nearest else ""
+    raise ConfigError(f"No family of Hugging Face's that megasp knows describes this model.{detail} Use --saver megasp.")
+
+
+def amend_config(config: Config, model: ModelConfig) -> Config | None:
+    """An imported `config`, with what has changed since in the model's function. None if it cannot express that."""
+    if (family := family_of(config["model_type"])) is None:
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The import gave them.
+        imported = import_config(config, family.model_type)
+        recipe = {name: getattr(imported, name) for name in RECIPE_FIELDS}
+        before, after = family.write(imported), family.write(model.model_copy(update=recipe))
+        changed = {key for key in before | after if before.get(key) != after.get(key)}
+        if not changed.isdisjoint(_ROPE_KEYS):  # An older form that stayed could override the new one.
+            changed.update(_ROPE_KEYS)
+        if "sliding_window" in changed:
+            changed.add("layer_types")
+        amended = {key: value for key, value in config.items() if key not in changed}
+        amended |= {key: value for key, value in after.items() if key in changed}
+        try:
+            return None if _misfits(amended, model) else amended
+        except ConfigError:
+            return None
+
+
+def _misfits(config: Config, model: ModelConfig) -> list[str]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        described = import_config(config, config["model_type"]).function()
+    return [f"{name} = {value}" for name, value in model.function().items() if described.get(name, value) != value]

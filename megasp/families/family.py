@@ -1,0 +1,75 @@
+"""What every family states, and the reading and writing of a config that follows from it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from megasp.config.base import ConfigError
+from megasp.config.model import ModelConfig
+
+Config = dict[str, Any]  # The content of a config.json.
+Fields = dict[str, Any]  # Values for `ModelConfig`.
+
+
+class Multimodal(NamedTuple):
+    """A `model_type` whose `text_config` is of this family. Only that part is imported."""
+
+    model_type: str
+    renames: Mapping[str, str]  # Prefixes of its tensors' names, and what the text model alone has in their place.
+
+
+class Family:
+    """One `model_type` of `transformers`. Subclasses fill in the tables, and extend `read` and `write`."""
+
+    model_type: ClassVar[str]
+    architecture: ClassVar[str]  # Its class for causal language modelling.
+    # Our module's name -> theirs, without the layers' prefix and number. Ours that map to one name are stacked by rows.
+    modules: ClassVar[Mapping[str, str]]
+    keys: ClassVar[Mapping[str, str]]  # `ModelConfig`'s field -> the config's key, where the values are the same.
+    fixed: ClassVar[Mapping[str, Any]] = {}  # Fields that all its models have, unless `keys` says more.
+    defaults: ClassVar[Mapping[str, Any]] = {}  # What `transformers` takes for a key that is absent.
+    # The values that megasp can run, of keys that change the maths. Any other value is refused.
+    supported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    transposed: ClassVar[bool] = False  # The layers' matrices are stored as [inputs, outputs].
+    multimodal: ClassVar[Multimodal | None] = None
+    spec: ClassVar[Callable[[ModelConfig], Any] | None] = None  # As for --spec, if it has blocks of its own.
+    export_order: ClassVar[int] = 100  # A model that several families describe is exported as the lowest one's.
+
+    def normalised(self, config: Config) -> Config:
+        """With `defaults` in place of the keys that are absent, and without those that are null."""
+        return {key: value for key, value in (dict(self.defaults) | config).items() if value is not None}
+
+    def read(self, config: Config) -> Fields:
+        """The model of a normalised config. Raise `ConfigError`, naming the key, for what megasp cannot run."""
+        supported = {"is_causal": (True,), "quantization_config": (None, {}), **self.supported}
+        for key, values in supported.items():
+            require(key, config.get(key, values[0]), values)
+        fields = dict(self.fixed) | {ours: config[theirs] for ours, theirs in self.keys.items() if theirs in config}
+        if not fields.get("init_method_std"):  # The weights are loaded, so 0 does no harm there.
+            fields.pop("init_method_std", None)
+        return fields | {"untie_embeddings_and_output_weights": not config.get("tie_word_embeddings", False)}
+
+    def write(self, model: ModelConfig) -> Config:
+        """The nearest config. The caller reads it back, and so finds what this family cannot express."""
+        config: Config = {"model_type": self.model_type, "architectures": [self.architecture]}
+        config |= {theirs: getattr(model, ours) for ours, theirs in self.keys.items()}
+        return config | {"tie_word_embeddings": model.tied}
+
+    def objection(self, model: ModelConfig) -> str | None:
+        """What `transformers` would refuse of this model's config, though it describes the model truly."""
+        return None
+
+
+def require(key: str, value: Any, supported: tuple[object, ...]) -> None:
+    if value not in supported:
+        raise ConfigError(
+            f"{key} is {value!r:.60}, which megasp's own blocks lack. They run models with "
+            f"{' or '.join(map(repr, supported))} there."
+        )
+
+
+def positive(config: Config, key: str) -> Any:
+    """A key's value, which the family is about to compute with."""
+    value = config.get(key)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ConfigError(f"{key} is {value!r:.60}, but should be a number above 0.")
+    return value

@@ -1,0 +1,91 @@
+"""The terms in which a block states its cost. Every estimate of time, memory or FLOPs is made from them."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from megasp.layout.stages import Stage
+
+
+class Gemm(NamedTuple):
+    """A linear's forward GEMM. Its input gradient and its weight gradient each cost as much."""
+
+    rows: int
+    inputs: int
+    outputs: int
+
+
+class Traffic(NamedTuple):
+    """What a rank sends to its TP or CP group in one pass of a block."""
+
+    group: Literal["tp", "cp"]
+    backward: bool
+    bytes: float
+    messages: int
+    overlaps_attention: bool = False  # Otherwise it overlaps with GEMMs, in part.
+
+
+@dataclass(frozen=True)
+class BlockCost:
+    """For one rank and one micro-batch. Memory is in elements of the activations' type. Costs add up with `+`."""
+
+    gemms: tuple[Gemm, ...] = ()
+    attention_macs: float = 0  # Multiply-adds of the forward pass outside linears. Backward takes 2.5 times as many.
+    saved: float = 0  # For the backward pass.
+    recomputable: float = 0  # The part of `saved` that selective recomputation drops.
+    scratch: float = 0  # The largest tensor that lives only inside the backward pass.
+    traffic: tuple[Traffic, ...] = ()
+
+    @property
+    def gemm_macs(self) -> int:
+        return sum(gemm.rows * gemm.inputs * gemm.outputs for gemm in self.gemms)
+
+    @property
+    def gemm_operands(self) -> int:
+        """What deferred weight gradients keep alive: each linear's input and output gradient."""
+        return sum(gemm.rows * (gemm.inputs + gemm.outputs) for gemm in self.gemms)
+
+    def __add__(self, other: "BlockCost") -> "BlockCost":
+        return BlockCost(
+            gemms=self.gemms + other.gemms,
+            attention_macs=self.attention_macs + other.attention_macs,
+            saved=self.saved + other.saved,
+            recomputable=self.recomputable + other.recomputable,
+            scratch=max(self.scratch, other.scratch),
+            traffic=self.traffic + other.traffic,
+        )
+
+
+class RankShape(NamedTuple):
+    """One rank's share of a micro-batch."""
+
+    stage: Stage
+    tp_rank: int
+    cp_rank: int
+    samples: int  # Of this replica.
+    seq_length: int  # Of a whole sample.
+    hidden_size: int
+    element_bytes: int
+    tokens: int  # That pass through its parallel linears.
+    local_tokens: int  # That it holds between blocks. Sequence parallelism makes them fewer.
+
+    @property
+    def activation(self) -> int:
+        """Elements of a block's input or output."""
+        return self.local_tokens * self.hidden_size
+
+    def tp_traffic(self, forward: int, backward: int) -> tuple[Traffic, ...]:
+        """So many all-gathers or reduce-scatters of the activation in each pass. An all-reduce counts as two."""
+        tp = self.stage.tp
+        if tp == 1:
+            return ()
+        size = self.tokens * self.hidden_size * self.element_bytes * (tp - 1) / tp
+        return (
+            Traffic("tp", backward=False, bytes=forward * size, messages=forward * (tp - 1)),
+            Traffic("tp", backward=True, bytes=backward * size, messages=backward * (tp - 1)),
+        )
+
+
+def mean_keys_seen(seq_length: int, window: int | None) -> float:
+    """By a query of causal attention that sees itself and up to `window` earlier tokens."""
+    reach = seq_length if window is None else min(window + 1, seq_length)
+    return reach * (2 * seq_length - reach + 1) / (2 * seq_length)

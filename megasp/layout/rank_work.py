@@ -1,0 +1,174 @@
+"""What each rank of a stage has to compute and to hold for one micro-batch, summed from the blocks' costs."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle, product
+from operator import mul
+from typing import NamedTuple
+
+from megasp.layout.block_costs import BlockCost, RankShape
+from megasp.layout.ownership import MOST_IN_FLIGHT, default_bucket_size
+from megasp.layout.specs import BlockSpec, LayerCounts, ModelSpec, vocab_sharding
+from megasp.layout.stages import Device, Stage
+
+
+def head_chunk_tokens(hidden_size: int, on_gpu: bool) -> int:
+    """The output head takes this many tokens at a time. Each call reads the weight twice and adds to its gradient."""
+    return max(4096 if on_gpu else 512, hidden_size // 4)
+
+
+def total(layers: LayerCounts, by_kind: Iterable[float]) -> float:
+    """The sum over `layers` of a figure that is given for each kind of layer."""
+    return sum(map(mul, layers, by_kind))
+
+
+class StageContents(NamedTuple):
+    """The parts of the model that a stage holds."""
+
+    layers: LayerCounts
+    embedding: bool
+    final_norm: bool
+    head: float  # Its share of the head's rows, or 0 if its embedding serves as the head.
+
+
+class ParamCount(NamedTuple):
+    """Elements on one rank."""
+
+    trained: int
+    frozen: int
+
+
+@dataclass(frozen=True)
+class RankWork:
+    """One rank's costs for each kind of layer and for the head."""
+
+    model: ModelSpec
+    shape: RankShape
+    device: Device
+
+    @cached_property
+    def layers(self) -> list[BlockCost]:
+        return [layer.cost(self.shape) for layer in self.model.distinct_layers]
+
+    @cached_property
+    def gemm_macs(self) -> list[int]:
+        return [layer.gemm_macs for layer in self.layers]
+
+    @cached_property
+    def attention_macs(self) -> list[float]:
+        return [layer.attention_macs for layer in self.layers]
+
+    @cached_property
+    def gemm_operands(self) -> list[int]:
+        return [layer.gemm_operands for layer in self.layers]
+
+    @cached_property
+    def vocab_rows(self) -> int:
+        """Of the head, if its stage has the whole head."""
+        return len(vocab_sharding(self.model.vocab_size).indices(self.shape.stage, self.shape.tp_rank))
+
+    @cached_property
+    def head_weights(self) -> int:
+        return self.vocab_rows * self.model.hidden_size
+
+    @cached_property
+    def head_tokens(self) -> int:
+        """Tokens that the head takes at a time."""
+        calls = math.ceil(self.shape.tokens / head_chunk_tokens(self.model.hidden_size, self.device.on_gpu))
+        return math.ceil(self.shape.tokens / calls)
+
+    @cached_property
+    def activation_bytes(self) -> int:
+        """Of the activation between two layers."""
+        return self.shape.activation * self.shape.element_bytes
+
+    @cached_property
+    def mean_saved_bytes(self) -> int:
+        """By the model's average layer, without recomputation."""
+        return self.saved_bytes(self.model.average_counts(1), selective=False)
+
+    def saved_bytes(self, layers: LayerCounts, selective: bool) -> int:
+        """What `layers` keep for their backward pass."""
+        saved = (layer.saved - selective * layer.recomputable for layer in self.layers)
+        return round(total(layers, saved) * self.shape.element_bytes)
+
+    def params(self, contents: StageContents) -> ParamCount:
+        counts = (contents.embedding, contents.final_norm, *contents.layers)
+        trained, frozen = self._block_params
+        return ParamCount(
+            trained=round(total(counts, trained) + contents.head * self.head_weights),
+            frozen=round(total(counts, frozen)),
+        )
+
+    def state_bytes(self, params: ParamCount) -> int:
+        """Weights and fp32 gradients, and this replica's ZeRO shard of the masters and moments."""
+        element_bytes = self.shape.element_bytes
+        optimizer_bytes = params.trained * (8 if element_bytes == 4 else 12) // self.shape.stage.replicas
+        return params.trained * (element_bytes + 4) + optimizer_bytes + 4 * params.frozen
+
+    def peak_bytes(self, params: ParamCount, activations: int, loss_rows: float, recomputed_layers: int) -> int:
+        """The most tensor memory, if saved activations peak at `activations` bytes.
+
+        `loss_rows` is its share of the head if its stage computes the loss, and otherwise 0. Full recomputation holds
+        the activations of `recomputed_layers` layers at a time.
+        """
+        shape = self.shape
+        gathered = shape.tokens * shape.hidden_size
+        largest_saved, largest_scratch = self._largest
+        scratch = largest_scratch + gathered + recomputed_layers * largest_saved
+        if loss_rows:
+            logits = self.head_tokens * round(loss_rows * self.vocab_rows) * (2 if self.model.head.softcap else 1)
+            scratch = max(scratch, logits + 2 * gathered)
+        scratch_bytes = round(scratch * shape.element_bytes) + self.activation_bytes
+        # gloo needs buffers for the buckets that are arriving. The first bucket is reduced last, when the activations
+        # are gone.
+        arriving = 0 if self.device.on_gpu else 4 * (shape.stage.replicas - 1) / shape.stage.replicas
+        first_bucket = max(default_bucket_size(params.trained), self.head_weights)
+        during_backward = round(arriving * min(max(params.trained - first_bucket, 0), MOST_IN_FLIGHT))
+        after_backward = round(arriving * min(params.trained, MOST_IN_FLIGHT))
+        return self.state_bytes(params) + max(activations + scratch_bytes + during_backward, after_backward)
+
+    @cached_property
+    def _largest(self) -> tuple[float, float]:
+        return max(layer.saved for layer in self.layers), max(layer.scratch for layer in self.layers)
+
+    @cached_property
+    def _block_params(self) -> tuple[Sequence[int], ...]:
+        """The trained and the frozen elements of the embedding, the final norm and each kind of layer."""
+        blocks = (self.model.embedding, self.model.final_norm, *self.model.distinct_layers)
+        return tuple(zip(*map(self._count, blocks), strict=True))
+
+    def _count(self, block: BlockSpec) -> ParamCount:
+        counts = [0, 0]
+        for param in block.params():
+            counts[param.frozen] += math.prod(map(len, param.box(self.shape.stage, self.shape.tp_rank)))
+        return ParamCount(*counts)
+
+
+def distinct_work(model: ModelSpec, stage: Stage, seq_length: int, samples: int, element_bytes: int) -> list[RankWork]:
+    """One for each rank that may be the stage's busiest. Of like ranks with equal shares, the first has the most."""
+    sample_counts = [len(part) for part in stage.samples(samples)]
+    cp_ranks = range(stage.cp) if stage.cp_shares else [0] * stage.cp
+    tp_ranks = range(stage.tp) if stage.tp_shares else [0] * stage.tp
+    axes: Iterable[Iterable[int]] = (sample_counts, cp_ranks, tp_ranks)
+    if len(stage.devices) == 1:
+        axes = map(dict.fromkeys, axes)
+    lengths, work = stage.lengths(seq_length), []
+    for device, (count, cp_rank, tp_rank) in dict.fromkeys(zip(cycle(stage.devices), product(*axes))):
+        length = lengths[cp_rank]
+        local_length = len(stage.tokens(length)[tp_rank]) if stage.sequence_parallel else length
+        shape = RankShape(
+            stage=stage,
+            tp_rank=tp_rank,
+            cp_rank=cp_rank,
+            samples=count,
+            seq_length=seq_length,
+            hidden_size=model.hidden_size,
+            element_bytes=element_bytes,
+            tokens=count * length,
+            local_tokens=count * local_length,
+        )
+        work.append(RankWork(model, shape, device))
+    return work

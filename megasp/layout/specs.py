@@ -1,0 +1,228 @@
+"""A model as plain data: its parameters, how TP ranks shard them, and what each block costs.
+
+Ownership, initialisation, checkpoints, the layer split, `--dry-run` and the planner all read these specs and no
+tensors. So nothing in this package knows what attention or an MLP is. The blocks themselves are in `megasp.model`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from megasp.layout.block_costs import BlockCost, Gemm, RankShape
+from megasp.layout.boxes import Box, whole
+from megasp.layout.split import split
+from megasp.layout.stages import Stage
+
+GEMM_ALIGNMENT = 128  # The widest alignment that GEMM kernels gain from.
+
+# "residual" is normal with a deviation that shrinks with depth, for a linear that writes to the residual stream.
+Init = Literal["normal", "residual", "ones", "zeros"] | float
+# How many layers there are of each of `ModelSpec.distinct_layers`. An estimate may hold fractions.
+LayerCounts = tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How TP ranks divide an axis: in whole units, such as heads, and in proportion to the stage's `tp_shares`."""
+
+    unit_name: str  # In the plural, for messages.
+    units: int
+    unit_size: int = 1  # Elements of the axis in one unit.
+    alignment: int = 1  # Shards start on multiples of this many units, where that leaves the ranks' work even.
+    units_per_group: int = 1  # For GQA: this many units read one slice of the axis, and all their ranks hold it.
+    offset: int = 0  # Of the first element, where a stage has only a part of the axis.
+
+    def slices(self, stage: Stage, tp_rank: int) -> range:
+        """The slices of `unit_size` elements that a rank holds."""
+        own = split(self.units, stage.tp_shares or stage.tp, self.alignment)[tp_rank]
+        return range(own.start // self.units_per_group, -(-own.stop // self.units_per_group))
+
+    def indices(self, stage: Stage, tp_rank: int) -> range:
+        """The elements of the axis that a rank holds."""
+        own = self.slices(stage, tp_rank)
+        return range(self.offset + own.start * self.unit_size, self.offset + own.stop * self.unit_size)
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    """A logical parameter: the tensor that one process would hold, and that a checkpoint stores.
+
+    A parameter with no `sharding` is replicated on the TP ranks. The engine sums the replicas' gradients when each is
+    only one term: always under sequence parallelism, and otherwise if `partial_grad` says so. Set that for a
+    replicated parameter that acts between a column-parallel and a row-parallel linear.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    init: Init = "normal"
+    sharding: Sharding | None = None
+    axis: int = 0  # That is sharded.
+    partial_grad: bool = False
+    fused_into: str | None = None  # Parameters with one such name are stacked by rows, for a single GEMM.
+    frozen: bool = False  # It is saved, but has no gradient or optimizer state. It stays in fp32 in a 16-bit run.
+
+    @property
+    def tensor_name(self) -> str:
+        """The name of the `nn.Parameter` that holds it."""
+        return self.fused_into or self.name
+
+    @property
+    def decays(self) -> bool:
+        """Whether weight decay applies. Gains and biases are exempt."""
+        return len(self.shape) > 1 and not self.name.endswith("bias")
+
+    def box(self, stage: Stage, tp_rank: int) -> Box:
+        """The part that a TP rank holds."""
+        box = list(whole(self.shape))
+        if self.sharding:
+            box[self.axis] = self.sharding.indices(stage, tp_rank)
+        return tuple(box)
+
+    def under(self, prefix: str) -> "ParamSpec":
+        return replace(self, name=prefix + self.name, fused_into=self.fused_into and prefix + self.fused_into)
+
+
+def local_shapes(params: Iterable[ParamSpec], stage: Stage, tp_rank: int) -> dict[str, tuple[int, ...]]:
+    """The shapes of the tensors in which a TP rank holds `params`, by `tensor_name`."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for param in params:
+        rows, *rest = map(len, param.box(stage, tp_rank))
+        earlier_rows = shapes.get(param.tensor_name, (0,))[0]
+        shapes[param.tensor_name] = (earlier_rows + rows, *rest)
+    return shapes
+
+
+class BlockSpec(ABC):
+    """A part of a model. Subclasses are frozen dataclasses, so that equal layers are costed once."""
+
+    loss_terms: tuple[str, ...] = ()  # The names that its module passes to `ForwardContext.add_loss`.
+
+    @abstractmethod
+    def params(self) -> Sequence[ParamSpec]:
+        """Its parameters in the order of use, with names relative to the block."""
+
+    @abstractmethod
+    def build(self, context: Any) -> Any:
+        """Its `nn.Module` for one rank, from a `BuildContext`.
+
+        The module is called with the activation and a `ForwardContext`. Its input and output are [tokens, samples,
+        hidden size], with only this rank's tokens under context or sequence parallelism.
+        """
+
+    def cost(self, rank: RankShape) -> BlockCost:
+        """What one micro-batch costs one rank. By default, each matrix is a linear that runs once for each token."""
+        matrices = [param for param in self.params() if len(param.shape) == 2]
+        declared = {param.tensor_name: param for param in matrices}
+        total = BlockCost()
+        for name, (outputs, inputs) in local_shapes(matrices, rank.stage, rank.tp_rank).items():
+            if declared[name].sharding is None:
+                width = outputs if inputs == rank.hidden_size else inputs
+                gemm, traffic = Gemm(rank.local_tokens, inputs, outputs), ()
+            elif declared[name].axis == 0:  # With sequence parallelism, backward gathers the input again.
+                width = outputs
+                gemm, traffic = Gemm(rank.tokens, inputs, outputs), rank.tp_traffic(1, 1 + rank.stage.sequence_parallel)
+            else:
+                width = inputs
+                gemm, traffic = Gemm(rank.tokens, inputs, outputs), rank.tp_traffic(1, 1)
+            total += BlockCost(gemms=(gemm,), saved=gemm.rows * width, scratch=gemm.rows * width, traffic=traffic)
+        return total
+
+    def check(self, stage: Stage) -> None:  # noqa: B027 (Most blocks run anywhere.)
+        """Raise `ConfigError` if the block cannot run on `stage`."""
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """The output head: logits = softcap * tanh(scale * (x @ weight.T + bias) / softcap), fused with the loss."""
+
+    name: str = "head.weight"
+    tied: bool = False  # Its weight is the embedding's.
+    bias_name: str | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A decoder: an embedding, layers that may differ from each other, a final norm and the output head."""
+
+    hidden_size: int
+    vocab_size: int
+    embedding: BlockSpec
+    layers: tuple[BlockSpec, ...]
+    final_norm: BlockSpec
+    head: HeadSpec
+    init_std: float = 0.02
+    embedding_name: str = "embedding.weight"  # Among the embedding block's parameters, the table of tokens.
+    layer_prefix: str = "layers"
+    final_norm_prefix: str = "final_norm."
+    build_stage: Callable[[Any], Any] | None = None  # In place of the `Decoder` that runs the blocks in turn.
+
+    def layer_params(self, number: int) -> list[ParamSpec]:
+        return [param.under(f"{self.layer_prefix}.{number}.") for param in self.layers[number].params()]
+
+    def final_norm_params(self) -> list[ParamSpec]:
+        return [param.under(self.final_norm_prefix) for param in self.final_norm.params()]
+
+    def head_params(self, rows: range) -> list[ParamSpec]:
+        """For a stage that has these `rows` of the head. A tied head is the embedding's weight in another tensor."""
+        sharding = vocab_sharding(len(rows), rows.start)
+        name = self.embedding_name if self.head.tied else self.head.name
+        params = [ParamSpec(name, (self.vocab_size, self.hidden_size), sharding=sharding, fused_into=self.head.name)]
+        if self.head.bias_name:
+            params.append(ParamSpec(self.head.bias_name, (self.vocab_size,), "zeros", sharding))
+        return params
+
+    @cached_property
+    def params(self) -> dict[str, ParamSpec]:
+        """Every logical parameter once, by name."""
+        layers = [param for number in range(len(self.layers)) for param in self.layer_params(number)]
+        head = self.head_params(range(self.vocab_size))[self.head.tied :]
+        return {param.name: param for param in [*self.embedding.params(), *layers, *self.final_norm_params(), *head]}
+
+    @cached_property
+    def params_by_tensor(self) -> dict[str, list[ParamSpec]]:
+        """The same, by `ParamSpec.tensor_name`."""
+        tensors: dict[str, list[ParamSpec]] = {}
+        for param in self.params.values():
+            tensors.setdefault(param.tensor_name, []).append(param)
+        return tensors
+
+    @cached_property
+    def loss_terms(self) -> tuple[str, ...]:
+        blocks = (self.embedding, *self.distinct_layers, self.final_norm)
+        return tuple(dict.fromkeys(name for block in blocks for name in block.loss_terms))
+
+    @cached_property
+    def distinct_layers(self) -> tuple[BlockSpec, ...]:
+        return tuple(dict.fromkeys(self.layers))
+
+    def counts_of(self, layers: Sequence[int]) -> LayerCounts:
+        """Count the layers with these numbers by kind."""
+        if len(self.distinct_layers) == 1:
+            return (len(layers),)
+        kinds = [self._kind_of_layer[number] for number in layers]
+        return tuple(kinds.count(kind) for kind in range(len(self.distinct_layers)))
+
+    def average_counts(self, layers: float) -> LayerCounts:
+        """The same for so many layers of the model's average kind, before it is known which ones a stage gets."""
+        return tuple(layers * share for share in self._share_of_kind)
+
+    @cached_property
+    def _kind_of_layer(self) -> list[int]:
+        kinds = {layer: kind for kind, layer in enumerate(self.distinct_layers)}
+        return [kinds[layer] for layer in self.layers]
+
+    @cached_property
+    def _share_of_kind(self) -> list[float]:
+        return [count / len(self.layers) for count in self.counts_of(range(len(self.layers)))]
+
+    def __hash__(self) -> int:
+        """Schedules are cached by their model, and hashing every layer would slow each step."""
+        return hash((self.hidden_size, self.vocab_size, len(self.layers)))
+
+
+def vocab_sharding(rows: int, first_row: int = 0) -> Sharding:
+    return Sharding("vocabulary rows", rows, alignment=GEMM_ALIGNMENT, offset=first_row)

@@ -1,0 +1,54 @@
+"""The token embedding, with learned positions where the model has them."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megasp.layout.specs import BlockSpec, ParamSpec, vocab_sharding
+from megasp.model.context import BuildContext, ForwardContext
+from megasp.mpu.autograd import Lookup
+
+
+@dataclass(frozen=True)
+class EmbeddingSpec(BlockSpec):
+    """Its module takes the ids [s, b] in place of an activation."""
+
+    vocab_size: int
+    hidden_size: int
+    positions: int = 0  # Rows of a table of learned positions.
+    multiplier: float = 1.0
+    rounded_multiplier: bool = False  # To the weights' type first, as Gemma was trained.
+    padding_id: int | None = None  # Its row gets no gradient from look-ups, as with PyTorch's `padding_idx`.
+    dropout: float = 0.0
+
+    def params(self) -> list[ParamSpec]:
+        tokens = ParamSpec("embedding.weight", (self.vocab_size, self.hidden_size), sharding=vocab_sharding(self.vocab_size))
+        return [tokens, ParamSpec("positions.weight", (self.positions, self.hidden_size))] if self.positions else [tokens]
+
+    def build(self, context: BuildContext) -> "Embedding":
+        return Embedding(self, context)
+
+
+class Embedding(nn.Module):
+    def __init__(self, spec: EmbeddingSpec, context: BuildContext) -> None:
+        super().__init__()
+        self.weight = context.parameter("embedding.weight")
+        self.positions = context.parameter("positions.weight") if spec.positions else None
+        self.dropout = context.dropout("embedding", spec.dropout)
+        self._first_id = vocab_sharding(spec.vocab_size).indices(context.stage, context.tp_group.rank).start
+        self._group, self._sequence_parallel = context.tp_group, context.stage.sequence_parallel
+        self._padding_id = spec.padding_id
+        self._multiplier = spec.multiplier
+        if spec.rounded_multiplier:
+            self._multiplier = torch.tensor(spec.multiplier, dtype=context.dtype, device="cpu").item()
+
+    def forward(self, ids: Tensor, context: ForwardContext) -> Tensor:
+        tokens = context.tokens if self._sequence_parallel else None
+        x = Lookup.apply(ids, self.weight, self._first_id, self._group, tokens, self._padding_id)  # [s/t, b, h]
+        if self._multiplier != 1:
+            x = x * self._multiplier
+        if self.positions is not None:
+            x = x + F.embedding(context.local(context.batch.positions), self.positions)
+        return self.dropout(x, context)

@@ -1,0 +1,175 @@
+"""What a block's module is given: a `BuildContext` when it is built, and a `ForwardContext` in each pass."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megasp.config.base import ConfigError, did_you_mean
+from megasp.kernels.fusible_ops import Rotation
+from megasp.kernels.gemm import accumulation_dtype
+from megasp.kernels.provider import Kernels
+from megasp.kernels.rng import DropoutMask, column_keys
+from megasp.layout.specs import ModelSpec, local_shapes
+from megasp.layout.split import Ranges
+from megasp.layout.stages import Stage
+from megasp.model.linears import ColumnLinear, RowLinear, mark_recomputable
+from megasp.model.rope import RopeSpec
+from megasp.mpu.autograd import AllReduce
+from megasp.mpu.group import Group, rows
+from megasp.pipeline.stage import Batch
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """One rank's place in the layout, and its parameters. Those are views of the engine's buffers."""
+
+    model: ModelSpec
+    stage: Stage
+    parameters: Mapping[str, nn.Parameter]  # By `ParamSpec.tensor_name`.
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels
+    tp_group: Group = field(default_factory=Group)
+    cp_group: Group = field(default_factory=Group)
+    seed: int = 0
+    # Waits until these parameters have their new weights, whose all-gather overlaps with the forward pass.
+    wait_for_weights: Callable[[Iterable[Tensor]], None] = lambda _: None
+    prefix: str = ""  # Of the names of the block that is being built.
+
+    def under(self, prefix: str) -> "BuildContext":
+        """The context for a block whose parameters' names start with `prefix`."""
+        return replace(self, prefix=self.prefix + prefix)
+
+    def parameter(self, name: str) -> nn.Parameter:
+        """This rank's shard of a parameter that the block has declared."""
+        if self.prefix + name not in self.parameters:
+            raise ConfigError(
+                f"A block asks for the parameter {self.prefix + name}, which its spec's params() does not declare."
+                + did_you_mean(self.prefix + name, self.parameters)
+            )
+        return self.parameters[self.prefix + name]
+
+    def column_linear(self, name: str) -> ColumnLinear:
+        """The linear of `name`.weight, which is sharded on axis 0, and of `name`.bias if there is one."""
+        return ColumnLinear(**self._linear_arguments(name, axis=0))
+
+    def row_linear(self, name: str, add_bias: bool = True) -> RowLinear:
+        """The same for a weight that is sharded on axis 1. Without `add_bias`, the caller must add the bias."""
+        return RowLinear(add_bias=add_bias, **self._linear_arguments(name, axis=1))
+
+    def dropout(self, name: str, rate: float) -> "Dropout":
+        """Hidden dropout, whose masks do not depend on the layout."""
+        return Dropout(column_keys(self.seed, self.prefix + name, self.model.hidden_size).to(self.device), rate)
+
+    def _linear_arguments(self, name: str, axis: int) -> dict[str, Any]:
+        weight, full_name = self.parameter(f"{name}.weight"), f"{self.prefix}{name}.weight"
+        params = self.model.params_by_tensor[full_name]
+        if any(param.sharding is None or param.axis != axis or param.frozen for param in params):
+            raise ConfigError(
+                f"{full_name} is used as a {('column', 'row')[axis]}-parallel linear. Declare it with a `sharding` and "
+                f"axis={axis}, and not frozen."
+            )
+        shapes = [local_shapes(params, self.stage, rank)[full_name] for rank in range(self.stage.tp)]
+        return {
+            "weight": weight,
+            "bias": self.parameters.get(f"{self.prefix}{name}.bias"),
+            "shard_sizes": [shape[axis] for shape in shapes],
+            "group": self.tp_group,
+            "stage": self.stage,
+            "gemms": self.kernels.gemms(),
+        }
+
+
+@dataclass
+class KVCache:
+    """The keys and values of the positions so far, for generation."""
+
+    capacity: int
+    length: int = 0
+    layers: dict[nn.Module, Tensor] = field(default_factory=dict)
+
+    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self.layers:
+            self.layers[layer] = k.new_empty(2, self.capacity, *k.shape[1:])
+        keys, values = self.layers[layer][:, : self.length + len(k)]
+        keys[self.length :], values[self.length :] = k, v
+        return keys, values
+
+
+class ForwardContext:
+    """What a chunk's blocks share in the forward pass of one micro-batch."""
+
+    def __init__(self, build: BuildContext, batch: Batch, cache: KVCache | None = None) -> None:
+        stage = build.stage
+        self.batch = batch
+        self.cache = cache
+        self.tokens: Ranges = stage.tokens(len(batch.ids))  # Each TP rank's, under sequence parallelism.
+        self.loss_terms: dict[str, Tensor] = {}
+        self._build = build
+        self._local_tokens = self.tokens[build.tp_group.rank] if stage.sequence_parallel else range(len(batch.ids))
+        self._selective = stage.recompute.kind == "selective"
+        self._rotations: dict[RopeSpec, Rotation] = {}
+
+    def local(self, x: Tensor) -> Tensor:
+        """Cut one of the batch's tensors to the tokens of a block's input and output."""
+        return rows(x, self._local_tokens)
+
+    def add_loss(self, name: str, per_token: Tensor) -> None:
+        """Add a term to the loss: the mean of `per_token` over the global batch's scored tokens.
+
+        `per_token` is [tokens, samples] like the block's input, and `name` is among the spec's `loss_terms`.
+        """
+        scored = self.local(self.batch.labels) >= 0
+        if name not in self._build.model.loss_terms or per_token.shape != scored.shape:
+            raise ConfigError(
+                f"A block adds the loss term {name!r} with shape {list(per_token.shape)}. List the name in its spec's "
+                f"loss_terms, and give one value for each token of its input, here {list(scored.shape)}."
+            )
+        term = per_token.where(scored, 0).sum(dtype=accumulation_dtype(per_token.dtype))
+        self.loss_terms[name] = self.loss_terms[name] + term if name in self.loss_terms else term
+
+    def recomputable(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Call a cheap `function`, such as a norm or an activation, whose result goes into a parallel linear.
+
+        Under selective recomputation, that linear calls it again in backward, and does not save the result.
+        """
+        return self.mark_recomputable(function(*arguments), function, *arguments)
+
+    def mark_recomputable(self, result: Tensor, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """The same for a `result` that is at hand already."""
+        if self._selective:
+            mark_recomputable(result, partial(function, *arguments))
+        return result
+
+    def sum_over_tp(self, x: Tensor) -> Tensor:
+        """The TP ranks' sum of `x`, for a statistic over sharded features. It is differentiable."""
+        group = self._build.tp_group
+        return x if group.size == 1 else AllReduce.apply(x, group)
+
+    def rotation(self, rope: RopeSpec) -> Rotation:
+        """RoPE's tables for the batch's positions. Layers with equal settings share them."""
+        if rope not in self._rotations:
+            length = self.batch.seq_length + (self.cache.length if self.cache else 0)
+            self._rotations[rope] = rope.rotation(self.batch.positions, length, self._build.dtype)
+        return self._rotations[rope]
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Hidden dropout at one place in the model."""
+
+    columns: Tensor
+    rate: float
+
+    def mask(self, context: ForwardContext) -> DropoutMask | None:
+        """None where dropout is off."""
+        keys = context.batch.dropout_keys
+        return None if keys is None or not self.rate else DropoutMask(context.local(keys), self.columns, self.rate)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        mask = self.mask(context)
+        return x if mask is None else mask.apply(x)

@@ -1,0 +1,110 @@
+"""The spec of the decoder that the model flags describe: GPT-2, Llama and their relatives."""
+
+import math
+
+from megasp.config.model import ModelConfig
+from megasp.layout.specs import HeadSpec, ModelSpec
+from megasp.model.blocks.attention import AttentionSpec
+from megasp.model.blocks.embedding import EmbeddingSpec
+from megasp.model.blocks.layer import LayerSpec, SublayerSpec
+from megasp.model.blocks.mlp import MLPSpec
+from megasp.model.blocks.norm import NormSpec
+from megasp.model.rope import LinearScaling, Llama3Scaling, LongRopeScaling, RopeScaling, RopeSpec, YarnScaling
+
+
+def gpt_spec(config: ModelConfig) -> ModelSpec:
+    """The default spec. A function for --spec usually starts from it, and replaces some blocks."""
+    kinds = list(zip(config.layer_windows, config.layers_with_rope, strict=True))
+    layers = {kind: _layer(config, *kind) for kind in set(kinds)}
+    multiplier = config.embedding_multiplier * (math.sqrt(config.hidden_size) if config.scale_embeddings else 1)
+    embedding = EmbeddingSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        positions=0 if config.rotary_size else config.max_position_embeddings,
+        multiplier=multiplier,
+        rounded_multiplier=config.scale_embeddings,
+        padding_id=config.embedding_padding_id,
+        dropout=config.hidden_dropout if config.embedding_dropout else 0.0,
+    )
+    return ModelSpec(
+        hidden_size=config.hidden_size,
+        vocab_size=config.vocab_size,
+        embedding=embedding,
+        layers=tuple(layers[kind] for kind in kinds),
+        final_norm=_norm(config, config.hidden_size),
+        head=HeadSpec(tied=config.tied, scale=1 / config.logits_scaling, softcap=config.final_logit_softcapping),
+        init_std=config.init_method_std,
+    )
+
+
+def rope_spec(config: ModelConfig, sliding: bool = False) -> RopeSpec:
+    """For a layer with full attention, or for one with a `sliding` window."""
+    if sliding and config.window_rotary_base:
+        return RopeSpec(config.rotary_size, config.window_rotary_base)
+    return RopeSpec(config.rotary_size, config.rotary_base, _rope_scaling(config), config.rope_amplitude)
+
+
+def _layer(config: ModelConfig, window: int | None, has_rope: bool) -> LayerSpec:
+    attention = AttentionSpec(
+        hidden_size=config.hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_query_groups,
+        head_size=config.kv_channels,
+        qkv_bias=config.qkv_bias,
+        proj_bias=config.proj_bias,
+        qk_norm=_norm(config, config.kv_channels) if config.qk_layernorm else None,
+        qk_norm_across_heads=config.qk_norm_across_heads,
+        rope=rope_spec(config, sliding=window is not None) if has_rope else None,
+        window=window,
+        softmax_scale=config.softmax_scale,
+        dropout=config.attention_dropout,
+    )
+    mlp = MLPSpec(
+        hidden_size=config.hidden_size,
+        ffn_size=config.ffn_hidden_size,
+        activation=config.glu_activation if config.swiglu else "gelu_tanh" if config.tanh_gelu else "gelu",
+        gated=config.swiglu,
+        bias=config.mlp_bias,
+    )
+    norm = _norm(config, config.hidden_size)
+    sublayers = (
+        SublayerSpec(
+            name=name,
+            block=block,
+            pre_norm=None if config.norm_placement == "post" else norm,
+            post_norm=None if config.norm_placement == "pre" else norm,
+            multiplier=config.residual_multiplier,
+            dropout=config.hidden_dropout,
+        )
+        for name, block in (("attention", attention), ("mlp", mlp))
+    )
+    return LayerSpec(tuple(sublayers))
+
+
+def _norm(config: ModelConfig, size: int) -> NormSpec:
+    return NormSpec(size, config.normalization, config.norm_epsilon, config.zero_centered_norms)
+
+
+def _rope_scaling(config: ModelConfig) -> RopeScaling | None:
+    match config.rope_scaling:
+        case "linear":
+            return LinearScaling(config.rotary_seq_len_interpolation_factor)
+        case "llama3":
+            return Llama3Scaling(
+                factor=config.rope_scaling_factor,
+                original_context=config.rope_original_context,
+                low_turns=config.rope_low_freq_factor,
+                high_turns=config.rope_high_freq_factor,
+            )
+        case "yarn":
+            return YarnScaling(
+                factor=config.rotary_scaling_factor,
+                original_context=config.yarn_original_max_position_embeddings,
+                beta_fast=config.yarn_beta_fast,
+                beta_slow=config.yarn_beta_slow,
+                whole_pairs=config.yarn_correction_range_round_to_int is not False,
+            )
+        case "longrope":
+            short, long = tuple(config.longrope_short_factors), tuple(config.longrope_long_factors)
+            return LongRopeScaling(config.rope_original_context, short, long)
+    return None

@@ -1,0 +1,40 @@
+"""A whole model in one process, with no groups or flat buffers: for sampling, and as the yardstick of --verify."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megasp.kernels.gemm import accumulation_dtype
+from megasp.kernels.provider import Kernels
+from megasp.layout.boxes import WeightSource, whole
+from megasp.layout.costs import ONE_RANK
+from megasp.layout.resolve import with_layers
+from megasp.layout.specs import ModelSpec
+from megasp.layout.stages import Layout
+from megasp.model.context import BuildContext
+from megasp.model.decoder import StageBase, build_stage
+
+
+def build_whole_model(
+    model: ModelSpec, source: WeightSource, device: torch.device, dtype: torch.dtype, **settings: Any
+) -> StageBase:
+    """No parameter needs a gradient yet. `settings` replace fields of the `BuildContext`."""
+    (stage,) = with_layers(Layout((ONE_RANK,)), [0], [len(model.layers)]).stages
+    parameters = {}
+    for name, params in model.params_by_tensor.items():
+        stacked = torch.cat([source(param.name, whole(param.shape)) for param in params])
+        own_dtype = accumulation_dtype(dtype) if params[0].frozen else dtype
+        parameters[name] = nn.Parameter(stacked.to(device, own_dtype), requires_grad=False)
+    return build_stage(BuildContext(model, stage, parameters, device, dtype, **{"kernels": Kernels(), **settings}))
+
+
+def unstacked(model: ModelSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Views of the logical parameters in a whole model's `tensors`, which are keyed by `ParamSpec.tensor_name`."""
+    views = {}
+    for name, tensor in tensors.items():
+        params = model.params_by_tensor[name]
+        parts = tensor.split([param.shape[0] for param in params])
+        views |= {param.name: part for param, part in zip(params, parts, strict=True)}
+    return views

@@ -1,0 +1,35 @@
+"""What the pipeline needs of a model. megasp's decoder is one implementation, and a `transformers` model another."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from megasp.layout.stages import Chunk
+from megasp.mpu.output_head import HeadShard
+
+
+class Batch(NamedTuple):
+    """One replica's b samples of a micro-batch, and one CP rank's s tokens of them."""
+
+    ids: Tensor  # [s, b]
+    labels: Tensor  # [s, b], negative where a token is not scored.
+    positions: Tensor  # [s, b or 1]
+    seq_length: int  # Over all CP ranks.
+    dropout_keys: Tensor | None = None  # [s, b, 2], as in `DropoutMask`. None turns hidden dropout off.
+    starts: tuple[tuple[int, ...], ...] | None = None  # For each sample, where its later documents start.
+
+
+class ChunkOutput(NamedTuple):
+    activation: Tensor  # [s, b, h], with only this TP rank's tokens under sequence parallelism.
+    # Scalars to add to the loss, by `ModelSpec.loss_terms`. Each is a sum over the activation's scored tokens.
+    loss_terms: dict[str, Tensor]
+
+
+class StageModule(Protocol):
+    """One rank's part of a model."""
+
+    def __call__(self, chunk: Chunk, x: Tensor | None, batch: Batch) -> ChunkOutput:
+        """Run `chunk` up to the output head. `x` is the activation of the chunk before, or None for the first."""
+
+    def head_shard(self, length: int) -> HeadShard:
+        """This rank's rows of the output head, for a CP rank that has `length` tokens of each sample."""
