@@ -1,7 +1,54 @@
-"""A checkpoint for the other implementation of its model: megasp's blocks, or the layers of `transformers`."""
+"""A checkpoint for the other implementation of its model: megasp's blocks, or the layers of `transformers`.
+
+The two differ only in how their tensors are named and stacked. So Adam's moments carry over as the weights do.
+"""
+
+from dataclasses import replace
+
+from megasp.checkpoint.checkpoint import Checkpoint
+from megasp.checkpoint.hf_metadata import export_metadata
+from megasp.checkpoint.hf_tensors import text_tensors, under_our_names, under_their_names, with_zeros
+from megasp.checkpoint.native import NativeCheckpoint
+from megasp.checkpoint.streams import type_of
+from megasp.checkpoint.transformers_tensors import stored_tensors, transformers_model
+from megasp.config.model import ModelConfig, ModelImpl
+from megasp.data.tokenizers import build_tokenizer
+from megasp.families.config_files import import_config, native_family
+from megasp.layout.boxes import WeightSource
+from megasp.model.registry import model_spec
 
 
-def with_implementation(checkpoint, impl):
-    if impl != "auto":
-        raise NotImplementedError
+def with_implementation(checkpoint: Checkpoint, impl: ModelImpl) -> Checkpoint:
+    """A view of `checkpoint` for `--model-impl`. With auto, it keeps the implementation that it has."""
+    on_transformers = checkpoint.model.transformers_config is not None
+    if impl == "auto" or on_transformers == (impl == "transformers"):
+        return checkpoint
+    translate = _to_native if on_transformers else _to_transformers
+    translated = {kind: translate(checkpoint, source) for kind, source in checkpoint.sources.items()}
+    dropout = {name: getattr(checkpoint.model, name) for name in ("hidden_dropout", "attention_dropout")}
+    model = translated["weight"][0].model_copy(update=dropout)
+    checkpoint = replace(checkpoint, model=model, sources={kind: source for kind, (_, source) in translated.items()})
+    if isinstance(checkpoint, NativeCheckpoint):
+        return replace(checkpoint, stored_shapes={name: param.shape for name, param in model_spec(model).params.items()})
     return checkpoint
+
+
+def _to_native(checkpoint: Checkpoint, source: WeightSource) -> tuple[ModelConfig, WeightSource]:
+    config, folder = checkpoint.model.transformers_config, checkpoint.folder
+    assert config is not None
+    family, model = native_family(config, folder), import_config(config, folder)
+    tensors = stored_tensors(checkpoint.model, source)
+    if family.multimodal and config["model_type"] != family.model_type:
+        tensors = text_tensors(tensors, family.multimodal)
+    return under_our_names(model, family, tensors, folder)
+
+
+def _to_transformers(checkpoint: Checkpoint, source: WeightSource) -> tuple[ModelConfig, WeightSource]:
+    model, spec, folder = checkpoint.model, model_spec(checkpoint.model), checkpoint.folder
+    dtype = type_of(source, spec.params[spec.embedding_name])
+    tokenizer = build_tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None
+    metadata = export_metadata(model, tokenizer, str(dtype).removeprefix("torch."))
+    # An export may add the tokenizer's pad id, but that would stop the gradient of its row.
+    config = metadata.config | {"pad_token_id": model.embedding_padding_id}
+    tensors = under_their_names(metadata.model, native_family(config, folder), with_zeros(source, model, dtype))
+    return transformers_model(config, lambda: tensors, folder)

@@ -1,4 +1,13 @@
 """Any decoder of the `transformers` library as a pipeline stage. `docs/transformers.md` says what is supported.
 
-`transformers` is optional, so only `library.py` imports it, and only when it is asked for.
+Nothing here knows a family. `miniature.py` shrinks a model's config, and `structure.py` watches that small model run,
+to learn where its layers are and what uses each tensor. `spec.py` describes the real model from that, and `stage.py`
+runs a part of it. Before training, `comparison.py` cuts the miniature into stages and compares it with the uncut one.
+
+A logical parameter's name is its key in the model's `state_dict`. `transformers` is optional: see `library.py`.
 """
+
+from megasp.transformers_model.checks import check_run
+from megasp.transformers_model.config import shrunken
+
+__all__ = ["check_run", "shrunken"]

@@ -1,0 +1,137 @@
+"""The test before training: a model's miniature, cut after every layer, against its own uncut forward pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megasp.config.model import ModelConfig
+from megasp.kernels.gemm import accumulation_dtype
+from megasp.kernels.provider import Kernels
+from megasp.layout.costs import ONE_RANK
+from megasp.layout.parameters import stage_params
+from megasp.layout.resolve import with_layers
+from megasp.layout.stages import Layout, Recompute
+from megasp.model.context import BuildContext
+from megasp.model.decoder import build_stage
+from megasp.pipeline.stage import Batch
+from megasp.transformers_model.backends import TOLERANCE, choose_backends, relative_error
+from megasp.transformers_model.library import Settings, Unsupported, describe, quiet
+from megasp.transformers_model.miniature import SEQ_LENGTH, random_model, sample_ids
+from megasp.transformers_model.spec import spec_from
+from megasp.transformers_model.structure import Structure
+
+_CUT = 9  # The position at which a sample is changed, or a second document starts.
+_GRADIENT_TOLERANCE = 10 * TOLERANCE
+
+
+class Comparison:
+    """Each check raises `Unsupported`, with the reason. They run on the CPU, and give every rank the same answer."""
+
+    def __init__(self, config: ModelConfig, structure: Structure) -> None:
+        self._settings = structure.miniature
+        self._spec = spec_from(structure.miniature, structure, config)
+        self._model = random_model(structure.miniature, choose_backends(structure))
+        self._ids = sample_ids(self._model)
+
+    def check_own_forward(self) -> None:
+        """What any layout assumes: a token's logits depend on the tokens up to it, and on nothing else."""
+        ids = self._ids
+        with torch.no_grad(), _refusing(self._settings, "its own forward pass fails"):
+            logits = self._own_logits(ids)
+            self._expect(self._own_logits(ids), logits, "two forward passes in training give different results")
+            self._expect(self._own_logits(ids[1:]), logits[1:], "a sample's logits depend on the rest of its batch")
+            changed = torch.cat([ids[:, :_CUT], ids[:, _CUT:].flip(0)], dim=1)
+            self._expect(self._own_logits(changed)[:, :_CUT], logits[:, :_CUT], "it is not causal")
+
+    def check_stages(self) -> None:
+        """The logits and every gradient, in fp32."""
+        with torch.enable_grad(), _refusing(self._settings, "its layers share more than one activation"):
+            expected = self._own_logits(self._ids)
+            direction = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
+            expected.backward(direction)
+            parameters = self._parameters(torch.float32)
+            logits = self._staged_logits(parameters, torch.float32)
+            self._expect(logits, expected, "its logits change when it is cut into stages")
+            logits.backward(direction)
+            own = self._model.state_dict(keep_vars=True)
+            grads = {name: (_gradient(parameter), _gradient(own[name])) for name, parameter in parameters.items()}
+            # Some gradients are zero but for rounding, such as that of the keys' bias.
+            floor = TOLERANCE * max(grad.norm().item() for _, grad in grads.values())
+            for name, (grad, own_grad) in grads.items():
+                if not (grad - own_grad).norm() <= _GRADIENT_TOLERANCE * max(own_grad.norm().item(), 100 * floor):
+                    raise Unsupported(self._settings, f"the gradient of {name} changes when it is cut into stages")
+
+    def check_dtype(self, dtype: torch.dtype) -> None:
+        """That it runs at all. Rounding may send a token to another expert, so no values are compared."""
+        with torch.enable_grad(), _refusing(self._settings, f"it does not run in {dtype}"):
+            self._staged_logits(self._parameters(dtype), dtype).mean().backward()
+
+    def separates_documents(self) -> bool:
+        """Whether two documents in one sample get the logits that each gets alone."""
+        ids = self._ids
+        with torch.no_grad(), quiet():
+            expected = torch.cat([self._own_logits(ids[:, :_CUT]), self._own_logits(ids[:, _CUT:])], dim=1)
+            try:
+                logits = self._staged_logits(self._parameters(torch.float32), torch.float32, packed=True)
+            except Exception:  # It takes no positions.
+                return False
+        return relative_error(logits, expected) <= TOLERANCE
+
+    def _own_logits(self, ids: Tensor) -> Tensor:
+        return self._model(input_ids=ids, use_cache=False).logits
+
+    def _expect(self, actual: Tensor, expected: Tensor, fault: str) -> None:
+        if (error := relative_error(actual.detach(), expected.detach())) > TOLERANCE:
+            raise Unsupported(self._settings, f"{fault} (a relative error of {error:.0e} at a small size)")
+
+    def _parameters(self, dtype: torch.dtype) -> dict[str, nn.Parameter]:
+        """Copies of the model's tensors, in the types and shapes that the engine gives them."""
+        own, parameters = self._model.state_dict(), {}
+        for name, param in self._spec.params.items():
+            tensor = own[name].to(accumulation_dtype(dtype) if param.frozen else dtype, copy=True)
+            parameters[name] = nn.Parameter(tensor.view(param.shape), requires_grad=not param.frozen)
+        return parameters
+
+    def _staged_logits(self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, packed: bool = False) -> Tensor:
+        """[b, s, vocabulary], from four stages: the embedding, the even layers, the odd ones (recomputed), the head."""
+        spec, count = self._spec, len(self._spec.layers)
+        owners = [0, *(1 + number % 2 for number in range(count)), 2 + (count > 1)]
+        stages = [replace(ONE_RANK, index=index, first_rank=index) for index in range(owners[-1] + 1)]
+        stages[-2] = replace(stages[-2], recompute=Recompute("full"))
+        layout = with_layers(Layout(tuple(stages)), owners, [0, *[1] * count, 0])
+        modules = []
+        for stage in layout.stages:
+            held = {param.tensor_name: parameters[param.name] for _, param in stage_params(spec, stage)}
+            modules.append(build_stage(BuildContext(spec, stage, held, torch.device("cpu"), dtype, Kernels())))
+
+        ids, positions = self._ids.T, torch.arange(SEQ_LENGTH).unsqueeze(1)
+        batch = Batch(ids, ids, positions, SEQ_LENGTH)
+        if packed:
+            batch = batch._replace(positions=positions - _CUT * (positions >= _CUT), starts=((_CUT,),) * ids.shape[1])
+        x = None
+        for chunk in layout.chunks:
+            x = modules[chunk.stage](chunk, x, batch).activation
+        assert x is not None
+        head = modules[-1].head_shard(SEQ_LENGTH)
+        logits = nn.functional.linear(x.transpose(0, 1), head.weight, head.bias).float() * spec.head.scale
+        return spec.head.softcap * torch.tanh(logits / spec.head.softcap) if spec.head.softcap else logits
+
+
+def _gradient(tensor: Any) -> Tensor:
+    return (torch.zeros_like(tensor) if tensor.grad is None else tensor.grad).flatten()
+
+
+@contextmanager
+def _refusing(settings: Settings, reason: str) -> Iterator[None]:
+    """Turn any exception of the model's into a refusal."""
+    try:
+        with quiet():
+            yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported(settings, f"{reason} ({describe(error)})") from error

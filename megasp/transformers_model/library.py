@@ -1,0 +1,180 @@
+"""Configs and models from the installed `transformers`, which is imported on first use. No other code is loaded."""
+
+import json
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from megasp.config.base import ConfigError
+
+Settings = dict[str, Any]  # The content of a config.json.
+
+_DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path")
+_ATTENTION_DROPOUT = re.compile(r"(attention|attn)_(probs_)?(dropout|pdrop)")
+# These keys name code to load, or another file to read.
+_REMOTE_KEYS = ("auto_map", "configuration_files")
+_TRAINING_SETTINGS = {"use_cache": False, "return_dict": True, "gradient_checkpointing": False}
+_TRAINING_SETTINGS |= dict.fromkeys(("output_attentions", "output_hidden_states", "output_router_logits"), False)
+
+
+class Backends(NamedTuple):
+    """The `attn_implementation` and `experts_implementation` of `transformers`."""
+
+    attention: str = "eager"
+    experts: str = "eager"
+
+
+class Unsupported(ConfigError):
+    """A model that cannot be trained stage by stage."""
+
+    def __init__(self, settings: Settings, reason: str) -> None:
+        super().__init__(
+            f"megasp cannot run this {settings.get('model_type')} model on the layers of transformers: {reason}. "
+            "Write its blocks as a --spec, or choose another model."
+        )
+        self.reason = reason
+
+
+def library() -> Any:
+    """The `transformers` module."""
+    try:
+        import transformers
+    except ImportError:
+        raise ConfigError(
+            "This model runs on the layers of transformers, which is not installed. Run pip install "
+            "'megasp[transformers]'."
+        ) from None
+    if not transformers.__version__.startswith("5."):
+        raise ConfigError(
+            f"This model needs transformers 5, not {transformers.__version__}. Run pip install 'megasp[transformers]'."
+        )
+    return transformers
+
+
+def describe(error: Exception) -> str:
+    """An exception of `transformers` as part of a one-line message."""
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For work on a miniature or a placeholder, whose warnings would mislead. It leaves the random state alone."""
+    logging = library().logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def parse_config(settings: Settings) -> Any:
+    """The `PreTrainedConfig` of the causal language model. Of a multimodal model, that may be the text part alone."""
+    transformers, model_type = library(), settings.get("model_type")
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        advice = "No code from a model's folder is run, so upgrade" if "auto_map" in settings else "Upgrade"
+        raise ConfigError(
+            f"model_type is {model_type!r}, which neither megasp nor transformers {transformers.__version__} knows. "
+            f"{advice} transformers to a version that has it."
+        )
+    if settings.get("quantization_config"):
+        raise ConfigError("The model has a quantization_config. Use its weights in bf16, fp16 or fp32.")
+    with tempfile.TemporaryDirectory() as folder, quiet():  # Only `from_pretrained` applies the rules for older files.
+        local = {key: value for key, value in settings.items() if key not in _REMOTE_KEYS}
+        Path(folder, "config.json").write_text(json.dumps(local))
+        try:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise ConfigError(f"transformers rejects the model's config ({describe(error)}). Repair it.") from None
+    config.name_or_path = ""
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ConfigError(f"transformers has no causal language model of model_type {model_type!r}. Choose a decoder.")
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return config.get_text_config() if model_class.config_class is config.sub_configs.get("text_config") else config
+
+
+def settings_of(config: Any) -> Settings:
+    """Every key of a `PreTrainedConfig`, including those at their defaults."""
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def storable(settings: Settings) -> Settings:
+    """JSON has no infinity, so write one as `transformers` 5 does."""
+    return library().PreTrainedConfig._encode_special_floats(settings)
+
+
+def map_settings(settings: Settings, change: Callable[[str, Any], Any]) -> Settings:
+    """Replace each value by `change(key, value)`, in nested configs too."""
+    return {
+        key: map_settings(value, change) if isinstance(value, dict) else change(key, value)
+        for key, value in settings.items()
+    }
+
+
+def dropout_rates(settings: Settings) -> tuple[list[float], list[float]]:
+    """The values of all the keys for hidden dropout, and of those for attention dropout."""
+    hidden: list[float] = []
+    attention: list[float] = []
+
+    def note(key: str, value: Any) -> None:
+        if _is_dropout(key, value):
+            (attention if _ATTENTION_DROPOUT.search(key) else hidden).append(value)
+
+    map_settings(settings, note)
+    return hidden, attention
+
+
+def for_training(settings: Settings, attention_dropout: float = 0.0) -> Settings:
+    """Complete `settings`, with no hidden dropout, cache or extra outputs."""
+
+    def change(key: str, value: Any) -> Any:
+        if _is_dropout(key, value):
+            return attention_dropout if _ATTENTION_DROPOUT.search(key) else 0.0
+        return _TRAINING_SETTINGS.get(key, value)
+
+    return map_settings(settings_of(parse_config(settings)), change)
+
+
+def build_model(settings: Settings, backends: Backends, device: str, dtype: torch.dtype = torch.float32) -> Any:
+    """A `PreTrainedModel` in training mode. On the meta device, it takes no memory."""
+    config = parse_config(settings)
+    with quiet(), _without_hub_kernels(), torch.device(device):
+        torch.default_generator.manual_seed(0)
+        try:
+            model = library().AutoModelForCausalLM.from_config(
+                config,
+                dtype=dtype,
+                trust_remote_code=False,
+                attn_implementation=backends.attention,
+                experts_implementation=backends.experts,
+            )
+        except Exception as error:
+            raise Unsupported(settings, f"transformers cannot build it ({describe(error)})") from error
+    return model.train()
+
+
+def _is_dropout(key: str, value: Any) -> bool:
+    return bool(_DROPOUT.search(key)) and type(value) in (int, float)
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Where the `kernels` package is installed, some layers would download code as they are built."""
+    before = os.environ.get("USE_HUB_KERNELS")
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["USE_HUB_KERNELS"]
+        else:
+            os.environ["USE_HUB_KERNELS"] = before

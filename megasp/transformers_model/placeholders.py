@@ -1,0 +1,48 @@
+"""A model that holds no weights of its own, and the means to run only some of its modules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megasp.transformers_model.library import Backends, Settings, build_model, quiet
+from megasp.transformers_model.structure import Structure
+
+
+def placeholder_model(settings: Settings, backends: Backends, device: torch.device, dtype: torch.dtype) -> Any:
+    """Every tensor of its `state_dict` is one zero, expanded. Derived buffers, such as RoPE's tables, are real."""
+    model = build_model(settings, backends, "meta", dtype)
+    stored = model.state_dict(keep_vars=True)
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in stored:
+            set_tensor(model, name, torch.empty_like(buffer, device="cpu"))
+    for tensor in stored.values():
+        tensor._is_hf_initialized = True
+    with quiet():
+        model.initialize_weights()  # It is how `from_pretrained` fills those buffers.
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in stored:
+            set_tensor(model, name, buffer.to(device))
+    for name, tensor in stored.items():
+        set_tensor(model, name, torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape))
+    return model
+
+
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Put any tensor in the place of a parameter or a buffer, even one with an autograd history."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    table: dict[str, Any] = module._parameters if attribute in module._parameters else module._buffers
+    table[attribute] = tensor
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """The module stays in place, since the model may read its attributes."""
+    module.forward = forward
+
+
+def as_layer_output(x: Tensor, number: int, structure: Structure) -> Any:
+    """`x` in the form that the layer `number` returns."""
+    length = structure.output_lengths[number]
+    return (x, *[None] * (length - 1)) if length else x

@@ -1,0 +1,156 @@
+"""The `ModelSpec` of a `transformers` model: whole tensors, estimated costs, and megasp's own output head."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from megasp.config.base import ConfigError
+from megasp.config.model import ModelConfig
+from megasp.layout.block_costs import BlockCost, Gemm, RankShape, mean_keys_seen
+from megasp.layout.specs import BlockSpec, HeadSpec, ModelSpec, ParamSpec
+from megasp.layout.stages import Stage
+from megasp.transformers_model.backends import choose_backends
+from megasp.transformers_model.library import Backends, Settings, Unsupported, describe, for_training, quiet
+from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward
+from megasp.transformers_model.stage import TransformersStage
+from megasp.transformers_model.structure import Structure, layer_input, structure_of
+
+_EXPERTS_CHOSEN_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k")
+
+
+@dataclass(frozen=True)
+class ModuleSpec(BlockSpec):
+    """A layer of `transformers`, or all that comes before or after the layers."""
+
+    own_params: tuple[ParamSpec, ...]
+    attention_heads: int = 0
+    head_size: int = 0
+    keeps_scores: bool = False  # Eager attention saves them for backward.
+    experts_chosen: int = 0  # By each token.
+
+    def params(self) -> tuple[ParamSpec, ...]:
+        return self.own_params
+
+    def build(self, context: Any) -> NoReturn:
+        raise ConfigError("A layer of transformers runs only inside its own model, so a --spec cannot use it.")
+
+    def cost(self, rank: RankShape) -> BlockCost:
+        """Without fused kernels, a layer saves about as much as its linears' inputs and outputs together."""
+        gemms = []
+        for param in self.own_params:
+            if len(param.shape) == 2 and not param.frozen:
+                gemms.append(Gemm(rank.tokens, inputs=param.shape[1], outputs=param.shape[0]))
+            elif len(param.shape) == 3 and self.experts_chosen and "expert" in param.name:
+                gemms.append(Gemm(rank.tokens * self.experts_chosen, inputs=param.shape[2], outputs=param.shape[1]))
+        queries = rank.tokens * self.attention_heads
+        scores = queries * rank.seq_length * self.keeps_scores
+        keys_seen = rank.seq_length if self.keeps_scores else mean_keys_seen(rank.seq_length, None)
+        score_elements = scores * (1 if rank.element_bytes == 4 else 3)  # In 16 bits, the softmax is kept in fp32 too.
+        return BlockCost(
+            gemms=tuple(gemms),
+            attention_macs=2 * queries * self.head_size * keys_seen,
+            saved=BlockCost(tuple(gemms)).gemm_operands + rank.activation + score_elements,
+            scratch=max([score_elements, *(gemm.rows * gemm.outputs for gemm in gemms)]),
+        )
+
+    def check(self, stage: Stage) -> None:
+        for name, size in (("tp", stage.tp), ("cp", stage.cp)):
+            if size > 1:
+                raise ConfigError(
+                    f"stages[{stage.index}] has {name} {size}, but this model runs on the layers of transformers, "
+                    f"which take only {name} 1. Give those ranks to dp, or to more stages."
+                )
+        if stage.recompute.kind == "selective":
+            raise ConfigError(
+                f"stages[{stage.index}] has selective recomputation, which the layers of transformers lack. Use "
+                "--recompute-granularity full, with --recompute-method block for only some layers."
+            )
+
+
+def transformers_spec(config: ModelConfig) -> ModelSpec:
+    """Raises `Unsupported` for a model whose form does not fit. `check_run` looks at what it computes."""
+    assert config.transformers_config is not None
+    settings = for_training(config.transformers_config, config.attention_dropout)
+    return spec_from(settings, structure_of(config.transformers_config), config)
+
+
+def spec_from(settings: Settings, structure: Structure, config: ModelConfig) -> ModelSpec:
+    """For the model or its miniature. `config` gives only the sizes for attention's cost."""
+    model = placeholder_model(settings, Backends(), torch.device("cpu"), torch.float32)
+    head = model.get_submodule(structure.head)
+    embedding_name, head_name, bias_name = f"{structure.embedding}.weight", f"{structure.head}.weight", None
+    if head.bias is not None:
+        bias_name = structure.aliases.get(f"{structure.head}.bias", f"{structure.head}.bias")
+
+    before: list[ParamSpec] = []
+    after: list[ParamSpec] = []
+    layers: list[list[ParamSpec]] = [[] for _ in structure.output_lengths]
+    for name, tensor in model.state_dict().items():
+        if name in structure.aliases or name in (head_name, bias_name):
+            continue
+        block, local_name = after if name in structure.after_layers else before, name
+        if name.startswith(f"{structure.layers}."):
+            number, _, local_name = name.removeprefix(f"{structure.layers}.").partition(".")
+            block = layers[int(number)]
+        if not tensor.is_floating_point():
+            raise Unsupported(settings, f"it stores {name} as {tensor.dtype}, and checkpoints hold only floats")
+        block.append(ParamSpec(local_name, tuple(tensor.shape) or (1,), frozen=name not in structure.trained))
+
+    backends, text_config = choose_backends(structure), model.config.get_text_config()
+    experts_chosen = [getattr(text_config, key, None) for key in _EXPERTS_CHOSEN_KEYS]
+    layer_specs = (
+        ModuleSpec(
+            own_params=tuple(params),
+            attention_heads=config.num_attention_heads * (number in structure.attention_layers),
+            head_size=config.kv_channels,
+            keeps_scores=backends.attention == "eager",
+            experts_chosen=next((count for count in experts_chosen if isinstance(count, int)), 0),
+        )
+        for number, params in enumerate(layers)
+    )
+    scale, softcap = _logit_transform(model, structure, settings)
+    return ModelSpec(
+        hidden_size=head.in_features,
+        vocab_size=head.out_features,
+        embedding=ModuleSpec(tuple(before)),
+        layers=tuple(layer_specs),
+        final_norm=ModuleSpec(tuple(after)),
+        head=HeadSpec(head_name, head_name in structure.aliases, bias_name, scale, softcap),
+        embedding_name=embedding_name,
+        layer_prefix=structure.layers,
+        final_norm_prefix="",
+        build_stage=partial(TransformersStage, settings=settings, structure=structure, backends=backends),
+    )
+
+
+def _logit_transform(model: Any, structure: Structure, settings: Settings) -> tuple[float, float | None]:
+    """The scale and the cap that the placeholder `model` applies after its head, found by feeding it known values.
+
+    They may depend on the widths, so the miniature cannot tell.
+    """
+    head = model.get_submodule(structure.head)
+    for number, layer in enumerate(model.get_submodule(structure.layers)):
+        replace_forward(layer, partial(_pass_through, number, structure))
+    tiny, huge = 2.0**-20, 2.0**40
+    values = torch.linspace(-50, 50, head.out_features, dtype=torch.float64).repeat(1, 3, 1)
+    values[0, 0], values[0, 1] = tiny, huge
+    replace_forward(head, lambda _: values.clone())
+    try:
+        with torch.no_grad(), quiet():
+            logits = model(input_ids=torch.zeros(1, 3, dtype=torch.int64), use_cache=False).logits.double()
+    except Exception as error:
+        raise Unsupported(settings, f"its layers pass on more than one activation ({describe(error)})") from error
+    scale, limit = logits[0, 0, 0].item() / tiny, logits[0, 1, 0].item()
+    softcap = None if math.isclose(limit, scale * huge, rel_tol=1e-5) else limit
+    expected = softcap * torch.tanh(values * scale / softcap) if softcap else values * scale
+    if logits.shape != values.shape or not torch.allclose(logits, expected, rtol=1e-5, atol=1e-6):
+        raise Unsupported(settings, "it changes its logits by more than a scale and a soft cap")
+    return scale, softcap
+
+
+def _pass_through(number: int, structure: Structure, *args: Any, **kwargs: Any) -> Tensor:
+    return as_layer_output(layer_input(args, kwargs), number, structure)

@@ -1,0 +1,184 @@
+"""One rank's part of a `transformers` model.
+
+Every chunk calls the model's own `forward`, so that the model makes its own masks and rotary tables. Each layer has a
+stand-in, which notes its arguments and passes the activation on. The stand-in of the chunk's last layer runs the real
+layers on the activation that the chunk was given. Then an exception ends the call, at once or, after the final norm,
+at the head. Other stages' weights take no memory.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from megasp.config.base import ConfigError
+from megasp.layout.specs import ParamSpec
+from megasp.layout.stages import Chunk
+from megasp.model.context import BuildContext, KVCache
+from megasp.model.decoder import StageBase
+from megasp.pipeline.stage import Batch, ChunkOutput
+from megasp.transformers_model.fused_gradients import fuse_weight_gradient
+from megasp.transformers_model.library import Backends, Settings, library
+from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward, set_tensor
+from megasp.transformers_model.structure import Structure, layer_input
+
+_LayerCalls = dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # By layer, its arguments without the activation.
+_GROUPED_GEMM_ALIGNMENT = 8  # Elements of a row.
+
+
+class _ChunkDone(Exception):
+    """Leaves the model's `forward`."""
+
+
+@dataclass
+class _Call:
+    """One call of the model's `forward`."""
+
+    chunk: Chunk
+    x: Tensor | None  # [b, s, h]. The chunk's input, and in the end its output.
+    finishes: bool  # The model runs to its end, to return its cache.
+    layer_calls: _LayerCalls = field(default_factory=dict)
+
+
+@dataclass
+class _Weights:
+    """The tensors of a layer, or of what comes before or after the layers."""
+
+    parameters: list[nn.Parameter] = field(default_factory=list)
+    # Those that the model takes in another type or shape than the engine's: its key, the parameter, a placeholder.
+    converted: list[tuple[str, nn.Parameter, Tensor]] = field(default_factory=list)
+
+
+class TransformersStage(StageBase):
+    """A `StageModule`. Inside it, activations are [b, s, h], as `transformers` has them."""
+
+    def __init__(self, context: BuildContext, settings: Settings, structure: Structure, backends: Backends) -> None:
+        super().__init__(context)
+        spec, stage = context.model, context.stage
+        self._structure = structure
+        self._call: _Call | None = None
+        self.model = placeholder_model(settings, _usable(backends, context), context.device, context.dtype)
+        self._placeholders = self.model.state_dict()
+        self._keys = defaultdict(list)  # By logical parameter.
+        for key in self._placeholders:
+            self._keys[structure.aliases.get(key, key)].append(key)
+        self._embedding_weights = self._bind(spec.embedding.params() if stage.first else ())
+        self._layer_weights = {number: self._bind(spec.layer_params(number)) for number in stage.layers}
+        self._final_weights = self._bind(spec.final_norm_params() if stage.chunks[-1].has_final_norm else ())
+        self._layer_forwards = []
+        for number, layer in enumerate(self.model.get_submodule(structure.layers)):
+            self._layer_forwards.append(layer.forward)
+            replace_forward(layer, partial(self._at_layer, number))
+        replace_forward(self.model.get_submodule(structure.head), self._at_head)
+
+    def forward(self, chunk: Chunk, x: Tensor | None, batch: Batch, cache: KVCache | None = None) -> ChunkOutput:
+        if x is not None and not chunk.layers and not chunk.has_final_norm:
+            return ChunkOutput(x, {})
+        # Only the first stage is sure to have the ids, and the result must not depend on the layout.
+        ids = batch.ids.T.contiguous() if x is None else batch.ids.new_zeros(batch.ids.T.shape)
+        inputs = {"input_ids": ids, "use_cache": cache is not None}
+        if batch.starts:  # `transformers` finds the documents by where the positions restart.
+            inputs["position_ids"] = batch.positions.T.expand(ids.shape).contiguous()
+        if cache:
+            inputs |= cache.layers.get(self, {})
+        if x is None:
+            self._prepare(self._embedding_weights)
+        call = self._call = _Call(chunk, None if x is None else x.transpose(0, 1).contiguous(), cache is not None)
+        try:
+            outputs = self.model(**inputs)
+        except _ChunkDone:
+            outputs = {}
+        finally:
+            self._call = None
+        if cache:
+            cache.layers[self] = {key: value for key, value in outputs.items() if isinstance(value, library().Cache)}
+        assert call.x is not None
+        return ChunkOutput(call.x.to(self.context.dtype).transpose(0, 1).contiguous(), {})
+
+    def _at_layer(self, number: int, *args: Any, **kwargs: Any) -> Any:
+        call, x = self._call, layer_input(args, kwargs)
+        assert call is not None
+        chunk = call.chunk
+        if call.x is None:
+            call.x = x
+        if number in chunk.layers:
+            call.layer_calls[number] = args[1:], {key: kwargs[key] for key in kwargs if key != "hidden_states"}
+        if number >= chunk.layers.stop - 1:
+            x = call.x = self._run_chunk(chunk, call.x, call.layer_calls)
+            if not chunk.has_final_norm:
+                raise _ChunkDone
+            self._prepare(self._final_weights)
+        return as_layer_output(x, number, self._structure)
+
+    def _at_head(self, x: Tensor) -> Tensor:
+        assert self._call is not None
+        self._call.x = x
+        if not self._call.finishes:
+            raise _ChunkDone
+        return x.new_zeros(len(x), 1, self.context.model.vocab_size)
+
+    def _run_chunk(self, chunk: Chunk, x: Tensor, calls: _LayerCalls) -> Tensor:
+        runs = self.context.stage.recompute.replayed(chunk.layers) if torch.is_grad_enabled() else []
+        for run in runs:
+            x = checkpoint(partial(self._run_layers, run, calls), x, use_reentrant=False)
+        return self._run_layers(chunk.layers[sum(map(len, runs)) :], calls, x)
+
+    def _run_layers(self, numbers: Sequence[int], calls: _LayerCalls, x: Tensor) -> Tensor:
+        for number in numbers:
+            self._prepare(self._layer_weights[number])
+            args, kwargs = calls[number]
+            output = self._layer_forwards[number](x, *args, **kwargs)
+            x = output if isinstance(output, Tensor) else output[0]
+        return x
+
+    def _prepare(self, weights: _Weights) -> None:
+        self.context.wait_for_weights(weights.parameters)
+        for key, parameter, like in weights.converted:
+            set_tensor(self.model, key, parameter.to(like.dtype).view(like.shape))
+
+    def _bind(self, params: Iterable[ParamSpec]) -> _Weights:
+        """Put the engine's parameters in the placeholders' places."""
+        weights, context = _Weights(), self.context
+        kept_in_fp32 = [pattern.replace("*", ".*") for pattern in self.model._get_dtype_plan(context.dtype)]
+        for param in params:
+            parameter, like = context.parameters[param.name], self._placeholders[param.name]
+            weights.parameters.append(parameter)
+            if any(re.search(pattern, param.name) for pattern in kept_in_fp32):
+                like = torch.empty(like.shape, dtype=torch.float32, device="meta")
+            if param.name in self._structure.unused:
+                parameter = _refusing_gradients(param.name, parameter)
+            elif (parameter.dtype, parameter.shape) != (like.dtype, like.shape):
+                weights.converted += [(key, parameter, like) for key in self._keys[param.name]]
+            elif (path := param.name.removesuffix(".weight")) in self._structure.called_once and not param.frozen:
+                fuse_weight_gradient(self.model.get_submodule(path), context.kernels)
+            for key in self._keys[param.name]:
+                set_tensor(self.model, key, parameter)
+        return weights
+
+
+def _usable(backends: Backends, context: BuildContext) -> Backends:
+    """Without those that the flags, the type or the real widths rule out."""
+    stacks = [param.shape for name, param in context.model.params.items() if "expert" in name and len(param.shape) == 3]
+    if context.dtype == torch.float64 or any(size % _GROUPED_GEMM_ALIGNMENT for shape in stacks for size in shape[1:]):
+        backends = backends._replace(experts="eager")
+    return backends._replace(attention="eager") if context.kernels.backend in ("unfused", "local") else backends
+
+
+def _refusing_gradients(name: str, parameter: nn.Parameter) -> nn.Parameter:
+    """A tensor is frozen because the miniature did not use it. If real data does, training must not go on."""
+
+    def refuse(_: Tensor) -> NoReturn:
+        raise ConfigError(
+            f"The model uses {name} on this data, but not at the small size at which it was checked, so megasp cannot "
+            "train it. Lower --seq-length, or choose another model."
+        )
+
+    watched = nn.Parameter(parameter.data)
+    watched.register_hook(refuse)
+    return watched

@@ -1,0 +1,198 @@
+"""What one forward and backward pass of its miniature shows about a model."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megasp.transformers_model.library import Backends, Settings, Unsupported, describe, for_training, quiet
+from megasp.transformers_model.miniature import SEQ_LENGTH, miniature, random_model, sample_ids
+
+
+@dataclass(frozen=True)
+class Structure:
+    """Modules are named by their paths, and tensors by their keys in the `state_dict`."""
+
+    miniature: Settings
+    layers: str  # The `ModuleList`.
+    embedding: str
+    head: str
+    aliases: dict[str, str]  # For each further key of a shared tensor, the key that is its logical parameter.
+    output_lengths: tuple[int, ...]  # Of the tuple that each layer returns, or 0 for a bare tensor.
+    attention_layers: frozenset[int]  # Those that score every pair of tokens.
+    after_layers: frozenset[str]  # Tensors that are used between the last layer and the head.
+    trained: frozenset[str]  # Tensors that get a gradient.
+    unused: frozenset[str]  # Tensors that the forward pass does not read.
+    called_once: frozenset[str]  # Linears and embeddings that run once, and whose weight nothing else reads.
+
+
+def structure_of(settings: Settings) -> Structure:
+    """Raises `Unsupported` unless the model is an embedding, a list of layers that run in turn, and a linear head."""
+    return _structure_of(json.dumps(settings, sort_keys=True))
+
+
+def shared_tensors(model: Any, first: str) -> dict[str, str]:
+    """`Structure.aliases`. A tensor goes by its first key, or by `first` if that is one of them."""
+    tensors = model.state_dict(keep_vars=True)
+    names = {id(tensor): name for name, tensor in reversed(tensors.items())} | {id(tensors[first]): first}
+    return {name: names[id(tensor)] for name, tensor in tensors.items() if names[id(tensor)] != name}
+
+
+def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The activation among the arguments of a layer's call."""
+    return args[0] if args else kwargs.get("hidden_states")
+
+
+@lru_cache(maxsize=8)
+def _structure_of(settings_json: str) -> Structure:
+    small = miniature(for_training(json.loads(settings_json)))
+    try:
+        with quiet(), torch.enable_grad():
+            return _trace(small)
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported(small, f"its own backward pass fails ({describe(error)})") from error
+
+
+class _Recorder(TorchDispatchMode):
+    """Notes, in order, each module that starts or ends and each operation that reads one of the model's tensors."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.events = 0
+        self.starts: dict[str, list[int]] = defaultdict(list)  # By path, in events.
+        self.ends: dict[str, int] = {}
+        self.inputs: dict[str, Any] = {}
+        self.outputs: dict[str, Any] = {}
+        self.reads: dict[int, list[int]] = {id(tensor): [] for tensor in model.state_dict(keep_vars=True).values()}
+        self.softmaxes: list[int] = []  # Those over [..., tokens, tokens].
+        for path, module in model.named_modules():
+            module.register_forward_pre_hook(partial(self._start, path), with_kwargs=True)
+            module.register_forward_hook(partial(self._end, path))
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for argument in tree_leaves((args, kwargs)):
+            if id(argument) in self.reads:
+                self.reads[id(argument)].append(self.events)
+        if "softmax" in str(func) and args[0].ndim > 2 and args[0].shape[-2] == SEQ_LENGTH <= args[0].shape[-1]:
+            self.softmaxes.append(self.events)
+        return func(*args, **(kwargs or {}))
+
+    def span(self, path: str) -> range:
+        """The events of a module's call."""
+        return range(self.starts[path][0], self.ends[path])
+
+    def _start(self, path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.events += 1
+        self.starts[path].append(self.events)
+        self.inputs[path] = layer_input(args, kwargs)
+
+    def _end(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        self.events += 1
+        self.ends[path], self.outputs[path] = self.events, output
+
+
+def _trace(small: Settings) -> Structure:
+    model = random_model(small, Backends())
+    ids, recorder = sample_ids(model), _Recorder(model)
+    with recorder:
+        logits = model(input_ids=ids, use_cache=False).logits
+    logits.square().sum().backward()
+
+    embedding, head = _ends_of(model, recorder, small)
+    layers = _layer_list(model, recorder, small)
+    paths = [f"{layers}.{number}" for number in range(len(model.get_submodule(layers)))]
+    _check_layers(paths, recorder, (*ids.shape, model.get_submodule(head).in_features), small)
+    aliases = shared_tensors(model, f"{embedding}.weight")
+    _check_sharing(aliases, layers, f"{head}.weight", f"{embedding}.weight", small)
+
+    tensors = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in aliases}
+    reads = {name: recorder.reads[id(tensor)] for name, tensor in tensors.items()}
+    # An expert that happened to get no token is trained as its siblings are.
+    trained_kinds = {_kind(name, layers) for name, tensor in tensors.items() if tensor.grad is not None}
+    trained = {name for name in tensors if _kind(name, layers) in trained_kinds}
+    after_layers = {name for name, events in reads.items() if events and events[0] >= recorder.ends[paths[-1]]}
+    outputs = [recorder.outputs[path] for path in paths]
+    return Structure(
+        miniature=small,
+        layers=layers,
+        embedding=embedding,
+        head=head,
+        aliases=aliases,
+        output_lengths=tuple(0 if isinstance(output, Tensor) else len(output) for output in outputs),
+        attention_layers=frozenset(
+            number for number, path in enumerate(paths) if any(at in recorder.span(path) for at in recorder.softmaxes)
+        ),
+        after_layers=frozenset(after_layers),
+        trained=frozenset(trained),
+        unused=frozenset(name for name, events in reads.items() if not events and name not in trained),
+        called_once=frozenset(_called_once(model, recorder, head)),
+    )
+
+
+def _kind(name: str, layers: str) -> str:
+    """A tensor's name without any numbers but its layer's."""
+    return re.sub(rf"(?<!{re.escape(layers)})\.\d+(?=\.)", "", name)
+
+
+def _ends_of(model: Any, recorder: _Recorder, small: Settings) -> tuple[str, str]:
+    """The paths of the embedding and the head."""
+    paths = {module: path for path, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not isinstance(embedding, nn.Embedding):
+        raise Unsupported(small, "its input is not one table of token embeddings")
+    if type(head) is not nn.Linear or len(recorder.starts[paths[head]]) != 1:
+        raise Unsupported(small, "its output head is not one plain linear")
+    return paths[embedding], paths[head]
+
+
+def _layer_list(model: Any, recorder: _Recorder, small: Settings) -> str:
+    """Of the lists of modules that have run, the one with the most parameters."""
+    sizes = Counter[str]()
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and recorder.starts[f"{path}.0"]:
+            sizes[path] = sum(parameter.numel() for parameter in module.parameters())
+    if not sizes:
+        raise Unsupported(small, "it has no list of layers")
+    return sizes.most_common(1)[0][0]
+
+
+def _check_layers(paths: list[str], recorder: _Recorder, shape: tuple[int, ...], small: Settings) -> None:
+    starts = [recorder.starts[path] for path in paths]
+    if any(len(own) != 1 for own in starts) or starts != sorted(starts):
+        raise Unsupported(small, "its layers do not run once each, in order")
+    previous = recorder.inputs[paths[0]]
+    for path in paths:
+        x, output = recorder.inputs[path], recorder.outputs[path]
+        output = output[0] if isinstance(output, tuple | list) else output
+        if not all(isinstance(own, Tensor) and own.shape == shape for own in (x, output)):
+            raise Unsupported(small, "the activation between its layers is not one vector a token, as wide as the head's")
+        if not torch.equal(x, previous):
+            raise Unsupported(small, "it changes the activation between two layers")
+        previous = output
+
+
+def _check_sharing(aliases: dict[str, str], layers: str, head: str, embedding: str, small: Settings) -> None:
+    def layer_of(name: str) -> str | None:
+        return name.removeprefix(f"{layers}.").partition(".")[0] if name.startswith(f"{layers}.") else None
+
+    for alias, name in aliases.items():
+        if layer_of(alias) != layer_of(name) or (head in (alias, name) and name != embedding):
+            raise Unsupported(small, f"{alias} is the same tensor as {name}, which may be on another stage")
+
+
+def _called_once(model: Any, recorder: _Recorder, head: str) -> Iterator[str]:
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Linear | nn.Embedding) and len(recorder.starts[path]) == 1 and path != head:
+            reads = [at for at in recorder.reads.get(id(module.weight), []) if at not in recorder.span(head)]
+            if len(reads) == 1 and reads[0] in recorder.span(path):
+                yield path
