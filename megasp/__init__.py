@@ -1,9 +1,37 @@
 """A Megatron-style training engine in which the layout is only a choice about speed.
 
-The public names are those in an `__all__`. Modules that start with an underscore are internal.
+The public names are those in the `__all__` of `megasp`, `megasp.model`, `megasp.mpu` and `megasp.sequence`.
 """
 
-from megasp.config.base import ConfigError
+from typing import TYPE_CHECKING, Any
+
+from megasp.errors import (
+    ConfigError,
+    DamagedCheckpointError,
+    DataError,
+    DivergenceError,
+    MegaspError,
+    RankFailureError,
+)
+
+if TYPE_CHECKING:
+    from megasp.training.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError"]
+__all__ = [
+    "ConfigError",
+    "DamagedCheckpointError",
+    "DataError",
+    "DivergenceError",
+    "MegaspError",
+    "RankFailureError",
+    "Trainer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Trainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from megasp.training.trainer import Trainer  # On first use, because the text tools need no torch.
+
+    return Trainer

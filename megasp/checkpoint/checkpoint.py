@@ -10,8 +10,7 @@ from torch import Tensor
 from megasp.config.base import Section
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizer_files import SavedTokenizer
-from megasp.layout.boxes import Box, shape_of, within
-from megasp.layout.boxes import WeightSource
+from megasp.layout.boxes import Box, WeightSource, shape_of, within
 from megasp.model.registry import model_spec
 from megasp.optim.loss_scale import ScaleState
 

@@ -18,9 +18,9 @@ from megasp.checkpoint.native import save
 from megasp.checkpoint.streams import slabs
 from megasp.checkpoint.temporary_folder import check_free, draft_of
 from megasp.config.base import ConfigError, Section, flag
+from megasp.config.model import ModelImpl
 from megasp.data.tokenizers import build_tokenizer
 from megasp.layout.boxes import Box, Piece, whole
-from megasp.config.model import ModelImpl
 from megasp.mpu.group import Group
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

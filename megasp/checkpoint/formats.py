@@ -4,11 +4,11 @@ from pathlib import Path
 
 from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.checkpoint.hf import CONFIG, WEIGHT_FILES, open_hf
+from megasp.checkpoint.implementations import with_implementation
 from megasp.checkpoint.index import damaged
 from megasp.checkpoint.megatron_import import is_megatron, open_megatron
 from megasp.checkpoint.native import INDEX, POINTER, latest_iteration, open_native, saves
 from megasp.config.base import ConfigError
-from megasp.checkpoint.implementations import with_implementation
 from megasp.config.model import ModelImpl
 from megasp.data.hub import local_folder
 from megasp.data.tokenizers import HF_TOKENIZER_FILES

@@ -4,7 +4,6 @@ import json
 import warnings
 from typing import Any, NamedTuple
 
-from megasp.families.config_files import amend_config, export_config
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizer_files import (
     CONFIG,
@@ -19,6 +18,7 @@ from megasp.data.tokenizer_files import (
 )
 from megasp.data.tokenizer_formats import QWEN_WORDS
 from megasp.data.tokenizers import Tokenizer
+from megasp.families.config_files import amend_config, export_config
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5 writes the first, and 4 the second.

@@ -86,7 +86,8 @@ def _stacks(model: ModelConfig, family: Family) -> dict[str, _Stack]:
             raise ConfigError(f"The family {family.model_type} has no name for {unnamed[0]}. Add it to its `modules`.")
         members[".".join([*(family.modules.get(part, part) for part in path), kind])].append(param)
     return {
-        name: _Stack(params, family.transposed and params[0].name.startswith("layers.")) for name, params in members.items()
+        name: _Stack(params, family.transposed and params[0].name.startswith("layers."))
+        for name, params in members.items()
     }
 
 

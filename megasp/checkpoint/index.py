@@ -11,18 +11,11 @@ from megasp.checkpoint.checkpoint import Progress
 from megasp.config.base import ConfigError, Section, key_in, read_json, validate
 from megasp.config.data import TokenizerType
 from megasp.config.model import ModelConfig
+from megasp.errors import DamagedCheckpointError
 from megasp.layout.boxes import Box, numel
 
 VERSION = 3
 _BLOCK_ELEMENTS = 2**20
-
-
-class DamagedSave(ConfigError):
-    """A save's files are not what was written."""
-
-    def __init__(self, fault: str) -> None:
-        super().__init__(f"{fault} Copy the save again, or load an earlier iter_ folder if there is one.")
-        self.fault = fault
 
 
 class FileEntry(Section):
@@ -77,11 +70,11 @@ def read_index(path: Path) -> Index:
     try:
         return validate(Index, content, key_in(path))
     except ConfigError as error:
-        raise (DamagedSave(str(error)) if checksum is None else error) from None
+        raise (DamagedCheckpointError(str(error)) if checksum is None else error) from None
 
 
-def damaged(path: Path, fault: str = "is damaged: it does not match its checksum") -> DamagedSave:
-    return DamagedSave(f"{path} {fault}.")
+def damaged(path: Path, fault: str = "is damaged: it does not match its checksum") -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"{path} {fault}.")
 
 
 def block_rows(box: Box) -> int:

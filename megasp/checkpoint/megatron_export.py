@@ -34,9 +34,8 @@ from megasp.config.model import ModelConfig
 from megasp.config.yaml_files import MOST_RANKS
 from megasp.data.tokenizer_files import unbundled
 from megasp.data.tokenizers import Tokenizer, saved_tokenizer
-from megasp.layout.boxes import Box, shape_of, whole
+from megasp.layout.boxes import Box, WeightSource, shape_of, whole
 from megasp.layout.specs import ParamSpec
-from megasp.layout.boxes import WeightSource
 
 FLAGS_FILE = "megatron_flags.txt"
 _RELEASE = "release"  # Megatron takes only the weights of such a save, and starts at iteration 0.
@@ -96,7 +95,9 @@ def save_megatron(
                 yield from (source(name, slab) for slab in slabs(piece))
             # Padding enters Megatron's softmax. A row of zeros would outscore real ones, whose logits may all be
             # far below zero, but the mean row's logit is the mean logit.
-            if fused.weights[0].name in ("embedding.weight", "head.weight") and (padding := range(max(box[0].start, model.vocab_size), box[0].stop)):
+            if fused.weights[0].name in ("embedding.weight", "head.weight") and (
+                padding := range(max(box[0].start, model.vocab_size), box[0].stop)
+            ):
                 yield mean_row(fused.weights[0]).expand(shape_of((padding, *box[1:])))
 
     dtype = type_of(source, tensors[EMBEDDING_KEY].weights[0])
@@ -171,6 +172,10 @@ def _flags(args: dict[str, Any]) -> Iterator[str]:
     for name, value in args.items():
         if name in _OFF:
             yield from [_OFF[name]] * (not value)
+        elif value is False and name == "yarn_correction_range_round_to_int":
+            yield "--no-yarn-correction-range-round-to-int"
+        elif isinstance(value, list):  # A pattern of layers.
+            yield f"{flag(name)} {shlex.quote(str(value).replace(' ', ''))}"
         elif value is True:
             yield flag(name)
         elif value is not None and value is not False and name != "layernorm_epsilon":

@@ -20,8 +20,7 @@ from megasp.config.data import TokenizerType
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizer_files import ORIGIN, SavedTokenizer
 from megasp.data.tokenizers import build_tokenizer, saved_tokenizer
-from megasp.layout.boxes import Box, intersect, numel
-from megasp.layout.boxes import WeightSource
+from megasp.layout.boxes import Box, WeightSource, intersect, numel
 from megasp.model.registry import model_spec
 
 _OPTIMIZER = "optimizer.state."

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from megasp.config.model import ModelConfig
 from megasp.layout.boxes import Box, Piece, intersect, whole
 from megasp.layout.specs import ParamSpec
-from megasp.model.registry import model_spec
 from megasp.layout.split import split
+from megasp.model.registry import model_spec
 
 EMBEDDING_KEY, HEAD_KEY = "embedding.word_embeddings.weight", "output_layer.weight"
 RANK_FILE = "model_optim_rng.pt"
@@ -87,7 +87,9 @@ def fused_tensors(model: ModelConfig, padded_vocab_size: int) -> dict[str, Fused
     tensors = {}
     for key, weights in members.items():
         rows = padded_vocab_size if key in (EMBEDDING_KEY, HEAD_KEY) else sum(weight.shape[0] for weight in weights)
-        turns = model.num_query_groups if ".attention.v." in weights[-1].name else 1  # Each KV group's queries, key and value.
+        turns = (
+            model.num_query_groups if ".attention.v." in weights[-1].name else 1
+        )  # Each KV group's queries, key and value.
         tensors[key] = Fused(weights, turns, (rows, *weights[0].shape[1:]))
     return tensors
 

@@ -17,12 +17,11 @@ from torch import Tensor
 from megasp.checkpoint.checkpoint import Checkpoint, Progress, assemble
 from megasp.checkpoint.files import TensorFiles, checksum, in_shards, sync, write_bytes, write_tensors
 from megasp.checkpoint.index import FileEntry, Index, Schedule, TokenizerEntry, block_rows, damaged, read_index
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizers import Tokenizer, saved_tokenizer
-from megasp.layout.boxes import Box, Piece, intersect, numel, shape_of, within
+from megasp.errors import ConfigError, DivergenceError, MegaspError
+from megasp.layout.boxes import Box, Piece, WeightSource, intersect, numel, shape_of, within
 from megasp.model.registry import model_spec
-from megasp.layout.boxes import WeightSource
 from megasp.mpu.group import Group
 from megasp.mpu.tree import Tree
 
@@ -49,14 +48,14 @@ def _key(piece: Piece) -> str:
     return f"{piece.name}[{','.join(f'{axis.start}:{axis.stop}' for axis in piece.box)}]"
 
 
-def _iteration_folder(root: Path, iteration: int) -> Path:
+def iteration_folder(root: Path, iteration: int) -> Path:
     return root / f"iter_{iteration:07d}"
 
 
 def saves(root: Path) -> dict[int, Path]:
     """By iteration, the oldest first. A save has such a name only while it is whole."""
     numbered = sorted((int(path.name[5:]), path) for path in root.glob("iter_*") if path.name[5:].isdecimal())
-    return {iteration: path for iteration, path in numbered if path == _iteration_folder(root, iteration)}
+    return {iteration: path for iteration, path in numbered if path == iteration_folder(root, iteration)}
 
 
 def latest_iteration(root: Path) -> Path | None:
@@ -65,7 +64,7 @@ def latest_iteration(root: Path) -> Path | None:
     if not pointer.is_file():
         return next(reversed(saves(root).values()), None)
     text = pointer.read_text("utf-8-sig", errors="replace").strip()
-    folder = _iteration_folder(root, int(text)) if text.isdecimal() else root / "release"
+    folder = iteration_folder(root, int(text)) if text.isdecimal() else root / "release"
     if not (folder.is_dir() and (text.isdecimal() or text == "release")):
         raise ConfigError(
             f"{pointer} says {text!r:.40}, but there is no such save. Write an iter_ folder's number in it."
@@ -85,7 +84,7 @@ def save(
 ) -> Path:
     """Write the pieces that each rank owns. The folder and the pointer appear once all are on disk."""
     iteration = progress.iteration if progress else 0
-    folder = _iteration_folder(root, iteration)
+    folder = iteration_folder(root, iteration)
     draft, ranks = folder.with_suffix(".tmp"), Tree.of(world, device)
 
     def together(work: Callable[[], object], mine: bool = True) -> list[Any]:
@@ -94,14 +93,15 @@ def save(
         try:
             result = work() if mine else None
         except OSError as error:
-            fault = f"Cannot save {folder} ({error}). Check the disk's free space."
-        except ConfigError as error:
-            fault = str(error)
+            fault = f"Cannot save {folder} ({error}). Check the disk's free space.", False
+        except MegaspError as error:
+            fault = str(error), isinstance(error, DivergenceError)
         outcomes = ranks.gather([result, fault])
         if first := ranks.broadcast(next((fault for _, fault in outcomes if fault), None)):
             if world.rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
-            raise ConfigError(first)
+            message, diverged = first
+            raise DivergenceError(message) if diverged else ConfigError(message)
         return [result for result, _ in outcomes]
 
     def begin() -> None:
@@ -187,7 +187,7 @@ def _write_kind(
 def _check_finite(shard: dict[str, Tensor]) -> None:
     for key, tensor in shard.items():
         if tensor.numel() and not torch.stack(torch.aminmax(tensor)).isfinite().all():
-            raise ConfigError(
+            raise DivergenceError(
                 f"The run has diverged: {key} is not finite, so it was not saved. The last save is as it was. "
                 "Start again from that, with a lower --lr."
             )
@@ -264,7 +264,9 @@ def open_native(folder: Path) -> Checkpoint:
 
     def read(kind: str, name: str, box: Box) -> Tensor:
         if not stored[kind, name]:
-            raise ConfigError(f"{folder} holds no {kind} of {name}, which was frozen. Give --no-load-optim to train it.")
+            raise ConfigError(
+                f"{folder} holds no {kind} of {name}, which was frozen. Give --no-load-optim to train it."
+            )
         return assemble(box, parts(kind, name, box))
 
     tokenizer = None
@@ -276,7 +278,9 @@ def open_native(folder: Path) -> Checkpoint:
                 raise damaged(folder / "tokenizer" / name)
         tokenizer = saved_tokenizer(entry.type, folder / "tokenizer", entry.vocab_size)
     sources: dict[str, WeightSource] = {kind: partial(read, kind) for kind in kinds}
-    return NativeCheckpoint(folder, index.model, sources, tokenizer, index.progress, schedule=index.schedule, stored_shapes=shapes)
+    return NativeCheckpoint(
+        folder, index.model, sources, tokenizer, index.progress, schedule=index.schedule, stored_shapes=shapes
+    )
 
 
 def _shapes(index: Index) -> dict[str, tuple[int, ...]]:

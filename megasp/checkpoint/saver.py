@@ -64,12 +64,12 @@ class Saver:
                 buffer.copy_(live.detach())
         self._writing = self._thread.submit(self._write, progress, pruning)
 
-    def check(self) -> None:
-        """Raise the error of a save that has failed in the background."""
-        if self._writing and self._writing.done():
-            self.wait()
+    @property
+    def is_writing(self) -> bool:
+        return self._writing is not None and not self._writing.done()
 
     def wait(self) -> None:
+        """Until the save in the background is on disk. If it has failed, this raises its error."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()

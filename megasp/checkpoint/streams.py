@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from megasp.checkpoint.files import sync
-from megasp.layout.boxes import Box, numel, whole
+from megasp.layout.boxes import Box, WeightSource, numel, whole
 from megasp.layout.specs import ModelSpec, ParamSpec
-from megasp.layout.boxes import WeightSource
 
 _SLAB_ELEMENTS = 2**22
 _SAFETENSORS_TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}

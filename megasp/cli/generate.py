@@ -12,8 +12,10 @@ from megasp.cli.tokenizer_flags import add_special_tokens_switch
 from megasp.config.base import ConfigError, Section, flag
 from megasp.config.data import TokenizerConfig
 from megasp.config.flags import Parser, build
+from megasp.config.model import ModelImpl
 from megasp.data.tokenizers import build_tokenizer
-from megasp.model.generation import SamplingConfig, generate, whole_decoder
+from megasp.model.generation import Sampler, SamplingConfig
+from megasp.model.registry import register_spec
 from megasp.mpu.context import choose_device
 
 _LIMIT = 2**31
@@ -25,6 +27,8 @@ class _Request(Section):
     load: str = Field(description="a megasp, Megatron or Hugging Face folder, or a hub name")
     prompt: str = Field(default="", description="the text to continue; none starts a new document")
     device: Literal["cpu", "cuda"] | None = Field(default=None, description="default: cuda where there is one")
+    spec: list[str] | None = Field(default=None, description="MODULE FUNCTION, for a model with blocks of its own")
+    model_impl: ModelImpl = Field(default="auto", description="whose layers run the model")
     bf16: bool = Field(default=False, description="compute in bfloat16")
 
 
@@ -36,11 +40,15 @@ def run(argv: Sequence[str]) -> None:
     for name in ("max_new_tokens", "top_k", "temperature"):
         if getattr(sampling, name) > _LIMIT:
             raise ConfigError(f"{flag(name)} is {getattr(sampling, name)}, and the limit is {_LIMIT:,}. Lower it.")
-    device, checkpoint = choose_device(request.device), open_checkpoint(request.load)
+    device, checkpoint = choose_device(request.device), open_checkpoint(request.load, impl=request.model_impl)
     config = build(TokenizerConfig, given)
     if config.tokenizer_hf_include_special_tokens is None:  # As `transformers` does for a prompt.
         config = config.model_copy(update={"tokenizer_hf_include_special_tokens": True})
     model, tokenizer = checkpoint.model, build_tokenizer(config, checkpoint.tokenizer)
+    if request.spec:
+        if not model.spec:
+            raise ConfigError(f"{request.load} was not trained with --spec. Drop the flag.")
+        model = model.model_copy(update={"spec": register_spec(request.spec)})
     if tokenizer.vocab_size > model.vocab_size:
         raise ConfigError(
             f"The tokenizer has {tokenizer.vocab_size} ids, but the model has only {model.vocab_size}. "
@@ -54,10 +62,8 @@ def run(argv: Sequence[str]) -> None:
     if spare := [tokenizer.token(number) for number in ids if number >= model.vocab_size]:
         raise ConfigError(f"--prompt holds the token {spare[0]}, for which the model has no embedding. Remove it.")
     prompt = list(ids) or [tokenizer.eod("An empty --prompt")]
-    decoder = whole_decoder(
-        model, checkpoint.sources["weight"], device, torch.bfloat16 if request.bf16 else torch.float32
-    )
-    for token in generate(decoder, prompt, sampling, tokenizer.vocab_size):
+    sampler = Sampler(model, checkpoint.sources["weight"], device, torch.bfloat16 if request.bf16 else torch.float32)
+    for token in sampler.generate(prompt, sampling, tokenizer.vocab_size):
         if token in tokenizer.end_ids:
             break
         ids.append(token)

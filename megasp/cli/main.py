@@ -10,6 +10,7 @@ from megasp.cli.commands import COMMANDS
 from megasp.config.base import ConfigError, did_you_mean
 from megasp.config.console import error_was_told, release_streams, tell
 from megasp.config.flags import LOCAL_RANK_FLAGS, VERSION
+from megasp.errors import MegaspError
 from megasp.training.launcher import watch_launcher
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
@@ -38,7 +39,7 @@ def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
             # Imported late, because the text tools need no torch.
             import_module("megasp.cli." + command.replace("-", "_")).run(words)
-    except (ConfigError, OSError) as error:
+    except (MegaspError, OSError) as error:
         tell("error", str(error))
         return 1
     except (MemoryError, RuntimeError) as error:

@@ -8,13 +8,11 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
 
+from megasp.errors import ConfigError as ConfigError
+
 Location = tuple[int | str, ...]
 
 _LARGEST_INTEGER = 2**63 - 1  # Of NumPy and PyTorch.
-
-
-class ConfigError(ValueError):
-    """A flag, layout or file that cannot work. The message names the cause and the fix."""
 
 
 class Section(BaseModel):

@@ -42,6 +42,10 @@ class TokenizerConfig(Section):
         description="let a Hugging Face tokenizer add its own tokens, such as a leading BOS (default: to prompts only)",
     )
 
+    @property
+    def names_tokenizer(self) -> bool:
+        return bool(self.tokenizer_type or self.tokenizer_model or self.vocab_file)
+
     @model_validator(mode="after")
     def _check(self) -> "TokenizerConfig":
         if self.tokenizer_hf_include_special_tokens and self.tokenizer_type not in (None, "HuggingFaceTokenizer"):
@@ -75,6 +79,16 @@ class DataConfig(Section):
         default=None, description="keep sample orders in this folder, where ranks share them"
     )
 
+    @property
+    def names_data(self) -> bool:
+        """Whether any flag gives data. A `Trainer` may be given all of its data in Python."""
+        return any(getattr(self, name) for name in (*WHOLE_DATA, *SPLIT_PATHS))
+
+    @property
+    def packed(self) -> bool:
+        """Whether the model needs to know where a sample's documents start."""
+        return self.reset_attention_mask or self.reset_position_ids
+
     @model_validator(mode="after")
     def _check(self) -> "DataConfig":
         own = next((name for name in SPLIT_PATHS if getattr(self, name)), None)
@@ -85,6 +99,4 @@ class DataConfig(Section):
             own = "per_split_data_args_path"
         if own and "split" in self.model_fields_set:
             raise ValueError(f"--split divides --data-path, but {flag(own)} is used whole. Drop --split.")
-        if not (self.data_path or self.data_args_path or self.mock_data or own):
-            raise ValueError("There is nothing to train on. Give --data-path PREFIX or --mock-data.")
         return self

@@ -1,5 +1,6 @@
 """The flags for devices, precision and kernels."""
 
+from datetime import timedelta
 from typing import Literal
 
 from pydantic import Field, model_validator
@@ -49,6 +50,10 @@ class DeviceConfig(Section):
     apex: bool = Field(default=False, description="take norms, AdamW and weight gradients from NVIDIA's apex")
     verify: bool = Field(default=False, description="check this layout and these kernels on a shrunken model, and exit")
     distributed_timeout_minutes: float = Field(default=10, gt=0, description="longest wait for other ranks")
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(minutes=self.distributed_timeout_minutes)
 
     @property
     def dtype_name(self) -> Literal["float32", "bfloat16", "float16"]:

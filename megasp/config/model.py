@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from megasp.config.base import Section, flag, needs
-from megasp.config.layer_patterns import LayerPattern, marked_layers
 from megasp.config.data import MOST_IDS, MOST_POSITIONS
+from megasp.config.layer_patterns import LayerPattern, marked_layers
 
 MOST_LAYERS = 10_000
 _MOST_HEADS = 2**16
@@ -210,7 +210,9 @@ class ModelConfig(Section):
 
     @property
     def layers_with_rope(self) -> list[bool]:
-        return [bool(self.rotary_size) and not skips for skips in marked_layers(self.no_rope_freq, self.num_layers, mark=1)]
+        return [
+            bool(self.rotary_size) and not skips for skips in marked_layers(self.no_rope_freq, self.num_layers, mark=1)
+        ]
 
     def function(self) -> dict[str, Any]:
         """The fields that decide what a given set of weights computes. Two ways to say one thing give one value."""

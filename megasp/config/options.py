@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from megasp.config.base import Section, at_most_one, flag, needs
 from megasp.config.data import DataConfig, TokenizerConfig
 from megasp.config.device import DeviceConfig
+from megasp.config.model import ModelImpl
 from megasp.config.optimizer import LRConfig, OptimizerConfig
 from megasp.config.parallel import ParallelConfig
 from megasp.config.yaml_files import MOST_RANKS
@@ -38,6 +39,9 @@ class RunConfig(Section):
     )
     train_iters: int | None = Field(default=None, gt=0, le=_MOST_STEPS, description="steps in the whole run")
     train_samples: int | None = Field(default=None, gt=0, le=_MOST_SAMPLES, description="the same, in samples")
+    train_epochs: int | None = Field(
+        default=None, gt=0, le=_MOST_STEPS, description="the same, in passes over data that has an end"
+    )
     seed: int = Field(default=1234, ge=0, lt=2**32, description="for weights, dropout and sample order")
     eval_interval: int = Field(default=1000, gt=0, description="steps between validations")
     eval_iters: int = Field(
@@ -81,9 +85,10 @@ class RunConfig(Section):
             raise ValueError("--step-batch-size-schedule must start at 0 tokens, with one size above 0 for each count.")
         if any(size > _LARGEST_BATCH for size in phases.values()):
             raise ValueError(f"--step-batch-size-schedule has a size above {_LARGEST_BATCH}, the limit. Lower it.")
-        at_most_one(self, "train_iters", "train_samples")
-        if not (self.train_iters or self.train_samples or self.skip_train):
-            raise ValueError("The run has no length. Give --train-iters or --train-samples.")
+        at_most_one(self, "train_iters", "train_samples", "train_epochs")
+        at_most_one(self, "train_epochs", "step_batch_size_schedule")
+        if not (self.train_iters or self.train_samples or self.train_epochs or self.skip_train):
+            raise ValueError("The run has no length. Give --train-iters, --train-samples or --train-epochs.")
         if self.skip_train and not (self.eval_iters or self.full_pass):
             raise ValueError("--skip-train with --eval-iters 0 leaves nothing to do. Raise --eval-iters.")
         if self.world_size and not self.dry_run:
@@ -165,6 +170,9 @@ class CheckpointConfig(Section):
     use_checkpoint_args: bool = Field(
         default=False, description="take the model and tokenizer from the checkpoint; given flags win"
     )
+    model_impl: ModelImpl = Field(
+        default="auto", description="whose layers run a loaded model; auto prefers megasp's own to transformers'"
+    )
     no_load_optim: bool = Field(
         default=False, description="resume the weights and the data, but start Adam and the learning rate anew"
     )
@@ -189,6 +197,8 @@ class CheckpointConfig(Section):
             raise ValueError("--most-recent-k 0 would keep no save. Give 1 or more, or -1 for all.")
         if self.save_retain_interval and self.save_retain_interval % (self.save_interval or 1):
             raise ValueError("--save-retain-interval must be a multiple of --save-interval, or it would miss saves.")
+        if self.model_impl == "transformers" and not (self.load or self.pretrained_checkpoint):
+            raise ValueError("--model-impl transformers needs a model. Give --load or --pretrained-checkpoint.")
         for name in ("finetune", "use_checkpoint_args"):
             if getattr(self, name) and not (self.load or self.pretrained_checkpoint):
                 raise ValueError(f"{flag(name)} needs a checkpoint. Give --load or --pretrained-checkpoint.")

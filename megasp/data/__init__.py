@@ -8,9 +8,12 @@ From text to token files (`megasp preprocess`, `merge` and `tokenizer`; none of 
     merge               joins finished datasets
     train_tokenizer     trains a SentencePiece model
 
-From token files to samples:
+Samples:
 
-    datasets            start here: the training, validation and test datasets for the data flags
+    dataset             start here: `Sample`, and what training needs of a dataset
+    user_dataset        a user's own data, given to `megasp.Trainer`
+    epochs              shuffled passes over data that has an end
+    token_datasets      the training, validation and test datasets for the data flags
     sources             which documents belong to each split (`--data-path`, `--split`)
     samples             shuffled samples of one dataset, like Megatron's `GPTDataset`
     blend               a weighted mix of datasets, like Megatron's `BlendedDataset`

@@ -1,8 +1,10 @@
 """Samples cut from shuffled documents, in Megatron's order."""
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,6 +34,22 @@ class Documents(Protocol):
     lengths: NDArray[np.int32]
 
     def read(self, sequence: int, start: int, stop: int) -> NDArray[Any]: ...
+
+
+class Concatenation:
+    """The samples of `members`, one after another."""
+
+    def __init__(self, members: Sequence[Samples]) -> None:
+        self._members = members
+        self._starts = list(accumulate(map(len, members), initial=0))
+        self.order_key = hashlib.sha256(repr([member.order_key for member in members]).encode()).hexdigest()[:32]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> NDArray[np.int64]:
+        member = bisect_right(self._starts, index) - 1
+        return self._members[member][index - self._starts[member]]
 
 
 class MockDocuments:

@@ -69,10 +69,10 @@ class Source:
         return f"{checksum:08x}"
 
 
-def open_sources(config: DataConfig, training: bool, tokenizer: Tokenizer, vocab_size: int) -> list[Source | None]:
+def open_sources(config: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> list[Source | None]:
     """The sources of the training, validation and test splits, with None for a split that has no data.
 
-    With `training`, per-split flags must name training data. Ids are checked against `vocab_size`.
+    Ids are checked against `vocab_size`.
     """
     if config.mock_data:
         mock = MockDocuments(tokenizer.vocab_size, tokenizer.eod("--mock-data"))
@@ -85,11 +85,6 @@ def open_sources(config: DataConfig, training: bool, tokenizer: Tokenizer, vocab
         blends = {f"`{key}` in {path}": words for key, words in _read_per_split_file(path).items()}
     else:
         blends = {flag(name): getattr(config, name) for name in SPLIT_PATHS}
-    train, valid, test = blends
-    if training and not blends[train]:
-        raise ConfigError(f"There is nothing to train on. Give {train} too, or --skip-train.")
-    if not (training or blends[valid] or blends[test]):
-        raise ConfigError(f"There is nothing to evaluate. Give {valid} or {test}.")
     sources: list[Source | None] = []
     for option, words in blends.items():
         source = _open_source(option, words, vocab_size) if words else None

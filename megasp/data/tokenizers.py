@@ -49,7 +49,7 @@ def build_tokenizer(config: TokenizerConfig, fallback: SavedTokenizer | None = N
         tokenizer.files |= config.files()
         fallback = config
     elif fallback:
-        if not (config.tokenizer_type or config.tokenizer_model or config.vocab_file):
+        if not config.names_tokenizer:
             config = config.model_copy(update=fallback.options())
         tokenizer = _from_options(config)
         tokenizer.files = _inherited_files(tokenizer, fallback)

@@ -62,7 +62,9 @@ def export_config(model: ModelConfig) -> Config:
             return config
     nearest = min(misfits, key=lambda model_type: len(misfits[model_type]), default=None)
     detail = f" The nearest, {nearest}, cannot have {', '.join(misfits[nearest])}." if nearest else ""
-    raise ConfigError(f"No family of Hugging Face's that megasp knows describes this model.{detail} Use --saver megasp.")
+    raise ConfigError(
+        f"No family of Hugging Face's that megasp knows describes this model.{detail} Use --saver megasp."
+    )
 
 
 def amend_config(config: Config, model: ModelConfig) -> Config | None:

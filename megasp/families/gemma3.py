@@ -13,7 +13,9 @@ _ACTIVATIONS = {"silu": "silu", **dict.fromkeys(TANH_GELUS, "gelu_tanh"), **dict
 class Gemma3(LlamaLike):
     model_type = "gemma3_text"
     architecture = "Gemma3ForCausalLM"
-    multimodal = Multimodal("gemma3", {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."})
+    multimodal = Multimodal(
+        "gemma3", {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."}
+    )
     bias_keys = {"attention_bias": LlamaLike.bias_keys["attention_bias"]}
     modules = {
         **LlamaLike.modules,

@@ -61,7 +61,9 @@ class GPT2(Family):
 
     def read(self, config: Config) -> Fields:
         if config.get("embd_pdrop", 0.1) != config.get("resid_pdrop", 0.1):
-            warnings.warn("megasp has one hidden dropout, so the config's resid_pdrop replaces embd_pdrop.", stacklevel=1)
+            warnings.warn(
+                "megasp has one hidden dropout, so the config's resid_pdrop replaces embd_pdrop.", stacklevel=1
+            )
         return super().read(config) | {"tanh_gelu": config.get("activation_function") not in EXACT_GELUS}
 
     def write(self, model: ModelConfig) -> Config:

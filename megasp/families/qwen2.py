@@ -27,7 +27,9 @@ class Qwen2(LlamaLike):
         if not config.get("use_sliding_window"):
             return super().read(config)
         if type(first := config.get("max_window_layers", 0)) is not int:
-            raise ConfigError(f"max_window_layers is {first!r:.60}, but should be the first layer with a sliding_window.")
+            raise ConfigError(
+                f"max_window_layers is {first!r:.60}, but should be the first layer with a sliding_window."
+            )
         return super().read(config) | read_windows(config, slides=lambda layer: layer >= first)
 
     def write(self, model: ModelConfig) -> Config:

@@ -66,7 +66,9 @@ def read_rope(rope: Config, config: Config) -> Fields:
             fields |= {"mscale": rope["mscale"], "mscale_all_dim": rope["mscale_all_dim"]}
         fields["rope_attention_factor"] = rope.get("attention_factor")
     elif kind == "longrope":
-        fields["rope_attention_factor"] = rope.get("attention_factor") or ModelConfig.longrope_amplitude(factor, rope[CONTEXT])
+        fields["rope_attention_factor"] = rope.get("attention_factor") or ModelConfig.longrope_amplitude(
+            factor, rope[CONTEXT]
+        )
     return fields
 
 
@@ -74,7 +76,9 @@ def rope_scaling_of(model: ModelConfig) -> Config | None:
     """In the form of rope_scaling, which transformers 4 and 5 both read."""
     if not (kind := model.rope_scaling):
         return None
-    scaling: dict[str, Any] = {"rope_type": kind} | {theirs: getattr(model, ours) for ours, theirs in _KEYS[kind].items()}
+    scaling: dict[str, Any] = {"rope_type": kind} | {
+        theirs: getattr(model, ours) for ours, theirs in _KEYS[kind].items()
+    }
     if kind in ("yarn", "longrope"):
         scaling["attention_factor"] = model.rope_amplitude
     if kind == "longrope":
@@ -106,5 +110,7 @@ def read_rope_by_layer_type(config: Config, full_base: float, sliding_base: floa
 def rope_by_layer_type_of(model: ModelConfig) -> Config:
     """The value of rope_parameters for such a family."""
     full = (rope_scaling_of(model) or {"rope_type": "default"}) | {"rope_theta": model.rotary_base}
-    sliding = {"rope_type": "default", "rope_theta": model.window_rotary_base} if model.window_rotary_base else dict(full)
+    sliding = (
+        {"rope_type": "default", "rope_theta": model.window_rotary_base} if model.window_rotary_base else dict(full)
+    )
     return {"full_attention": full, "sliding_attention": sliding}

@@ -16,7 +16,9 @@ def initial_weights(model: ModelSpec, seed: int) -> WeightSource:
     def read(name: str, box: Box) -> Tensor:
         param = model.params[name]
         if param.init not in ("normal", "residual"):
-            return torch.full(shape_of(box), _CONSTANTS[param.init] if isinstance(param.init, str) else float(param.init))
+            return torch.full(
+                shape_of(box), _CONSTANTS[param.init] if isinstance(param.init, str) else float(param.init)
+            )
         depth = math.sqrt(2 * len(model.layers)) if param.init == "residual" else 1
         return normal_box(seed, name, param.shape, box).mul_(model.init_std / depth)
 

@@ -14,7 +14,9 @@ def check_spec(spec: object, config: ModelConfig) -> None:
     sizes = {"hidden_size": spec.hidden_size, "vocab_size": spec.vocab_size, "num_layers": len(spec.layers)}
     for name, size in sizes.items():
         if size != getattr(config, name):
-            raise ConfigError(f"The spec's {name} is {size}, not the flags' {getattr(config, name)}. Take the config's.")
+            raise ConfigError(
+                f"The spec's {name} is {size}, not the flags' {getattr(config, name)}. Take the config's."
+            )
     try:
         blocks = (spec.embedding, *spec.distinct_layers, spec.final_norm)
     except TypeError as error:
@@ -29,7 +31,9 @@ def _check_block(block: BlockSpec) -> None:
     params = block.params()
     for name, count in Counter(param.name for param in params).items():
         if count > 1:
-            raise ConfigError(f"{type(block).__name__} declares {name} {count} times. Give each parameter its own name.")
+            raise ConfigError(
+                f"{type(block).__name__} declares {name} {count} times. Give each parameter its own name."
+            )
     for param in params:
         _check_param(param)
     runs = [(name, list(run)) for name, run in groupby(params, lambda param: param.tensor_name)]

@@ -189,3 +189,10 @@ def make_group(
                 group = Group(handle)
     group.barrier(device)  # On NCCL, a group's first operation must include all of its ranks.
     return group
+
+
+def destroy_groups(groups: Iterable[Group]) -> None:
+    """Release groups that `make_group` made. Their members must have finished all collectives."""
+    for group in groups:
+        if group.handle is not None:
+            dist.destroy_process_group(group.handle)

@@ -59,7 +59,7 @@ class FailureChannel:
                     peer.group.send([message], peer.rank, 0).wait()
             return True
 
-    def wait_for_news(self, seconds: float) -> None:
+    def wait_for_failure(self, seconds: float) -> None:
         """Wait up to `seconds` for a neighbour to report a failure."""
         self._sent.wait(seconds if self._neighbours else 0)
 

@@ -18,7 +18,7 @@ from megasp.config.base import ConfigError
 from megasp.kernels.gemm import LinearGemms
 from megasp.kernels.rng import normal_box
 from megasp.layout.boxes import shape_of, whole
-from megasp.layout.parameters import TILE
+from megasp.layout.specs import GEMM_ALIGNMENT
 from megasp.layout.split import Ranges, ranges_of, split
 from megasp.mpu.autograd import ColumnLinear, GatherFeatures, LinearCall, Lookup, RowLinear, SumGradient
 from megasp.mpu.group import Group
@@ -54,7 +54,9 @@ class _ShardedWeight(nn.Module):
     ) -> None:
         super().__init__()
         self._group = tensor_group(group)
-        self._shards = split(shape[axis], self._group.size, TILE) if shard_sizes is None else ranges_of(shard_sizes)
+        self._shards = (
+            split(shape[axis], self._group.size, GEMM_ALIGNMENT) if shard_sizes is None else ranges_of(shard_sizes)
+        )
         if len(self._shards) != self._group.size or self._shards[-1].stop != shape[axis] or not all(self._shards):
             raise ConfigError(
                 f"{type(self).__name__} cannot share {shape[axis]} features among {self._group.size} ranks as "

@@ -73,7 +73,9 @@ class HeadShard(NamedTuple):
         inputs = gather_tokens(x.detach(), self.group, self.tokens, blocking=True).wait().flatten(0, 1)
         logits, tanh = self._logits(inputs)
         spans = self._token_spans(inputs)
-        statistics, scores = zip(*(self._score(rows(logits, span), span, labels, earlier) for span in spans), strict=True)
+        statistics, scores = zip(
+            *(self._score(rows(logits, span), span, labels, earlier) for span in spans), strict=True
+        )
         saved = SavedLogits(self, x.detach(), logits, tanh, list(zip(spans, scores, strict=True)))
         return torch.cat(statistics).view(*labels.shape, STATISTICS), saved
 

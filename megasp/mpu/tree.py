@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from megasp.mpu.context import make_group
+from megasp.mpu.context import destroy_groups, make_group
 from megasp.mpu.group import Group
 
 _CHILDREN = 8
@@ -33,6 +33,13 @@ class Tree:
         if isinstance(ranks, Tree):
             return ranks
         return cls(ranks.rank, above=ranks, device=device) if ranks.rank else cls(below=ranks, device=device)
+
+    def __enter__(self) -> "Tree":
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            destroy_groups([self.above, self.below])
 
     def gather(self, value: Any) -> list[Any]:
         """On the root, every rank's JSON value, in rank order. On the others, nothing."""

@@ -1,25 +1,25 @@
-"""Passing over damaged saves, to the newest one that is sound."""
+"""Falling back from damaged saves to the newest intact one."""
 
 import warnings
 from pathlib import Path
 
 from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.checkpoint.formats import open_checkpoint
-from megasp.checkpoint.index import DamagedSave
 from megasp.checkpoint.native import latest_iteration, saves
-from megasp.config.base import ConfigError
+from megasp.config.model import ModelImpl
+from megasp.errors import ConfigError, DamagedCheckpointError
 
 Damaged = tuple[Path, ...]  # Saves, the newest first.
 
 
-def open_soundest(name: str, damaged: Damaged) -> tuple[Checkpoint, Damaged]:
+def open_newest_intact(name: str, impl: ModelImpl, damaged: Damaged) -> tuple[Checkpoint, Damaged]:
     """The latest save, or the newest before it that is not known to be damaged."""
     while True:
         folder = _earlier_save(damaged[-1]) if damaged else None
         try:
-            return open_checkpoint(str(folder or name)), damaged
-        except DamagedSave as error:
-            damaged = pass_over(folder or latest_iteration(Path(name)), error, damaged)
+            return open_checkpoint(str(folder or name), impl=impl), damaged
+        except DamagedCheckpointError as error:
+            damaged = skip_damaged(folder or latest_iteration(Path(name)), error, damaged)
 
 
 def _earlier_save(folder: Path) -> Path | None:
@@ -27,7 +27,7 @@ def _earlier_save(folder: Path) -> Path | None:
     return next(reversed(folders[: folders.index(folder)]), None) if folder in folders else None
 
 
-def pass_over(folder: Path | None, error: DamagedSave, damaged: Damaged) -> Damaged:
+def skip_damaged(folder: Path | None, error: DamagedCheckpointError, damaged: Damaged) -> Damaged:
     """Add the save `folder` to `damaged` and say so, or refuse if there is none to fall back on."""
     if folder is None:  # The user named this very save.
         raise error

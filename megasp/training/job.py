@@ -1,7 +1,8 @@
-"""Everything about a run that one process can work out and check before any group is made."""
+"""Everything about a run that one process can work out and check before any process group is made."""
 
 import time
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,51 +10,63 @@ import torch
 
 from megasp.checkpoint.checkpoint import Checkpoint, Progress
 from megasp.checkpoint.index import Schedule
-from megasp.config.base import ConfigError, validate
+from megasp.config.base import validate
 from megasp.config.model import ModelConfig
 from megasp.config.optimizer import LRConfig
-from megasp.config.options import Options, RunConfig
-from megasp.data.datasets import Dataset, build_sets
+from megasp.config.options import Options
+from megasp.config.train_flags import parse
+from megasp.data.dataset import Dataset
 from megasp.data.tokenizers import Tokenizer, build_tokenizer
+from megasp.errors import ConfigError
 from megasp.layout.costs import Workload
 from megasp.layout.request import Request, requested_layout
 from megasp.layout.resolve import resolve_batch
+from megasp.layout.specs import ModelSpec
 from megasp.layout.stages import Layout
+from megasp.model.registry import model_spec
+from megasp.mpu.context import launched_world_size
 from megasp.optim.lr_scheduler import LRScheduler
 from megasp.pipeline.plan import Pipeline, plan_pipeline
 from megasp.training.batch_sizes import BatchSizes
 from megasp.training.checks import check_flags, check_micro_batches, check_profile
 from megasp.training.fallback import Damaged
 from megasp.training.model_flags import resolve_model
+from megasp.training.providers import check_fp8_stages
+from megasp.training.run_data import RunData, UserData, open_data
+from megasp.training.run_length import RunLength
 from megasp.training.start import check_order, check_tokenizer, find_start, resolve_schedule
 
 
 @dataclass(frozen=True)
 class Job:
+    """Its parts stand alone. The model and the data know nothing of the layout."""
+
+    # What the user gave.
     options: Options
-    model: ModelConfig
-    request: Request  # The layout as the user gave it.
-    pipeline: Pipeline
-    tokenizer: Tokenizer
-    start: Checkpoint | None
-    progress: Progress  # At the start.
-    micro_batch_samples: int  # Over all the replicas of a stage.
-    batch_sizes: BatchSizes
-    iterations: int
-    schedule: Schedule | None  # None with --skip-train, like `rate` and `train`.
-    rate: LRScheduler | None
-    train: Dataset | None
-    valid_sets: tuple[Dataset, ...]
-    test: Dataset | None
-    started: float  # By `time.monotonic`.
-    eval_samples: int | None  # In a validation or the test. None for a full pass.
-    damaged: Damaged  # The saves that are newer than `start`, but damaged.
     model_flags: dict[str, Any]
+    user_data: UserData | None  # None for the command line.
+    request: Request
+
+    # The model, and where it runs.
+    model: ModelConfig
+    tokenizer: Tokenizer | None  # A user's own data needs none.
+    pipeline: Pipeline
+
+    # What it is trained on.
+    data: RunData
+    length: RunLength
+    schedule: Schedule | None  # None with --skip-train, like `lr_scheduler`.
+    lr_scheduler: LRScheduler | None
+
+    # Where it starts.
+    start: Checkpoint | None
+    progress: Progress
+    damaged: Damaged  # The saves that are newer than `start`, but damaged.
+    started: float  # By `time.monotonic`.
 
     @property
-    def valid(self) -> Dataset | None:
-        """The only validation set, or the first."""
-        return self.valid_sets[0] if self.valid_sets else None
+    def spec(self) -> ModelSpec:
+        return self.pipeline.workload.model
 
     @property
     def layout(self) -> Layout:
@@ -64,86 +77,117 @@ class Job:
         return getattr(torch, self.options.device.dtype_name)
 
     @property
+    def train(self) -> Dataset | None:
+        return self.data.train
+
+    @property
+    def micro_batch_samples(self) -> int:
+        """Over all the replicas of a stage."""
+        return self.pipeline.workload.samples
+
+    @property
     def global_batch_size(self) -> int:
         """Of a schedule of sizes, the last."""
-        return self.batch_sizes.last
+        return self.length.batch_sizes.last
 
     def batch_size(self, progress: Progress) -> int:
         """Samples in the step that follows `progress`."""
-        return self.batch_sizes.at(progress.consumed_samples)
+        return self.length.batch_sizes.at(progress.consumed_samples)
 
     def without(self, damaged: Damaged) -> "Job":
         """The same run, resumed from the save before those."""
-        return replace(
-            prepare_job(self.options, self.model_flags, self.layout.world_size, damaged), started=self.started
-        )
+        job = prepare_job(self.options, self.model_flags, self.layout.world_size, self.user_data, damaged)
+        return replace(job, started=self.started)
 
 
-def prepare_job(options: Options, model_flags: dict[str, Any], world_size: int | None, damaged: Damaged = ()) -> Job:
+def job_from(argv: Sequence[str]) -> Job:
+    """The job of the training command with these flags."""
+    options, model_flags = parse(argv)
+    return prepare_job(options, model_flags, options.run.world_size if options.run.dry_run else launched_world_size())
+
+
+def prepare_job(
+    options: Options,
+    model_flags: dict[str, Any],
+    world_size: int | None,
+    user_data: UserData | None = None,
+    damaged: Damaged = (),
+) -> Job:
     """`world_size` None takes the size from the layout."""
-    run, seq_length, started = options.run, options.data.seq_length, time.monotonic()
+    started = time.monotonic()
     request = requested_layout(options.parallel)
     check_flags(options)
-    start, damaged = find_start(options.checkpoint, not run.skip_train, damaged)
-    tokenizer = build_tokenizer(options.tokenizer, start.tokenizer if start else None)
-    if start:
-        check_tokenizer(tokenizer, start)
-    model = resolve_model(model_flags, start, options.checkpoint.use_checkpoint_args, tokenizer.vocab_size)
-    if seq_length > model.max_position_embeddings:
-        raise ConfigError(
-            f"--seq-length {seq_length} is above the model's {model.max_position_embeddings} positions. "
-            "Lower it, or raise --max-position-embeddings."
-        )
-    ranks, samples = resolve_batch(request, options.parallel, world_size, run.micro_batch_size)
+    start, damaged = find_start(options.checkpoint, not options.run.skip_train, damaged)
     progress = (start and start.progress) or Progress()
-    batches = _batch_sizes(options, progress, samples)
-    batch = batches.last
-    check_micro_batches(max(size for _, size in batches.phases), samples)
-    workload = Workload(model, seq_length, samples, options.device.element_bytes)
-    pipeline = plan_pipeline(request, options.parallel, ranks, workload, -(-batch // samples))
-    iterations, run_samples = _length(run, batches, progress)
-    check_profile(options.timing, ranks.world_size, range(progress.iteration, iterations))
-    eval_samples = None if run.full_pass else run.eval_iters * (run.eval_global_batch_size or batch)
-    # A dataset's size decides its order. With --skip-train, nothing of the run's length may enter that.
-    validations = 1 if run.skip_train else iterations // run.eval_interval + 1
-    sizes = [0 if run.skip_train else run_samples, eval_samples and validations * eval_samples, eval_samples]
-    trains, valid, tests = build_sets(options.data, sizes, tokenizer, model.vocab_size, run.seed)
-    train, test = next(iter(trains), None), next(iter(tests), None)
-    if not ((valid or test) if run.skip_train else train):
-        wanted = "validation or test" if run.skip_train else "training"
-        raise ConfigError(f"--split {options.data.split} leaves no {wanted} data. Give it a share.")
-    schedule = rate = None
-    if train:
-        assert train.source is not None
-        keys = {"order_key": train.samples.order_key, "tokens_key": train.source.tokens_key}
+
+    tokenizer = _tokenizer(options, start, needed=user_data is None or options.data.names_data)
+    model = _model(options, model_flags, start, tokenizer)
+
+    ranks, samples = resolve_batch(request, options.parallel, world_size, options.run.micro_batch_size)
+    batch_sizes = _batch_sizes(options, progress, samples)
+    check_micro_batches(max(size for _, size in batch_sizes.phases), samples)
+    if model.transformers_config is not None:
+        from megasp.transformers_model.checks import check_run  # It needs `transformers`.
+
+        check_run(model, options, ranks)
+    workload = Workload(model_spec(model), options.data.seq_length, samples, options.device.element_bytes)
+    pipeline = plan_pipeline(request, options.parallel, ranks, workload, -(-batch_sizes.last // samples))
+    check_fp8_stages(options.device, pipeline.layout)
+
+    data, length = open_data(options, user_data, tokenizer, model.vocab_size, batch_sizes, progress)
+    check_profile(options.timing, ranks.world_size, range(progress.iteration, length.iterations))
+    schedule = lr_scheduler = None
+    if data.train:
+        keys = {"order_key": data.train.order_key, "tokens_key": data.train.tokens_key}
         check_order(progress, **keys)
         progress = progress.model_copy(update=keys)
         flags = options.learning_rate.model_dump(exclude_defaults=True)
-        given = Schedule(flags=flags, global_batch_size=batch, run_samples=run_samples)
+        given = Schedule(flags=flags, global_batch_size=batch_sizes.last, run_samples=length.samples)
         schedule = resolve_schedule(given, start, options.checkpoint)
         options = options.model_copy(update={"learning_rate": validate(LRConfig, schedule.flags)})
-        rate = LRScheduler(options.learning_rate, schedule.global_batch_size, schedule.run_samples)
+        lr_scheduler = LRScheduler(options.learning_rate, schedule.global_batch_size, schedule.run_samples)
+
     return Job(
         options=options,
-        model=model,
+        model_flags=model_flags,
+        user_data=user_data,
         request=request,
-        pipeline=pipeline,
+        model=model,
         tokenizer=tokenizer,
+        pipeline=pipeline,
+        data=data,
+        length=length,
+        schedule=schedule,
+        lr_scheduler=lr_scheduler,
         start=start,
         progress=progress,
-        micro_batch_samples=samples,
-        batch_sizes=batches,
-        iterations=iterations,
-        schedule=schedule,
-        rate=rate,
-        train=train,
-        valid_sets=tuple(valid),
-        test=test,
-        started=started,
-        eval_samples=eval_samples,
         damaged=damaged,
-        model_flags=model_flags,
+        started=started,
     )
+
+
+def _tokenizer(options: Options, start: Checkpoint | None, needed: bool) -> Tokenizer | None:
+    saved = start.tokenizer if start else None
+    if not (needed or options.tokenizer.names_tokenizer):
+        return build_tokenizer(saved) if saved else None  # The run's checkpoints carry its files along.
+    tokenizer = build_tokenizer(options.tokenizer, saved)
+    if start:
+        check_tokenizer(tokenizer, start)
+    return tokenizer
+
+
+def _model(
+    options: Options, flags: dict[str, Any], start: Checkpoint | None, tokenizer: Tokenizer | None
+) -> ModelConfig:
+    model = resolve_model(
+        flags, start, options.checkpoint.use_checkpoint_args, tokenizer.vocab_size if tokenizer else 0
+    )
+    if options.data.seq_length > model.max_position_embeddings:
+        raise ConfigError(
+            f"--seq-length {options.data.seq_length} is above the model's {model.max_position_embeddings} positions. "
+            "Lower it, or raise --max-position-embeddings."
+        )
+    return model
 
 
 def _batch_sizes(options: Options, progress: Progress, micro_batch_samples: int) -> BatchSizes:
@@ -159,18 +203,3 @@ def _batch_sizes(options: Options, progress: Progress, micro_batch_samples: int)
             stacklevel=1,
         )
     return BatchSizes(((0, batch),))
-
-
-def _length(run: RunConfig, batches: BatchSizes, progress: Progress) -> tuple[int, int]:
-    """The whole run's steps and samples."""
-    done, consumed = progress.iteration, progress.consumed_samples
-    if not run.train_samples:
-        steps = run.train_iters or 0
-        # After a change of batch size, the run ends at another sample than an unbroken one.
-        return steps, max(batches.samples_after(0, steps), batches.samples_after(consumed, steps - done))
-    if run.step_batch_size_schedule:  # Megatron finishes the last batch of a schedule, and drops it otherwise.
-        left = batches.steps_to(consumed, run.train_samples)
-        return done + left, batches.samples_after(consumed, left)
-    if run.train_samples < batches.last:
-        raise ConfigError(f"--train-samples {run.train_samples} is less than one batch of {batches.last}. Raise it.")
-    return done + (run.train_samples - consumed) // batches.last, run.train_samples

@@ -5,11 +5,11 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-from megasp.checkpoint.index import DamagedSave
 from megasp.checkpoint.native import set_aside
+from megasp.errors import DamagedCheckpointError
 from megasp.mpu.context import ParallelContext
 from megasp.training.engine import Engine
-from megasp.training.fallback import pass_over
+from megasp.training.fallback import skip_damaged
 from megasp.training.job import Job
 
 
@@ -18,12 +18,12 @@ def load_engine(job: Job, context: ParallelContext) -> tuple[Job, Engine]:
     while True:
         try:
             return job, Engine(job, replace(context, layout=job.layout), job.dtype)
-        except DamagedSave as error:
+        except DamagedCheckpointError as error:
             start, config = job.start, job.options.checkpoint
             assert start is not None
             # Only a resume from the latest save may take another in its place.
             is_latest = start.progress and config.ckpt_step is None and start.folder.parent == Path(config.load or "")
-            damaged = pass_over(start.folder if is_latest else None, error, job.damaged)
+            damaged = skip_damaged(start.folder if is_latest else None, error, job.damaged)
         gc.collect()  # The first engine's buffers hang in cycles.
         job = job.without(damaged)
 

@@ -1,31 +1,48 @@
-"""The model that the flags and a checkpoint describe together. The planner uses this, so it imports no torch."""
+"""The model that the flags and a checkpoint describe together."""
 
+import warnings
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from megasp.config.base import ConfigError, flag, validate
+from megasp.config.base import flag, validate
 from megasp.config.model import ModelConfig
-from megasp.layout.parameters import model_weights
+from megasp.errors import ConfigError
+from megasp.model.registry import model_spec, register_spec
 
 if TYPE_CHECKING:
     from megasp.checkpoint.checkpoint import Checkpoint
 
+_WITHOUT_FLAGS = {"embedding_dropout", "embedding_padding_id"}  # So a checkpoint's values always hold.
+_OPEN_IN_TRANSFORMERS = ("hidden_dropout", "attention_dropout", "init_method_std")
+_NAMES_SHOWN = 3
+
 
 def resolve_model(given: dict[str, Any], start: "Checkpoint | None", inherit: bool, tokenizer_size: int) -> ModelConfig:
-    """Build the model from the flags that were `given`, over the checkpoint's if `inherit`."""
+    """Build the model from the flags that were `given`, over the checkpoint's if `inherit`.
+
+    `given["spec"]` may be a function. `tokenizer_size` is 0 if there is no tokenizer.
+    """
     given = dict(given)
     grouped = given.pop("group_query_attention", False)
-    base = start.model.model_dump() if start and inherit else {}
-    base.setdefault("vocab_size", start.model.vocab_size if start else tokenizer_size)
+    if "spec" in given:
+        given["spec"] = register_spec(given["spec"])
+    if start and start.model.transformers_config is not None:
+        _check_transformers_flags(given, start)
+        inherit = True
+
+    base: dict[str, Any] = {"vocab_size": tokenizer_size} if tokenizer_size else {}
+    if start:
+        base = start.model.model_dump(include=None if inherit else {"vocab_size", *_WITHOUT_FLAGS})
     if grouped:
         base.setdefault("num_query_groups", 1)
     model = validate(ModelConfig, base | given)
+
     if model.num_query_groups != model.num_attention_heads and not (grouped or inherit):
         raise ConfigError("--num-query-groups goes with --group-query-attention. Add that, or drop both.")
-    for name, value in given.items():
-        idle = ("rope_" in name or "rotary_" in name) and name not in model.function()
-        if idle and value != ModelConfig.model_fields[name].default:
-            needs = "--use-rope-scaling" if model.rotary_size else "--position-embedding-type rope"
-            raise ConfigError(f"{flag(name)} has no effect without {needs}. Add that, or drop the flag.")
+    for name, needed in model.idle_fields().items():
+        field = ModelConfig.model_fields[name]
+        if field.description and given.get(name, field.default) != field.default:
+            raise ConfigError(f"{flag(name)} has no effect without {needed}. Add that, or drop the flag.")
     if model.vocab_size < tokenizer_size:
         raise ConfigError(
             f"The tokenizer has {tokenizer_size} ids, but the model has only {model.vocab_size}. "
@@ -36,16 +53,52 @@ def resolve_model(given: dict[str, Any], start: "Checkpoint | None", inherit: bo
     return model
 
 
+def _check_transformers_flags(given: dict[str, Any], start: "Checkpoint") -> None:
+    """Its own config defines such a model, so a flag may only repeat what that says."""
+    for name, value in given.items():
+        if name not in _OPEN_IN_TRANSFORMERS and value != getattr(start.model, name):
+            raise ConfigError(
+                f"{start.folder} runs on the layers of transformers, which its config.json defines, so {name} cannot "
+                f"be {value}. Drop the model flags, or edit that file."
+            )
+
+
 def _check_fit(model: ModelConfig, start: "Checkpoint", given: dict[str, Any], inherit: bool) -> None:
     """A flag may change what the weights compute, but a default may not, and nothing may change their shapes."""
+    shapes, stored = {name: param.shape for name, param in model_spec(model).params.items()}, start.shapes
+    added, dropped = [name for name in shapes if name not in stored], [name for name in stored if name not in shapes]
+    reshaped = [name for name, shape in shapes.items() if stored.get(name, shape) != shape]
+    # A user's spec may put new blocks into pretrained weights. A resumed run has optimizer state for the old ones.
+    may_add = "spec" in given and start.progress is None and model.num_layers == start.model.num_layers
+    fits = not reshaped and model.kv_channels == start.model.kv_channels and (may_add or not (added or dropped))
+
     ours, theirs = model.function(), start.model.function()
-    shapes = [{name: weight.shape for name, weight in model_weights(m).items()} for m in (model, start.model)]
     differing = [name for name in ours if name in theirs and ours[name] != theirs[name]]
-    if shapes[0] == shapes[1] and model.kv_channels == start.model.kv_channels:
-        differing = [name for name in differing if name not in given]
+    differing = [name for name in differing if not (name in given and (fits or name == "spec"))]
     if differing:
         details = "; ".join(f"{name} is {theirs[name]} there and {ours[name]} here" for name in differing)
         advice = "Drop" if inherit else "Give --use-checkpoint-args, and drop"
         raise ConfigError(
             f"The model does not match {start.folder}: {details}. {advice} the flags that change the weights' shapes."
         )
+    if reshaped:
+        name = reshaped[0]
+        raise ConfigError(
+            f"{name} has the shape {stored[name]} in {start.folder}, and {shapes[name]} in the spec. To start it from "
+            "new values, give it another name."
+        )
+    if not fits:
+        raise ConfigError(
+            f"The spec and {start.folder} differ in {_listed(added + dropped)}. Resume with the spec that the run "
+            "began with, or give --finetune."
+        )
+    if added:
+        warnings.warn(f"{start.folder} lacks {_listed(added)}, which start from initial values.", stacklevel=1)
+    if dropped:
+        warnings.warn(f"The spec has no use for {_listed(dropped)} of {start.folder}.", stacklevel=1)
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more

@@ -1,4 +1,4 @@
-"""Memory figures for the log and the boards."""
+"""Memory figures for the log and TensorBoard."""
 
 import os
 from pathlib import Path
@@ -27,10 +27,10 @@ class PeakMemory:
         self.bytes = 0
 
     def join(self, shared_flags: SharedFlags) -> None:
-        shared_flags.questions[_GROWN] = lambda: peak_bytes(self._context.device) > self.bytes * _GROWTH
+        shared_flags.conditions[_GROWN] = lambda: peak_bytes(self._context.device) > self.bytes * _GROWTH
 
-    def after_step(self, carried: frozenset[str]) -> None:
-        if _GROWN in carried:
+    def after_step(self, flags: frozenset[str]) -> None:
+        if _GROWN in flags:
             self.bytes = max(self.by_rank())
 
     def by_rank(self) -> list[int]:

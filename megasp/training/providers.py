@@ -12,6 +12,7 @@ from megasp.config.device import DeviceConfig
 from megasp.kernels import onednn
 from megasp.kernels.flash import capability
 from megasp.kernels.provider import Kernels
+from megasp.layout.specs import ModelSpec
 from megasp.layout.stages import Layout, Stage
 from megasp.mpu.context import ParallelContext
 
@@ -19,7 +20,6 @@ _INSTALL = {
     "Transformer Engine": "pip install --no-build-isolation '.[te]' && pip install --upgrade --no-deps nvidia-cublas",
     "apex": "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation git+https://github.com/NVIDIA/apex",
 }
-_LINEARS = 4  # In a layer.
 
 
 def check_fp8_stages(config: DeviceConfig, layout: Layout) -> None:
@@ -30,7 +30,7 @@ def check_fp8_stages(config: DeviceConfig, layout: Layout) -> None:
         raise ConfigError("--fp8-format has no effect, because every stage has `fp8: false`. Drop the flag.")
 
 
-def choose_kernels(config: DeviceConfig, context: ParallelContext, dtype: torch.dtype) -> Kernels:
+def choose_kernels(config: DeviceConfig, model: ModelSpec, context: ParallelContext, dtype: torch.dtype) -> Kernels:
     """All ranks must call this."""
     on_gpu, stage = _on_gpu(context.device), context.place.stage
     compiled = on_gpu and has_triton() if config.compile is None else config.compile
@@ -46,7 +46,7 @@ def choose_kernels(config: DeviceConfig, context: ParallelContext, dtype: torch.
                 f"--bf16 needs an Ampere GPU or a later one, but stages[{stage.index}] has a {name}. Use --fp16."
             )
         if on_gpu:
-            no_fp8 = _install(kernels, config, stage, context.device)
+            no_fp8 = _install(kernels, config, model, stage, context.device)
         elif onednn.is_faster(context.device, dtype):
             onednn.install(kernels)
         if stage.fp8 and no_fp8:
@@ -55,13 +55,13 @@ def choose_kernels(config: DeviceConfig, context: ParallelContext, dtype: torch.
             )
     except ConfigError as error:
         fault = str(error)
-    idle = asked and (
+    needs_gpu = asked and (
         f"{_flag(config, asked)} needs a GPU, and every rank is on a CPU. Drop the flag, or install {asked} on a "
         f"machine with a GPU: {_INSTALL[asked]}"
     )
-    cards = context.world.all_gather_json([fault, idle, on_gpu, no_fp8], context.device)
-    faults, idles, gpus, reasons = zip(*cards, strict=True)
-    if message := next(filter(None, faults if any(gpus) else idles), None):
+    reports = context.world.all_gather_json([fault, needs_gpu, on_gpu, no_fp8], context.device)
+    faults, gpu_faults, gpus, reasons = zip(*reports, strict=True)
+    if message := next(filter(None, faults if any(gpus) else gpu_faults), None):
         raise ConfigError(message)
     if config.fp8_format and all(reasons):
         raise ConfigError(
@@ -85,7 +85,7 @@ def _on_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _install(kernels: Kernels, config: DeviceConfig, stage: Stage, device: torch.device) -> str:
+def _install(kernels: Kernels, config: DeviceConfig, model: ModelSpec, stage: Stage, device: torch.device) -> str:
     """Return why this rank does not multiply in FP8, or nothing if it does. Later providers win."""
     if config.apex:
         _load("apex", "apex", config).install(kernels, getattr(torch, config.dtype_name))
@@ -96,7 +96,9 @@ def _install(kernels: Kernels, config: DeviceConfig, stage: Stage, device: torch
     fp8 = _load("fp8", "Transformer Engine", config)
     if reason := fp8.lack(config):
         return reason
-    fp8.install(kernels, config, _LINEARS * len(stage.layers), device)
+    params = [param for layer in stage.layers for param in model.layer_params(layer)]
+    linears = {param.tensor_name for param in params if param.sharding and len(param.shape) == 2}
+    fp8.install(kernels, config, len(linears), device)
     return ""
 
 

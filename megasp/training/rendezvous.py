@@ -18,7 +18,15 @@ from megasp.config.layout_file import DeviceKind
 from megasp.layout.display import span, table
 from megasp.layout.placement import Process, machines_of, place_ranks, recognise
 from megasp.layout.stages import Layout
-from megasp.mpu.context import ParallelContext, choose_device, connect, device_names, join, launched_world_size
+from megasp.mpu.context import (
+    ParallelContext,
+    choose_device,
+    connect,
+    destroy_groups,
+    device_names,
+    join,
+    launched_world_size,
+)
 from megasp.mpu.store_exchange import gather_and_decide, launcher_store
 from megasp.training.job import Job
 
@@ -27,34 +35,49 @@ _LOCAL = {"device", "compile", "peak_tflops", "transformer_impl", "attention_bac
 _LOCAL |= {"hetero_config", "tokenizer_model", "vocab_file", "merge_file", "data_cache_path", "profile_dir"}
 _LOCAL |= {"wandb_save_dir", "data_args_path", "per_split_data_args_path"}
 _LOCAL |= {"data_path", "train_data_path", "valid_data_path", "test_data_path", "metrics_file", "tensorboard_dir"}
-_LAST_WORDS = timedelta(seconds=60)
+_REFUSAL_TIMEOUT = timedelta(seconds=60)
+
+
+@contextmanager
+def joined(job: Job) -> Iterator[ParallelContext]:
+    """This rank's groups. They are released after a clean end, and the world's too unless the user made it."""
+    users_world = dist.is_initialized()
+    context = rendezvous(job)
+    yield context
+    context.world.barrier(context.device)
+    if users_world:
+        destroy_groups([context.tensor, context.cp, context.replicas])
+    elif dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def rendezvous(job: Job) -> ParallelContext:
-    layout = job.layout
-    timeout = timedelta(minutes=job.options.device.distributed_timeout_minutes)
+    """Join the other processes. Each reports its device and its settings to the first, which assigns the ranks."""
+    layout, timeout = job.layout, job.options.device.timeout
     with refusing_together():
-        me, device = _introduce(job)
-    card = {"process": me, "settings": _settings(job)}
+        process, device = _describe_process(job)
+    report = {"process": process, "settings": _settings(job)}
 
-    def decide(cards: list[Any]) -> list[Any]:
-        _check_cards(cards)
-        return _seats(job, [Process(*card["process"]) for card in cards])
+    def decide(reports: list[Any]) -> list[Any]:
+        _check_reports(reports)
+        return _assignments(job, [Process(*report["process"]) for report in reports])
 
-    seat, store = gather_and_decide(*launcher_store(timeout), layout.world_size, card, decide, timeout, apart=True)
-    rank = seat["rank"]
-    on_nccl = {n for first, stop in seat["on_nccl"] for n in range(first, stop)}
+    assignment, store = gather_and_decide(
+        *launcher_store(timeout), layout.world_size, report, decide, timeout, apart=True
+    )
+    rank = assignment["rank"]
+    on_nccl = {n for first, stop in assignment["on_nccl"] for n in range(first, stop)}
     if not dist.is_initialized() and layout.world_size > 1:
         direct = len(on_nccl) == layout.world_size and not job.request.through_host
         join(device, "nccl" if direct else "gloo", timeout, store=store, rank=rank, world_size=layout.world_size)
-    if "map" in seat and layout.world_size > 1:
-        say(seat["map"])
-    if seat.get("warning"):
-        warnings.warn(seat["warning"], stacklevel=1)
+    if "map" in assignment and layout.world_size > 1:
+        say(assignment["map"])
+    if assignment.get("warning"):
+        warnings.warn(assignment["warning"], stacklevel=1)
     return connect(layout, device, timeout, on_nccl)
 
 
-def _seats(job: Job, processes: Sequence[Process]) -> list[dict[str, Any]]:
+def _assignments(job: Job, processes: Sequence[Process]) -> list[dict[str, Any]]:
     """What each process needs to know. Only rank 0's grows with the job."""
     layout = job.layout
     placed = place_ranks(layout, processes)
@@ -66,12 +89,14 @@ def _seats(job: Job, processes: Sequence[Process]) -> list[dict[str, Any]]:
     nccl = job.options.parallel.distributed_backend != "gloo"
     runs = [list(run) for _, run in groupby(range(len(ranks)), lambda rank: ranks[rank].kind)]
     on_nccl = [(run[0], run[-1] + 1) for run in runs if nccl and ranks[run[0]].kind == "cuda"]
-    seats: dict[int, dict[str, Any]] = {index: {"rank": rank, "on_nccl": on_nccl} for rank, index in enumerate(placed)}
-    seats[placed[0]] |= {"map": rank_map(layout, ranks), "warning": _straddling(layout, ranks)}
-    return [seats[index] for index in range(len(placed))]
+    assignments: dict[int, dict[str, Any]] = {
+        index: {"rank": rank, "on_nccl": on_nccl} for rank, index in enumerate(placed)
+    }
+    assignments[placed[0]] |= {"map": rank_map(layout, ranks), "warning": _tp_across_nodes(layout, ranks)}
+    return [assignments[index] for index in range(len(placed))]
 
 
-def _straddling(layout: Layout, ranks: Sequence[Process]) -> str | None:
+def _tp_across_nodes(layout: Layout, ranks: Sequence[Process]) -> str | None:
     split = [group for group in layout.groups("tp") if len(machines_of(group, ranks)) > 1]
     if not split:
         return None
@@ -85,14 +110,16 @@ def _straddling(layout: Layout, ranks: Sequence[Process]) -> str | None:
 
 @contextmanager
 def refusing_together() -> Iterator[None]:
-    """Tell the other nodes of a refusal before the meeting, or they would wait there."""
+    """Tell the other nodes of a refusal before the rendezvous, or they would wait there."""
     try:
         yield
     except (ConfigError, OSError) as error:
         if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-            card = {"error": f"On node {os.environ.get('GROUP_RANK')} ({socket.gethostname()}): {error}"}
+            report = {"error": f"On node {os.environ.get('GROUP_RANK')} ({socket.gethostname()}): {error}"}
             with suppress(ConfigError, RuntimeError):
-                gather_and_decide(*launcher_store(_LAST_WORDS), launched_world_size(), card, _check_cards, _LAST_WORDS)
+                gather_and_decide(
+                    *launcher_store(_REFUSAL_TIMEOUT), launched_world_size(), report, _check_reports, _REFUSAL_TIMEOUT
+                )
         raise
 
 
@@ -107,7 +134,7 @@ def rank_map(layout: Layout, processes: Sequence[Process]) -> str:
     return table(rows)
 
 
-def _introduce(job: Job) -> tuple[Process, torch.device]:
+def _describe_process(job: Job) -> tuple[Process, torch.device]:
     request, asked = job.request, job.options.device.device
     label, backend = request.current_type, job.options.parallel.distributed_backend
     if job.options.parallel.hetero_current_device_type and not any(stage.device for stage in request.file.stages):
@@ -133,24 +160,24 @@ def _settings(job: Job) -> dict[str, str]:
         for place, part in parts.items():
             shown = {name: v for name, v in part.items() if v is not None} if place else part
             settings[f"the layout's {key}{place}"] = str(shown)
-    data = {"training": [job.train], "validation": job.valid_sets, "test": [job.test]}
-    for name, sets in data.items():
-        keys = [f"{own.samples.order_key}-{own.source.tokens_key}" for own in sets if own and own.source]
+    valid, test = ([own.dataset for own in sets] for sets in (job.data.valid, job.data.test))
+    for name, datasets in {"training": [job.train], "validation": valid, "test": test}.items():
+        keys = [f"{dataset.order_key}-{dataset.tokens_key}" for dataset in datasets if dataset]
         settings[f"the {name} data's fingerprint"] = " ".join(keys)
     settings["--hetero-use-cpu-communication"] = str(job.request.through_host)  # A file may set it.
     return settings | {"the iteration in --load": str(job.progress.iteration)}
 
 
-def _check_cards(cards: list[Any]) -> None:
-    if error := next((card["error"] for card in cards if "error" in card), None):
+def _check_reports(reports: list[Any]) -> None:
+    if error := next((report["error"] for report in reports if "error" in report), None):
         raise ConfigError(error)
-    first = cards[0]["settings"]
-    for index, card in enumerate(cards):
-        if card["settings"] != first:
-            name = next(name for name in first | card["settings"] if first.get(name) != card["settings"].get(name))
-            node, host = card["process"][:2]
+    first = reports[0]["settings"]
+    for index, report in enumerate(reports):
+        if report["settings"] != first:
+            name = next(name for name in first | report["settings"] if first.get(name) != report["settings"].get(name))
+            node, host = report["process"][:2]
             raise ConfigError(
                 f"The ranks disagree on {name}: it is {first.get(name)} for the first process, but "
-                f"{card['settings'].get(name)} for process {index}, on node {node} ({host}). "
+                f"{report['settings'].get(name)} for process {index}, on node {node} ({host}). "
                 "Give every node the same flags and files."
             )

@@ -1,4 +1,4 @@
-"""The log, the metrics file and the boards. Every rank has the figures, and rank 0 writes them."""
+"""The log, the metrics file, TensorBoard and Weights & Biases. Every rank has the figures, and rank 0 writes them."""
 
 import json
 import math
@@ -6,16 +6,18 @@ from contextlib import closing
 from datetime import datetime, timedelta
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from megasp.checkpoint.checkpoint import Progress
 from megasp.config.console import say
 from megasp.mpu.context import ParallelContext
 from megasp.training.append_only_file import AppendOnlyFile
-from megasp.training.engine import Evaluator, Score, Step
+from megasp.training.engine import Step
+from megasp.training.evaluator import Evaluator, Score
 from megasp.training.job import Job
 from megasp.training.loggers import Loggers
 from megasp.training.peak_memory import PeakMemory, allocator_curves
+from megasp.training.run_data import EvalSet
 from megasp.training.run_record import describe_run, run_record
 from megasp.training.summary import summary
 from megasp.training.timing import Timing, describe
@@ -24,24 +26,16 @@ _RUNS = "runs.jsonl"
 _LARGEST_EXPONENT = 700  # Of e, in a float.
 
 
-class HeldOut(NamedTuple):
-    """What an evaluation has scored."""
-
-    split: str  # In the keys of the metrics file.
-    title: str  # In the log and on the boards.
-    path: str | None = None  # Of one among several sets.
-
-
 class Reporter:
     def __init__(self, job: Job, context: ParallelContext, timing: Timing) -> None:
         self._job, self._context, self._timing = job, context, timing
-        self.speaks = context.world.rank == 0
+        self._writes = context.world.rank == 0
         self._steps: list[tuple[Step, float, int]] = []  # Since the last log line, with their seconds and samples.
         self._peak = PeakMemory(context)
         self._loggers: Loggers | None = None
         path = job.options.run.metrics_file
-        self._metrics = AppendOnlyFile(path) if path and self.speaks else None
-        if self.speaks:
+        self._metrics = AppendOnlyFile(path) if path and self._writes else None
+        if self._writes:
             say(f"{describe_run(job)}\n{summary(job)}")
 
     def __enter__(self) -> "Reporter":
@@ -60,7 +54,7 @@ class Reporter:
             self.say(summary(job))
         self.say(engine.describe())
         self._peak.join(engine.shared_flags)
-        if not self.speaks:
+        if not self._writes:
             return
         record, folder = run_record(job), job.options.checkpoint.save
         if folder and job.train:
@@ -70,15 +64,16 @@ class Reporter:
             self._loggers = Loggers(job, record)
 
     def say(self, text: str) -> None:
-        if self.speaks:
+        if self._writes:
             say(text)
 
     def saved(self, progress: Progress, folder: Path) -> None:
         self.say(f"saved iteration {progress.iteration} in {folder}")
 
-    def step(self, progress: Progress, step: Step, seconds: float) -> None:
+    def step(self, progress: Progress, step: Step, seconds: float) -> dict[str, Any]:
+        """Log the step if that is due, and return its row."""
         job = self._job
-        self._peak.after_step(step.carried)
+        self._peak.after_step(step.flags)
         self._steps.append((step, seconds, progress.batch_size))
         if self._loggers and progress.iteration % job.options.loggers.tensorboard_log_interval == 0:
             self._loggers.add(progress, self._curves(progress, step, seconds))
@@ -89,15 +84,18 @@ class Reporter:
                 else f"its gradient norm is {step.grad_norm}"
             )
             self.say(f"skipped iteration {progress.iteration}: {cause}")
-        if progress.iteration % job.options.run.log_interval == 0 or progress.iteration == job.iterations:
+        if progress.iteration % job.options.run.log_interval == 0 or progress.iteration == job.length.iterations:
             self._log(progress, step)
+        return self._row(progress, step, seconds, progress.batch_size)
 
     def _log(self, progress: Progress, step: Step) -> None:
         job = self._job
         (steps, times, sizes), self._steps = zip(*self._steps, strict=True), []
         losses = [step.loss for step in steps if math.isfinite(step.loss)]
         seconds, samples = fmean(times), fmean(sizes)
-        left = job.batch_sizes.samples_after(progress.consumed_samples, job.iterations - progress.iteration)
+        left = job.length.batch_sizes.samples_after(
+            progress.consumed_samples, job.length.iterations - progress.iteration
+        )
         rates, throughput = self._throughput(seconds, samples), {}
         if rates:
             throughput["throughput per GPU (TFLOP/s/GPU)"] = f"{rates['tflops_per_device']:.3g}"
@@ -111,6 +109,7 @@ class Reporter:
             "learning rate": f"{step.lr:.6E}",
             "global batch size": f"{progress.batch_size:5d}",
             "lm loss": f"{fmean(losses or [math.nan]):.6E}",
+            **{name: f"{fmean(own.loss_terms[name] for own in steps):.6E}" for name in step.loss_terms},
             "loss scale": f"{step.loss_scale:.1f}",
             "grad norm": f"{step.grad_norm:.3f}",
             **({"num zeros": f"{step.statistics['num_zeros']:.0f}"} if "num_zeros" in step.statistics else {}),
@@ -123,26 +122,32 @@ class Reporter:
             "peak memory (GiB)": f"{self._peak.bytes / 2**30:.2f}",
             "time left": timedelta(seconds=round(seconds / samples * (left - progress.consumed_samples))),
         }
-        head = f" [{datetime.now():%Y-%m-%d %H:%M:%S}] iteration {progress.iteration:8d}/{job.iterations:8d} |"
+        head = f" [{datetime.now():%Y-%m-%d %H:%M:%S}] iteration {progress.iteration:8d}/{job.length.iterations:8d} |"
         self.say(head + "".join(f" {name}: {value} |" for name, value in fields.items()))
-        self._record(
-            iteration=progress.iteration,
-            loss=step.loss,
-            grad_norm=step.grad_norm,
-            lr=step.lr,
-            consumed_samples=progress.consumed_samples,
-            step_seconds=seconds,
-            tokens_per_second=speed,
-            consumed_tokens=tokens,
-            epochs=epochs,
-            max_memory_bytes=self._peak.bytes,
-            **step.statistics,
-            **rates,
-            **({"loss_scale": step.loss_scale} if job.options.device.fp16 else {}),
-        )
+        self._record(self._row(progress, step, seconds, samples))
 
-    def evaluation(self, progress: Progress, held_out: HeldOut, score: Score) -> None:
-        (split, title, path), loss = held_out, score.loss
+    def _row(self, progress: Progress, step: Step, seconds: float, samples: float) -> dict[str, Any]:
+        tokens, epochs = self._seen(progress)
+        return {
+            "iteration": progress.iteration,
+            "loss": step.loss,
+            "grad_norm": step.grad_norm,
+            "lr": step.lr,
+            "consumed_samples": progress.consumed_samples,
+            "step_seconds": seconds,
+            "tokens_per_second": samples * self._job.options.data.seq_length / seconds,
+            "consumed_tokens": tokens,
+            "epochs": epochs,
+            "max_memory_bytes": self._peak.bytes,
+            **step.loss_terms,
+            **step.statistics,
+            **self._throughput(seconds, samples),
+            **({"loss_scale": step.loss_scale} if self._job.options.device.fp16 else {}),
+        }
+
+    def evaluation(self, progress: Progress, eval_set: EvalSet, score: Score) -> dict[str, Any]:
+        """Log the result, and return its row."""
+        split, title, path, loss = eval_set.split, eval_set.title, eval_set.path, score.loss
         perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
         self.say(
             f" {title} loss at iteration {progress.iteration} | lm loss value: {loss:.6E} |"
@@ -151,20 +156,20 @@ class Reporter:
         if self._loggers:
             self._loggers.add(progress, {f"lm loss {title}": loss, f"lm loss {title} ppl": perplexity})
         figures = {f"{split}_loss": loss, f"{split}_tokens": score.tokens, f"{split}_ppl": perplexity}
-        self._record(iteration=progress.iteration, **figures, **({"set": path} if path else {}))
+        row = {"iteration": progress.iteration, **figures, **({"set": path} if path else {})}
+        self._record(row)
+        return row
 
     def finish(self) -> None:
         if shares := self._timing.shares():
             self.say(describe(shares, self._job.pipeline))
-        self._record(peak_memory_bytes=self._peak.by_rank(), stage_shares=shares)
+        self._record({"peak_memory_bytes": self._peak.by_rank(), "stage_shares": shares})
 
     def _seen(self, progress: Progress) -> tuple[int, float]:
-        """The tokens so far, and how many times the training data's tokens that is."""
-        train = self._job.train
-        assert train is not None
-        assert train.source is not None
-        tokens = progress.consumed_samples * self._job.options.data.seq_length
-        return tokens, tokens / train.source.tokens
+        """The tokens so far, with any padding, and the epochs."""
+        assert self._job.train is not None
+        samples = progress.consumed_samples
+        return samples * self._job.options.data.seq_length, samples / self._job.train.samples_per_epoch
 
     def _throughput(self, seconds: float, samples: float) -> dict[str, float]:
         return self._timing.throughput(seconds * self._job.global_batch_size / samples)
@@ -185,12 +190,12 @@ class Reporter:
         if self._job.options.loggers.log_memory_to_tensorboard:
             curves |= allocator_curves(self._context.device)
         if not step.skipped:
-            curves |= {"lm loss": step.loss, "grad-norm": step.grad_norm}
+            curves |= {"lm loss": step.loss, "grad-norm": step.grad_norm, **step.loss_terms}
         if rates := self._throughput(seconds, progress.batch_size):
             curves |= {"throughput": rates["tflops_per_device"], "mfu": rates["mfu"]}
         return curves
 
-    def _record(self, **row: Any) -> None:
+    def _record(self, row: dict[str, Any]) -> None:
         if self._metrics:
             self._metrics.append(_line(row))
 

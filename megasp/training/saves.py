@@ -2,14 +2,19 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from pathlib import Path
 
 from megasp.checkpoint.checkpoint import Progress
+from megasp.checkpoint.native import iteration_folder
 from megasp.checkpoint.saver import Saver
-from megasp.config.base import ConfigError
+from megasp.errors import DivergenceError
 from megasp.training.engine import Step
 from megasp.training.job import Job
+from megasp.training.shared_flags import SharedFlags
 
-_MOST_SKIPS = 10  # In a row.
+_MAX_SKIPS = 10  # In a row.
+_WRITING = "a save is still being written"
 
 
 def due(progress: Progress, interval: int | None) -> bool:
@@ -17,50 +22,75 @@ def due(progress: Progress, interval: int | None) -> bool:
 
 
 class Saves:
-    """Skipped steps leave the weights as they were. Those are good as long as they give a finite loss."""
+    """Skipped steps leave the weights as they were. Those are good as long as they give a finite loss.
 
-    def __init__(self, job: Job, saver: Saver) -> None:
-        self._job, self._saver = job, saver
+    `on_save` is called once a save is on disk: on the main thread, and at the same step on all ranks.
+    """
+
+    def __init__(self, job: Job, saver: Saver, shared_flags: SharedFlags, on_save: Callable[[Path], None]) -> None:
+        self._job, self._config, self._saver, self._on_save = job, job.options.checkpoint, saver, on_save
         self._saved = self._progress = job.progress
+        resumed_from = job.start.folder.parent.resolve() if job.start and job.start.progress else None
+        self._has_folder = bool(self._config.save and self._config.save.resolve() == resumed_from)  # For `_saved`.
+        self._in_progress: Path | None = None  # The save for which `on_save` is still to be called.
         self._skips = 0  # In a row, without those that lowered the loss scale.
         self._due = False
         self._loss_is_finite = True
+        if self._config.async_save:
+            shared_flags.conditions[_WRITING] = lambda: saver.is_writing
 
     def after_step(self, step: Step, progress: Progress) -> None:
-        """Save if that is due. After skipped steps it waits for a good one."""
+        """Raises `DivergenceError` after too many skipped steps, once the good work before them is saved."""
         self._progress, self._loss_is_finite = progress, math.isfinite(step.loss)
         self._skips = self._skips + (not step.rescaled) if step.skipped else 0
-        self._saver.check()
-        sound = self._loss_is_finite and progress.updates > 0
-        ends_badly = progress.iteration == self._job.iterations and self._skips > 1 and not sound
-        if self._skips == _MOST_SKIPS or ends_badly:
-            if sound and progress.updates > self._saved.updates:
+        self._due |= due(progress, self._config.save_interval)
+        if _WRITING not in step.flags:
+            self.wait()
+        weights_are_good = self._loss_is_finite and progress.updates > 0
+        ends_badly = progress.iteration == self._job.length.iterations and self._skips > 1 and not weights_are_good
+        if self._skips == _MAX_SKIPS or ends_badly:
+            if weights_are_good and progress.updates > self._saved.updates:
                 self.finish()
-            raise self._diverged()
-        self._due |= due(progress, self._job.options.checkpoint.save_interval)
+            raise self._divergence()
+
+    def save_if_due(self) -> None:
+        """After skipped steps, a save that is due waits for a good one."""
         if self._due and not self._skips:
             self.save()
 
-    def save(self) -> None:
-        """Save the last step, unless that is done. While steps are skipped, no older save makes way for it."""
-        if self._job.options.checkpoint.save and self._progress is not self._saved:
-            if self._skips > 1:
-                warnings.warn(
-                    f"The {self._skips} steps up to iteration {self._progress.iteration} were skipped. Its save has "
-                    "the weights from before them, and no older save is pruned for it.",
-                    stacklevel=1,
-                )
-            self._saver.save(self._progress, pruning=self._loss_is_finite and self._skips < 2)
-            self._saved, self._due = self._progress, False
+    def save(self, even_untrained: bool = False) -> None:
+        """Start to save the last step, unless that is done. While steps are skipped, no older save is pruned."""
+        unchanged = self._progress is self._saved
+        if not self._config.save or (unchanged and (self._has_folder or not even_untrained)):
+            return
+        if self._skips > 1:
+            warnings.warn(
+                f"The {self._skips} steps up to iteration {self._progress.iteration} were skipped. Its save has "
+                "the weights from before them, and no older save is pruned for it.",
+                stacklevel=1,
+            )
+        self.wait()
+        self._saver.save(self._progress, pruning=self._loss_is_finite and self._skips < 2)
+        self._saved, self._has_folder, self._due = self._progress, True, False
+        self._in_progress = iteration_folder(self._config.save, self._progress.iteration)
+        if not self._config.async_save:
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the last save is on disk."""
+        folder, self._in_progress = self._in_progress, None
+        self._saver.wait()
+        if folder:
+            self._on_save(folder)
 
     def finish(self) -> None:
         """Save the last step, and wait until it is on disk."""
         self.save()
-        self._saver.wait()
+        self.wait()
 
-    def _diverged(self) -> ConfigError:
+    def _divergence(self) -> DivergenceError:
         flags = "--loss-scale or --lr" if self._job.options.device.loss_scale else "--lr"
-        return ConfigError(
+        return DivergenceError(
             f"The run has diverged: the gradients of its last {self._skips} steps were not finite. Start again with a "
             f"lower {flags}, from scratch or with --ckpt-step on an earlier save."
         )

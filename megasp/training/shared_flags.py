@@ -1,4 +1,4 @@
-"""Decisions that all ranks take alike, at no cost of their own."""
+"""Conditions that any rank can raise and all ranks see at the same step, such as a request to stop."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,22 +6,22 @@ from torch import Tensor
 
 
 class SharedFlags:
-    """Yes-or-no questions, whose votes ride on the all-reduce of a loss. One rank's yes carries a question.
+    """The flags are appended to the loss's all-reduce, so they cost no collective of their own.
 
-    All ranks must add the same questions in the same order.
+    All ranks must add the same `conditions` in the same order.
     """
 
     def __init__(self) -> None:
-        self.questions: dict[str, Callable[[], object]] = {}
+        self.conditions: dict[str, Callable[[], object]] = {}
 
-    def votes(self, like: Tensor) -> Tensor:
-        """This rank's, as a vector of the type of `like`. They are filled in, since an upload could wait."""
-        votes = like.new_zeros(len(self.questions))
-        for index, ask in enumerate(self.questions.values()):
-            if ask():
-                votes[index].fill_(1)
-        return votes
+    def local(self, like: Tensor) -> Tensor:
+        """This rank's flags, as zeros and ones of the type of `like`. Filling them in avoids an upload and its wait."""
+        flags = like.new_zeros(len(self.conditions))
+        for index, condition in enumerate(self.conditions.values()):
+            if condition():
+                flags[index].fill_(1)
+        return flags
 
-    def carried(self, counts: Sequence[float]) -> frozenset[str]:
-        """`counts` are the sums of all ranks' votes."""
-        return frozenset(name for name, count in zip(self.questions, counts, strict=True) if round(count))
+    def raised(self, sums: Sequence[float]) -> frozenset[str]:
+        """The names of those that any rank has raised, from the sums of all ranks' flags."""
+        return frozenset(name for name, count in zip(self.conditions, sums, strict=True) if round(count))

@@ -12,7 +12,10 @@ from megasp.config.base import ConfigError, flag, validate
 from megasp.config.optimizer import LRConfig
 from megasp.config.options import CheckpointConfig
 from megasp.data.tokenizers import Tokenizer, build_tokenizer
-from megasp.training.fallback import Damaged, open_soundest
+from megasp.layout.boxes import WeightSource
+from megasp.layout.specs import ModelSpec
+from megasp.model.init import initial_weights
+from megasp.training.fallback import Damaged, open_newest_intact
 
 
 def find_start(
@@ -40,11 +43,15 @@ def find_start(
         name, weights_only = config.pretrained_checkpoint, True
     start = None
     if name and training and not weights_only and config.ckpt_step is None:
-        start, damaged = open_soundest(name, damaged)
+        start, damaged = open_newest_intact(name, config.model_impl, damaged)
     elif name:
-        start = open_checkpoint(name, config.ckpt_step)
+        start = open_checkpoint(name, config.ckpt_step, config.model_impl)
     if start and weights_only:
         start = _weights_of(start)
+    if config.model_impl == "transformers" and not start:
+        raise ConfigError(
+            f"--model-impl transformers needs a model, and {config.load} holds none. Give --pretrained-checkpoint."
+        )
     _check_save(config, None if weights_only else start, training, damaged)
     return (_resumed(config, start) if start and start.progress and training else start), damaged
 
@@ -91,7 +98,17 @@ def _resumed(config: CheckpointConfig, start: Checkpoint) -> Checkpoint:
 
 
 def _weights_of(start: Checkpoint, progress: Progress | None = None) -> Checkpoint:
-    return Checkpoint(start.folder, start.model, {"weight": start.sources["weight"]}, start.tokenizer, progress)
+    weights = replace(start, sources={"weight": start.sources["weight"]}, progress=progress)
+    return replace(weights, schedule=None) if isinstance(weights, NativeCheckpoint) else weights
+
+
+def state_sources(spec: ModelSpec, start: Checkpoint | None, seed: int) -> dict[str, WeightSource]:
+    """Where each kind of state comes from. Parameters that a user's spec adds to a checkpoint get initial values."""
+    initial = initial_weights(spec, seed)
+    if start is None:
+        return {"weight": initial}
+    stored, shapes = start.sources["weight"], start.shapes
+    return start.sources | {"weight": lambda name, box: (stored if name in shapes else initial)(name, box)}
 
 
 def _check_later_saves(latest: Path, by_flag: bool, damaged: Damaged) -> None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from megasp.layout.display import span, table
-from megasp.layout.parameters import model_weights, shard_of
 from megasp.layout.reserved_memory import NCCL_BYTES, reserved_bytes
+from megasp.layout.split import split
 from megasp.layout.stages import Device, Stage
 from megasp.training.job import Job
 
@@ -29,34 +29,34 @@ _COLUMNS = (
 )
 
 
-class Need(NamedTuple):
+class MemoryNeed(NamedTuple):
     """The memory that some ranks of a stage need, in bytes."""
 
     peak: int  # What the allocator reserves on a GPU, and the tensors on a CPU.
-    beside: int  # For NCCL.
+    nccl: int  # NCCL's buffers, outside the allocator.
     device: Device
 
 
-def needs(job: Job, stage: Stage) -> list[Need]:
+def memory_needs(job: Job, stage: Stage) -> list[MemoryNeed]:
     """A dry run may be for other machines, so it assumes GPUs unless it is told otherwise."""
     asked = job.options.device.device
     has_gpus = asked == "cuda" or (asked is None and (job.options.run.dry_run or torch.cuda.is_available()))
     activations = job.pipeline.timeline(_micro_batches(job)).stage_timelines[stage.index].peak_memory
     return [
-        Need(reserved_bytes(peak, activations), NCCL_BYTES * (job.layout.world_size > 1), load.device)
-        if has_gpus and load.device.on_gpu
-        else Need(peak, 0, load.device)
-        for peak, load in job.pipeline.workload.peaks(stage, activations)
+        MemoryNeed(reserved_bytes(peak, activations), NCCL_BYTES * (job.layout.world_size > 1), work.device)
+        if has_gpus and work.device.on_gpu
+        else MemoryNeed(peak, 0, work.device)
+        for peak, work in job.pipeline.workload.peaks(stage, activations)
     ]
 
 
 def shortfall(job: Job) -> str | None:
     """Why a stage does not fit the `memory_gb` of its devices, if one does not."""
     for stage in job.layout.stages:
-        for peak, beside, device in needs(job, stage):
-            if peak + beside > device.memory:
+        for peak, nccl, device in memory_needs(job, stage):
+            if peak + nccl > device.memory:
                 return (
-                    f"stages[{stage.index}] does not fit: a rank needs {(peak + beside) / 2**30:.3g} GiB of memory, "
+                    f"stages[{stage.index}] does not fit: a rank needs {(peak + nccl) / 2**30:.3g} GiB of memory, "
                     f"but a {device.type} has {device.memory / 2**30:g}. Give it fewer layers, more ranks, "
                     "`recompute` or a smaller micro-batch, or let `megasp plan` choose."
                 )
@@ -72,27 +72,28 @@ def _mib(size: float) -> str:
 
 
 def summary(job: Job) -> str:
-    parameters = sum(math.prod(weight.shape) for weight in model_weights(job.model).values())
+    parameters = sum(math.prod(param.shape) for param in job.spec.params.values())
     micro_batches = _micro_batches(job)
     origin = "random weights"
     if job.start:
         origin = f"{job.start.folder}" if job.start.progress else f"the weights in {job.start.folder}"
-    played = job.pipeline.timeline(micro_batches)
-    rows, beside = [], 0
-    for stage, stage_timeline in zip(job.layout.stages, played.stage_timelines, strict=True):
-        need = max(needs(job, stage), key=lambda need: need.peak)
+    timeline = job.pipeline.timeline(micro_batches)
+    rows, nccl = [], 0
+    for stage, stage_timeline in zip(job.layout.stages, timeline.stage_timelines, strict=True):
+        need = max(memory_needs(job, stage), key=lambda need: need.peak)
         rows.append(
             (
                 *_row(job, stage),
                 _mib(stage_timeline.peak_memory),
                 _mib(need.peak),
-                f"{1 - stage_timeline.busy / played.time:.0%}",
+                f"{1 - stage_timeline.busy / timeline.time:.0%}",
             )
         )
-        beside = max(beside, need.beside)
-    room = f"; leave {beside / 2**30:g} GiB of a GPU beside its peak for NCCL" * bool(beside)
+        nccl = max(nccl, need.nccl)
+    room = f"; leave {nccl / 2**30:g} GiB of a GPU beside its peak for NCCL" * bool(nccl)
     return "\n".join(
         [
+            *_implementation(job),
             f"{parameters:,} parameters in {job.options.device.dtype_name}, "
             f"starting at iteration {job.progress.iteration} from {origin}",
             f"each step takes {job.global_batch_size} samples of {job.options.data.seq_length} tokens, "
@@ -103,8 +104,14 @@ def summary(job: Job) -> str:
     )
 
 
+def _implementation(job: Job) -> list[str]:
+    if (config := job.model.transformers_config) is not None:
+        return [f"the model runs on the {config.get('model_type')} layers of transformers (--model-impl transformers)"]
+    return [f"the model's blocks are those of {' '.join(job.model.spec)}"] if job.model.spec else []
+
+
 def _row(job: Job, stage: Stage) -> tuple[str, ...]:
-    heads = [len(shard_of(job.model, stage, rank).heads) for rank in range(stage.tp)]
+    heads = [len(part) for part in split(job.model.num_attention_heads, stage.tp_shares or stage.tp)]
     return (
         str(stage.index),
         span(stage.ranks),

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import torch
 
+from megasp.config.console import say
 from megasp.kernels.peak_flops import peak_flops
 from megasp.layout.display import table
 from megasp.mpu.context import ParallelContext
@@ -32,25 +33,29 @@ class Timing:
     @contextmanager
     def step(self, iteration: int) -> Iterator[None]:
         """`iteration` steps are done. The body must end by waiting for the device."""
-        config, watches = self._job.options.timing, (self._context.communication, self._context.waiting)
+        config, timers = self._job.options.timing, (self._context.communication, self._context.waiting)
         traced = config.profile and self._context.world.rank in config.profile_ranks
         if traced and not self._profiler and iteration in range(config.profile_step_start, config.profile_step_end):
             self._profiler, self._traced_from = torch.profiler.profile(), iteration + 1
             self._profiler.start()
         self._steps += 1
         sampled = self._context.device.type != "cuda" or self._steps <= 2 or self._steps % _GPU_SAMPLE_INTERVAL == 0
-        for watch in watches if sampled else ():
-            watch.arm()
+        for timer in timers if sampled else ():
+            timer.arm()
         started = time.perf_counter()
         with torch.profiler.record_function(f"iteration {iteration + 1}"):
             yield
         self.seconds = time.perf_counter() - started
         if sampled:
-            spent = [self.seconds, *(watch.read() for watch in watches)]
+            spent = [self.seconds, *(timer.read() for timer in timers)]
             # The first step also warms up, so it counts only while it is the only one.
             self._totals = spent if self._steps <= 2 else [a + b for a, b in zip(self._totals, spent, strict=True)]
         if iteration + 1 == config.profile_step_end:
             self.write_trace()
+
+    def slowest_seconds(self) -> float:
+        """The last step's time on the slowest rank. All ranks must call this."""
+        return max(self._context.world.all_gather_sizes(round(self.seconds * 1e9), self._context.device)) / 1e9
 
     def write_trace(self) -> None:
         if self._profiler:
@@ -62,7 +67,7 @@ class Timing:
             self._profiler.stop()
             self._profiler.export_chrome_trace(str(path))
             self._profiler = None
-            print(f"wrote the trace {path}", flush=True)
+            say(f"wrote the trace {path}")
 
     def throughput(self, seconds: float) -> dict[str, float]:
         """For a step of `seconds`, if it was asked for."""
@@ -79,8 +84,10 @@ class Timing:
         ranks = self._context.world.all_gather_json(self._totals, self._context.device)
         stages = []
         for stage in self._job.layout.stages:
-            talk, wait = (fmean(ranks[rank][part] / ranks[rank][0] for rank in stage.ranks) for part in (1, 2))
-            stages.append({"compute": 1 - talk - wait, "communication": talk, "waiting": wait})
+            communication, waiting = (
+                fmean(ranks[rank][part] / ranks[rank][0] for rank in stage.ranks) for part in (1, 2)
+            )
+            stages.append({"compute": 1 - communication - waiting, "communication": communication, "waiting": waiting})
         return stages
 
 

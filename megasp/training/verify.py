@@ -1,41 +1,44 @@
-"""`--verify`: three steps of a shrunken model on the run's ranks, layout and kernels, against one plain process.
+"""`--verify`: three steps of a shrunken model on the run's ranks, layout and kernels, against one process.
 
-Each step is checked from the weights that it really started with, so rounding does not pile up, and the update's
-limit stays tight in any precision.
+That process runs the same blocks in float64, with autograd through plain kernels, and PyTorch's AdamW. Each step is
+checked from the weights that it really started with, so rounding does not pile up, and the update's limit stays tight
+in any precision.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from megasp.checkpoint.checkpoint import Checkpoint, Progress
-from megasp.config.base import ConfigError
+from megasp.checkpoint.checkpoint import Progress
 from megasp.config.device import DeviceConfig
-from megasp.config.model import ModelConfig
-from megasp.data.datasets import Dataset
-from megasp.layout.boxes import whole, within
+from megasp.errors import ConfigError
+from megasp.kernels.provider import Kernels
+from megasp.kernels.rng import token_keys
+from megasp.layout.boxes import Box, whole, within
 from megasp.layout.display import table
-from megasp.layout.resolve import check_work, with_layers
+from megasp.model.decoder import StageBase
+from megasp.model.one_process import build_whole_model, unstacked
 from megasp.mpu.context import ParallelContext
 from megasp.optim.buffers import views
+from megasp.pipeline.stage import Batch
+from megasp.training.batches import collate
 from megasp.training.engine import Engine
 from megasp.training.job import Job
-from megasp.training.reference import Weights, mean_loss, random_weights
+from megasp.training.shrunken_job import shrunken_job
+
+Weights = dict[str, Tensor]
 
 _STEPS = 3
 _LR, _DECOUPLED_LR = 1e-3, 2e-3
-_LOSS_SCALE = 1024.0  # Fixed, so that no step is skipped.
-_LIMITS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1, "fp8": 0.5}  # Sound 16-bit runs use up to 40%.
+_LIMITS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1, "fp8": 0.5}  # Correct 16-bit runs use up to 40%.
 _UPDATE_LIMIT = 1e-3  # A master near 1 is rounded by 6e-8, in a step of about `_LR`.
-_PLAIN_SAMPLES = 16  # At a time.
-_BUCKET_SIZE = 2**15  # Several for each layer, so that sums start behind the backward pass, as in a real run.
+_REFERENCE_SAMPLES = 16  # At a time.
+_BUCKET_SIZE = 2**15  # Several for each layer, so that reductions overlap with the backward pass, as in a real run.
 
 
 class _Error(NamedTuple):
@@ -47,7 +50,7 @@ class _Error(NamedTuple):
 def verify(job: Job, context: ParallelContext) -> None:
     samples = _samples(job)
     _keep_overlap(job, context)
-    job = _shrunken(job, samples)
+    job = shrunken_job(job)
     world, model = context.world, job.model
     engine = Engine(job, replace(context, layout=job.layout), job.dtype, _BUCKET_SIZE)
     kernels = engine.describe()
@@ -69,24 +72,27 @@ def verify(job: Job, context: ParallelContext) -> None:
             "this. To find the cause, try again with --no-compile, with PyTorch's kernels, and on a simpler layout."
         )
     if world.rank == 0:
-        print("verified: this layout and these kernels match one plain process", flush=True)
+        print("verified: this layout and these kernels match one process", flush=True)
 
 
 def _keep_overlap(job: Job, context: ParallelContext) -> None:
-    """Small sizes never repay moving data in pieces. So force that on the groups where the run's own sizes may."""
-    workload = job.pipeline.workload
-    loads = workload.loads(context.place.stage)
-    tokens, size = max(load.tokens for load in loads), workload.element_bytes
-    piece = tokens * job.model.hidden_size / context.tensor.size
-    widest = max(max(load.up, load.queries + 2 * load.keys) for load in loads)
-    half = max(load.attended for load in loads) / 2
-    pieces = (
-        (context.tensor, 2 * piece * widest, piece * size),
-        (context.cp, 2 * half * workload.meetings, 2 * half * size),
+    """Small sizes never repay overlapping in pieces. So force that on the groups where the run's own sizes may."""
+    workload, model, tp = job.pipeline.workload, job.model, context.tensor.size
+    ranks = workload.work(context.place.stage)
+    layers = [layer for rank in ranks for layer in rank.layers]
+    tokens = max(rank.shape.tokens for rank in ranks)
+    largest_gemm = max((gemm.rows * gemm.inputs * gemm.outputs for layer in layers for gemm in layer.gemms), default=0)
+    flops_and_elements_sent = (
+        (context.tensor, 2 * largest_gemm / tp, tokens * model.hidden_size / tp),
+        (
+            context.cp,
+            max(layer.attention_macs for layer in layers),
+            tokens * model.num_attention_heads * model.kv_channels / tp,
+        ),
     )
-    for group, flops, sent_bytes in pieces:
+    for group, flops, elements in flops_and_elements_sent:
         if group.size > 1:
-            group.overlap = group.overlap._replace(forced=group.overlaps(flops, sent_bytes))
+            group.overlap = group.overlap._replace(forced=group.overlaps(flops, elements * workload.element_bytes))
 
 
 def _limits(config: DeviceConfig) -> dict[str, float]:
@@ -101,70 +107,15 @@ def _samples(job: Job) -> int:
     return min(job.global_batch_size, len(job.layout.stages) * job.micro_batch_samples + 1)
 
 
-def _shrunken(job: Job, samples: int) -> Job:
-    """The same ranks, heads, chunks and micro-batch, with up to two layers a chunk and small widths."""
-    chunks, options = job.layout.chunks, job.options
-    layers = [min(len(chunk.layers), 2) for chunk in chunks]
-    head = next(chunk.head.shares for chunk in chunks if chunk.head)
-    layout = with_layers(job.layout, [chunk.stage for chunk in chunks], layers, head)
-    for length in (64 * 2**power for power in count()):  # It ends, since the run's own heads fit the layout.
-        model = _narrowed(job.model, sum(layers), length)
-        try:
-            check_work(layout, model, length)
-            break
-        except ConfigError:
-            continue
-    sections = {
-        "data": options.data.model_copy(update={"seq_length": length}),
-        "device": options.device.model_copy(update={"loss_scale": _LOSS_SCALE if options.device.fp16 else None}),
-    }
-    weights = {name: weight * _gain(name, weight, model) for name, weight in random_weights(model).items()}
-    start = Checkpoint(Path(), model, {"weight": lambda name, box: _box(weights[name], box)})
-    workload = replace(job.pipeline.workload, model=model, seq_length=length)
-    return replace(
-        job,
-        options=options.model_copy(update=sections),
-        model=model,
-        pipeline=replace(job.pipeline, layout=layout, workload=workload),
-        start=start,
-        train=_random_documents(job, model.vocab_size, _STEPS * samples, length),
-    )
-
-
-def _narrowed(model: ModelConfig, layers: int, size: int) -> ModelConfig:
-    """Widths are fixed where the layout allows, even for a smaller model: the limits hold for those."""
-    values: dict[str, Any] = {"hidden_size": 128, "max_position_embeddings": size}
-    values["kv_channels"] = max(model.kv_channels, 16)  # It decides which attention kernel runs.
-    values |= {"ffn_hidden_size": 4 * size, "vocab_size": 4 * size + 1}
-    if model.kv_channels < 16 and model.rotary_percent < 1:
-        values["rotary_percent"] = 0.5
-    if model.window is not None:
-        values["window_size"] = min(model.window, size // 3), 0
-    return model.model_copy(update=values | {"num_layers": layers, "attention_dropout": 0.0})
-
-
-def _gain(name: str, weight: Tensor, model: ModelConfig) -> float:
-    """Matrices keep their inputs' size, and branches add up to the embedding's, so that no depth amplifies rounding."""
-    depth = 3 * (2 * model.num_layers) ** 0.5 if ".proj." in name or ".down." in name else 1
-    return (4 / weight.shape[1] ** 0.5 if weight.ndim == 2 else 1) / depth
-
-
-def _random_documents(job: Job, vocab_size: int, samples: int, length: int) -> Dataset:
-    random, eod, data = np.random.default_rng(0), vocab_size - 1, job.options.data
-    ids = random.integers(vocab_size, size=(samples, length + 1))
-    ids[random.random(ids.shape) < 2 / length] = eod
-    packed = data.reset_attention_mask or data.reset_position_ids
-    return Dataset(cast(Any, ids), masked_input=eod if data.eod_mask_loss else None, eod=eod if packed else None)
-
-
-def _box(tensor: Tensor, box: Any) -> Tensor:
+def _box(tensor: Tensor, box: Box) -> Tensor:
     return tensor[within(box, whole(tensor.shape))]
 
 
 def _compare(job: Job, engine: Engine, context: ParallelContext, samples: int) -> Iterator[_Error]:
-    """Every rank checks its copies of the weights, and rank 0 is also the plain process."""
+    """Every rank checks its copies of the weights, and rank 0 also runs the reference."""
     assert job.train is not None
-    shapes, optimizer = {name: weight.shape for name, weight in random_weights(job.model).items()}, engine.optimizer
+    shapes = {name: torch.Size(param.shape) for name, param in job.spec.params.items() if not param.frozen}
+    optimizer = engine.optimizer
 
     def assembled(owned: Sequence[Tensor]) -> Weights:
         flat = torch.zeros(sum(shape.numel() for shape in shapes.values()), device=context.device)
@@ -177,7 +128,7 @@ def _compare(job: Job, engine: Engine, context: ParallelContext, samples: int) -
 
     masters, progress = assembled(optimizer.state["weight"]), Progress()
     decoupled_lr = None if job.options.learning_rate.decoupled_lr is None else _DECOUPLED_LR
-    plain = _Plain(job, masters, decoupled_lr) if context.world.rank == 0 else None
+    reference = _Reference(job, masters, decoupled_lr) if context.world.rank == 0 else None
     for step in range(_STEPS):
         loss, norm = engine.step(job.train, progress, _LR, decoupled_lr, samples).tolist()
         progress = progress.after_step(samples, skipped=False)
@@ -189,8 +140,8 @@ def _compare(job: Job, engine: Engine, context: ParallelContext, samples: int) -
             yield _Error(
                 "replicas", error, f"step {step + 1}, {segment.name} on rank {context.world.rank}" * (error > 0)
             )
-        if plain:
-            for what, error, name in plain.check(
+        if reference:
+            for what, error, name in reference.check(
                 range(step * samples, (step + 1) * samples), loss, norm, grads, masters
             ):
                 yield _Error(what, error, f"step {step + 1}" + f", {name}" * bool(name))
@@ -203,49 +154,85 @@ def _distance(got: Tensor | float, expected: Tensor, least: float = 1e-30) -> fl
     return distance if math.isfinite(distance) else math.inf
 
 
-class _Plain:
-    """The plain model in float64, and PyTorch's AdamW."""
+class _Reference:
+    """The whole model in one process, in float64, and PyTorch's AdamW."""
 
     def __init__(self, job: Job, masters: Weights, decoupled_lr: float | None) -> None:
         self._job, self._masters = job, {name: master.double() for name, master in masters.items()}
-        config, rates = job.options.optimizer, dict.fromkeys(("embedding.weight", "head.weight"), decoupled_lr)
+        config, spec = job.options.optimizer, job.spec
+        rates = dict.fromkeys((spec.embedding_name, spec.head.name), decoupled_lr)
         groups = [
-            {"params": [master], "lr": rates.get(name) or _LR, "weight_decay": config.weight_decay * (master.ndim > 1)}
+            {
+                "params": [master],
+                "lr": rates.get(name) or _LR,
+                "weight_decay": config.weight_decay * spec.params[name].decays,
+            }
             for name, master in self._masters.items()
         ]
         self._adamw = torch.optim.AdamW(groups, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_eps)
 
-    def check(self, numbers: range, loss: float, norm: float, grads: Weights, masters: Weights) -> Iterator[_Error]:
-        """Takes the results of the engine's step on the samples `numbers`. Its gradients are clipped."""
-        weights = {
-            name: m.to(self._job.dtype).to(m.dtype, copy=True).requires_grad_() for name, m in self._masters.items()
-        }
-        yield _Error("loss", _distance(loss, self._backward(weights, numbers)), "")
+    def check(self, indices: range, loss: float, norm: float, grads: Weights, masters: Weights) -> Iterator[_Error]:
+        """Takes the results of the engine's step on the samples `indices`. Its gradients are clipped."""
+        module = self._build()
+        trained = {name: weight for name, weight in module.context.parameters.items() if weight.requires_grad}
+        yield _Error("loss", _distance(loss, self._backward(module, indices)), "")
         clip = self._job.options.optimizer.clip_grad or math.inf
-        plain_norm = torch.nn.utils.clip_grad_norm_(weights.values(), clip)
-        yield _Error("gradient norm", _distance(norm, plain_norm), "")
-        plain = {name: cast(Tensor, weight.grad) for name, weight in weights.items()}
-        usual = min(plain_norm.item(), clip) / sum(weight.numel() for weight in weights.values()) ** 0.5
-        before = {name: master.clone() for name, master in self._masters.items()}
-        for name in weights:
+        own_norm = torch.nn.utils.clip_grad_norm_(trained.values(), clip)
+        yield _Error("gradient norm", _distance(norm, own_norm), "")
+
+        stacked = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in trained.items()}
+        expected = unstacked(self._job.spec, stacked)
+        typical = min(own_norm.item(), clip) / sum(grad.numel() for grad in expected.values()) ** 0.5
+        for name, grad in expected.items():
             # A key bias's terms cancel to nothing. So a bias counts against its weight, which sums terms of their size.
-            least = max(plain[name.replace(".bias", ".weight")].square().mean().sqrt().item(), usual / 100)
-            kind = "matrices'" if plain[name].ndim > 1 else "vectors'"
-            yield _Error(f"{kind} gradients", _distance(grads[name], plain[name], least), name)
+            scale = expected.get(name.replace(".bias", ".weight"), grad).square().mean().sqrt().item()
+            kind = "matrices'" if grad.ndim > 1 else "vectors'"
+            yield _Error(f"{kind} gradients", _distance(grads[name], grad, max(scale, typical / 100)), name)
             self._masters[name].grad = grads[name].double()
+
+        before = {name: master.clone() for name, master in self._masters.items()}
         self._adamw.step()
         for name, master in self._masters.items():
             yield _Error("update", _distance(masters[name] - before[name], master - before[name], _LR / 2), name)
             master.copy_(masters[name])
 
-    def _backward(self, weights: Weights, numbers: range) -> Tensor:
-        job, data = self._job, self._job.train
-        assert data is not None
-        lots = [numbers[first : first + _PLAIN_SAMPLES] for first in range(0, len(numbers), _PLAIN_SAMPLES)]
-        scored, losses = [sum(int((data[number][1] >= 0).sum()) for number in lot) for lot in lots], []
-        for lot, tokens in zip(lots, scored, strict=True):
-            with weights["embedding.weight"].device:
-                loss = mean_loss(job.model, weights, data, lot, job.options.run.seed, job.options.data)
-            (loss := loss * tokens / max(sum(scored), 1)).backward()
-            losses.append(loss.detach())
+    def _build(self) -> StageBase:
+        """With the weights as the engine has them: the masters, rounded to the run's type."""
+        job, device = self._job, next(iter(self._masters.values())).device
+        assert job.start is not None
+        frozen = job.start.sources["weight"]
+
+        def source(name: str, box: Box) -> Tensor:
+            return self._masters[name].to(job.dtype) if name in self._masters else frozen(name, box)
+
+        kernels = Kernels(backend="unfused", plain=True)
+        module = build_whole_model(job.spec, source, device, torch.float64, kernels=kernels, seed=job.options.run.seed)
+        for name, weight in module.context.parameters.items():
+            weight.requires_grad_(not job.spec.params_by_tensor[name][0].frozen)
+        return module.train()
+
+    def _backward(self, module: StageBase, indices: range) -> Tensor:
+        """Returns the language-model loss."""
+        (chunk,) = module.context.stage.chunks
+        starts = range(0, len(indices), _REFERENCE_SAMPLES)
+        batches = [self._batch(indices[first : first + _REFERENCE_SAMPLES], module.context.device) for first in starts]
+        scored = max(sum(int((batch.labels >= 0).sum()) for batch in batches), 1)
+        losses = []
+        for batch in batches:
+            x, loss_terms = module(chunk, None, batch)
+            head = module.head_shard(len(x))
+            logits = F.linear(x, head.weight, head.bias) * head.spec.scale
+            if softcap := head.spec.softcap:
+                logits = softcap * (logits / softcap).tanh()
+            loss = F.cross_entropy(logits.flatten(0, 1), batch.labels.flatten(), reduction="sum")
+            (sum(loss_terms.values(), loss) / scored).backward()
+            losses.append(loss.detach() / scored)
         return torch.stack(losses).sum()
+
+    def _batch(self, indices: range, device: torch.device) -> Batch:
+        dataset, options = self._job.train, self._job.options
+        assert dataset is not None
+        length = options.data.seq_length
+        keys = [token_keys(options.run.seed, index, length) for index in indices]
+        batch = collate([dataset[index] for index in indices], options.data, (range(length),), keys)
+        return Batch._make(x.to(device) if isinstance(x, Tensor) else x for x in batch)

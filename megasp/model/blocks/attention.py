@@ -76,7 +76,9 @@ class AttentionSpec(BlockSpec):
             own_heads = split(heads, stage.cp_shares or stage.cp)[rank.cp_rank]
             attended = rank.samples * rank.seq_length * len(own_heads) * self.head_size
         core = BlockCost(
-            attention_macs=2 * attended * mean_keys_seen(rank.seq_length, self.window),  # For scores, and for their sum.
+            attention_macs=2
+            * attended
+            * mean_keys_seen(rank.seq_length, self.window),  # For scores, and for their sum.
             saved=q_elements + k_elements if self.qk_norm else 0,
             traffic=_cp_traffic(rank, q_elements, k_elements),
         )
@@ -171,7 +173,9 @@ class _NormAcrossHeads(nn.Module):
         self._sizes = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         stage, rank = context.stage, context.tp_group.rank
         # A KV head that the rank before holds too must count once.
-        self._counted_before = spec.keys.indices(stage, rank - 1).stop - spec.keys.indices(stage, rank).start if rank else 0
+        self._counted_before = (
+            spec.keys.indices(stage, rank - 1).stop - spec.keys.indices(stage, rank).start if rank else 0
+        )
         self._mean_squares, self._normalise = context.kernels.fuse(_mean_squares), context.kernels.fuse(_normalise)
 
     def forward(self, qkv: Tensor, context: ForwardContext) -> Tensor:

@@ -24,8 +24,12 @@ class EmbeddingSpec(BlockSpec):
     dropout: float = 0.0
 
     def params(self) -> list[ParamSpec]:
-        tokens = ParamSpec("embedding.weight", (self.vocab_size, self.hidden_size), sharding=vocab_sharding(self.vocab_size))
-        return [tokens, ParamSpec("positions.weight", (self.positions, self.hidden_size))] if self.positions else [tokens]
+        tokens = ParamSpec(
+            "embedding.weight", (self.vocab_size, self.hidden_size), sharding=vocab_sharding(self.vocab_size)
+        )
+        return (
+            [tokens, ParamSpec("positions.weight", (self.positions, self.hidden_size))] if self.positions else [tokens]
+        )
 
     def build(self, context: BuildContext) -> "Embedding":
         return Embedding(self, context)

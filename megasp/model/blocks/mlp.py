@@ -39,7 +39,9 @@ class MLPSpec(BlockSpec):
         shape = (self.ffn_size, self.hidden_size)
         params = [ParamSpec(f"{name}.weight", shape, "normal", self.columns, fused_into="up.weight") for name in inputs]
         if self.bias:
-            params += [ParamSpec(f"{name}.bias", shape[:1], "zeros", self.columns, fused_into="up.bias") for name in inputs]
+            params += [
+                ParamSpec(f"{name}.bias", shape[:1], "zeros", self.columns, fused_into="up.bias") for name in inputs
+            ]
         params.append(ParamSpec("down.weight", shape[::-1], "residual", self.columns, axis=1))
         if self.bias:
             params.append(ParamSpec("down.bias", (self.hidden_size,), "zeros"))

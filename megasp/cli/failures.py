@@ -1,0 +1,49 @@
+"""When one rank of the training command fails, all end within seconds, with the same message."""
+
+import os
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from megasp.config.console import tell
+from megasp.errors import MegaspError, RankFailureError
+from megasp.mpu.failure_channel import FailureChannel
+from megasp.mpu.tree import Tree
+
+_ECHO_SECONDS = 1.0  # For a report of the failure that may have caused this rank's.
+_GRACE_SECONDS = 3.0  # For a rank to end by itself after another has failed.
+_ANSWER_SECONDS = 10.0  # For a rank to answer the report of a failure. One that hangs never does.
+
+
+@contextmanager
+def failing_together(hosts: Tree) -> Iterator[None]:
+    """If the body fails on any rank, or a rank dies, all end within seconds and show that first failure."""
+
+    def abandon(failure: str) -> None:
+        if not ended.wait(_GRACE_SECONDS):  # It waits for a rank that will never come.
+            _leave(failure)
+
+    ended = threading.Event()
+    channel = FailureChannel(hosts, abandon)
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, RuntimeError):  # As backends report a lost peer.
+            channel.wait_for_failure(_ECHO_SECONDS)
+        own = str(error) if isinstance(error, MegaspError | OSError) else traceback.format_exc(-8).rstrip()
+        first = channel.tell(f"The first to fail was {channel.name}: {own}")
+        if first or isinstance(error, KeyboardInterrupt) or channel.failure.endswith(own):
+            raise
+        raise RankFailureError(channel.failure) from None
+    finally:
+        ended.set()
+        channel.tell("")
+        if not channel.close(_ANSWER_SECONDS if channel.failure else None):
+            _leave(channel.failure)
+
+
+def _leave(failure: str) -> None:
+    """End the process, though a thread is stuck."""
+    tell("error", failure)
+    os._exit(1)

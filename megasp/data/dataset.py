@@ -1,0 +1,39 @@
+"""What training reads, whatever its source: token files (`token_datasets`) or a user's own data (`user_dataset`)."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+UNSCORED = -100  # A label that does not count.
+
+
+class Sample(NamedTuple):
+    """Up to --seq-length tokens. Masks and boundaries are data here, and nothing later infers them from an id."""
+
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]  # Already shifted: the token that follows each input, or `UNSCORED`.
+    document_starts: tuple[int, ...] = ()  # Of the documents after the first.
+
+
+EMPTY = Sample(np.zeros(0, np.int64), np.zeros(0, np.int64))  # It fills a batch, and adds nothing to the loss.
+
+
+class Dataset(Protocol):
+    """Samples in the order of use. An index past the end starts again, as a validation may need."""
+
+    @property
+    def order_key(self) -> str:
+        """Equal keys mean an equal order. With `tokens_key`, it tells a resumed run whether its data has changed."""
+
+    @property
+    def tokens_key(self) -> str:
+        """A fingerprint of the tokens."""
+
+    @property
+    def samples_per_epoch(self) -> float:
+        """How many samples it takes to see all the data once."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Sample: ...

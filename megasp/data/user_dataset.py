@@ -1,0 +1,126 @@
+"""A user's own data: anything with `len` and indexing, whose items are like those of `transformers`."""
+
+import zlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megasp.config.data import DataConfig
+from megasp.data.dataset import EMPTY, UNSCORED, Sample
+from megasp.errors import ConfigError, DataError
+
+_FINGERPRINT_ITEMS = 64
+
+
+class UserDataset:
+    """Checks each item as it is read, and shifts its labels. `name` is the argument that gave `items`."""
+
+    def __init__(self, items: Any, name: str, config: DataConfig, vocab_size: int) -> None:
+        indexable = hasattr(items, "__len__") and hasattr(items, "__getitem__")
+        if not indexable or isinstance(items, str | bytes | Mapping):
+            raise ConfigError(
+                f"{name} is a {type(items).__name__}. Give something with `len` and integer indexing, such as a list "
+                "or one split of a datasets.Dataset, whose items have `input_ids`."
+            )
+        if not len(items):
+            raise ConfigError(f"{name} is empty. Give it at least one item.")
+        if config.eod_mask_loss:
+            raise ConfigError(
+                f"--eod-mask-loss is for token files. In {name}, put -100 in `labels`, and drop the flag."
+            )
+        self._items, self._name, self._config, self._vocab_size = items, name, config, vocab_size
+        self.samples_per_epoch = len(items)
+        self.order_key = f"{len(items)} items"
+
+    @cached_property
+    def tokens_key(self) -> str:
+        """From evenly spaced items."""
+        checksum = 0
+        for index in range(0, len(self), -(-len(self) // _FINGERPRINT_ITEMS)):
+            sample = self[index]
+            checksum = zlib.crc32(np.concatenate([sample.input_ids, sample.labels]).astype("<i4").data, checksum)
+        return f"{checksum:08x}"
+
+    def __len__(self) -> int:
+        return self.samples_per_epoch
+
+    def __getitem__(self, index: int) -> Sample:
+        index %= len(self)
+        try:
+            return self._sample(self._items[index])
+        except DataError as error:
+            raise DataError(f"{self._name}[{index}] {error}") from None
+        except Exception as error:  # The user's code may raise anything, and all ranks must hear of it.
+            raise DataError(f"{self._name}[{index}] cannot be read: {error!r}. Repair that item.") from error
+
+    def _sample(self, item: Any) -> Sample:
+        ids = _integers(item, "input_ids")
+        if ids is None:
+            raise DataError("has no `input_ids`. Tokenize the data, so that each item is like {'input_ids': [5, 9]}.")
+        labels = _integers(item, "labels", len(ids))
+        labels = ids if labels is None else labels
+        kept = _unpadded(_integers(item, "attention_mask", len(ids)), len(ids))
+        starts = self._document_starts(_integers(item, "position_ids", len(ids)), kept)
+        ids, labels = ids[kept], labels[kept]
+        if len(ids) > self._config.seq_length + 1:
+            raise DataError(
+                f"has {len(ids)} tokens, and --seq-length {self._config.seq_length} takes one more than that at most. "
+                "Cut the item, or raise --seq-length."
+            )
+        self._check_vocabulary("input_ids", ids)
+        self._check_vocabulary("labels", labels[labels != UNSCORED])
+        if len(ids) < 2:
+            return EMPTY
+        labels = labels[1:].copy()
+        labels[starts - 1] = UNSCORED  # As in `transformers`, no document predicts the next one's first token.
+        return Sample(ids[:-1], labels, tuple(starts[starts < len(ids) - 1].tolist()))
+
+    def _document_starts(self, positions: NDArray[np.int64] | None, kept: slice) -> NDArray[np.int64]:
+        """An item packs several documents if its `position_ids` start again from 0."""
+        if positions is None:
+            return np.zeros(0, np.int64)
+        positions = positions[kept]
+        expected = np.concatenate([[0], positions[:-1] + 1])[: len(positions)]
+        if not ((positions == expected) | (positions == 0)).all():
+            raise DataError("has `position_ids` that do not count 0, 1, 2... in each document. Drop or repair them.")
+        starts = np.flatnonzero(positions[1:] == 0) + 1
+        if len(starts) and not (self._config.reset_position_ids and self._config.reset_attention_mask):
+            raise DataError("packs several documents. Give --reset-position-ids and --reset-attention-mask.")
+        return starts
+
+    def _check_vocabulary(self, key: str, ids: NDArray[np.int64]) -> None:
+        if len(outside := ids[(ids < 0) | (ids >= self._vocab_size)]):
+            raise DataError(
+                f"has {outside[0]} in `{key}`, but the model's ids are 0 to {self._vocab_size - 1}. Use the model's "
+                "tokenizer, and -100 only for a label that is not scored."
+            )
+
+
+def _integers(item: Any, key: str, length: int | None = None) -> NDArray[np.int64] | None:
+    """One field of a mapping or an object, which may be a list, an array or a tensor."""
+    value = item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
+    if value is None:
+        return None
+    array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iub"):
+        raise DataError(
+            f"has `{key}` of type {array.dtype} and shape {list(array.shape)}. Give a flat list of integers."
+        )
+    if length not in (None, len(array)):
+        raise DataError(f"has {len(array)} `{key}` for {length} `input_ids`. Give one for each token, unshifted.")
+    return array.astype(np.int64)
+
+
+def _unpadded(attention_mask: NDArray[np.int64] | None, length: int) -> slice:
+    """The tokens between the padding on the left and that on the right."""
+    if attention_mask is None:
+        return slice(length)
+    kept = np.flatnonzero(attention_mask)
+    if not len(kept):
+        return slice(0)
+    if kept[-1] - kept[0] >= len(kept) or attention_mask.max() > 1:
+        raise DataError("has an `attention_mask` that is not one run of ones. Mark packed documents by `position_ids`.")
+    return slice(kept[0], kept[-1] + 1)

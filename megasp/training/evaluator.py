@@ -1,0 +1,129 @@
+"""One rank's part of the model, loaded and ready for forward passes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megasp.data.dataset import Dataset
+from megasp.errors import DamagedCheckpointError, DataError
+from megasp.kernels.gemm import accumulation_dtype
+from megasp.layout.boxes import WeightSource
+from megasp.layout.ownership import ParamGroup, plan_buffer
+from megasp.model.context import BuildContext
+from megasp.model.decoder import build_stage
+from megasp.mpu.context import ParallelContext
+from megasp.optim.buffers import WeightBuffer
+from megasp.pipeline.executor import Executor
+from megasp.pipeline.plan import actions
+from megasp.training.batches import MicroBatches
+from megasp.training.job import Job
+from megasp.training.providers import choose_kernels, describe_kernels
+from megasp.training.shared_flags import SharedFlags
+from megasp.training.start import state_sources
+
+_UNREADABLE = "a sample cannot be read"
+
+
+class Score(NamedTuple):
+    summed_loss: float = 0.0
+    tokens: int = 0  # That were scored.
+    flags: frozenset[str] = frozenset()  # The `SharedFlags` that were raised.
+
+    @property
+    def loss(self) -> float:
+        return self.summed_loss / max(self.tokens, 1)
+
+
+class Evaluator:
+    """Runs forward passes. It holds the weights alone: no gradients, masters or moments."""
+
+    def __init__(self, job: Job, context: ParallelContext, dtype: torch.dtype, bucket_size: int | None = None) -> None:
+        self._job, self._context, self._stage = job, context, context.place.stage
+        self.batches = MicroBatches(job, context)
+        self.shared_flags = SharedFlags()
+        self.shared_flags.conditions[_UNREADABLE] = lambda: self.batches.error
+        self._kernels = choose_kernels(job.options.device, job.spec, context, dtype)
+        self._wait_for_weights: Callable[[Iterable[Tensor]], None] = lambda _: None
+
+        sources = state_sources(job.spec, job.start, job.options.run.seed)
+        self._frozen = None
+        if any(param.frozen for param in job.spec.params.values()):
+            self._frozen = self._read(ParamGroup.FROZEN, sources["weight"], accumulation_dtype(dtype))
+        dense = self._load_dense(sources, dtype, bucket_size)
+        build = BuildContext(
+            model=job.spec,
+            stage=self._stage,
+            parameters=dense.parameters | (self._frozen.parameters if self._frozen else {}),
+            device=context.device,
+            dtype=dtype,
+            kernels=self._kernels,
+            tp_group=context.tensor,
+            cp_group=context.cp,
+            seed=job.options.run.seed,
+            wait_for_weights=self._wait_for_weights,
+        )
+        self.module = build_stage(build).train()
+        self._executor = Executor(self.module, context, job.pipeline.workload, dtype)
+
+    def describe(self) -> str:
+        """What computes on each stage. All ranks must call this."""
+        return describe_kernels(self._kernels, self._context)
+
+    def evaluate(self, dataset: Dataset, indices: range) -> float:
+        """The mean loss of the scored tokens in these samples."""
+        return self.score(dataset, indices).loss
+
+    @torch.no_grad()
+    def score(self, dataset: Dataset, indices: range) -> Score:
+        """One pass through the pipeline with these samples."""
+        micro_batches = self.batches.start(dataset, indices, dropout=False)
+        self._set_training(False)
+        schedule = actions(self._job.pipeline, self._stage.index, micro_batches, False)
+        totals = self._executor.run(schedule, self.batches.take)[:2]
+        self._kernels.after_evaluation()
+        sums = self._context.world.all_reduce(torch.cat([totals, self.shared_flags.local(totals)])).wait()
+        loss, scored, *flags = sums.tolist()
+        return Score(loss, round(scored), self._raised_flags(flags))
+
+    def _set_training(self, training: bool) -> None:
+        if self.module.training != training:  # Otherwise it would walk all modules in each step.
+            self.module.train(training)
+
+    def _load_dense(
+        self, sources: dict[str, WeightSource], dtype: torch.dtype, bucket_size: int | None
+    ) -> WeightBuffer:
+        return self._read(ParamGroup.DENSE, sources["weight"], dtype)
+
+    def _read(self, group: ParamGroup, source: WeightSource, dtype: torch.dtype) -> WeightBuffer:
+        """With no owners to send it weights, each rank reads all that it holds."""
+        plan = plan_buffer(self._job.spec, self._stage, self._context.place.tp_rank, group=group)
+        buffer = WeightBuffer(plan, self._context.device, dtype)
+        with self._reading_together():
+            buffer.read(source)
+        return buffer
+
+    @contextmanager
+    def _reading_together(self) -> Iterator[None]:
+        """If any rank finds the checkpoint damaged, all raise that, and so all can go on with another."""
+        fault = None
+        try:
+            yield
+        except DamagedCheckpointError as error:
+            fault = error.fault
+        if self._job.start:
+            failed = torch.tensor([float(fault is not None)], device=self._context.device)
+            if round(self._context.world.all_reduce(failed).wait().item()):
+                raise DamagedCheckpointError(self._first_message(fault))
+
+    def _raised_flags(self, sums: list[float]) -> frozenset[str]:
+        flags = self.shared_flags.raised(sums)
+        if _UNREADABLE in flags:
+            raise DataError(self._first_message(self.batches.error))
+        return flags
+
+    def _first_message(self, message: str | None) -> str:
+        """That of the first rank that has one. All ranks must call this."""
+        return next(filter(None, self._context.world.all_gather_json(message, self._context.device)))

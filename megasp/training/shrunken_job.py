@@ -1,0 +1,128 @@
+"""A small copy of a job for `--verify`: the same ranks, heads, chunks and kernels, on random weights and data."""
+
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megasp.checkpoint.checkpoint import Checkpoint
+from megasp.config.data import DataConfig
+from megasp.config.model import ModelConfig
+from megasp.data.dataset import UNSCORED, Sample
+from megasp.errors import ConfigError
+from megasp.layout.boxes import whole, within
+from megasp.layout.resolve import check_work, with_layers
+from megasp.layout.specs import ModelSpec
+from megasp.model.init import initial_weights
+from megasp.model.registry import model_spec
+from megasp.training.job import Job
+from megasp.training.run_data import RunData
+
+_LOSS_SCALE = 1024.0  # Fixed, so that no step is skipped.
+
+
+def shrunken_job(job: Job) -> Job:
+    """It has up to two layers in a chunk, and small widths."""
+    chunks, options = job.layout.chunks, job.options
+    layers = [min(len(chunk.layers), 2) for chunk in chunks]
+    head = next(chunk.head.shares for chunk in chunks if chunk.head)
+    layout = with_layers(job.layout, [chunk.stage for chunk in chunks], layers, head)
+    for length in (64 * 2**power for power in count()):  # The first at which every rank has some of the work.
+        model = _narrowed(job.model, sum(layers), length)
+        spec = model_spec(model)
+        try:
+            check_work(layout, spec, length)
+            break
+        except ConfigError:
+            if length > max(job.options.data.seq_length, job.model.vocab_size, job.model.ffn_hidden_size):
+                raise
+    data = options.data.model_copy(update={"seq_length": length})
+    device = options.device.model_copy(update={"loss_scale": _LOSS_SCALE if options.device.fp16 else None})
+    weights = _random_weights(spec)
+    start = Checkpoint(
+        Path(), model, {"weight": lambda name, box: weights[name][within(box, whole(weights[name].shape))]}
+    )
+    workload = replace(job.pipeline.workload, model=spec, seq_length=length)
+    return replace(
+        job,
+        options=options.model_copy(update={"data": data, "device": device}),
+        model=model,
+        pipeline=replace(job.pipeline, layout=layout, workload=workload),
+        start=start,
+        data=RunData(_RandomDocuments(data, model.vocab_size)),
+    )
+
+
+def _narrowed(model: ModelConfig, layers: int, length: int) -> ModelConfig:
+    """Widths are fixed where the layout allows, even for a smaller model: the error limits hold for those."""
+    if model.transformers_config is not None:
+        from megasp.transformers_model.checks import shrunken  # It needs `transformers`.
+
+        return shrunken(model, layers)
+    values: dict[str, Any] = {
+        "num_layers": layers,
+        "hidden_size": 128,
+        "kv_channels": max(model.kv_channels, 16),  # It decides which attention kernel runs.
+        "ffn_hidden_size": 4 * length,
+        "vocab_size": 4 * length + 1,
+        "max_position_embeddings": length,
+        "attention_dropout": 0.0,
+    }
+    if model.kv_channels < 16 and model.rotary_percent < 1:
+        values["rotary_percent"] = 0.5
+    if model.window is not None:
+        values["window_size"] = min(model.window, length // 3), 0
+    if model.embedding_padding_id is not None:
+        values["embedding_padding_id"] = 0
+    for name in ("window_attn_skip_freq", "no_rope_freq"):
+        if getattr(model, name) is not None:
+            values[name] = 2  # Layers of both kinds, in turn.
+    pairs = model.model_copy(update=values).rotary_size // 2
+    for name in ("longrope_short_factors", "longrope_long_factors"):
+        if factors := getattr(model, name):
+            values[name] = np.resize(factors, pairs).tolist()
+    return model.model_copy(update=values)
+
+
+def _random_weights(model: ModelSpec) -> dict[str, Tensor]:
+    """Gains and biases are moved off their initial values, at which a mistake might not show.
+
+    Matrices keep their inputs' size, and branches add up to the embedding's, so that no depth amplifies rounding.
+    """
+    generator, initial = torch.Generator().manual_seed(0), initial_weights(model, seed=0)
+    weights = {}
+    for name, param in model.params.items():
+        noise = 0.2 * torch.randn(param.shape, generator=generator, dtype=torch.float64)
+        if param.frozen:
+            weights[name] = initial(name, whole(param.shape)).double()
+        elif len(param.shape) == 1:
+            weights[name] = initial(name, whole(param.shape)) + noise
+        else:
+            depth = 3 * (2 * len(model.layers)) ** 0.5 if param.init == "residual" else 1
+            weights[name] = noise * 4 / param.shape[-1] ** 0.5 / depth
+    return weights
+
+
+class _RandomDocuments:
+    """Samples with about two document ends each, which are masked and packed as the data flags say."""
+
+    order_key = tokens_key = "random"
+    samples_per_epoch = 2**31
+
+    def __init__(self, config: DataConfig, vocab_size: int) -> None:
+        self._config, self._vocab_size = config, vocab_size
+
+    def __len__(self) -> int:
+        return self.samples_per_epoch
+
+    def __getitem__(self, index: int) -> Sample:
+        random, length = np.random.default_rng(index), self._config.seq_length
+        tokens = random.integers(self._vocab_size, size=length + 1)
+        ends = random.random(length) < 2 / length
+        labels = np.where(ends & self._config.eod_mask_loss, UNSCORED, tokens[1:])
+        starts = np.flatnonzero(ends[:-1] & self._config.packed) + 1
+        return Sample(tokens[:-1], labels, tuple(starts.tolist()))

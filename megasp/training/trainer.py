@@ -1,0 +1,273 @@
+"""The one training loop. The command line and users' scripts both run it."""
+
+import shlex
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from megasp.checkpoint.native import iteration_folder
+from megasp.checkpoint.saver import Saver
+from megasp.config.train_flags import parse
+from megasp.data.user_dataset import UserDataset
+from megasp.errors import ConfigError, DataError, RankFailureError
+from megasp.model.registry import SpecFunction
+from megasp.mpu.context import ParallelContext, launched_world_size
+from megasp.mpu.tree import Tree, make_tree
+from megasp.training.callbacks import Callbacks
+from megasp.training.engine import Engine
+from megasp.training.evaluation import Evaluation
+from megasp.training.evaluator import Evaluator, Score
+from megasp.training.exits import LAUNCHER, saving_without_launcher, stop_request, stop_requests
+from megasp.training.garbage_collection import GarbageCollection
+from megasp.training.job import Job, prepare_job
+from megasp.training.loading import load_engine, set_damaged_aside
+from megasp.training.rendezvous import joined, refusing_together
+from megasp.training.report import Reporter
+from megasp.training.run_data import EvalSet, UserData
+from megasp.training.saves import Saves, due
+from megasp.training.summary import shortfall
+from megasp.training.timing import Timing
+
+_COMMAND_ONLY = ("-h", "--help", "--version", "--dry-run", "--verify")
+
+
+class Trainer:
+    """A training run, driven from Python. `docs/python.md` is its manual.
+
+    The same script runs under `python` and under `torchrun`. Every rank must make the same calls, and gets the same
+    results. Use it in a `with` block, or call `close`.
+
+    Args:
+        flags: The training command's words, as a list or as one string.
+        train_data: Anything with `len` and indexing. An item has `input_ids`, and may have `labels`, which are aligned
+            with them as in `transformers`, with -100 where a token is not scored.
+        valid_data: The same, to score every --eval-interval steps and at the end.
+        callbacks: Objects with any of `on_step(trainer, row)`, `on_evaluation(trainer, row)` and
+            `on_save(trainer, path)`.
+        spec: A function from a `ModelConfig` to a `ModelSpec`, in place of --spec.
+    """
+
+    def __init__(
+        self,
+        flags: Sequence[Any] | str,
+        *,
+        train_data: Any = None,
+        valid_data: Any = None,
+        callbacks: Iterable[Any] = (),
+        spec: SpecFunction | None = None,
+    ) -> None:
+        with refusing_together():
+            self._callbacks = Callbacks(self, callbacks)
+            job = _job_from_python(flags, UserData(train_data, valid_data), spec)
+        self._open(job, joined(job), nullcontext())
+
+    @classmethod
+    def _for_command(cls, job: Job, context: ParallelContext, failures: AbstractContextManager[None]) -> "Trainer":
+        """The command has joined the ranks itself. It also ends them all if one fails, which no library may do."""
+        trainer = cls.__new__(cls)
+        trainer._callbacks = Callbacks(trainer, ())
+        trainer._open(job, nullcontext(context), failures)
+        return trainer
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the layout. Rank 0 writes the log."""
+        return self._context.world.rank
+
+    @property
+    def iteration(self) -> int:
+        """The steps that are done, with those before a resume."""
+        return self._progress.iteration
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run is at its end, or has been asked to stop."""
+        return self._at_end or self._stop_request is not None
+
+    def step(self) -> dict[str, Any]:
+        """Take one step, with the save and the validation that are due after it. Returns its row of metrics."""
+        engine, saves = self._training("step")
+        job, options = self._job, self._job.options
+        if self._at_end:
+            raise ConfigError(f"The run has ended, at iteration {self.iteration}. Make it longer, or test `finished`.")
+        with self._saving_on_data_error():
+            with self._timing.step(self.iteration):
+                step, self._progress = engine.advance(self._progress)
+            self._garbage.after_step(self.iteration)
+            # A script may act on its rows, so there all ranks get the same times.
+            seconds = self._timing.seconds if job.user_data is None else self._timing.slowest_seconds()
+            row = self._report.step(self._progress, step, seconds)
+            saves.after_step(step, self._progress)
+            self._callbacks.call("on_step", row)
+            saves.save_if_due()
+            if not self._at_end:
+                self._request_stop(stop_request(step.flags))
+                exits = due(self._progress, options.exits.exit_interval)
+                if exits:
+                    saves.save()
+                if due(self._progress, options.run.eval_interval) and not self._stop_request:  # That may be urgent.
+                    self._request_stop(self._evaluation.validate(job.data.valid, self.iteration))
+                    self._garbage.after_validation()
+                self._request_stop("--exit-interval" if exits else None)
+            if self.finished:
+                saves.save()
+        return row
+
+    def train(self) -> None:
+        """Train to the run's end, then save, validate and test. With --skip-train, only validate and test."""
+        self._check_open()
+        job = self._job
+        if job.train and self._at_end and self._progress is job.progress:
+            self._report.say(f"nothing is left to train: the run ends at iteration {job.length.iterations}")
+        while not self.finished:
+            self.step()
+        with self._saving_on_data_error():
+            if not self._stop_request:
+                request = self._evaluation.validate(job.data.valid, self.iteration)
+                self._request_stop(request or self._evaluation.run(job.data.test))
+        if self._saves:
+            self._saves.finish()
+        if self.iteration > job.progress.iteration and not self._progress.updates:
+            warnings.warn("Every step was skipped, so the weights have not changed.", stacklevel=1)
+        request, self._stop_request = self._stop_request, None
+        if request == LAUNCHER:
+            raise RankFailureError(
+                f"A node's torchrun is gone, so the run has saved iteration {self.iteration} and ends."
+            )
+        if request:
+            self._report.say(f"exiting at iteration {self.iteration}, as {request} asks")
+        self._timing.write_trace()
+        self._report.finish()
+
+    def evaluate(self, data: Any) -> dict[str, Any]:
+        """Score all of `data`, which is like `train_data`. Returns its mean `loss`, and the `tokens` that count."""
+        self._check_open()
+        dataset = UserDataset(data, "data", self._job.options.data, self._job.model.vocab_size)
+        eval_set = EvalSet(dataset, None, "eval", "evaluation")
+        score = self._evaluation.score(eval_set)
+        if not score.tokens:
+            raise DataError("No token of the data is scored. Give items of two tokens or more, and labels but -100.")
+        self._on_score(eval_set, score)
+        return {"loss": score.loss, "tokens": score.tokens}
+
+    def save(self) -> Path:
+        """Save the run as it stands under --save, and return the checkpoint's folder once it is on disk."""
+        _, saves = self._training("save")
+        if not (root := self._job.options.checkpoint.save):
+            raise ConfigError("save() needs a folder. Give --save.")
+        saves.save(even_untrained=True)
+        saves.wait()
+        return iteration_folder(root, self.iteration)
+
+    def stop(self) -> None:
+        """Make `train` save and return after the current step. It is for callbacks."""
+        self._request_stop("stop()")
+
+    def close(self) -> None:
+        """Wait for a save that is being written, and release the files and process groups. It does not save."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        resources, self._resources = self._resources, None
+        if resources is not None:
+            resources.__exit__(kind, error, traceback)
+
+    def _open(
+        self, job: Job, ranks: AbstractContextManager[ParallelContext], failures: AbstractContextManager[None]
+    ) -> None:
+        if fault := shortfall(job):  # It is an estimate, so a run that was asked for gets its try.
+            warnings.warn(fault, stacklevel=1)
+        self._stop_request: str | None = None
+        self._saves: Saves | None = None
+        with ExitStack() as resources:
+            self._context = context = resources.enter_context(ranks)
+            writers = Tree()
+            if job.options.checkpoint.save and job.train:
+                writers = resources.enter_context(make_tree(context.world, job.options.device.timeout))
+            # The loggers may take minutes to upload, so they close after a failure has been reported.
+            closed_late = resources.enter_context(ExitStack())
+            resources.enter_context(failures)
+            requests = resources.enter_context(stop_requests(job.options.exits, job.started))
+            self._timing = Timing(job, context)
+            self._report = closed_late.enter_context(Reporter(job, context, self._timing))
+
+            job, engine = load_engine(job, context) if job.train else (job, Evaluator(job, context, job.dtype))
+            self._job, self._progress, self._engine = job, job.progress, engine
+            engine.shared_flags.conditions |= requests
+            resources.callback(engine.batches.close)
+            if isinstance(engine, Engine):
+                self._open_training(engine, writers, resources)
+            self._report.begin(job, engine)
+            self._evaluation = Evaluation(job, engine, self._on_score, shows_bar=self.rank == 0)
+            self._resources: ExitStack | None = resources.pop_all()
+
+    def _open_training(self, engine: Engine, writers: Tree, resources: ExitStack) -> None:
+        job, config = self._job, self._job.options.checkpoint
+        saver = Saver(config, job.model, job.tokenizer, job.schedule, engine.state(), writers, self._report.saved)
+        resources.callback(saver.close)
+        resources.enter_context(saving_without_launcher(job, engine.shared_flags))
+        self._garbage = resources.enter_context(closing(GarbageCollection(job.options.run)))
+        if self.rank == 0:  # It has the lock on --save by now, so it changes no other run's files.
+            set_damaged_aside(job)
+        self._saves = saves = Saves(job, saver, engine.shared_flags, lambda path: self._callbacks.call("on_save", path))
+
+        @resources.push
+        def finish_pending_work(error: type[BaseException] | None, *_: object) -> None:
+            if error is None:  # Otherwise the other ranks may never come.
+                saves.wait()
+                engine.buffers.finish_param_sync()
+
+    @property
+    def _at_end(self) -> bool:
+        return self._job.train is None or self.iteration >= self._job.length.iterations
+
+    def _request_stop(self, request: str | None) -> None:
+        self._stop_request = self._stop_request or request
+
+    def _on_score(self, eval_set: EvalSet, score: Score) -> None:
+        self._callbacks.call("on_evaluation", self._report.evaluation(self._progress, eval_set, score))
+
+    @contextmanager
+    def _saving_on_data_error(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError:
+            if self._saves:
+                self._saves.finish()
+            raise
+
+    def _check_open(self) -> None:
+        if self._resources is None:
+            raise ConfigError("This Trainer is closed. Use it inside its `with` block, or make a new one.")
+
+    def _training(self, method: str) -> tuple[Engine, Saves]:
+        self._check_open()
+        if not (isinstance(self._engine, Engine) and self._saves):
+            raise ConfigError(f"{method}() needs a run that trains. Drop --skip-train.")
+        return self._engine, self._saves
+
+
+def _job_from_python(flags: Sequence[Any] | str, data: UserData, spec: SpecFunction | None) -> Job:
+    try:
+        words = shlex.split(flags) if isinstance(flags, str) else [str(word) for word in flags]
+    except ValueError as error:
+        raise ConfigError(f"The flags cannot be split into words ({error}). Give them as a list.") from None
+    if word := next((word for word in words if word in _COMMAND_ONLY), None):
+        raise ConfigError(f"{word} is for the command line. Run `megasp train` with it, and drop it here.")
+    options, model_flags = parse(words)
+    if spec is not None:
+        if "spec" in model_flags:
+            raise ConfigError("spec and --spec both give the model's spec. Keep one.")
+        model_flags["spec"] = spec
+    try:
+        return prepare_job(options, model_flags, launched_world_size(), data)
+    except OSError as error:
+        raise ConfigError(f"{error}. Check the paths in the flags.") from error
