@@ -36,16 +36,15 @@ def model_config(settings: Settings) -> ModelConfig:
 def shrunken(model: ModelConfig, layers: int) -> ModelConfig:
     """For --verify: the model's first `layers` layers at a small width, with a small vocabulary and no dropout."""
     assert model.transformers_config is not None
-    small = with_layer_count(structure_of(model.transformers_config).miniature, layers)
+    small = with_layer_count(structure_of(model.transformers_config).miniature, model.num_layers, layers)
     config = model_config(small)
     if config.num_layers != layers:
         raise ConfigError(f"--verify cannot cut this {small['model_type']} model to {layers} layers. Drop the flag.")
     return config
 
 
-def with_layer_count(settings: Settings, layers: int) -> Settings:
-    """The same complete `settings` with only the first `layers` layers."""
-    count = len(structure_of(settings).output_lengths)
+def with_layer_count(settings: Settings, count: int, layers: int) -> Settings:
+    """The complete `settings` of a model of `count` layers, with only the first `layers`."""
 
     def cut(key: str, value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,7 +1,6 @@
 """Configs and models from the installed `transformers`, which is imported on first use. No other code is loaded."""
 
 import json
-import os
 import re
 import tempfile
 import warnings
@@ -147,7 +146,7 @@ def for_training(settings: Settings, attention_dropout: float = 0.0) -> Settings
 def build_model(settings: Settings, backends: Backends, device: str, dtype: torch.dtype = torch.float32) -> Any:
     """A `PreTrainedModel` in training mode. On the meta device, it takes no memory."""
     config = parse_config(settings)
-    with quiet(), _without_hub_kernels(), torch.device(device):
+    with quiet(), torch.device(device):
         torch.default_generator.manual_seed(0)
         try:
             model = library().AutoModelForCausalLM.from_config(
@@ -164,17 +163,3 @@ def build_model(settings: Settings, backends: Backends, device: str, dtype: torc
 
 def _is_dropout(key: str, value: Any) -> bool:
     return bool(_DROPOUT.search(key)) and type(value) in (int, float)
-
-
-@contextmanager
-def _without_hub_kernels() -> Iterator[None]:
-    """Where the `kernels` package is installed, some layers would download code as they are built."""
-    before = os.environ.get("USE_HUB_KERNELS")
-    os.environ["USE_HUB_KERNELS"] = "NO"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["USE_HUB_KERNELS"]
-        else:
-            os.environ["USE_HUB_KERNELS"] = before
