@@ -37,6 +37,7 @@ class BlockCost:
 
     @property
     def gemm_macs(self) -> int:
+        """Multiply-adds of the linears' forward pass."""
         return sum(gemm.rows * gemm.inputs * gemm.outputs for gemm in self.gemms)
 
     @property
@@ -86,6 +87,6 @@ class RankShape(NamedTuple):
 
 
 def mean_keys_seen(seq_length: int, window: int | None) -> float:
-    """By a query of causal attention that sees itself and up to `window` earlier tokens."""
+    """The keys that the average query attends to, if each sees itself and up to `window` earlier tokens."""
     reach = seq_length if window is None else min(window + 1, seq_length)
     return reach * (2 * seq_length - reach + 1) / (2 * seq_length)

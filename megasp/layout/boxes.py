@@ -39,18 +39,22 @@ class Route(NamedTuple):
 
 
 def whole(shape: Sequence[int]) -> Box:
+    """The box that covers a tensor of `shape`."""
     return tuple(range(size) for size in shape)
 
 
 def shape_of(box: Box) -> tuple[int, ...]:
+    """The shape of a tensor that holds `box`."""
     return tuple(len(axis) for axis in box)
 
 
 def numel(box: Box) -> int:
+    """The number of elements in `box`."""
     return math.prod(shape_of(box))
 
 
 def intersect(a: Box, b: Box) -> Box | None:
+    """The elements that are in both, or None if there are none."""
     common = tuple(range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True))
     return common if all(common) else None
 
@@ -77,7 +81,7 @@ def flat_boxes(box: Box, span: range) -> Iterator[Box]:
 
 
 def transfers(mine: Sequence[Piece], theirs: Mapping[int, Sequence[Piece]]) -> list[Transfer]:
-    """Intersect my pieces with each peer's, in an order on which both ends agree."""
+    """Intersect this rank's pieces with each peer's, in an order on which both ends agree."""
     by_name = defaultdict(list)
     for index, piece in enumerate(mine):
         by_name[piece.name].append(index)

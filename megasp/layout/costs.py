@@ -11,11 +11,14 @@ from megasp.layout.specs import ModelSpec
 from megasp.layout.stages import Chunk, Layout, Recompute, Stage
 
 ATTENTION_BACKWARD = 2.5  # Its cost, in forward passes.
-ONE_RANK = Stage(index=0, first_rank=0, tp=1, cp=1, dp=1, cp_mode="ring", sequence_parallel=False, recompute=Recompute())
+ONE_RANK = Stage(0, first_rank=0, tp=1, cp=1, dp=1, cp_mode="ring", sequence_parallel=False, recompute=Recompute())
 
 
 class Cost(NamedTuple):
-    """Times are at least 1, in multiply-adds on the fastest device or any other unit. Memory is in bytes."""
+    """What one micro-batch costs one chunk, for the simulator.
+
+    Times are at least 1, in multiply-adds on the fastest device or any other unit. Memory is in bytes.
+    """
 
     forward: int
     backward: int  # The input's gradient.
@@ -27,7 +30,7 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    """A model and the size of its micro-batches."""
+    """A model and the size of its micro-batches. The layer split, `--dry-run`, the planner and MFU all ask this."""
 
     model: ModelSpec
     seq_length: int
@@ -37,12 +40,22 @@ class Workload:
     @cached_property
     def layer_macs(self) -> float:
         """Multiply-adds for each token, in the forward pass of the average layer."""
+        return total(self.model.average_counts(1), self._macs_by_kind)
+
+    @cached_property
+    def relative_layer_costs(self) -> list[float]:
+        """Each layer's multiply-adds, over those of the average layer."""
+        return [self._macs_by_kind[kind] / self.layer_macs for kind in self.model.layer_kinds]
+
+    @cached_property
+    def _macs_by_kind(self) -> list[float]:
+        """For each token. A layer that states no cost gets the least, so that ratios stay finite."""
         (work,) = self.work(ONE_RANK)
-        layer = self.model.average_counts(1)
-        return (total(layer, work.gemm_macs) + total(layer, work.attention_macs)) / work.shape.tokens
+        return [max(1, (layer.gemm_macs + layer.attention_macs) / work.shape.tokens) for layer in work.layers]
 
     @property
     def head_macs(self) -> int:
+        """Multiply-adds for each token, in the forward pass of the output head."""
         return self.model.hidden_size * self.model.vocab_size
 
     @property
@@ -62,7 +75,7 @@ class Workload:
         return {}
 
     def costs(self, layout: Layout) -> list[Cost]:
-        """By chunk."""
+        """Each chunk's cost, in the model's order."""
         work_by_stage = [self.work(stage) for stage in layout.stages]
         costs = []
         for chunk in layout.chunks:
@@ -71,6 +84,7 @@ class Workload:
         return costs
 
     def contents(self, stage: Stage) -> StageContents:
+        """The parts of the model that the stage's chunks hold."""
         head = stage.head.fraction if stage.head and not head_aliases_embedding(self.model, stage) else 0
         return StageContents(self.model.counts_of(stage.layers), stage.first, stage.chunks[-1].has_final_norm, head)
 
@@ -86,9 +100,10 @@ class Workload:
 
     def peaks(self, stage: Stage, activations: int) -> list[tuple[int, RankWork]]:
         """Each rank's peak of tensors in bytes, if the fullest one saves `activations` bytes."""
-        contents, ranks = self.contents(stage), self.work(stage)
+        contents = self.contents(stage)
+        ranks = self.work(stage)
         fullest = max(work.mean_saved_bytes for work in ranks)
-        recomputed = stage.recompute.at_a_time if any(contents.layers) else 0
+        recomputed = stage.recompute.layers_per_run if any(contents.layers) else 0
         loss_rows = stage.head.fraction if stage.head and stage.last else 0
         peaks = []
         for work in ranks:
@@ -106,23 +121,26 @@ class Workload:
         )
 
     def _cost(self, stage: Stage, chunk: Chunk, work: RankWork) -> Cost:
-        shape, runs = work.shape, stage.recompute.replayed(chunk.layers)
+        shape = work.shape
+        runs = stage.recompute.replayed(chunk.layers)
         first_kept = sum(map(len, runs))
         layers = self.model.counts_of(chunk.layers)
         recomputed = self.model.counts_of(chunk.layers[:first_kept])
         kept = self.model.counts_of(chunk.layers[first_kept:])
 
-        gemms, attention = total(layers, work.gemm_macs), total(layers, work.attention_macs)
-        again = total(recomputed, work.gemm_macs) + total(recomputed, work.attention_macs)
-        head_forward, head_backward, head_weights = chunk.head_passes(shape.tokens * work.head_weights)
+        gemms = total(layers, work.gemm_macs)
+        attention = total(layers, work.attention_macs)
+        recomputation = total(recomputed, work.gemm_macs) + total(recomputed, work.attention_macs)
+        head_forward, head_backward, head_weights = chunk.head_costs(shape.tokens * work.head_weights)
         macs = (
             gemms + attention + head_forward,
-            gemms + ATTENTION_BACKWARD * attention + again + head_backward,
+            gemms + ATTENTION_BACKWARD * attention + recomputation + head_backward,
             gemms + head_weights,
         )
         forward, backward, weights = (max(1, round(count / work.device.speed)) for count in macs)
 
-        saved = work.saved_bytes(kept, stage.recompute.kind == "selective") + (len(runs) + 1) * work.activation_bytes
+        saved = work.saved_bytes(kept, selective=stage.recompute.kind == "selective")
+        saved += (len(runs) + 1) * work.activation_bytes  # Each checkpointed run's input, and the chunk's output.
         deferred = round(total(layers, work.gemm_operands)) * shape.element_bytes
         if chunk.head and not chunk.last:  # It keeps its logits until the softmax's statistics come back.
             logits = shape.tokens * round(chunk.head.fraction * work.vocab_rows) * shape.element_bytes

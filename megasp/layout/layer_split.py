@@ -7,6 +7,7 @@ zbv           0  1  2  2  1  0
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 from megasp.config.base import ConfigError
 from megasp.config.layout_file import ScheduleName, StageSpec
@@ -32,7 +33,7 @@ class LayerSplitRules:
         """The stages that hold a part of the output head."""
         return self.stages[-len(self.head) :]
 
-    def sharing(self, head: Shares) -> "LayerSplitRules":
+    def with_head_shares(self, head: Shares) -> "LayerSplitRules":
         """These rules with the output head split by `head`. It follows all layers, so its later chunks have none."""
         followers = len(head) - 1
         return replace(self, head=head, fixed=(*self.fixed[: len(self.fixed) - followers], *[0] * followers))
@@ -45,7 +46,7 @@ class LayerSplitRules:
         """The chunks on `stage`."""
         return [chunk for chunk, owner in enumerate(self.stages) if owner == stage]
 
-    def least(self, stage: int) -> int:
+    def min_layers(self, stage: int) -> int:
         """The fewest layers for `stage`: 0 if it holds the embedding or the output head, or else 1."""
         return int(stage not in (self.stages[0], *self.head_stages))
 
@@ -55,15 +56,18 @@ class LayerSplitRules:
         return (
             all(count >= 0 and fixed in (None, count) for count, fixed in zip(counts, self.fixed, strict=True))
             and all(wanted in (None, total) for wanted, total in zip(self.totals, totals, strict=True))
-            and all(total >= self.least(stage) for stage, total in enumerate(totals))
+            and all(total >= self.min_layers(stage) for stage, total in enumerate(totals))
         )
 
     def balanced(self, layers: int, speeds: Sequence[float], head: float) -> Counts:
-        """The counts that leave the slowest stage the least work. `head` is the output head's cost, in layers."""
-        totals = [self.least(stage) if total is None else total for stage, total in enumerate(self.totals)]
+        """The counts that leave the slowest stage the least work, if all layers cost alike.
+
+        `speeds` is by stage, and `head` is the output head's cost, in layers.
+        """
+        totals = [self.min_layers(stage) if total is None else total for stage, total in enumerate(self.totals)]
         open_stages = [stage for stage in range(len(totals)) if self.is_open(stage)]
         for stage, total in enumerate(totals):
-            if total < self.least(stage):
+            if total < self.min_layers(stage):
                 raise ConfigError(
                     f"stages[{stage}].layers is 0, which leaves it no work: it holds neither the embedding nor the "
                     "output head. Give it a layer, or remove it."
@@ -77,20 +81,39 @@ class LayerSplitRules:
                 "Change the stages or their `layers`, or leave `layers` out to have them balanced."
             )
         heads = {stage: head * share / sum(self.head) for stage, share in zip(self.head_stages, self.head, strict=True)}
-        for _ in range(spare):  # Layers cost alike, so the greedy choice is the best.
+        for _ in range(spare):  # With equal layers, the greedy choice is the best.
             stage = min(open_stages, key=lambda s: (totals[s] + 1 + heads.get(s, 0)) / speeds[s])
             totals[stage] += 1
         return self.spread(totals)
 
-    def even_head_shares(self, counts: Counts, speeds: Sequence[float], head: float) -> Shares:
-        """The shares that leave the slowest of the head's stages the least work. Each gets some."""
+    def adjusted_for_costs(self, counts: Counts, layer_costs: Sequence[float]) -> Counts:
+        """Move the cuts between chunks, so that each has the cost of as many average layers as `counts` gives it.
+
+        `layer_costs` has each layer's cost over the average. If the rules forbid the result, this returns `counts`.
+        """
+        cost_before = list(accumulate(layer_costs, initial=0.0))
+
+        def nearest_cut(cost: float) -> int:
+            return min(range(len(cost_before)), key=lambda layer: abs(cost_before[layer] - cost))
+
+        if len(set(layer_costs)) == 1:
+            return counts
+        cuts = map(nearest_cut, accumulate(counts, initial=0))
+        adjusted = tuple(stop - start for start, stop in pairwise(cuts))
+        return adjusted if sum(adjusted) == sum(counts) and self.allows(adjusted) else counts
+
+    def balanced_head_shares(self, chunk_costs: Sequence[float], speeds: Sequence[float], head: float) -> Shares:
+        """The shares that leave the slowest of the head's stages the least work. Each gets some.
+
+        `chunk_costs` has the cost of each chunk's layers, and `head` that of the output head, in average layers.
+        """
         stages = self.head_stages
         total = max(_HEAD_UNITS, len(self.head))
-        layers = [sum(counts[chunk] for chunk in self.chunks_of(stage)) for stage in stages]
+        layers = [sum(chunk_costs[chunk] for chunk in self.chunks_of(stage)) for stage in stages]
         units = [1] * len(stages)
 
-        def time_with_one_more(place: int) -> float:
-            return (layers[place] + head * (units[place] + 1) / total) / speeds[stages[place]]
+        def time_with_one_more(position: int) -> float:
+            return (layers[position] + head * (units[position] + 1) / total) / speeds[stages[position]]
 
         for _ in range(total - len(stages)):
             units[min(range(len(stages)), key=time_with_one_more)] += 1
@@ -149,10 +172,10 @@ def layer_split_rules(
         listed[chunk // len(specs)] if (listed := chunk_layers[stage]) else None for chunk, stage in enumerate(stages)
     )
     totals = tuple(sum(listed) if listed else spec.layers for spec, listed in zip(specs, chunk_layers, strict=True))
-    return _with_head_shares(LayerSplitRules(stages, totals, fixed), specs, schedule)
+    return _apply_head_shares(LayerSplitRules(stages, totals, fixed), specs, schedule)
 
 
-def _with_head_shares(rules: LayerSplitRules, specs: Sequence[StageSpec], schedule: ScheduleName) -> LayerSplitRules:
+def _apply_head_shares(rules: LayerSplitRules, specs: Sequence[StageSpec], schedule: ScheduleName) -> LayerSplitRules:
     shares = {index: spec.head_share for index, spec in enumerate(specs) if spec.head_share}
     if not shares:
         return rules
@@ -169,4 +192,4 @@ def _with_head_shares(rules: LayerSplitRules, specs: Sequence[StageSpec], schedu
                 f"stages[{stage}] has layers in its last chunk, but that comes after stages[{holders[0]}]'s share of "
                 "the output head. Give that chunk no layers, or drop `head_share`."
             )
-    return rules.sharing(tuple(shares[stage] for stage in holders))
+    return rules.with_head_shares(tuple(shares[stage] for stage in holders))

@@ -28,7 +28,7 @@ from megasp.layout.stages import Layout, Stage
 
 BUCKET_SIZE = 2**24  # Elements. Larger messages are no faster on any link.
 MOST_IN_FLIGHT = 2 * BUCKET_SIZE  # Gradient elements that gloo reduces at once, unless two buckets are more.
-_LEAST_BUCKETS = 16
+_MIN_BUCKETS = 16
 _SMALLEST_BUCKET = 2**18
 _ALIGNMENT = 64  # Elements. Parameters and slices start on multiples of it, for vector loads.
 
@@ -41,6 +41,7 @@ class ParamGroup(Enum):
 
     @staticmethod
     def of(param: ParamSpec) -> "ParamGroup":
+        """The group that `param` is in."""
         return ParamGroup.FROZEN if param.frozen else ParamGroup.DENSE
 
 
@@ -81,6 +82,7 @@ class BufferPlan:
 
     @property
     def size(self) -> int:
+        """In elements, with padding."""
         return self.buckets[-1].stop
 
     def slices(self, bucket: range) -> Ranges:
@@ -117,12 +119,13 @@ class Ownership:
 
     @property
     def owned(self) -> list[Segment]:
+        """The parts whose optimizer state this rank keeps."""
         return [part for part in self.parts if part.role is Role.PRIMARY]
 
 
 def default_bucket_size(weights: int) -> int:
     """The last reduce-scatter and the first all-gather overlap with nothing, so a small model takes small buckets."""
-    return min(max(weights // _LEAST_BUCKETS, _SMALLEST_BUCKET), BUCKET_SIZE)
+    return min(max(weights // _MIN_BUCKETS, _SMALLEST_BUCKET), BUCKET_SIZE)
 
 
 def plan_buffer(

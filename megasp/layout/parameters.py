@@ -11,7 +11,7 @@ def head_rows(model: ModelSpec, stage: Stage) -> range:
     """The stage's rows of the output head."""
     if stage.head is None:
         return range(0)
-    return split(model.vocab_size, stage.head.shares, GEMM_ALIGNMENT)[stage.head.place]
+    return split(model.vocab_size, stage.head.shares, GEMM_ALIGNMENT)[stage.head.position]
 
 
 def head_aliases_embedding(model: ModelSpec, stage: Stage) -> bool:

@@ -9,6 +9,7 @@ from operator import mul
 from typing import NamedTuple
 
 from megasp.layout.block_costs import BlockCost, RankShape
+from megasp.layout.boxes import numel
 from megasp.layout.ownership import MOST_IN_FLIGHT, default_bucket_size
 from megasp.layout.specs import BlockSpec, LayerCounts, ModelSpec, vocab_sharding
 from megasp.layout.stages import Device, Stage
@@ -34,7 +35,7 @@ class StageContents(NamedTuple):
 
 
 class ParamCount(NamedTuple):
-    """Elements on one rank."""
+    """Elements on one rank, without gains and biases."""
 
     trained: int
     frozen: int
@@ -50,6 +51,7 @@ class RankWork:
 
     @cached_property
     def layers(self) -> list[BlockCost]:
+        """By kind of layer, as are the next three lists."""
         return [layer.cost(self.shape) for layer in self.model.distinct_layers]
 
     @cached_property
@@ -66,11 +68,12 @@ class RankWork:
 
     @cached_property
     def vocab_rows(self) -> int:
-        """Of the head, if its stage has the whole head."""
+        """The rank's rows of the head, if its stage has the whole head."""
         return len(vocab_sharding(self.model.vocab_size).indices(self.shape.stage, self.shape.tp_rank))
 
     @cached_property
     def head_weights(self) -> int:
+        """The elements in those rows."""
         return self.vocab_rows * self.model.hidden_size
 
     @cached_property
@@ -81,20 +84,21 @@ class RankWork:
 
     @cached_property
     def activation_bytes(self) -> int:
-        """Of the activation between two layers."""
+        """The size of the activation between two layers."""
         return self.shape.activation * self.shape.element_bytes
 
     @cached_property
     def mean_saved_bytes(self) -> int:
-        """By the model's average layer, without recomputation."""
-        return self.saved_bytes(self.model.average_counts(1), selective=False)
+        """What the model's average layer saves without recomputation. It is at least 1, since it is a divisor."""
+        return max(1, self.saved_bytes(self.model.average_counts(1), selective=False))
 
     def saved_bytes(self, layers: LayerCounts, selective: bool) -> int:
         """What `layers` keep for their backward pass."""
-        saved = (layer.saved - selective * layer.recomputable for layer in self.layers)
+        saved = self._saved_under_selective if selective else self._saved
         return round(total(layers, saved) * self.shape.element_bytes)
 
     def params(self, contents: StageContents) -> ParamCount:
+        """The rank's parameters, if its stage holds `contents`."""
         counts = (contents.embedding, contents.final_norm, *contents.layers)
         trained, frozen = self._block_params
         return ParamCount(
@@ -105,7 +109,8 @@ class RankWork:
     def state_bytes(self, params: ParamCount) -> int:
         """Weights and fp32 gradients, and this replica's ZeRO shard of the masters and moments."""
         element_bytes = self.shape.element_bytes
-        optimizer_bytes = params.trained * (8 if element_bytes == 4 else 12) // self.shape.stage.replicas
+        fp32_copies = 2 if element_bytes == 4 else 3  # Adam's two moments, and in a 16-bit run the master.
+        optimizer_bytes = params.trained * 4 * fp32_copies // self.shape.stage.replicas
         return params.trained * (element_bytes + 4) + optimizer_bytes + 4 * params.frozen
 
     def peak_bytes(self, params: ParamCount, activations: int, loss_rows: float, recomputed_layers: int) -> int:
@@ -131,7 +136,16 @@ class RankWork:
         return self.state_bytes(params) + max(activations + scratch_bytes + during_backward, after_backward)
 
     @cached_property
+    def _saved(self) -> list[float]:
+        return [layer.saved for layer in self.layers]
+
+    @cached_property
+    def _saved_under_selective(self) -> list[float]:
+        return [layer.saved - layer.recomputable for layer in self.layers]
+
+    @cached_property
     def _largest(self) -> tuple[float, float]:
+        """The most that one layer saves, and the largest scratch tensor."""
         return max(layer.saved for layer in self.layers), max(layer.scratch for layer in self.layers)
 
     @cached_property
@@ -141,21 +155,26 @@ class RankWork:
         return tuple(zip(*map(self._count, blocks), strict=True))
 
     def _count(self, block: BlockSpec) -> ParamCount:
-        counts = [0, 0]
-        for param in block.params():
-            counts[param.frozen] += math.prod(map(len, param.box(self.shape.stage, self.shape.tp_rank)))
-        return ParamCount(*counts)
+        trained = frozen = 0
+        for param in block.matrix_params:
+            elements = numel(param.box(self.shape.stage, self.shape.tp_rank))
+            if param.frozen:
+                frozen += elements
+            else:
+                trained += elements
+        return ParamCount(trained, frozen)
 
 
 def distinct_work(model: ModelSpec, stage: Stage, seq_length: int, samples: int, element_bytes: int) -> list[RankWork]:
-    """One for each rank that may be the stage's busiest. Of like ranks with equal shares, the first has the most."""
+    """One for each rank that may be the stage's busiest. With equal shares, the first rank has the most."""
     sample_counts = [len(part) for part in stage.samples(samples)]
     cp_ranks = range(stage.cp) if stage.cp_shares else [0] * stage.cp
     tp_ranks = range(stage.tp) if stage.tp_shares else [0] * stage.tp
     axes: Iterable[Iterable[int]] = (sample_counts, cp_ranks, tp_ranks)
     if len(stage.devices) == 1:
         axes = map(dict.fromkeys, axes)
-    lengths, work = stage.lengths(seq_length), []
+    lengths = stage.lengths(seq_length)
+    work = []
     for device, (count, cp_rank, tp_rank) in dict.fromkeys(zip(cycle(stage.devices), product(*axes))):
         length = lengths[cp_rank]
         local_length = len(stage.tokens(length)[tp_rank]) if stage.sequence_parallel else length

@@ -10,8 +10,8 @@ from megasp.config.layout_file import DeviceSpec, StageSpec
 from megasp.config.parallel import ParallelConfig
 from megasp.config.yaml_files import MOST_RANKS
 from megasp.layout.parameters import head_rows
-from megasp.layout.specs import ModelSpec
 from megasp.layout.request import Request
+from megasp.layout.specs import ModelSpec
 from megasp.layout.split import Ranges, ranges_of, split
 from megasp.layout.stages import Chunk, Device, HeadShare, Layout, Recompute, Shares, Stage
 
@@ -23,31 +23,14 @@ def resolve_ranks(
     types: Mapping[str, DeviceSpec] | None = None,
 ) -> Layout:
     """The stages, without their layers. `config` fills in what `specs` leaves open."""
-    replicas = _replica_counts(specs, world_size)
-    sizes = [spec.tp * spec.cp * dp for spec, dp in zip(specs, replicas, strict=True)]
+    sizes = [spec.tp * spec.cp * dp for spec, dp in zip(specs, _dp_sizes(specs, world_size), strict=True)]
     if sum(sizes) > MOST_RANKS:
         raise ConfigError(f"The layout has {sum(sizes):,} ranks, and the limit is {MOST_RANKS:,}. Lower its sizes.")
-    kind = "selective" if config.recompute_activations else config.recompute_granularity or "none"
-    fastest = max((spec.speed or 1 for spec in (types or {}).values()), default=1)
-    devices = {
-        name: Device(name, (spec.speed or 1) / fastest, (spec.memory_gb or math.inf) * 2**30, spec.kind != "cpu")
-        for name, spec in (types or {}).items()
-    }
-    stages = []
-    for index, (spec, ranks) in enumerate(zip(specs, ranges_of(sizes), strict=True)):
-        sharded = config.sequence_parallel if spec.sequence_parallel is None else spec.sequence_parallel
-        shape = spec.tp, spec.cp, replicas[index], spec.cp_mode or config.cp_mode, sharded and spec.tp > 1
-        how = Recompute(spec.recompute or kind, config.recompute_method == "block", config.recompute_num_layers or 1)
-        tp, cp, dp = (_shares(spec, index, *axis) for axis in zip(("tp", "cp", "dp"), shape[:3], strict=True))
-        if spec.device and len(spec.device) not in (1, len(ranks)):
-            raise ConfigError(
-                f"stages[{index}].device lists {len(spec.device)} types, but the stage has {len(ranks)} ranks. "
-                "Give one type, or one for each rank."
-            )
-        own = tuple(devices.get(name) or Device(name) for name in spec.device or ()) or (Device(),)
-        stages.append(
-            Stage(index, ranks.start, *shape, how, spec.fp8, tp, cp, dp, own, tp_overlap=config.tp_comm_overlap)
-        )
+    devices = _devices(types or {})
+    stages = [
+        _stage(spec, index, ranks, config, devices)
+        for index, (spec, ranks) in enumerate(zip(specs, ranges_of(sizes), strict=True))
+    ]
     if (config.recompute_method or config.recompute_num_layers) and all(s.recompute.kind != "full" for s in stages):
         raise ConfigError(
             "--recompute-method and --recompute-num-layers go with --recompute-granularity full. Add it, or drop them."
@@ -55,6 +38,52 @@ def resolve_ranks(
     if config.tp_comm_overlap and not any(stage.sequence_parallel for stage in stages):
         warnings.warn("--tp-comm-overlap has no effect, since no stage has sequence parallelism.", stacklevel=1)
     return Layout(tuple(stages))
+
+
+def _devices(types: Mapping[str, DeviceSpec]) -> dict[str, Device]:
+    fastest = max((spec.speed or 1 for spec in types.values()), default=1)
+    return {
+        name: Device(
+            type=name,
+            speed=(spec.speed or 1) / fastest,
+            memory=(spec.memory_gb or math.inf) * 2**30,
+            on_gpu=spec.kind != "cpu",
+        )
+        for name, spec in types.items()
+    }
+
+
+def _stage(spec: StageSpec, index: int, ranks: range, config: ParallelConfig, devices: Mapping[str, Device]) -> Stage:
+    if spec.device and len(spec.device) not in (1, len(ranks)):
+        raise ConfigError(
+            f"stages[{index}].device lists {len(spec.device)} types, but the stage has {len(ranks)} ranks. "
+            "Give one type, or one for each rank."
+        )
+    dp = len(ranks) // (spec.tp * spec.cp)
+    sequence_parallel = config.sequence_parallel if spec.sequence_parallel is None else spec.sequence_parallel
+    granularity = "selective" if config.recompute_activations else config.recompute_granularity
+    recompute = Recompute(
+        kind=spec.recompute or granularity or "none",
+        block=config.recompute_method == "block",
+        layers=config.recompute_num_layers or 1,
+    )
+    own_devices = tuple(devices.get(name) or Device(name) for name in spec.device or ())
+    return Stage(
+        index=index,
+        first_rank=ranks.start,
+        tp=spec.tp,
+        cp=spec.cp,
+        dp=dp,
+        cp_mode=spec.cp_mode or config.cp_mode,
+        sequence_parallel=sequence_parallel and spec.tp > 1,
+        recompute=recompute,
+        fp8=spec.fp8,
+        tp_shares=_shares(spec, index, "tp", spec.tp),
+        cp_shares=_shares(spec, index, "cp", spec.cp),
+        dp_shares=_shares(spec, index, "dp", dp),
+        devices=own_devices or (Device(),),
+        tp_overlap=config.tp_comm_overlap,
+    )
 
 
 def _shares(spec: StageSpec, index: int, axis: str, size: int) -> Shares:
@@ -67,12 +96,20 @@ def _shares(spec: StageSpec, index: int, axis: str, size: int) -> Shares:
 
 
 def with_layers(layout: Layout, stage_of: Sequence[int], counts: Sequence[int], head: Shares = (1,)) -> Layout:
-    """Both lists are by chunk. `head` has the last chunks' shares of the output head."""
-    heads = [None] * (len(counts) - len(head)) + [HeadShare(head, place) for place in range(len(head))]
-    chunks = [
-        Chunk(n, stage_of[n], layers, n == len(counts) - 1, heads[n]) for n, layers in enumerate(ranges_of(counts))
-    ]
-    return Layout(tuple(replace(s, chunks=tuple(c for c in chunks if c.stage == s.index)) for s in layout.stages))
+    """Give the stages their chunks of the model.
+
+    Args:
+        stage_of: Each chunk's stage, in the model's order.
+        counts: Each chunk's number of layers.
+        head: The last chunks' shares of the output head.
+    """
+    first_with_head = len(counts) - len(head)
+    by_stage: list[list[Chunk]] = [[] for _ in layout.stages]
+    for number, layers in enumerate(ranges_of(counts)):
+        share = HeadShare(head, number - first_with_head) if number >= first_with_head else None
+        chunk = Chunk(number, stage_of[number], layers, last=number == len(counts) - 1, head=share)
+        by_stage[chunk.stage].append(chunk)
+    return Layout(tuple(replace(stage, chunks=tuple(by_stage[stage.index])) for stage in layout.stages))
 
 
 def resolve_batch(
@@ -82,23 +119,32 @@ def resolve_batch(
     layout = resolve_ranks(request.file.stages, world_size, config, request.file.devices)
     if not (size := request.file.micro_batch_size or micro_batch_size):
         raise ConfigError("--micro-batch-size is required.")
-    first = layout.stages[0].dp
+    first_dp = layout.stages[0].dp
     for stage in layout.stages:
-        if not all(stage.samples(size * first)):
-            # At `enough`, even the smallest share is a whole sample. Remainders may get there sooner.
-            shares = [s.dp_shares or (1,) * s.dp for s in layout.stages]
-            enough = max(math.ceil(sum(own) / min(own) / first) for own in shares) + 1
-            sizes = range(size + 1, min(enough, size + 64))
-            works = next((n for n in sizes if all(all(s.samples(n * first)) for s in layout.stages)), enough)
+        if not all(stage.samples(size * first_dp)):
+            shares = " and their dp_shares" if stage.dp_shares else ""
             raise ConfigError(
-                f"A micro-batch has too few samples ({size} times the first stage's dp of {first}) for the {stage.dp} "
-                f"replicas of stages[{stage.index}]{' and their dp_shares' * bool(stage.dp_shares)}. "
-                f"Use a micro-batch size of at least {works}."
+                f"A micro-batch has too few samples ({size} times the first stage's dp of {first_dp}) for the "
+                f"{stage.dp} replicas of stages[{stage.index}]{shares}. "
+                f"Use a micro-batch size of at least {_next_working_size(layout, size)}."
             )
-    return layout, size * first
+    return layout, size * first_dp
 
 
-def _replica_counts(specs: Sequence[StageSpec], world_size: int | None) -> list[int]:
+def _next_working_size(layout: Layout, size: int) -> int:
+    """A micro-batch size above `size` that gives every DP rank of every stage a sample."""
+    first_dp = layout.stages[0].dp
+    # At `enough`, even the smallest share is a whole sample. Remainders may get there sooner.
+    shares = [stage.dp_shares or (1,) * stage.dp for stage in layout.stages]
+    enough = max(math.ceil(sum(own) / min(own) / first_dp) for own in shares) + 1
+    for larger in range(size + 1, min(enough, size + 64)):
+        if all(all(stage.samples(larger * first_dp)) for stage in layout.stages):
+            return larger
+    return enough
+
+
+def _dp_sizes(specs: Sequence[StageSpec], world_size: int | None) -> list[int]:
+    """Each stage's dp. If no stage names one, all take the one that fills the world."""
     counts = [spec.dp or 1 for spec in specs]
     needed = sum(spec.tp * spec.cp * dp for spec, dp in zip(specs, counts, strict=True))
     if world_size in (None, needed):
@@ -106,13 +152,7 @@ def _replica_counts(specs: Sequence[StageSpec], world_size: int | None) -> list[
     fixed = any(spec.dp for spec in specs)
     if not fixed and world_size % needed == 0:
         return [world_size // needed] * len(specs)
-    terms = " + ".join(
-        f"tp {s.tp}"
-        + f" x cp {s.cp}" * (s.cp > 1)
-        + f" x dp {s.dp}" * bool(s.dp)
-        + f" on {' and '.join(dict.fromkeys(s.device or ()))}" * bool(s.device)
-        for s in specs
-    )
+    terms = " + ".join(map(_sizes_in_words, specs))
     raise ConfigError(
         f"The layout needs {needed} ranks ({terms}){'' if fixed else ' or a multiple of that'}, but the job "
         f"has {world_size}. Launch that many (on one node, torchrun --nproc-per-node {needed}), "
@@ -120,8 +160,19 @@ def _replica_counts(specs: Sequence[StageSpec], world_size: int | None) -> list[
     )
 
 
+def _sizes_in_words(spec: StageSpec) -> str:
+    words = f"tp {spec.tp}"
+    if spec.cp > 1:
+        words += f" x cp {spec.cp}"
+    if spec.dp:
+        words += f" x dp {spec.dp}"
+    if spec.device:
+        words += f" on {' and '.join(dict.fromkeys(spec.device))}"
+    return words
+
+
 def check_work(layout: Layout, model: ModelSpec, seq_length: int) -> None:
-    """Every rank needs some of everything that its stage shards."""
+    """Raise `ConfigError` if a block refuses its stage, or a rank gets none of something that its stage shards."""
     for stage in layout.stages:
         _check_stage(stage, model, seq_length)
 
@@ -133,11 +184,12 @@ def _check_stage(stage: Stage, model: ModelSpec, seq_length: int) -> None:
         blocks.append(model.embedding)
     if stage.head:
         blocks.append(model.final_norm)
-    sharded = {("tokens in a sample", seq_length): None}
+    sharded = [("tokens in a sample", seq_length)]  # What TP ranks divide, and how many there are.
     for block in blocks:
-        sharded |= {(param.sharding.unit_name, param.sharding.units): None for param in block.params() if param.sharding}
+        sharded += block.sharded_units
     if stage.head:
-        sharded["vocabulary rows" if stage.head.whole else "rows in its head_share", len(head_rows(model, stage))] = None
+        what = "vocabulary rows" if stage.head.whole else "rows in its head_share"
+        sharded.append((what, len(head_rows(model, stage))))
     for what, count in sharded:
         if stage.tp > count:
             raise ConfigError(

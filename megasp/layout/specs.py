@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from megasp.layout.block_costs import BlockCost, Gemm, RankShape
+from megasp.layout.block_costs import BlockCost, Gemm, RankShape, Traffic
 from megasp.layout.boxes import Box, whole
 from megasp.layout.split import split
 from megasp.layout.stages import Stage
@@ -81,6 +81,7 @@ class ParamSpec:
         return tuple(box)
 
     def under(self, prefix: str) -> "ParamSpec":
+        """The same parameter with `prefix` before its names."""
         return replace(self, name=prefix + self.name, fused_into=self.fused_into and prefix + self.fused_into)
 
 
@@ -113,24 +114,42 @@ class BlockSpec(ABC):
 
     def cost(self, rank: RankShape) -> BlockCost:
         """What one micro-batch costs one rank. By default, each matrix is a linear that runs once for each token."""
-        matrices = [param for param in self.params() if len(param.shape) == 2]
-        declared = {param.tensor_name: param for param in matrices}
+        linears = [param for param in self.matrix_params if len(param.shape) == 2]
+        declared = {param.tensor_name: param for param in linears}
         total = BlockCost()
-        for name, (outputs, inputs) in local_shapes(matrices, rank.stage, rank.tp_rank).items():
-            if declared[name].sharding is None:
-                width = outputs if inputs == rank.hidden_size else inputs
-                gemm, traffic = Gemm(rank.local_tokens, inputs, outputs), ()
-            elif declared[name].axis == 0:  # With sequence parallelism, backward gathers the input again.
-                width = outputs
-                gemm, traffic = Gemm(rank.tokens, inputs, outputs), rank.tp_traffic(1, 1 + rank.stage.sequence_parallel)
-            else:
-                width = inputs
-                gemm, traffic = Gemm(rank.tokens, inputs, outputs), rank.tp_traffic(1, 1)
-            total += BlockCost(gemms=(gemm,), saved=gemm.rows * width, scratch=gemm.rows * width, traffic=traffic)
+        for name, (outputs, inputs) in local_shapes(linears, rank.stage, rank.tp_rank).items():
+            total += _linear_cost(declared[name], inputs, outputs, rank)
         return total
 
     def check(self, stage: Stage) -> None:  # noqa: B027 (Most blocks run anywhere.)
         """Raise `ConfigError` if the block cannot run on `stage`."""
+
+    @cached_property
+    def matrix_params(self) -> list[ParamSpec]:
+        """Its parameters other than vectors such as gains and biases, which are too small to count in an estimate."""
+        return [param for param in self.params() if len(param.shape) > 1]
+
+    @cached_property
+    def sharded_units(self) -> list[tuple[str, int]]:
+        """The name and the number of each kind of unit that TP ranks divide."""
+        shardings = [param.sharding for param in self.params() if param.sharding]
+        return list(dict.fromkeys((sharding.unit_name, sharding.units) for sharding in shardings))
+
+
+def _linear_cost(weight: ParamSpec, inputs: int, outputs: int, rank: RankShape) -> BlockCost:
+    """`inputs` and `outputs` are the rank's shard's. A linear saves its side that is not the residual stream."""
+    traffic: tuple[Traffic, ...] = ()
+    if weight.sharding is None:
+        tokens = rank.local_tokens
+        width = outputs if inputs == rank.hidden_size else inputs
+    elif weight.axis == 0:  # Column-parallel. With sequence parallelism, backward gathers the input again.
+        tokens, width = rank.tokens, outputs
+        traffic = rank.tp_traffic(forward=1, backward=2 if rank.stage.sequence_parallel else 1)
+    else:  # Row-parallel.
+        tokens, width = rank.tokens, inputs
+        traffic = rank.tp_traffic(forward=1, backward=1)
+    gemm = Gemm(tokens, inputs, outputs)
+    return BlockCost(gemms=(gemm,), saved=tokens * width, scratch=tokens * width, traffic=traffic)
 
 
 @dataclass(frozen=True)
@@ -161,9 +180,11 @@ class ModelSpec:
     build_stage: Callable[[Any], Any] | None = None  # In place of the `Decoder` that runs the blocks in turn.
 
     def layer_params(self, number: int) -> list[ParamSpec]:
+        """One layer's parameters, under their full names."""
         return [param.under(f"{self.layer_prefix}.{number}.") for param in self.layers[number].params()]
 
     def final_norm_params(self) -> list[ParamSpec]:
+        """The final norm's parameters, under their full names."""
         return [param.under(self.final_norm_prefix) for param in self.final_norm.params()]
 
     def head_params(self, rows: range) -> list[ParamSpec]:
@@ -179,7 +200,8 @@ class ModelSpec:
     def params(self) -> dict[str, ParamSpec]:
         """Every logical parameter once, by name."""
         layers = [param for number in range(len(self.layers)) for param in self.layer_params(number)]
-        head = self.head_params(range(self.vocab_size))[self.head.tied :]
+        head_weight, *head_bias = self.head_params(range(self.vocab_size))
+        head = head_bias if self.head.tied else [head_weight, *head_bias]
         return {param.name: param for param in [*self.embedding.params(), *layers, *self.final_norm_params(), *head]}
 
     @cached_property
@@ -192,18 +214,20 @@ class ModelSpec:
 
     @cached_property
     def loss_terms(self) -> tuple[str, ...]:
+        """The names of all the blocks' loss terms."""
         blocks = (self.embedding, *self.distinct_layers, self.final_norm)
         return tuple(dict.fromkeys(name for block in blocks for name in block.loss_terms))
 
     @cached_property
     def distinct_layers(self) -> tuple[BlockSpec, ...]:
+        """One layer of each kind, in the order in which the kinds first occur."""
         return tuple(dict.fromkeys(self.layers))
 
     def counts_of(self, layers: Sequence[int]) -> LayerCounts:
         """Count the layers with these numbers by kind."""
         if len(self.distinct_layers) == 1:
             return (len(layers),)
-        kinds = [self._kind_of_layer[number] for number in layers]
+        kinds = [self.layer_kinds[number] for number in layers]
         return tuple(kinds.count(kind) for kind in range(len(self.distinct_layers)))
 
     def average_counts(self, layers: float) -> LayerCounts:
@@ -211,7 +235,8 @@ class ModelSpec:
         return tuple(layers * share for share in self._share_of_kind)
 
     @cached_property
-    def _kind_of_layer(self) -> list[int]:
+    def layer_kinds(self) -> list[int]:
+        """Each layer's index in `distinct_layers`."""
         kinds = {layer: kind for kind, layer in enumerate(self.distinct_layers)}
         return [kinds[layer] for layer in self.layers]
 
@@ -225,4 +250,5 @@ class ModelSpec:
 
 
 def vocab_sharding(rows: int, first_row: int = 0) -> Sharding:
+    """How TP ranks divide `rows` rows of the embedding or the output head, starting at `first_row`."""
     return Sharding("vocabulary rows", rows, alignment=GEMM_ALIGNMENT, offset=first_row)

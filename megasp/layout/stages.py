@@ -12,6 +12,7 @@ Stages take consecutive ranks, with `tp` varying fastest, then `cp`. For `[{tp: 
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal, NamedTuple
 
 from megasp.config.layout_file import ContextMode, RecomputeKind
@@ -24,20 +25,22 @@ Shares = tuple[float, ...]
 class HeadShare(NamedTuple):
     """One chunk's rows of the output head. The model's last chunks share it by vocabulary, each on its own stage."""
 
-    shares: Shares = (1,)
-    place: int = 0  # In `shares`.
+    shares: Shares = (1,)  # Of all those chunks.
+    position: int = 0  # This chunk's index in `shares`.
 
     @property
     def fraction(self) -> float:
-        return self.shares[self.place] / sum(self.shares)
+        """Its part of the head's rows, from 0 to 1."""
+        return self.shares[self.position] / sum(self.shares)
 
     @property
     def whole(self) -> bool:
+        """Whether the head is on one stage."""
         return len(self.shares) == 1
 
 
 class Chunk(NamedTuple):
-    """A run of layers that a stage takes in one pass. The first has the embedding, and the last the loss."""
+    """A model chunk, or virtual stage: consecutive layers. The first has the embedding, and the last the loss."""
 
     number: int  # In the model's order.
     stage: int
@@ -47,41 +50,53 @@ class Chunk(NamedTuple):
 
     @property
     def has_final_norm(self) -> bool:
-        return self.head is not None and self.head.place == 0
+        """The final norm is on the first chunk that has rows of the head."""
+        return self.head is not None and self.head.position == 0
 
-    def head_passes(self, whole: float) -> tuple[float, float, float]:
-        """What the head adds to its forward, backward and weight passes, if one GEMM of all its rows costs `whole`."""
-        own = whole * self.head.fraction if self.head else 0
-        return (3 * own, 0, 0) if self.last else (own, own, own)  # With the loss at hand, backward need not wait.
+    def head_costs(self, gemm_cost: float) -> tuple[float, float, float]:
+        """What the head adds to the forward, backward and weight passes, if one GEMM of all its rows costs so much."""
+        own = gemm_cost * self.head.fraction if self.head else 0
+        # The chunk with the loss computes the head's gradients in its forward pass, and so keeps no logits.
+        return (3 * own, 0, 0) if self.last else (own, own, own)
 
 
 class Recompute(NamedTuple):
+    """A stage's activation recomputation, as Megatron's --recompute-* flags describe it."""
+
     kind: RecomputeKind = "none"
     block: bool = False  # With `full`: only a chunk's first `layers` layers, in place of all in runs of that many.
     layers: int = 1
 
     @property
-    def at_a_time(self) -> int:
-        """Layers that one replay makes again."""
-        return 0 if self.kind != "full" else 1 if self.block else self.layers
+    def layers_per_run(self) -> int:
+        """How many layers are recomputed together, and so have their activations alive at once."""
+        if self.kind != "full":
+            return 0
+        return 1 if self.block else self.layers
 
     def replayed(self, layers: range) -> list[range]:
-        """The runs of a chunk's `layers` that keep only their input. They come first."""
+        """The runs of a chunk's `layers` that are checkpointed, and so keep only their input. They come first."""
         if self.kind != "full":
             return []
-        size, layers = self.at_a_time, layers[: self.layers] if self.block else layers
+        if self.block:
+            layers = layers[: self.layers]
+        size = self.layers_per_run
         return [layers[first : first + size] for first in range(0, len(layers), size)]
 
 
 class Device(NamedTuple):
+    """What the layout says of a rank's device."""
+
     type: str | None = None  # None takes any.
-    speed: float = 1.0  # Over that of the layout's fastest type.
+    speed: float = 1.0  # Relative to the layout's fastest type.
     memory: float = math.inf  # Bytes.
     on_gpu: bool = True
 
 
 @dataclass(frozen=True)
 class Stage:
+    """A pipeline stage: its ranks, its own TP, CP and DP sizes, and its chunks of the model."""
+
     index: int
     first_rank: int
     tp: int
@@ -91,15 +106,16 @@ class Stage:
     sequence_parallel: bool
     recompute: Recompute
     fp8: bool | None = None  # None follows the flags.
-    tp_shares: Shares = ()  # Empty if they are equal.
+    tp_shares: Shares = ()  # Each rank's relative work on that axis. Empty if they are equal.
     cp_shares: Shares = ()
     dp_shares: Shares = ()
     devices: tuple[Device, ...] = (Device(),)  # One for all ranks, or one for each.
     chunks: tuple[Chunk, ...] = ()
-    tp_overlap: bool | None = None  # Sequence parallelism's ring. None leaves it to the sizes.
+    tp_overlap: bool | None = None  # As --tp-comm-overlap. None leaves it to the sizes of the GEMMs.
 
     @property
     def layers(self) -> list[int]:
+        """The numbers of the layers in all its chunks."""
         return [layer for chunk in self.chunks for layer in chunk.layers]
 
     @property
@@ -114,6 +130,7 @@ class Stage:
 
     @property
     def head(self) -> HeadShare | None:
+        """Its share of the output head, if it has one."""
         return self.chunks[-1].head if self.chunks else None
 
     @property
@@ -123,18 +140,22 @@ class Stage:
 
     @property
     def ranks(self) -> range:
+        """Its global ranks."""
         return range(self.first_rank, self.first_rank + self.tp * self.replicas)
 
     @property
     def replicas(self) -> int:
-        """Ranks that hold the same weights."""
+        """How many ranks hold the same weights."""
         return self.cp * self.dp
 
     def place(self, rank: int) -> "RankCoordinates":
-        copy, tp_rank = divmod(rank - self.first_rank, self.tp)
-        return RankCoordinates(self, *divmod(copy, self.cp), tp_rank)
+        """The DP, CP and TP coordinates of a global rank."""
+        replica, tp_rank = divmod(rank - self.first_rank, self.tp)
+        dp_rank, cp_rank = divmod(replica, self.cp)
+        return RankCoordinates(self, dp_rank, cp_rank, tp_rank)
 
     def device_of(self, rank: int) -> Device:
+        """The device of a global rank."""
         return self.devices[(rank - self.first_rank) % len(self.devices)]
 
     def groups(self, *axes: Literal["dp", "cp", "tp"]) -> list[list[int]]:
@@ -146,38 +167,40 @@ class Stage:
         return list(groups.values())
 
     def positions(self, seq_length: int) -> tuple[Ranges, ...]:
-        """The runs of the sequence that each context rank holds."""
+        """The ranges of the sequence that each CP rank holds."""
         if self.cp_mode == "ring":
             return zigzag(seq_length, self.cp_shares or self.cp)
         return tuple((run,) for run in split(seq_length, self.cp_shares or self.cp))
 
     def lengths(self, seq_length: int) -> list[int]:
-        """How many tokens each context rank holds."""
+        """How many tokens each CP rank holds."""
         return [sum(map(len, runs)) for runs in self.positions(seq_length)]
 
     def tokens(self, length: int) -> Ranges:
-        """Each tensor rank's part of a context rank's `length` tokens."""
+        """Each TP rank's part of a CP rank's `length` tokens."""
         return split(length, self.tp_shares or self.tp)
 
     def samples(self, count: int) -> Ranges:
-        """Each replica's part of a micro-batch of `count` samples."""
+        """Each DP rank's part of a micro-batch of `count` samples."""
         return split(count, self.dp_shares or self.dp)
 
     def boundary(self, seq_length: int, samples: int) -> dict[int, list[Box]]:
         """The (position, sample) boxes that each rank sends and receives.
 
-        Tensor ranks move disjoint tokens even without sequence parallelism, so that each element
-        crosses a boundary once.
+        TP ranks move disjoint tokens even without sequence parallelism, so that each element crosses a boundary once.
         """
-        parts = [
-            rows_of(runs, rows) for runs in self.positions(seq_length) for rows in self.tokens(sum(map(len, runs)))
-        ]
-        boxes: list[list[Box]] = [[(run, share) for run in part] for share in self.samples(samples) for part in parts]
+        positions_by_rank = []  # Within one DP replica.
+        for cp_positions in self.positions(seq_length):
+            for rows in self.tokens(sum(map(len, cp_positions))):
+                positions_by_rank.append(rows_of(cp_positions, rows))
+        boxes: list[list[Box]] = []
+        for own_samples, own_positions in product(self.samples(samples), positions_by_rank):
+            boxes.append([(positions, own_samples) for positions in own_positions])
         return dict(zip(self.ranks, boxes, strict=True))
 
 
 class RankCoordinates(NamedTuple):
-    """Where a rank sits."""
+    """A rank's stage, and its index on each of that stage's axes."""
 
     stage: Stage
     dp_rank: int
@@ -187,20 +210,26 @@ class RankCoordinates(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """All stages, in pipeline order."""
+
     stages: tuple[Stage, ...]
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in all stages."""
         return self.stages[-1].ranks.stop
 
     @property
     def chunks(self) -> list[Chunk]:
+        """All stages' chunks, in the model's order."""
         return sorted((chunk for stage in self.stages for chunk in stage.chunks), key=lambda chunk: chunk.number)
 
     def place(self, rank: int) -> RankCoordinates:
+        """The stage and coordinates of a global rank."""
         return next(stage for stage in self.stages if rank in stage.ranks).place(rank)
 
     def groups(self, *axes: Literal["dp", "cp", "tp"]) -> list[list[int]]:
+        """Every stage's groups of ranks that differ only along `axes`."""
         return [group for stage in self.stages for group in stage.groups(*axes)]
 
     def pipeline_groups(self) -> list[list[int]]:

@@ -1,4 +1,8 @@
-"""Activations and their gradients on the way between two stages of any sizes."""
+"""Sends activations and their gradients between two pipeline stages, whatever the TP, CP and DP sizes of each.
+
+Each rank holds some (position, sample) boxes of the logical activation, and exchanges with every rank of the other
+stage whose boxes intersect its own.
+"""
 
 from typing import NamedTuple
 
@@ -18,7 +22,7 @@ class StageTensors(NamedTuple):
     """What one chunk hands to another."""
 
     x: Tensor  # The activation or its gradient.
-    statistics: Tensor | None = None  # The softmax's, between chunks that share the head. Tensor ranks hold them whole.
+    statistics: Tensor | None = None  # The softmax's, between chunks that share the head. TP ranks hold them whole.
 
 
 class Boundary:
@@ -26,17 +30,21 @@ class Boundary:
 
     def __init__(self, context: ParallelContext, other: Stage, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
         seq_length, samples, self._hidden_size = shape
-        stage, rank = context.place.stage, context.world.rank
-        boxes = stage.boundary(seq_length, samples)[rank]
-        theirs = {peer: [Piece("", box) for box in held] for peer, held in other.boundary(seq_length, samples).items()}
+        self._context = context
+        self._dtype = dtype
+        stage = context.place.stage
+        own_boxes = stage.boundary(seq_length, samples)[context.world.rank]
+        peer_boxes = other.boundary(seq_length, samples)
+        peer_pieces = {peer: [Piece("", box) for box in boxes] for peer, boxes in peer_boxes.items()}
         # Both sides' boxes are disjoint, so the same transfers serve both directions.
-        self._transfers = transfers([Piece("", box) for box in boxes], theirs)
-        self._runs, self._samples = [len(run) for run, _ in boxes], len(boxes[0][1])
-        self._context, self._dtype = context, dtype
-        self._tokens = stage.tokens(stage.lengths(seq_length)[context.place.cp_rank])
-        self._replicated = not stage.sequence_parallel
+        self._transfers = transfers([Piece("", box) for box in own_boxes], peer_pieces)
+        self._box_lengths = [len(positions) for positions, _ in own_boxes]
+        self._samples = len(own_boxes[0][1])
+        self._tokens_by_tp_rank = stage.tokens(stage.lengths(seq_length)[context.place.cp_rank])
+        self._replicated = not stage.sequence_parallel  # Every TP rank then holds all of its CP rank's tokens.
 
     def send(self, tensors: StageTensors) -> Pending[None]:
+        """Start sending a pass's result to the other stage."""
         world = self._context.world
         sends = [world.exchange(self._messages(tensors.x, self._replicated), [])]
         if tensors.statistics is not None:
@@ -44,25 +52,29 @@ class Boundary:
         return Pending(sends, lambda: None)
 
     def receive(self, with_statistics: bool) -> Pending[StageTensors]:
-        arrivals = [self._receive(self._hidden_size, self._dtype, self._replicated)]
+        """Post the receives for a result of the other stage."""
+        receives = [self._receive(self._hidden_size, self._dtype, self._replicated)]
         if with_statistics:
-            arrivals.append(self._receive(STATISTICS, accumulation_dtype(self._dtype), replicated=True))
-        return Pending([], lambda: StageTensors(*(arrival.wait() for arrival in arrivals)))
+            receives.append(self._receive(STATISTICS, accumulation_dtype(self._dtype), replicated=True))
+        return Pending([], lambda: StageTensors(*(pending.wait() for pending in receives)))
 
     def _receive(self, width: int, dtype: torch.dtype, replicated: bool) -> Pending[Tensor]:
-        """Each tensor rank gets its own tokens. If they are `replicated`, the ranks then gather them."""
-        length = self._tokens[-1].stop if replicated else sum(self._runs)
-        arrival = torch.empty(length, self._samples, width, dtype=dtype, device=self._context.device)
+        """Each TP rank receives its own tokens. If the tensor is `replicated`, the ranks then all-gather them."""
+        tokens = self._tokens_by_tp_rank
+        length = tokens[-1].stop if replicated else sum(self._box_lengths)
+        buffer = torch.empty(length, self._samples, width, dtype=dtype, device=self._context.device)
 
         def finish() -> Tensor:
             if replicated:
-                self._context.tensor.all_gather(self._mine(arrival), self._tokens, out=arrival, blocking=True).wait()
-            return arrival
+                self._context.tensor.all_gather(self._own_tokens(buffer), tokens, out=buffer, blocking=True).wait()
+            return buffer
 
-        return Pending([self._context.world.exchange([], self._messages(arrival, replicated))], finish)
+        return Pending([self._context.world.exchange([], self._messages(buffer, replicated))], finish)
 
     def _messages(self, x: Tensor, replicated: bool) -> list[Message]:
-        return messages(self._transfers, (self._mine(x) if replicated else x).split(self._runs))
+        """The views of `x` that go to, or come from, each peer."""
+        own = self._own_tokens(x) if replicated else x
+        return messages(self._transfers, own.split(self._box_lengths))
 
-    def _mine(self, x: Tensor) -> Tensor:
-        return rows(x, self._tokens[self._context.tensor.rank])
+    def _own_tokens(self, x: Tensor) -> Tensor:
+        return rows(x, self._tokens_by_tp_rank[self._context.tensor.rank])

@@ -14,7 +14,7 @@ class DeferralLimits(NamedTuple):
 
     passes: int  # The most passes in flight: the forward has run, and the weight gradients have not.
     memory: float  # The most that saved activations and deferred weight gradients may hold, in bytes.
-    least_gap: float  # The shortest bubble that a weight gradient may fill, as a fraction of its own time.
+    min_bubble: float  # The shortest bubble that a weight gradient may fill, as a fraction of its own time.
 
 
 @dataclass
@@ -26,7 +26,7 @@ class StageTimeline:
     busy: int = 0  # Time spent computing.
     memory: int = 0
     peak_memory: int = 0
-    open_passes: int = 0  # As in `DeferralLimits.passes`.
+    passes_in_flight: int = 0  # As in `DeferralLimits.passes`.
     deferred: deque[Compute] = field(default_factory=deque)  # Weight gradients still to run, the oldest first.
 
     def run(self, compute: Compute, ready: int, time: int, memory: int) -> None:
@@ -48,6 +48,16 @@ class Timeline:
     def time(self) -> int:
         """When the last stage finishes."""
         return max(timeline.now for timeline in self.stage_timelines)
+
+    @property
+    def busy(self) -> list[int]:
+        """Each stage's time spent computing."""
+        return [timeline.busy for timeline in self.stage_timelines]
+
+    @property
+    def peak_memory(self) -> list[int]:
+        """The most bytes that each stage holds for passes in flight."""
+        return [timeline.peak_memory for timeline in self.stage_timelines]
 
     def actions(self, stage: int) -> list[Action]:
         """The stage's passes in order, with its sends and receives.
@@ -99,7 +109,7 @@ def simulate(
         compute = timeline.deferred.popleft()
         cost = costs[compute.chunk]
         timeline.run(compute, ready=0, time=cost.weights, memory=-cost.deferred)
-        timeline.open_passes -= 1
+        timeline.passes_in_flight -= 1
 
     def try_run(timeline: StageTimeline, compute: Compute, limits: DeferralLimits | None) -> bool:
         """Run `compute`, or return False if its input has not been computed yet."""
@@ -115,20 +125,20 @@ def simulate(
             ready = end if stage_of[source] == stage_of[chunk] else end + costs[source].delay
         growth = cost.saved if forward else (cost.deferred if limits else 0) - cost.saved
         while limits and timeline.deferred:  # First run those that fill a bubble, or that a limit forces.
-            full = timeline.open_passes + forward > limits.passes or timeline.memory + growth > limits.memory
+            full = timeline.passes_in_flight + forward > limits.passes or timeline.memory + growth > limits.memory
             bubble = ready - timeline.now
-            if not full and bubble < max(1, limits.least_gap * costs[timeline.deferred[0].chunk].weights):
+            if not full and bubble < max(1, limits.min_bubble * costs[timeline.deferred[0].chunk].weights):
                 break
             run_oldest_deferred(timeline)
         if forward:
             timeline.run(compute, ready, cost.forward, growth)
-            timeline.open_passes += 1
+            timeline.passes_in_flight += 1
         elif limits and timeline.memory + growth <= limits.memory:
             timeline.run(compute, ready, cost.backward, growth)
             timeline.deferred.append(Compute("weights", compute.micro_batch, compute.chunk))
         else:
             timeline.run(compute, ready, cost.backward + cost.weights, -cost.saved)
-            timeline.open_passes -= 1
+            timeline.passes_in_flight -= 1
         return True
 
     while any(queues):
