@@ -1,12 +1,210 @@
-"""The package's plain model, trained by PyTorch's own AdamW."""
+"""A plain one-process model, written from the definitions, and trained by PyTorch's own AdamW.
+
+It shares only the dropout masks with the engine. `tests/families` compares the newer features with `transformers`.
+"""
 
 import math
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from megasp.training.reference import attend, logits, mean_loss, random_weights, visible
+from megasp.config.data import DataConfig
+from megasp.config.model import ModelConfig
+from megasp.kernels.rng import DropoutMask, column_keys, token_keys
 
-__all__ = ["attend", "logits", "mean_loss", "random_weights", "train", "visible"]
+Weights = dict[str, Tensor]
+_ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+
+
+def random_weights(config: ModelConfig, seed: int = 0) -> Weights:
+    """Float64 weights, with norm gains and biases away from their defaults."""
+    hidden, ffn = config.hidden_size, config.ffn_hidden_size
+    queries, keys = config.num_attention_heads * config.kv_channels, config.num_query_groups * config.kv_channels
+    shapes: dict[str, tuple[int, ...]] = {"embedding.weight": (config.vocab_size, hidden)}
+
+    def add(name: str, shape: tuple[int, ...], bias: bool) -> None:
+        shapes[f"{name}.weight"] = shape
+        if bias:
+            shapes[f"{name}.bias"] = shape[:1]
+
+    centred = config.normalization == "LayerNorm"
+    if config.position_embedding_type == "learned_absolute":
+        add("positions", (config.max_position_embeddings, hidden), False)
+    norms = {"pre": ["norm"], "post": ["post_norm"], "both": ["norm", "post_norm"]}[config.norm_placement]
+    for layer in (f"layers.{number}" for number in range(config.num_layers)):
+        for norm in norms:
+            add(f"{layer}.attention_{norm}", (hidden,), centred)
+        for name, rows in {"q": queries, "k": keys, "v": keys}.items():
+            add(f"{layer}.attention.{name}", (rows, hidden), config.qkv_bias)
+        for name, size in {"q_norm": queries, "k_norm": keys}.items() if config.qk_layernorm else ():
+            add(f"{layer}.attention.{name}", (size if config.qk_norm_across_heads else config.kv_channels,), centred)
+        add(f"{layer}.attention.proj", (hidden, queries), config.proj_bias)
+        for norm in norms:
+            add(f"{layer}.mlp_{norm}", (hidden,), centred)
+        for name in ("gate", "up") if config.swiglu else ("up",):
+            add(f"{layer}.mlp.{name}", (ffn, hidden), config.mlp_bias)
+        add(f"{layer}.mlp.down", (hidden, ffn), config.mlp_bias)
+    add("final_norm", (hidden,), centred)
+    if config.untie_embeddings_and_output_weights:
+        add("head", (config.vocab_size, hidden), False)
+    generator = torch.Generator().manual_seed(seed)
+    gain = 0 if config.zero_centered_norms else 1
+    return {
+        name: gain * name.endswith("norm.weight") + 0.2 * torch.randn(shape, generator=generator, dtype=torch.float64)
+        for name, shape in shapes.items()
+    }
+
+
+def visible(
+    samples: int,
+    length: int,
+    causal: bool = True,
+    window: int | None = None,
+    starts: Sequence[Sequence[int]] | None = None,
+) -> Tensor:
+    """[sample, query, key]"""
+    position = torch.arange(length)
+    behind = position[:, None] - position
+    document = torch.stack([sum((position >= s for s in own), position * 0) for own in starts or [()] * samples])
+    seen = document[:, :, None] == document[:, None]
+    return seen & (behind >= (0 if causal else -length)) & (behind <= (length if window is None else window))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float | None = None) -> Tensor:
+    """All [s, b, heads, d]."""
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("qbnd,kbnd->bnqk", q, k) * (scale or 1 / math.sqrt(q.shape[-1]))
+    return torch.einsum("bnqk,kbnd->qbnd", scores.masked_fill(~seen[:, None], -math.inf).softmax(-1), v)
+
+
+def logits(
+    config: ModelConfig,
+    weights: Weights,
+    ids: Tensor,
+    dropout: Callable[[str, Tensor], Tensor] = lambda site, x: x,
+    data: DataConfig | None = None,
+) -> Tensor:
+    """`ids` is [b, s]. With the `data` options, documents are packed. The last id ends one."""
+    length, eod = ids.shape[1], config.vocab_size - 1
+    starts = [[position for position in range(1, length) if sample[position - 1] == eod] for sample in ids.tolist()]
+    resets = starts if data and data.reset_position_ids else [[]] * len(ids)
+    positions = torch.tensor([[p - max(s for s in [0, *own] if s <= p) for p in range(length)] for own in resets])
+    masked_at = starts if data and data.reset_attention_mask else None
+
+    def linear(name: str, x: Tensor) -> Tensor:
+        return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
+
+    def norm(name: str, x: Tensor) -> Tensor:
+        if config.normalization == "LayerNorm":
+            x = x - x.mean(-1, keepdim=True)
+        x = x / (x.square().mean(-1, keepdim=True) + config.norm_epsilon).sqrt()
+        return x * (weights[f"{name}.weight"] + config.zero_centered_norms) + weights.get(f"{name}.bias", 0)
+
+    def attention(name: str, x: Tensor, number: int) -> Tensor:
+        q, k, v = (linear(f"{name}.{p}", x) for p in "qkv")
+        if config.qk_norm_across_heads:
+            q, k = norm(f"{name}.q_norm", q), norm(f"{name}.k_norm", k)
+        q, k, v = (part.unflatten(-1, (-1, config.kv_channels)).transpose(1, 2) for part in (q, k, v))
+        if config.qk_layernorm and not config.qk_norm_across_heads:
+            q, k = norm(f"{name}.q_norm", q), norm(f"{name}.k_norm", k)
+        window = None if _skips(config.window_attn_skip_freq, number, 0) else config.window
+        if config.position_embedding_type != "learned_absolute" and not _skips(config.no_rope_freq, number, 1):
+            q, k = (_rotate(config, part, positions, window is not None) for part in (q, k))
+        seen = visible(len(ids), length, True, window, masked_at)
+        out = attend(q.movedim(2, 0), k.movedim(2, 0), v.movedim(2, 0), seen, config.softmax_scale)
+        return linear(f"{name}.proj", out.transpose(0, 1).flatten(2))
+
+    def mlp(name: str, x: Tensor, number: int) -> Tensor:
+        if config.swiglu:
+            gate = _ACTIVATIONS[config.glu_activation](linear(f"{name}.gate", x))
+            return linear(f"{name}.down", gate * linear(f"{name}.up", x))
+        activation = _ACTIVATIONS["gelu_tanh" if config.tanh_gelu else "gelu"]
+        return linear(f"{name}.down", activation(linear(f"{name}.up", x)))
+
+    x = F.embedding(ids, weights["embedding.weight"], config.embedding_padding_id) * config.embedding_multiplier
+    if config.scale_embeddings:
+        x = x * math.sqrt(config.hidden_size)
+    if config.position_embedding_type == "learned_absolute":
+        x = x + weights["positions.weight"][positions]
+    if config.embedding_dropout:
+        x = dropout("embedding", x)
+    for number in range(config.num_layers):
+        for name, block in ((f"layers.{number}.attention", attention), (f"layers.{number}.mlp", mlp)):
+            branch = block(name, x if config.norm_placement == "post" else norm(f"{name}_norm", x), number)
+            if config.norm_placement != "pre":
+                branch = norm(f"{name}_post_norm", branch)
+            x = x + dropout(name, branch * config.residual_multiplier)
+    out = norm("final_norm", x) @ weights.get("head.weight", weights["embedding.weight"]).T / config.logits_scaling
+    cap = config.final_logit_softcapping
+    return cap * torch.tanh(out / cap) if cap else out
+
+
+def _skips(pattern, layer: int, mark: int) -> bool:
+    if isinstance(pattern, list):
+        return pattern[layer] == mark
+    return pattern is not None and (layer + 1) % pattern == 0
+
+
+def _rotate(config: ModelConfig, x: Tensor, positions: Tensor, sliding: bool) -> Tensor:
+    """Channels i and i + half are one complex number, which each position turns further."""
+    half = int(config.kv_channels * config.rotary_percent) // 2
+    if sliding and config.window_rotary_base:
+        frequencies, amplitude = config.window_rotary_base ** (-np.arange(half) / half), 1
+    else:
+        frequencies, amplitude = _scaled_frequencies(config, half, positions.shape[1]), config.rope_amplitude
+    angles = positions[:, None, :, None] * torch.tensor(frequencies, dtype=torch.float64)
+    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles) * amplitude
+    return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
+
+
+def _scaled_frequencies(config: ModelConfig, half: int, length: int):
+    pairs = np.arange(half)
+    plain = config.rotary_base ** (-pairs / half)
+    if config.use_rope_scaling:
+        turns = config.rope_original_context * plain / (2 * math.pi)
+        edges = [config.rope_low_freq_factor, config.rope_high_freq_factor]
+        return plain * np.interp(turns, edges, [1 / config.rope_scaling_factor, 1])
+    if config.position_embedding_type == "longrope":
+        is_long = length > config.rope_original_context
+        return plain / np.array(config.longrope_long_factors if is_long else config.longrope_short_factors)
+    if config.position_embedding_type == "yarn":
+        turns_of_first = config.yarn_original_max_position_embeddings / (2 * math.pi)
+        betas = config.yarn_beta_fast, config.yarn_beta_slow
+        low, high = (half * math.log(turns_of_first / beta, config.rotary_base) for beta in betas)
+        if config.yarn_correction_range_round_to_int is not False:
+            low, high = math.floor(low), math.ceil(high)
+        edges = [max(low, 0), min(high, 2 * half - 1)]
+        return plain * np.interp(pairs, edges, [1, 1 / config.rotary_scaling_factor])
+    return plain / config.rotary_seq_len_interpolation_factor
+
+
+def mean_loss(
+    config: ModelConfig,
+    weights: Weights,
+    dataset,
+    numbers: Sequence[int],
+    seed: int | None = None,
+    data: DataConfig | None = None,
+) -> Tensor:
+    """With a `seed`, hidden dropout is on."""
+    ids = torch.tensor(np.stack([dataset[number].input_ids for number in numbers]))
+    labels = torch.tensor(np.stack([dataset[number].labels for number in numbers]))
+
+    def dropout(site: str, x: Tensor) -> Tensor:
+        if seed is None or not config.hidden_dropout:
+            return x
+        keys = torch.tensor(np.stack([token_keys(seed, number, ids.shape[1]) for number in numbers]))
+        return DropoutMask(keys, column_keys(seed, site, config.hidden_size).to(x.device), config.hidden_dropout).apply(
+            x
+        )
+
+    total = F.cross_entropy(
+        logits(config, weights, ids, dropout, data).flatten(0, 1), labels.flatten(), reduction="sum"
+    )
+    return total / (labels >= 0).sum().clamp(min=1)
 
 
 def train(job, weights, steps):

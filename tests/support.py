@@ -16,13 +16,12 @@ from ranks import run_ranks
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.checkpoint.native import save
 from megasp.cli.main import main
-from megasp.cli.train import job_from
 from megasp.data.indexed import IndexedWriter, token_type
 from megasp.layout.boxes import Piece, whole
-from megasp.layout.parameters import model_weights
 from megasp.mpu.context import connect
 from megasp.mpu.group import Group
 from megasp.training.engine import Engine
+from megasp.training.job import job_from
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -88,9 +87,9 @@ def stored(folder):
     """Every tensor of a checkpoint, whole, by (kind, name)."""
     checkpoint = open_checkpoint(str(folder))
     return {
-        (kind, name): read(name, whole(weight.shape))
+        (kind, name): read(name, whole(shape))
         for kind, read in checkpoint.sources.items()
-        for name, weight in model_weights(checkpoint.model).items()
+        for name, shape in checkpoint.shapes.items()
     }
 
 

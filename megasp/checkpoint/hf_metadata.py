@@ -40,6 +40,7 @@ def export_metadata(model: ModelConfig, tokenizer: Tokenizer | None, dtype: str)
     else:
         files = tokenizer.for_transformers() if tokenizer else {}
 
+    amended: dict[str, Any] | None
     if model.transformers_config is not None:
         amended = dict(model.transformers_config)
     else:

@@ -55,7 +55,7 @@ def export_config(model: ModelConfig) -> Config:
     for family in families():
         config = family.write(model)
         try:
-            misfits[family.model_type] = _misfits(config, model) + [*filter(None, [family.objection(model)])]
+            misfits[family.model_type] = [*_misfits(config, model), *filter(None, [family.objection(model)])]
         except ConfigError:
             continue
         if not misfits[family.model_type]:

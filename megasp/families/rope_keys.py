@@ -1,4 +1,4 @@
-"""RoPE's settings in a Hugging Face config. transformers 4 writes rope_theta and rope_scaling, and 5 rope_parameters."""
+"""RoPE in a Hugging Face config: `rope_theta` and `rope_scaling` in transformers 4, and `rope_parameters` in 5."""
 
 from typing import Any
 

@@ -83,9 +83,9 @@ class RowLinear(RowParallelLinear):
         )
         self.weight, self.bias = weight, bias
         self._gemms, self._saves_cast = gemms, stage.recompute.kind != "selective"
-        self._adds_bias = add_bias and bias is not None
+        self._adds_bias = add_bias
 
     def forward(self, x: Tensor, context: "ForwardContext") -> Tensor:  # type: ignore[override]
         with _saving(x):
             y = super().forward(x, context.tokens)
-        return y + self.bias if self._adds_bias else y
+        return y + self.bias if self._adds_bias and self.bias is not None else y

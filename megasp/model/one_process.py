@@ -32,7 +32,7 @@ def build_whole_model(
 
 def unstacked(model: ModelSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Views of the logical parameters in a whole model's `tensors`, which are keyed by `ParamSpec.tensor_name`."""
-    views = {}
+    views: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         params = model.params_by_tensor[name]
         parts = tensor.split([param.shape[0] for param in params])

@@ -66,9 +66,10 @@ def _import(words: Sequence[str]) -> SpecFunction:
     try:
         module = import_module(module_name)
     except (ImportError, TypeError, ValueError) as error:
+        is_path = module_name.endswith(".py") or os.sep in module_name
         raise ConfigError(
             f"--spec: {module_name} does not import ({error}). Name it as in an import statement, and put its folder "
-            f"on PYTHONPATH, or run from there.{' Drop the .py.' * (module_name.endswith('.py') or os.sep in module_name)}"
+            f"on PYTHONPATH, or run from there.{' It is no path, and has no .py.' if is_path else ''}"
         ) from None
     finally:
         sys.path.pop()

@@ -161,8 +161,8 @@ def _settings(job: Job) -> dict[str, str]:
             shown = {name: v for name, v in part.items() if v is not None} if place else part
             settings[f"the layout's {key}{place}"] = str(shown)
     valid, test = ([own.dataset for own in sets] for sets in (job.data.valid, job.data.test))
-    for name, datasets in {"training": [job.train], "validation": valid, "test": test}.items():
-        keys = [f"{dataset.order_key}-{dataset.tokens_key}" for dataset in datasets if dataset]
+    for name, datasets in {"training": [job.train] if job.train else [], "validation": valid, "test": test}.items():
+        keys = [f"{dataset.order_key}-{dataset.tokens_key}" for dataset in datasets]
         settings[f"the {name} data's fingerprint"] = " ".join(keys)
     settings["--hetero-use-cpu-communication"] = str(job.request.through_host)  # A file may set it.
     return settings | {"the iteration in --load": str(job.progress.iteration)}

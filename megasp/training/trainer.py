@@ -72,6 +72,51 @@ class Trainer:
         trainer._open(job, nullcontext(context), failures)
         return trainer
 
+    def _open(
+        self, job: Job, ranks: AbstractContextManager[ParallelContext], failures: AbstractContextManager[None]
+    ) -> None:
+        if fault := shortfall(job):  # It is an estimate, so a run that was asked for gets its try.
+            warnings.warn(fault, stacklevel=1)
+        self._stop_request: str | None = None
+        self._saves: Saves | None = None
+        with ExitStack() as resources:
+            self._context = context = resources.enter_context(ranks)
+            writers = Tree()
+            if job.options.checkpoint.save and job.train:
+                writers = resources.enter_context(make_tree(context.world, job.options.device.timeout))
+            # The loggers may take minutes to upload, so they close after a failure has been reported.
+            closed_late = resources.enter_context(ExitStack())
+            resources.enter_context(failures)
+            requests = resources.enter_context(stop_requests(job.options.exits, job.started))
+            self._timing = Timing(job, context)
+            self._report = closed_late.enter_context(Reporter(job, context, self._timing))
+
+            job, engine = load_engine(job, context) if job.train else (job, Evaluator(job, context, job.dtype))
+            self._job, self._progress, self._engine = job, job.progress, engine
+            engine.shared_flags.conditions |= requests
+            resources.callback(engine.batches.close)
+            if isinstance(engine, Engine):
+                self._open_training(engine, writers, resources)
+            self._report.begin(job, engine)
+            self._evaluation = Evaluation(job, engine, self._on_score, shows_bar=self.rank == 0)
+            self._resources: ExitStack | None = resources.pop_all()
+
+    def _open_training(self, engine: Engine, writers: Tree, resources: ExitStack) -> None:
+        job, config = self._job, self._job.options.checkpoint
+        saver = Saver(config, job.model, job.tokenizer, job.schedule, engine.state(), writers, self._report.saved)
+        resources.callback(saver.close)
+        resources.enter_context(saving_without_launcher(job, engine.shared_flags))
+        self._garbage = resources.enter_context(closing(GarbageCollection(job.options.run)))
+        if self.rank == 0:  # It has the lock on --save by now, so it changes no other run's files.
+            set_damaged_aside(job)
+        self._saves = saves = Saves(job, saver, engine.shared_flags, lambda path: self._callbacks.call("on_save", path))
+
+        @resources.push
+        def finish_pending_work(error: type[BaseException] | None, *_: object) -> None:
+            if error is None:  # Otherwise the other ranks may never come.
+                saves.wait()
+                engine.buffers.finish_param_sync()
+
     @property
     def rank(self) -> int:
         """This process's rank in the layout. Rank 0 writes the log."""
@@ -179,51 +224,6 @@ class Trainer:
         resources, self._resources = self._resources, None
         if resources is not None:
             resources.__exit__(kind, error, traceback)
-
-    def _open(
-        self, job: Job, ranks: AbstractContextManager[ParallelContext], failures: AbstractContextManager[None]
-    ) -> None:
-        if fault := shortfall(job):  # It is an estimate, so a run that was asked for gets its try.
-            warnings.warn(fault, stacklevel=1)
-        self._stop_request: str | None = None
-        self._saves: Saves | None = None
-        with ExitStack() as resources:
-            self._context = context = resources.enter_context(ranks)
-            writers = Tree()
-            if job.options.checkpoint.save and job.train:
-                writers = resources.enter_context(make_tree(context.world, job.options.device.timeout))
-            # The loggers may take minutes to upload, so they close after a failure has been reported.
-            closed_late = resources.enter_context(ExitStack())
-            resources.enter_context(failures)
-            requests = resources.enter_context(stop_requests(job.options.exits, job.started))
-            self._timing = Timing(job, context)
-            self._report = closed_late.enter_context(Reporter(job, context, self._timing))
-
-            job, engine = load_engine(job, context) if job.train else (job, Evaluator(job, context, job.dtype))
-            self._job, self._progress, self._engine = job, job.progress, engine
-            engine.shared_flags.conditions |= requests
-            resources.callback(engine.batches.close)
-            if isinstance(engine, Engine):
-                self._open_training(engine, writers, resources)
-            self._report.begin(job, engine)
-            self._evaluation = Evaluation(job, engine, self._on_score, shows_bar=self.rank == 0)
-            self._resources: ExitStack | None = resources.pop_all()
-
-    def _open_training(self, engine: Engine, writers: Tree, resources: ExitStack) -> None:
-        job, config = self._job, self._job.options.checkpoint
-        saver = Saver(config, job.model, job.tokenizer, job.schedule, engine.state(), writers, self._report.saved)
-        resources.callback(saver.close)
-        resources.enter_context(saving_without_launcher(job, engine.shared_flags))
-        self._garbage = resources.enter_context(closing(GarbageCollection(job.options.run)))
-        if self.rank == 0:  # It has the lock on --save by now, so it changes no other run's files.
-            set_damaged_aside(job)
-        self._saves = saves = Saves(job, saver, engine.shared_flags, lambda path: self._callbacks.call("on_save", path))
-
-        @resources.push
-        def finish_pending_work(error: type[BaseException] | None, *_: object) -> None:
-            if error is None:  # Otherwise the other ranks may never come.
-                saves.wait()
-                engine.buffers.finish_param_sync()
 
     @property
     def _at_end(self) -> bool:

@@ -180,7 +180,7 @@ def test_initial_weights_depend_on_the_seed_alone(tmp_path):
         argv = words(LLAMA, UNTIED, flags) + layout_flags(tmp_path, stages)
         job = planned(argv)
         held = run_ranks(job.layout.world_size, _initial_weights, argv)
-        return assemble(reference.random_weights(job.model), held, replicas=True)
+        return assemble(reference.random_weights(job.model), held, copies=True)
 
     weights = initial("[{}]")
     for stages in ("[{tp: 3}]", "[{dp: 2}, {tp: 2}]", HETEROGENEOUS):
@@ -194,7 +194,7 @@ def test_initial_weights_depend_on_the_seed_alone(tmp_path):
 
 def _evaluate(argv):
     job, _, engine = start_engine(argv)
-    return engine.evaluate(job.valid, range(3, 8))
+    return engine.evaluate(job.data.valid[0].dataset, range(3, 8))
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_validation_of_five_samples_on_two_replicas_has_no_dropout(tmp_path, sta
     job = planned(argv)
     weights = reference.random_weights(job.model)
     argv += words("--load", save_weights(tmp_path / "start", job.model, weights))
-    expected = reference.mean_loss(job.model, weights, job.valid, range(3, 8)).item()
+    expected = reference.mean_loss(job.model, weights, job.data.valid[0].dataset, range(3, 8)).item()
     assert run_ranks(6, _evaluate, argv) == [pytest.approx(expected, rel=1e-10)] * 6
 
 
