@@ -1,31 +1,54 @@
-"""The training command's flags, as `plan` and `profile` take them: pasted whole, or with only what sizes the work."""
+"""The training command's flags, as `plan` and `profile` take them: pasted whole, or only those that size the work."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from megasp.checkpoint.checkpoint import Checkpoint
+from megasp.checkpoint.formats import holds_checkpoint, open_checkpoint
 from megasp.config.base import flag
 from megasp.config.data import SPLIT_PATHS, WHOLE_DATA
 from megasp.config.model import ModelConfig
-from megasp.config.options import Options
+from megasp.config.options import CheckpointConfig, Options
 from megasp.config.train_flags import parse
 from megasp.data.tokenizers import build_tokenizer
-from megasp.planner.profiles import Shape
+from megasp.planner.profiles import ModelShape
 from megasp.training.model_flags import resolve_model
 
 
-def pasted(argv: Sequence[str]) -> tuple[Options, ModelConfig, Shape]:
-    """No data is read, and a checkpoint or tokenizer only if the model's size depends on it."""
+def parse_training_flags(argv: Sequence[str]) -> tuple[Options, ModelConfig, ModelShape]:
+    """The options and the model that training would have. No data is read, and no weights."""
     given = {word.split("=")[0] for word in argv}
-    data = [] if given & set(map(flag, WHOLE_DATA + SPLIT_PATHS)) else ["--mock-data"]
-    length = [] if given & {"--train-iters", "--train-samples"} else ["--train-iters", "1"]
-    options, model_flags = parse([*argv, *data, *length])
-    saves, start = options.checkpoint, None
-    if saves.use_checkpoint_args:
-        from megasp.checkpoint.formats import holds_checkpoint, open_checkpoint  # Planning needs no torch otherwise.
+    required = []  # By training, but of no matter here.
+    if not given & set(map(flag, WHOLE_DATA + SPLIT_PATHS)):
+        required += ["--mock-data"]
+    if not given & {"--train-iters", "--train-samples"}:
+        required += ["--train-iters", "1"]
+    options, model_flags = parse([*argv, *required])
+    start = _defining_checkpoint(options.checkpoint, model_flags)
+    tokenizer_size = 0 if start else options.tokenizer.vocab_size or build_tokenizer(options.tokenizer).vocab_size
+    model = resolve_model(model_flags, start, options.checkpoint.use_checkpoint_args, tokenizer_size)
+    shape = ModelShape(
+        dtype=options.device.dtype_name,
+        hidden_size=model.hidden_size,
+        ffn_hidden_size=model.ffn_hidden_size,
+        seq_length=options.data.seq_length,
+    )
+    return options, model, shape
 
-        resumes = saves.load and (holds_checkpoint(Path(saves.load)) or not saves.pretrained_checkpoint)
-        start = open_checkpoint(str(saves.load if resumes else saves.pretrained_checkpoint))
-    size = 1 if start else options.tokenizer.vocab_size or build_tokenizer(options.tokenizer).vocab_size
-    model = resolve_model(model_flags, start, saves.use_checkpoint_args, size)
-    sizes = {"hidden_size": model.hidden_size, "ffn_hidden_size": model.ffn_hidden_size}
-    return options, model, Shape(dtype=options.device.dtype_name, seq_length=options.data.seq_length, **sizes)
+
+def _defining_checkpoint(config: CheckpointConfig, model_flags: dict[str, Any]) -> Checkpoint | None:
+    """The checkpoint that training would start from, if the model is taken from it.
+
+    That is so with --use-checkpoint-args, and for a model that runs on the layers of `transformers`. Where the flags
+    describe the model, the checkpoint need not be on this machine.
+    """
+    resumes = config.load and (holds_checkpoint(Path(config.load)) or not config.pretrained_checkpoint)
+    name = config.load if resumes else config.pretrained_checkpoint
+    if name is None:
+        return None
+    needed = config.use_checkpoint_args or config.model_impl == "transformers" or "num_layers" not in model_flags
+    if not (needed or holds_checkpoint(Path(name))):
+        return None
+    start = open_checkpoint(name, impl=config.model_impl)
+    return start if config.use_checkpoint_args or start.model.transformers_config is not None else None

@@ -10,20 +10,30 @@ from pathlib import Path
 
 from pydantic import Field
 
-from megasp.cli.pasted_flags import pasted
+from megasp.cli.pasted_flags import parse_training_flags
 from megasp.config.base import ConfigError, Section, flag
 from megasp.config.flags import Parser, build
+from megasp.config.options import RunConfig
 from megasp.config.parallel import ParallelConfig
 from megasp.layout.request import requested_layout
+from megasp.model.registry import model_spec
 from megasp.planner.cluster import read_cluster
-from megasp.planner.plans import Plan, Problem
-from megasp.planner.report import compare, describe, layout_text, shortfall
+from megasp.planner.problem import Plan, Problem
+from megasp.planner.report import compare_with_uniform, describe, explain_no_fit, layout_text
 from megasp.planner.search import Search
 
-# A written layout overrides these flags, or does not concern them. It would contradict the others.
-_HARMLESS = {"sequence_parallel", "cp_comm_type", "recompute_granularity", "recompute_activations"}
-_HARMLESS |= {"distributed_backend", "hetero_current_device_type", "hetero_use_cpu_communication"}
-_HARMLESS |= {"tp_comm_overlap", "no_head_sharing"}
+# A written layout overrides these flags, or does not concern them. It would contradict the other layout flags.
+_COMPATIBLE_FLAGS = {
+    "sequence_parallel",
+    "cp_comm_type",
+    "recompute_granularity",
+    "recompute_activations",
+    "distributed_backend",
+    "hetero_current_device_type",
+    "hetero_use_cpu_communication",
+    "tp_comm_overlap",
+    "no_head_sharing",
+}
 
 
 class _Planning(Section):
@@ -36,31 +46,69 @@ class _Planning(Section):
 
 
 def run(argv: Sequence[str]) -> None:
-    own, training = Parser("plan", __doc__, _Planning).parse_known_args(argv)
-    config = build(_Planning, vars(own))
-    options, model, shape = pasted(training)
-    parallel, batch = options.parallel, options.run.global_batch_size
-    if phases := options.run.batch_phases():  # Most of the run has the last size.
-        batch = phases[-1][1]
-    if not batch:
+    """Run `megasp plan` with the flags `argv`."""
+    own_flags, training_flags = Parser("plan", __doc__, _Planning).parse_known_args(argv)
+    config = build(_Planning, vars(own_flags))
+    options, model, shape = parse_training_flags(training_flags)
+    parallel = options.parallel
+    batch_size = _global_batch_size(options.run)
+    _check_outputs(config, parallel)
+    cluster = read_cluster(config.cluster, shape)
+    problem = Problem(model_spec(model), shape.seq_length, batch_size, options.device.element_bytes, cluster)
+    if parallel.hetero_config:
+        plan = problem.evaluate(requested_layout(parallel), parallel, options.run.micro_batch_size)
+        print(describe(problem, plan))
+        if not plan.prediction.score.fits:
+            print("it does not fit")
+    else:
+        plan = _search(problem, parallel, config.plans)
+    if estimated := [name for name, type in cluster.items() if not type.measured]:
+        print(f"the speeds of {', '.join(estimated)} are estimates from data sheets; `megasp profile` measures them")
+    _write_outputs(config, plan)
+
+
+def _global_batch_size(run: RunConfig) -> int:
+    if phases := run.batch_phases():  # Most of the run has the last size.
+        _, size = phases[-1]
+        return size
+    if not run.global_batch_size:
         raise ConfigError("--global-batch-size is required: the planner chooses the micro-batch within it.")
+    return run.global_batch_size
+
+
+def _check_outputs(config: _Planning, parallel: ParallelConfig) -> None:
     if config.output and config.output.resolve() == config.cluster.resolve():
         raise ConfigError(f"--output {config.output} would overwrite --cluster. Name another file.")
     if config.output and parallel.hetero_config:
         raise ConfigError("With --hetero-config, plan only predicts that layout. Drop it to search, or drop --output.")
     if config.picture:
-        from megasp.planner.picture import check_picture, draw  # matplotlib is slow to import.
+        from megasp.planner.plot import check_format  # matplotlib is slow to import.
 
-        check_picture(config.picture)
-    cluster = read_cluster(config.cluster, shape)
-    problem = Problem(model, shape.seq_length, batch, options.device.element_bytes, cluster)
-    if parallel.hetero_config:
-        plan = problem.judge(requested_layout(parallel), parallel, options.run.micro_batch_size)
-        print(describe(problem, plan) + "\nit does not fit" * (plan.prediction.score[0] > 1))
-    else:
-        plan = _search(problem, parallel, config.plans)
-    if guessed := [name for name, type in cluster.items() if not type.measured]:
-        print(f"the speeds of {', '.join(guessed)} are estimates from data sheets; `megasp profile` measures them")
+        check_format(config.picture)
+
+
+def _search(problem: Problem, parallel: ParallelConfig, count: int) -> Plan:
+    """Print the best `count` plans, and return the first."""
+    if replaced := sorted(map(flag, parallel.model_fields_set - _COMPATIBLE_FLAGS)):
+        warnings.warn(f"The plan replaces {', '.join(replaced)}. Drop that from the training command.", stacklevel=1)
+    search = Search(problem)
+    gc.disable()  # The search keeps millions of small objects, and collecting would only walk them again and again.
+    try:
+        plans = search.best(count)
+        uniform = search.best_uniform()
+    finally:
+        gc.enable()
+    if uniform and uniform.prediction.score < plans[0].prediction.score:
+        plans = [uniform, *plans[: count - 1]]
+    if not plans[0].prediction.score.fits:
+        raise ConfigError(explain_no_fit(problem, plans[0]))
+    fitting = [plan for plan in plans if plan.prediction.score.fits]
+    for number, plan in enumerate(fitting, start=1):
+        print(f"plan {number}: {describe(problem, plan)}\n{compare_with_uniform(plan, uniform)}\n")
+    return plans[0]
+
+
+def _write_outputs(config: _Planning, plan: Plan) -> None:
     for path in filter(None, (config.output, config.picture)):
         path.parent.mkdir(parents=True, exist_ok=True)
     if config.output:
@@ -69,23 +117,7 @@ def run(argv: Sequence[str]) -> None:
         if len({(spec.kind, spec.match) for spec in plan.file.devices.values()}) < len(plan.file.devices):
             print("its types cannot be told apart by name, so give each node --hetero-current-device-type")
     if config.picture:
-        draw(plan, config.picture)
+        from megasp.planner.plot import plot_plan
+
+        plot_plan(plan, config.picture)
         print(f"wrote {config.picture}")
-
-
-def _search(problem: Problem, parallel: ParallelConfig, count: int) -> Plan:
-    if stale := sorted(map(flag, parallel.model_fields_set - _HARMLESS)):
-        warnings.warn(f"The plan replaces {', '.join(stale)}. Drop that from the training command.", stacklevel=1)
-    search = Search(problem)
-    gc.disable()  # The search keeps millions of small objects, and collecting would only walk them again and again.
-    try:
-        plans, uniform = search.best(count), search.best_uniform()
-    finally:
-        gc.enable()
-    if uniform and uniform.prediction.score < plans[0].prediction.score:
-        plans = [uniform, *plans[: count - 1]]
-    if plans[0].prediction.score[0] > 1:
-        raise ConfigError(shortfall(problem, plans[0]))
-    for number, plan in enumerate((own for own in plans if own.prediction.score[0] == 1), start=1):
-        print(f"plan {number}: {describe(problem, plan)}\n{compare(plan, uniform)}\n")
-    return plans[0]

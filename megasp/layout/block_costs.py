@@ -13,6 +13,16 @@ class Gemm(NamedTuple):
     inputs: int
     outputs: int
 
+    @property
+    def macs(self) -> int:
+        """Its multiply-adds."""
+        return self.rows * self.inputs * self.outputs
+
+    @property
+    def elements(self) -> int:
+        """The size of its input, weight and output together."""
+        return self.rows * self.inputs + self.inputs * self.outputs + self.rows * self.outputs
+
 
 class Traffic(NamedTuple):
     """What a rank sends to its TP or CP group in one pass of a block."""
@@ -38,7 +48,7 @@ class BlockCost:
     @property
     def gemm_macs(self) -> int:
         """Multiply-adds of the linears' forward pass."""
-        return sum(gemm.rows * gemm.inputs * gemm.outputs for gemm in self.gemms)
+        return sum(gemm.macs for gemm in self.gemms)
 
     @property
     def gemm_operands(self) -> int:

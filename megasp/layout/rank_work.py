@@ -20,7 +20,7 @@ def head_chunk_tokens(hidden_size: int, on_gpu: bool) -> int:
     return max(4096 if on_gpu else 512, hidden_size // 4)
 
 
-def total(layers: LayerCounts, by_kind: Iterable[float]) -> float:
+def total(layers: Sequence[float], by_kind: Iterable[float]) -> float:
     """The sum over `layers` of a figure that is given for each kind of layer."""
     return sum(map(mul, layers, by_kind))
 

@@ -1,3 +1,8 @@
-"""Choosing a layout for a cluster: device figures, predicted time and memory, the search and its picture."""
+"""Chooses a layout for a cluster, without any of its devices. `megasp plan` is its command.
+
+`cluster.py` and `profiles.py` read what is known of the devices. `stage_times.py` turns the blocks' costs into seconds,
+and `predict.py` those into a step's time and memory. `search.py` rates many `candidates.py` by a closed formula, and
+`refine.py` simulates the best. `report.py` and `plot.py` present the result.
+"""
 
 __all__: list[str] = []

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pydantic import Field, model_validator
 
@@ -11,7 +12,7 @@ from megasp.config.base import ConfigError, did_you_mean, key_in, read_json, val
 from megasp.config.layout_file import DeviceKind, DeviceSpec
 from megasp.config.yaml_files import MOST_RANKS, Amount, Count, Keys, Name, read_yaml
 from megasp.layout.placement import matches
-from megasp.planner.profiles import PRESETS, PROFILE_VERSION, DataSheet, Link, Links, Profile, Rates, Shape
+from megasp.planner.profiles import PRESETS, PROFILE_VERSION, DataSheet, Link, Links, ModelShape, Profile, Rates
 
 _MAX_TYPES = 6
 _PCIE_GB_PER_SECOND = 32
@@ -54,12 +55,13 @@ class _ClusterFile(Keys):
     links: Links = Links()
 
 
-class DeviceType(NamedTuple):
+@dataclass(frozen=True)
+class DeviceType:
     """One type of device in the cluster: how many there are, how fast they are, and how they are linked."""
 
     kind: DeviceKind
     match: str | None  # Words of the device's name, by which a process recognises it.
-    number: int  # How many devices there are.
+    count: int
     per_node: int
     memory_gb: float
     rates: Rates
@@ -72,7 +74,7 @@ class DeviceType(NamedTuple):
 Cluster = Mapping[str, DeviceType]
 
 
-def read_cluster(path: Path, shape: Shape) -> Cluster:
+def read_cluster(path: Path, shape: ModelShape) -> Cluster:
     """Read the cluster file. `shape` is the model's, against which profiles and dtypes are checked."""
     file = validate(_ClusterFile, read_yaml(path, "cluster", "--cluster"), key_in(path))
     if (total := sum(entry.count for entry in file.devices.values())) > MOST_RANKS:
@@ -82,7 +84,7 @@ def read_cluster(path: Path, shape: Shape) -> Cluster:
     }
 
 
-def _device(place: str, path: Path, entry: _DeviceEntry, links: Links, shape: Shape) -> DeviceType:
+def _device(place: str, path: Path, entry: _DeviceEntry, links: Links, shape: ModelShape) -> DeviceType:
     """`place` names the entry in errors, and `links` are the file's defaults."""
     if entry.profile:
         profile = _read_profile(path.parent / Path(entry.profile).expanduser(), place, shape)
@@ -113,7 +115,7 @@ def _device(place: str, path: Path, entry: _DeviceEntry, links: Links, shape: Sh
     return DeviceType(
         kind=kind,
         match=entry.match or match,
-        number=entry.count,
+        count=entry.count,
         per_node=min(entry.per_node or 8, entry.count),
         memory_gb=entry.memory_gb or memory_gb,
         rates=rates,
@@ -132,7 +134,7 @@ def _preset_of(profile: Profile) -> DataSheet | None:
     return None
 
 
-def _read_profile(path: Path, place: str, shape: Shape) -> Profile:
+def _read_profile(path: Path, place: str, shape: ModelShape) -> Profile:
     if not path.is_file():
         raise ConfigError(f"{place}.profile names {path}, which is not a file. Make it with `megasp profile`.")
     content = read_json(path)

@@ -6,51 +6,52 @@ from pydantic import Field
 
 from megasp.config.layout_file import DeviceKind
 from megasp.config.yaml_files import Amount, Keys
-from megasp.layout.loads import Load
+from megasp.layout.block_costs import Gemm
+from megasp.layout.rank_work import RankWork
 
 PROFILE_VERSION = 1
 
 
 class Link(Keys):
-    """For one device, in each direction."""
+    """A link's bandwidth and latency, for one device in each direction."""
 
     gb_per_second: Amount
     latency_us: float = Field(default=10, ge=0)
 
     def seconds(self, size: float, messages: int = 1) -> float:
+        """The time to send `size` bytes in all, in so many messages."""
         return messages * self.latency_us / 1e6 + size / self.gb_per_second / 1e9
 
 
 class Links(Keys):
+    """A device's links. None leaves one to a default."""
+
     inside_node: Link | None = None
     between_nodes: Link | None = None
 
 
 class Rates(Keys):
-    """Each is for a second."""
+    """What a device does in a second. The names are keys of the profile file."""
 
-    product_flops: Amount
-    operand_bytes: Amount  # A product takes its multiplications' time, plus that of moving its three matrices.
-    attention_flops: Amount
-    pointwise_bytes: Amount  # Of what a layer saves, for all of its work but products and attention.
-    logits: Amount
-    updates: Amount  # Weights.
+    product_flops: Amount  # FLOPs of GEMMs.
+    operand_bytes: Amount  # A GEMM takes the time of its FLOPs, plus that of moving its three matrices at this rate.
+    attention_flops: Amount  # For `BlockCost.attention_macs`.
+    pointwise_bytes: Amount  # All of a layer's other work is taken to be in proportion to the bytes that it saves.
+    logits: Amount  # Through the softmax and the loss, with their gradient.
+    updates: Amount  # Parameters, through the optimizer.
 
-    def gemm_seconds(self, rows: int, inputs: int, outputs: int, element_bytes: int) -> float:
-        operands = rows * inputs + inputs * outputs + rows * outputs
-        return 2 * rows * inputs * outputs / self.product_flops + operands * element_bytes / self.operand_bytes
+    def gemm_seconds(self, gemm: Gemm, element_bytes: int) -> float:
+        """The time of a linear's forward pass, or of either of its two gradients."""
+        return 2 * gemm.macs / self.product_flops + gemm.elements * element_bytes / self.operand_bytes
 
-    def linears_seconds(self, load: Load) -> float:
-        """A layer's, in one of its three passes."""
-        return sum(self.gemm_seconds(load.tokens, *shape, load.element_bytes) for shape in load.gemms)
-
-    def head_gemm_seconds(self, load: Load) -> float:
-        piece = self.gemm_seconds(load.piece, load.hidden, load.vocab, load.element_bytes)
-        return 3 * piece * load.tokens / load.piece
+    def head_gemm_seconds(self, work: RankWork) -> float:
+        """The time of all three of the output head's GEMMs, which take a few tokens at a time."""
+        gemm = Gemm(work.head_tokens, work.shape.hidden_size, work.vocab_rows)
+        return 3 * self.gemm_seconds(gemm, work.shape.element_bytes) * work.shape.tokens / work.head_tokens
 
 
-class Shape(Keys):
-    """What a profile was measured on."""
+class ModelShape(Keys):
+    """What a profile was measured on. The planner only compares it with its own, to warn of a difference."""
 
     dtype: str
     hidden_size: int
@@ -59,12 +60,14 @@ class Shape(Keys):
 
 
 class Profile(Keys):
+    """The file that `megasp profile` writes."""
+
     format: Literal["megasp-profile"]
     version: int
     name: str
     kind: DeviceKind
     memory_gb: Amount
-    shape: Shape
+    shape: ModelShape
     rates: Rates
     links: Links
 
@@ -78,18 +81,16 @@ class DataSheet(NamedTuple):
     memory_gb_per_second: float
     memory_gb: float | None
     link_gb_per_second: float  # NVLink or PCIe, in one direction.
-    bf16: bool = True  # It came with flash attention's instructions.
+    bf16: bool = True  # The GPUs that lack it also lack FlashAttention.
     fp8: bool = True
 
     def rates(self, element_bytes: int) -> Rates:
-        """The shares of the peaks are assumptions."""
-        peak, memory = (
-            1e12 * (self.tflops if element_bytes == 2 else self.fp32_tflops),
-            0.8e9 * self.memory_gb_per_second,
-        )
+        """The rates in a type of this size. The shares of the data sheet's peaks are assumptions."""
+        peak = 1e12 * (self.tflops if element_bytes == 2 else self.fp32_tflops)
+        memory = 0.8e9 * self.memory_gb_per_second
         return Rates(
             product_flops=0.75 * peak,
-            operand_bytes=2 * memory,  # Half of the traffic hides behind the multiplications.
+            operand_bytes=2 * memory,  # Half of the traffic overlaps with the arithmetic.
             attention_flops=(0.5 if self.bf16 and element_bytes == 2 else 0.25) * peak,
             pointwise_bytes=memory / 4,  # Each saved byte is written and read once, and so is its gradient.
             logits=memory / (5 * element_bytes),

@@ -1,4 +1,4 @@
-"""Plans for people: the printed comparison, and the layout file."""
+"""Plans as text: the printed tables, and the layout file."""
 
 import math
 from collections import Counter
@@ -8,35 +8,32 @@ from typing import Any
 
 import yaml
 
+from megasp.layout.costs import ONE_RANK
 from megasp.layout.display import span, table
 from megasp.layout.stages import Stage
-from megasp.planner.plans import Plan, Problem, devices_of
+from megasp.planner.problem import Plan, Problem, devices_of
 
 _GIB = 2**30
+_COLUMNS = ("stage", "devices", "tp", "cp", "dp", "shares", "layers", "recompute", "GiB", "usable", "busy")
 
 
 def describe(problem: Problem, plan: Plan) -> str:
-    prediction, pipeline = plan.prediction, plan.pipeline
-    rows = [("stage", "devices", "tp", "cp", "dp", "shares", "layers", "recompute", "GiB", "usable", "busy")]
-    for stage, memory, stage_timeline in zip(
-        pipeline.layout.stages, prediction.memory, prediction.timeline.stage_timelines, strict=True
-    ):
-        shares = [f"{axis} {_runs(own)}" for axis in ("tp", "cp", "dp") if (own := getattr(stage, f"{axis}_shares"))]
-        sizes = str(stage.tp), f"{stage.cp} {stage.cp_mode}" if stage.cp > 1 else "1", str(stage.dp)
-        work = "; ".join(shares) or "-", ", ".join(span(chunk.layers) for chunk in stage.chunks), stage.recompute.kind
-        figures = _gib(memory.peak), _gib(memory.usable), f"{stage_timeline.busy / prediction.timeline.time:.0%}"
-        rows.append((str(stage.index), _listed(devices_of([stage])), *sizes, *work, *figures))
-    idle = Counter({name: type.number for name, type in problem.cluster.items()}) - devices_of(pipeline.layout.stages)
-    return (
-        f"{prediction.seconds:.4g} s a step, {problem.batch * problem.seq_length / prediction.seconds:,.0f} tokens a "
-        f"second; {plan.micro_batches} x {pipeline.workload.samples} samples by {pipeline.schedule}"
-        + f"; leave {_listed(idle)} out of the job" * bool(idle)
-        + f"\n{table(rows)}"
+    """The plan's speed, and a table of its stages."""
+    stages = plan.pipeline.layout.stages
+    seconds = plan.prediction.seconds
+    tokens = problem.global_batch_size * problem.seq_length
+    headline = (
+        f"{seconds:.4g} s a step, {tokens / seconds:,.0f} tokens a second; "
+        f"{plan.micro_batches} x {plan.pipeline.workload.samples} samples by {plan.pipeline.schedule}"
     )
+    if unused := problem.device_counts - devices_of(stages):
+        headline += f"; leave {_device_list(unused)} out of the job"
+    return f"{headline}\n{table([_COLUMNS, *(_row(plan, stage) for stage in stages)])}"
 
 
-def compare(plan: Plan, uniform: Plan | None) -> str:
-    if uniform is None or uniform.prediction.score[0] > 1:
+def compare_with_uniform(plan: Plan, uniform: Plan | None) -> str:
+    """How much faster `plan` is than the best layout of equal stages."""
+    if uniform is None or not uniform.prediction.score.fits:
         return "no uniform layout fits all of these devices"
     stages = uniform.pipeline.layout.stages
     return (
@@ -46,53 +43,93 @@ def compare(plan: Plan, uniform: Plan | None) -> str:
     )
 
 
-def shortfall(problem: Problem, nearest: Plan) -> str:
-    memory, devices = nearest.prediction.fullest, sum(type.number for type in problem.cluster.values())
-    (whole,) = problem.workload(1).loads(
-        Stage(0, 0, 1, 1, 1, "ring", False, nearest.pipeline.layout.stages[0].recompute)
-    )
-    state = whole.state_bytes(whole.weights(problem.model.num_layers, problem.workload(1).tables(True, True)))
-    helps = [f"larger devices, or more: {math.ceil(devices * memory.peak / memory.usable)} at the least, by that ratio"]
-    if state < 0.8 * memory.usable * devices:
-        helps += ["a shorter --seq-length"] + ["--bf16"] * (problem.element_bytes == 4)
+def explain_no_fit(problem: Problem, nearest: Plan) -> str:
+    """By how much the plan that is `nearest` to fitting misses, and what would help."""
+    memory = nearest.prediction.fullest
+    devices = problem.device_counts.total()
+    workload = problem.workload(1)
+    (work,) = workload.work(ONE_RANK)
+    whole_model = workload.average_contents(len(problem.model.layers), first=True, last=True)
+    state = work.state_bytes(work.params(whole_model))
+    remedies = [f"larger devices, or more: {math.ceil(devices * memory.fraction)} at the least, by that ratio"]
+    if state < 0.8 * memory.usable * devices:  # The state leaves room, so fewer activations may do.
+        remedies.append("a shorter --seq-length")
+        if problem.element_bytes == 4:
+            remedies.append("--bf16")
     return (
-        f"No layout fits. The nearest needs {_gib(memory.peak)} GiB on a device of type {memory.type}, which is "
+        f"No layout fits. The nearest needs {_gib(memory.peak)} GiB on a device of type {memory.device_type}, which is "
         f"{_gib(memory.peak - memory.usable)} GiB more than the {_gib(memory.usable)} that are usable. Weights, "
-        f"gradients and Adam's state alone take {_gib(state)} GiB in all. What would help: {'; '.join(helps)}."
+        f"gradients and Adam's state alone take {_gib(state)} GiB in all. What would help: {'; '.join(remedies)}."
     )
 
 
 def layout_text(plan: Plan) -> str:
+    """The plan's layout file as YAML, with a line for each device type and stage."""
     file = plan.file.model_dump(exclude_none=True)
-    for stage in file["stages"]:
-        stage["device"] = stage["device"] if len(stage["device"]) > 1 else stage["device"][0]
-        for key, value in list(stage.items()):
-            if key.endswith("_shares"):
-                stage[key] = [int(share) if share.is_integer() else share for share in value]
-            elif (key, value) in (("cp", 1), ("sequence_parallel", False)):
-                del stage[key]
+    devices = file.pop("devices")
+    stages = file.pop("stages")
     predicted = {
         "step_seconds": float(f"{plan.prediction.seconds:.4g}"),
         "peak_memory_bytes": plan.prediction.peak_bytes,
     }
-    devices, stages = file.pop("devices"), file.pop("stages")
-    lines = [f"{key}: {value}" for key, value in file.items()]
-    lines += ["devices:", *(f"  {_inline({name: spec})[1:-1]}" for name, spec in devices.items())]
-    lines += ["stages:", *(f"  - {_inline(stage)}" for stage in stages), f"predicted: {_inline(predicted)}"]
+    lines = [
+        *(f"{key}: {value}" for key, value in file.items()),
+        "devices:",
+        *(f"  {_inline_yaml({name: spec})[1:-1]}" for name, spec in devices.items()),  # Without the outer braces.
+        "stages:",
+        *(f"  - {_inline_yaml(_shortened(stage))}" for stage in stages),
+        f"predicted: {_inline_yaml(predicted)}",
+    ]
     return "\n".join(lines) + "\n"
 
 
-def _inline(value: Any) -> str:
+def _row(plan: Plan, stage: Stage) -> tuple[str, ...]:
+    memory = plan.prediction.memory[stage.index]
+    timeline = plan.prediction.timeline
+    by_axis = {"tp": stage.tp_shares, "cp": stage.cp_shares, "dp": stage.dp_shares}
+    return (
+        str(stage.index),
+        _device_list(devices_of([stage])),
+        str(stage.tp),
+        f"{stage.cp} {stage.cp_mode}" if stage.cp > 1 else "1",
+        str(stage.dp),
+        "; ".join(f"{axis} {_share_list(shares)}" for axis, shares in by_axis.items() if shares) or "-",
+        ", ".join(span(chunk.layers) for chunk in stage.chunks),
+        stage.recompute.kind,
+        _gib(memory.peak),
+        _gib(memory.usable),
+        f"{timeline.busy[stage.index] / timeline.time:.0%}",
+    )
+
+
+def _shortened(stage: dict[str, Any]) -> dict[str, Any]:
+    """A stage's keys as a person would write them."""
+    short = {}
+    for key, value in stage.items():
+        if key == "device" and len(value) == 1:
+            short[key] = value[0]
+        elif key.endswith("_shares"):
+            short[key] = [int(share) if share.is_integer() else share for share in value]
+        elif (key, value) not in (("cp", 1), ("sequence_parallel", False)):
+            short[key] = value
+    return short
+
+
+def _inline_yaml(value: Any) -> str:
     return yaml.safe_dump(value, default_flow_style=True, sort_keys=False, width=math.inf, allow_unicode=True).strip()
 
 
-def _listed(counts: Counter[str]) -> str:
+def _device_list(counts: Counter[str]) -> str:
     return " + ".join(f"{count} {name}" for name, count in counts.items())
 
 
-def _runs(shares: Sequence[float]) -> str:
-    counted = ((share, len(list(run))) for share, run in groupby(shares))
-    return ", ".join(f"{count} x " * (count > 1) + f"{share:g}" for share, count in counted)
+def _share_list(shares: Sequence[float]) -> str:
+    """(3, 3, 1) as "2 x 3, 1"."""
+    parts = []
+    for share, run in groupby(shares):
+        count = len(list(run))
+        parts.append(f"{count} x {share:g}" if count > 1 else f"{share:g}")
+    return ", ".join(parts)
 
 
 def _gib(size: float) -> str:

@@ -1,4 +1,4 @@
-"""The planner's search: draft many pipelines with a quick estimate, then simulate and tune the most promising.
+"""The planner's search: rate many candidate pipelines by a closed formula, then simulate the most promising.
 
 Throughout, `samples` is the size of a micro-batch over all DP replicas.
 """
@@ -11,70 +11,69 @@ from itertools import permutations, product
 from megasp.config.base import ConfigError
 from megasp.config.layout_file import ContextMode
 from megasp.layout.split import split
-from megasp.planner.drafts import Candidate, Draft, draft
-from megasp.planner.plans import Plan, Problem
-from megasp.planner.shapes import (
+from megasp.planner.candidates import PipelineCandidate, StageCandidate, estimate_pipeline
+from megasp.planner.predict import Score
+from megasp.planner.problem import Plan, Problem
+from megasp.planner.refine import refine
+from megasp.planner.stage_shapes import (
     Pool,
     StageShape,
     all_pipelines,
     device_count,
     divisors,
-    inner_sizes,
     split_into_stages,
+    tp_cp_choices,
     uniform_stages,
 )
-from megasp.planner.tuning import tune
 
-_MAX_EXHAUSTIVE_DEVICES = 4  # Up to this many devices, every pipeline is drafted.
+_MAX_EXHAUSTIVE_DEVICES = 4  # Up to this many devices, every pipeline is a candidate.
 _SATURATING_TOKENS = 8192  # In a larger cluster, more tokens at once than this make a replica's GEMMs no faster.
 _MIN_CP_TOKENS = 2048  # In a larger cluster, a CP rank keeps at least this many tokens.
 _MAX_STAGES = 64
-_TUNING_BUDGET = 80_000  # In simulated passes.
+_REFINING_PASSES = 80_000  # The budget for simulation.
 
 Stages = tuple[StageShape, ...]
 _State = tuple[list[Stages], tuple[int, ...]]  # Of the local search: each pool's stages, and the pools' order.
 
 
 class Search:
-    """Finds the fastest layouts for a model on a cluster. Drafts are cached between calls."""
+    """Finds the fastest layouts for a model on a cluster. Candidates are cached between calls."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._pool: Pool = tuple((name, type.number) for name, type in problem.cluster.items())
+        self._layers = len(problem.model.layers)
+        self._pool: Pool = tuple(problem.device_counts.items())
         self._exhaustive = device_count(self._pool) <= _MAX_EXHAUSTIVE_DEVICES
-        self._candidate = cache(problem.candidate)
-        self._drafts: dict[tuple[Stages, int, bool], Draft | None] = {}
+        self._stage_candidate = cache(problem.stage_candidate)
+        self._candidates: dict[tuple[Stages, int, bool], PipelineCandidate | None] = {}
 
     def best(self, count: int) -> list[Plan]:
         """Up to `count` plans that differ in their stages, the best first. If none fits, the nearest come first."""
         if self._exhaustive:
             for shapes, samples in product(all_pipelines(self._pool), self._micro_batch_sizes()):
-                self._draft(shapes, samples)
+                self._candidate(shapes, samples)
         else:
             for pools, samples in product(self._groupings(), self._micro_batch_sizes()):
                 self._local_search(pools, samples)
-        drafts = [found for found in self._drafts.values() if found and not found.fixed]
-        if not drafts:
+        candidates = [found for found in self._candidates.values() if found and not found.fixed_layers]
+        if not candidates:
             raise ConfigError("No stage can be made of these devices: the model has too little to share out.")
-        return tune(self._problem, drafts, count, _TUNING_BUDGET)
+        return refine(self._problem, candidates, count, _REFINING_PASSES)
 
     def best_uniform(self) -> Plan | None:
         """The best plan that uses all devices with equal stages, layers and shares, or None if there is none."""
         total = device_count(self._pool)
-        drafts = []
-        for stages, (tp, cp, mode) in product(self._stage_counts(total), self._inner_sizes(self._pool)):
-            if total % stages or stages > self._problem.model.num_layers:
-                continue
+        candidates = []
+        for stages, (tp, cp, mode) in product(self._stage_counts(total), self._tp_cp_choices(self._pool)):
             shapes = uniform_stages(self._pool, stages, tp, cp, mode)
             if not shapes:
                 continue
             dp = shapes[0].dp
-            sizes = range(1, math.ceil(self._problem.batch / dp) + 1)  # For one replica.
-            for size in sizes:
+            for size in range(1, math.ceil(self._problem.global_batch_size / dp) + 1):  # For one replica.
                 worth_trying = self._exhaustive or (size.bit_count() == 1 and size <= self._max_replica_samples(1))
-                if worth_trying and (found := self._draft(shapes, dp * size, fixed=True)):
-                    drafts.append(found)
-        plans = tune(self._problem, drafts, 1, _TUNING_BUDGET // 4)
+                if worth_trying and (found := self._candidate(shapes, dp * size, even_layers=True)):
+                    candidates.append(found)
+        plans = refine(self._problem, candidates, 1, _REFINING_PASSES // 4)
         return plans[0] if plans else None
 
     def _groupings(self) -> list[tuple[Pool, ...]]:
@@ -86,30 +85,35 @@ class Search:
             by_nodes += [((name, n),) for n in (count - on_partial_node, on_partial_node) if n]
         return sorted({by_type, tuple(by_nodes), (self._pool,)})
 
-    def _draft(self, shapes: Stages, samples: int, fixed: bool = False) -> Draft | None:
-        """The cached quick estimate of a pipeline, or None if it is invalid. `fixed` splits the layers evenly."""
-        key = shapes, samples, fixed
-        if key in self._drafts:
-            return self._drafts[key]
-        self._drafts[key] = None
-        layers = self._problem.model.num_layers
+    def _candidate(self, shapes: Stages, samples: int, even_layers: bool = False) -> PipelineCandidate | None:
+        """The rated pipeline, or None if it is invalid. `best` chooses among all that were asked for here."""
+        key = shapes, samples, even_layers
+        if key in self._candidates:
+            return self._candidates[key]
+        self._candidates[key] = None
         # The first and the last stage may hold only the embedding and the output head.
-        if not 0 < len(shapes) <= layers + 2 or samples % shapes[0].dp:
+        if not 0 < len(shapes) <= self._layers + 2 or samples % shapes[0].dp:
             return None
-        if stages := self._candidates(shapes, samples):
-            counts = [len(part) for part in split(layers, len(stages))] if fixed else None
-            micro_batches = math.ceil(self._problem.batch / samples)
-            self._drafts[key] = draft(stages, self._problem.workload(samples), micro_batches, counts)
-        return self._drafts[key]
+        if stages := self._stage_candidates(shapes, samples):
+            layers = [len(part) for part in split(self._layers, len(stages))] if even_layers else None
+            workload = self._problem.workload(samples)
+            self._candidates[key] = estimate_pipeline(stages, workload, self._problem.micro_batches(samples), layers)
+        return self._candidates[key]
 
-    def _candidates(self, shapes: Stages, samples: int) -> list[Candidate]:
+    def _stage_candidates(self, shapes: Stages, samples: int) -> list[StageCandidate]:
         """One for each stage, or none at all if any stage is invalid."""
-        stages = [self._candidate(shape, samples) if shape.dp <= samples else None for shape in shapes]
-        return [stage for stage in stages if stage] if all(stages) else []
+        stages = []
+        for shape in shapes:
+            stage = self._stage_candidate(shape, samples) if shape.dp <= samples else None
+            if stage is None:
+                return []
+            stages.append(stage)
+        return stages
 
     def _micro_batch_sizes(self) -> list[int]:
         """Sizes that divide the global batch, and those that the devices can share evenly or by speed."""
-        batch, speeds = self._problem.batch, self._problem.speeds
+        batch = self._problem.global_batch_size
+        speeds = self._problem.speeds
         weighted = sum(count * round(speeds[name] / min(speeds.values())) for name, count in self._pool)
         counts = {weighted, device_count(self._pool), *(count for _, count in self._pool)}
         sizes = set(divisors(batch))
@@ -123,35 +127,30 @@ class Search:
         return max(2 * types, min(_SATURATING_TOKENS // self._problem.seq_length, 16))
 
     def _stage_counts(self, devices: int) -> list[int]:
-        most = min(devices, self._problem.model.num_layers, _MAX_STAGES)
+        most = min(devices, self._layers, _MAX_STAGES)
         return [n for n in range(1, most + 1) if n <= 4 or devices % n == 0]
 
-    def _inner_sizes(self, pool: Pool) -> list[tuple[int, int, ContextMode]]:
+    def _tp_cp_choices(self, pool: Pool) -> list[tuple[int, int, ContextMode]]:
         """The (tp, cp, cp_mode) to try on `pool`."""
         if self._exhaustive:
-            return list(inner_sizes(divisors(device_count(pool)), divisors(device_count(pool))))
+            return list(tp_cp_choices(divisors(device_count(pool)), divisors(device_count(pool))))
         node = math.gcd(*(min(self._problem.cluster[name].per_node, count) for name, count in pool))
         tps = {*divisors(node), *(n for n in (2, 4, 8) if n < node or node < 4)}  # Across nodes only if they are tiny.
-        most = max(self._problem.seq_length // _MIN_CP_TOKENS, 1)
-        cps = {*(1 << shift for shift in range(most.bit_length())), *(n for n in divisors(node) if n <= most)}
-        return list(inner_sizes(sorted(tps), sorted(cps)))
+        max_cp = max(self._problem.seq_length // _MIN_CP_TOKENS, 1)
+        cps = {*(1 << shift for shift in range(max_cp.bit_length())), *(n for n in divisors(node) if n <= max_cp)}
+        return list(tp_cp_choices(sorted(tps), sorted(cps)))
 
     def _pareto_choices(self, pool: Pool, samples: int) -> list[Stages]:
         """The ways to split `pool` into stages, without those that lose to another on both time and memory."""
-        micro_batches = math.ceil(self._problem.batch / samples)
         choices: list[Stages] = []
         for stages in self._stage_counts(min(count for _, count in pool)):
-            layers = math.ceil(self._problem.model.num_layers / stages)
             rated = []
-            for tp, cp, mode in self._inner_sizes(pool):
+            for tp, cp, mode in self._tp_cp_choices(pool):
                 shapes = split_into_stages(pool, stages, tp, cp, mode)
                 if not shapes or samples > self._max_replica_samples(len(pool)) * shapes[-1].dp:
                     continue
-                if candidates := self._candidates(shapes, samples):
-                    last = candidates[-1]
-                    seconds = micro_batches * layers * last.layer_seconds[0] + last.times.finish(layers, 0)
-                    memory = last.fill("none", layers, False, False, layers * stages, stages)
-                    rated.append((seconds, memory, shapes))
+                if candidates := self._stage_candidates(shapes, samples):
+                    rated.append((*self._seconds_and_memory(candidates[-1], stages, samples), shapes))
             least_memory = math.inf
             for _, memory, shapes in sorted(rated):
                 # A slower one also stays if the one before it could not be the first stage.
@@ -160,25 +159,34 @@ class Search:
                     least_memory = min(memory, least_memory)
         return choices
 
+    def _seconds_and_memory(self, stage: StageCandidate, stages: int, samples: int) -> tuple[float, float]:
+        """Of a middle stage among `stages` equal ones, without recomputation."""
+        layers = math.ceil(self._layers / stages)
+        seconds = self._problem.micro_batches(samples) * layers * stage.times.average_layer.all_passes
+        seconds += stage.optimizer_seconds(layers, first=False, last=False)
+        contents = self._problem.workload(samples).average_contents(layers, first=False, last=False)
+        held = self._problem.model.average_counts(layers * stages)
+        return seconds, stage.memory_fraction("none", contents, held, passes=stages)
+
     def _local_search(self, pools: Sequence[Pool], samples: int) -> None:
         """Change one pool's stages at a time, or the pools' order, for as long as the estimate improves."""
         choices = [self._pareto_choices(pool, samples) for pool in pools]
         if not any(choices):
             return
 
-        def score(state: _State) -> tuple[float, float]:
+        def score(state: _State) -> Score:
             parts, order = state
-            found = self._draft(tuple(shape for index in order for shape in parts[index]), samples)
-            return found.score if found else (math.inf, math.inf)
+            found = self._candidate(tuple(shape for index in order for shape in parts[index]), samples)
+            return found.score if found else Score(math.inf, math.inf)
 
         def neighbours(state: _State) -> Iterator[_State]:
             parts, order = state
             for index, pool_choices in enumerate(choices):
                 for choice in [*pool_choices, ()]:  # An empty choice leaves the pool idle.
                     yield [*parts[:index], choice, *parts[index + 1 :]], order
-            for index, place in permutations(range(len(order)), 2):
+            for index, position in permutations(range(len(order)), 2):
                 rest = order[:index] + order[index + 1 :]
-                yield parts, (*rest[:place], order[index], *rest[place:])
+                yield parts, (*rest[:position], order[index], *rest[position:])
             yield parts, order[::-1]
 
         first_choices = [pool_choices[0] if pool_choices else () for pool_choices in choices]

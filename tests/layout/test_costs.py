@@ -6,13 +6,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from megasp.model.layer import ForwardContext
 from ranks import run_ranks
 from support import GPT, LLAMA, layout_flags, start_engine, words
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megasp.kernels.rng import token_keys
 from megasp.layout.tiles import AttentionMask
-from megasp.model.layer import ForwardContext
 from megasp.model.rope import rotation
 
 SIZES = """--hidden-size 128 --num-attention-heads 8 --kv-channels 16 --ffn-hidden-size 384 --seq-length 64

@@ -10,6 +10,7 @@ from itertools import product
 import pytest
 import torch
 import yaml
+from megasp.planner.plans import Problem
 from ranks import run_ranks
 from support import CPU, GPT, LLAMA, ROOT, planned, refusal, start_engine, words
 
@@ -20,7 +21,6 @@ from megasp.config.layout_file import LayoutFile
 from megasp.config.model import ModelConfig
 from megasp.layout.request import Request
 from megasp.planner.cluster import DeviceType
-from megasp.planner.plans import Problem
 from megasp.planner.profiles import PRESETS, Link
 from megasp.planner.search import Search
 

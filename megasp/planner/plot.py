@@ -1,4 +1,4 @@
-"""A plan's picture: its ranks by stage, and its pipeline's timeline."""
+"""Draws a plan for --picture: its ranks by stage, and its pipeline's timeline."""
 
 from pathlib import Path
 
@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from megasp.config.base import ConfigError
-from megasp.planner.plans import Plan
-from megasp.planner.predict import TICKS
+from megasp.planner.predict import TICKS_PER_SECOND
+from megasp.planner.problem import Plan
 
 _TYPE_COLOURS = ("#7b68ae", "#c9a227", "#5f9ea0", "#b5654d", "#8c8c8c", "#d16ba5")
 # For a stage's first and second chunk.
@@ -22,13 +22,13 @@ _PASS_COLOURS = {
 _PASS_NAMES = {"forward": "forward", "backward": "backward", "weights": "weight gradients, deferred"}
 
 
-def check_picture(path: Path) -> None:
+def check_format(path: Path) -> None:
     """Raise `ConfigError` unless matplotlib can write the format that `path` ends in."""
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise ConfigError(f"--picture {path} does not say what kind of picture it is. End it in .png, .svg or .pdf.")
 
 
-def draw(plan: Plan, path: Path) -> None:
+def plot_plan(plan: Plan, path: Path) -> None:
     """Write a picture of the plan's ranks and pipeline timeline to `path`."""
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
         stages = len(plan.pipeline.layout.stages)
@@ -59,7 +59,7 @@ def _draw_ranks(axes: Axes, plan: Plan) -> None:
             for (left, width), rank in zip(cells, stage.ranks, strict=True):
                 axes.text(left + width / 2, stage.index, str(rank), ha="center", va="center", color="white")
         sizes = " x ".join(f"{axis} {size}" for axis in ("tp", "cp", "dp") if (size := getattr(stage, axis)) > 1)
-        work = f"{len(stage.layers)} layers, {memory.peak / memory.usable:.0%} of memory"
+        work = f"{len(stage.layers)} layers, {memory.fraction:.0%} of memory"
         labels.append(f"stage {stage.index}: {sizes or 'one rank'}\n{work}")
     axes.set_yticks(range(len(stages)), labels)
     axes.set(xlim=(0, widest), xticks=[], title=f"{plan.pipeline.layout.world_size} ranks")
@@ -78,16 +78,18 @@ def _draw_timeline(axes: Axes, plan: Plan) -> None:
             length = getattr(cost, compute.kind)
             if compute.kind == "backward" and compute._replace(kind="weights") not in stage_timeline.ends:
                 length += cost.weights  # They were not deferred.
-            bars.append(((end - length) / TICKS, length / TICKS))
+            bars.append(((end - length) / TICKS_PER_SECOND, length / TICKS_PER_SECOND))
             faces.append(_PASS_COLOURS[compute.kind][compute.chunk // stages % 2])
             if length > timeline.time / 70:
-                axes.text((end - length / 2) / TICKS, stage, str(compute.micro_batch), ha="center", va="center")
+                axes.text(
+                    (end - length / 2) / TICKS_PER_SECOND, stage, str(compute.micro_batch), ha="center", va="center"
+                )
         edges = "white" if len(bars) <= 120 else faces  # Among more, edges would look like idle time.
         axes.broken_barh(bars, (stage - 0.4, 0.8), facecolors=faces, edgecolors=edges, linewidth=0.4)
     axes.set_yticks(range(stages), [f"stage {n}" for n in range(stages)])
     part = f"{shown} of its {plan.micro_batches}" if shown < plan.micro_batches else f"its {shown}"
     title = f"{plan.pipeline.schedule}: {plan.prediction.seconds:.3g} s a step, drawn for {part} micro-batches"
-    axes.set(xlim=(0, timeline.time / TICKS), xlabel="seconds", title=title)
+    axes.set(xlim=(0, timeline.time / TICKS_PER_SECOND), xlabel="seconds", title=title)
     kinds = dict.fromkeys(
         compute.kind for stage_timeline in timeline.stage_timelines for compute in stage_timeline.ends
     )

@@ -24,27 +24,28 @@ class StageShape(NamedTuple):
     def dp(self) -> int:
         return device_count(self.pool) // (self.tp * self.cp)
 
-    def spec(self, speeds: Mapping[str, float], samples: int, heads: int) -> StageSpec:
-        """The stage as a layout file has it, for micro-batches of `samples` and a model with `heads` query heads.
+    def spec(self, speeds: Mapping[str, float], samples: int, units: int) -> StageSpec:
+        """The stage as a layout file has it, for micro-batches of `samples`.
 
         In a heterogeneous stage, device types differ along the outermost parallel axis, and share it by `speeds`.
+        TP and Ulysses can divide a layer into at most `units` parts.
         """
         heterogeneous = len(self.pool) > 1
         names = [name for name, count in self.pool for _ in range(count if heterogeneous else 1)]
         values: dict[str, Any] = {"device": names, "tp": self.tp, "cp": self.cp, "dp": self.dp}
         if heterogeneous and not self.even:
-            rates = [speeds[name] for name in names[:: self.inner]]
+            rates = [speeds[name] for name in names[:: self.outer_stride]]
             if self.dp > 1:
                 values["dp_shares"] = _samples_by_speed(samples, rates)
             else:
-                splits_heads = self.cp == 1 or self.cp_mode == "ulysses"
-                least = sum(rates) / heads if splits_heads else 0  # No rank may fall below one head.
+                divides_units = self.cp == 1 or self.cp_mode == "ulysses"
+                least = sum(rates) / units if divides_units else 0  # No rank may fall below one unit.
                 key = "cp_shares" if self.cp > 1 else "tp_shares"
                 values[key] = [round(max(rate, least) / max(rates), 3) for rate in rates]
         return StageSpec(**values, sequence_parallel=self.tp > 1, cp_mode=self.cp_mode if self.cp > 1 else None)
 
     @property
-    def inner(self) -> int:
+    def outer_stride(self) -> int:
         """The stride, in ranks, of the outermost parallel axis that is larger than 1."""
         if self.dp > 1:
             return self.tp * self.cp
@@ -62,7 +63,7 @@ def divisors(number: int) -> list[int]:
     return sorted({*low, *(number // d for d in low)})
 
 
-def inner_sizes(tps: Sequence[int], cps: Sequence[int]) -> Iterator[tuple[int, int, ContextMode]]:
+def tp_cp_choices(tps: Sequence[int], cps: Sequence[int]) -> Iterator[tuple[int, int, ContextMode]]:
     """Every (tp, cp, cp_mode) with these TP and CP sizes."""
     for tp, cp in product(tps, cps):
         yield tp, cp, "ring"
@@ -73,9 +74,9 @@ def inner_sizes(tps: Sequence[int], cps: Sequence[int]) -> Iterator[tuple[int, i
 def shapes_of(pool: Pool) -> list[StageShape]:
     """Every way to make one stage of all the devices in `pool`."""
     total = device_count(pool)
-    sizes = inner_sizes(divisors(total), divisors(total))
+    sizes = tp_cp_choices(divisors(total), divisors(total))
     shapes = (StageShape(pool, tp, cp, mode) for tp, cp, mode in sizes if total % (tp * cp) == 0)
-    return [shape for shape in shapes if all(count % shape.inner == 0 for _, count in pool)]
+    return [shape for shape in shapes if all(count % shape.outer_stride == 0 for _, count in pool)]
 
 
 def all_pipelines(pool: Pool) -> Iterator[tuple[StageShape, ...]]:

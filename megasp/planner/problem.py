@@ -1,0 +1,162 @@
+"""What is to be planned, a model on a cluster, and the result: a layout file with its prediction."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from typing import NamedTuple
+
+from megasp.config.base import ConfigError
+from megasp.config.layout_file import DeviceSpec, LayoutFile, StageSpec
+from megasp.config.parallel import ParallelConfig
+from megasp.layout.costs import Workload
+from megasp.layout.request import Request
+from megasp.layout.resolve import check_work, resolve_batch, resolve_ranks, with_layers
+from megasp.layout.specs import ModelSpec
+from megasp.layout.stages import Layout, Stage
+from megasp.pipeline.plan import Pipeline, plan_pipeline
+from megasp.planner.candidates import StageCandidate
+from megasp.planner.cluster import Cluster
+from megasp.planner.predict import Prediction, predict
+from megasp.planner.stage_shapes import StageShape
+from megasp.planner.stage_times import StageTimes
+
+_NO_FLAGS = ParallelConfig()
+
+
+def devices_of(stages: Sequence[Stage]) -> Counter[str]:
+    """How many devices of each type `stages` take."""
+    return Counter(str(stage.device_of(rank).type) for stage in stages for rank in stage.ranks)
+
+
+class Plan(NamedTuple):
+    """A layout file, the pipeline that the engine builds from it, and its predicted time and memory."""
+
+    file: LayoutFile
+    pipeline: Pipeline
+    micro_batches: int
+    prediction: Prediction
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model and its global batch, to be laid out on a cluster."""
+
+    model: ModelSpec
+    seq_length: int
+    global_batch_size: int
+    element_bytes: int
+    cluster: Cluster
+
+    def workload(self, samples: int) -> Workload:
+        """For micro-batches of `samples`, over all DP replicas."""
+        return self._workloads(samples)
+
+    def micro_batches(self, samples: int) -> int:
+        """How many micro-batches of `samples` a step takes. The last may be short."""
+        return math.ceil(self.global_batch_size / samples)
+
+    @cached_property
+    def device_counts(self) -> Counter[str]:
+        """How many devices of each type the cluster has."""
+        return Counter({name: type.count for name, type in self.cluster.items()})
+
+    @cached_property
+    def speeds(self) -> dict[str, float]:
+        """Each type's speed on the average layer, relative to the slowest type."""
+        seconds = {}
+        for name in self.cluster:
+            (stage,) = resolve_ranks([StageSpec(device=[name])], None, _NO_FLAGS).stages
+            seconds[name] = StageTimes(stage, self.workload(2), self.cluster).average_layer.all_passes
+        return {name: round(max(seconds.values()) / own, 2) for name, own in seconds.items()}
+
+    @cached_property
+    def devices(self) -> dict[str, DeviceSpec]:
+        """The device types, as a layout file has them."""
+        return {
+            name: DeviceSpec(kind=type.kind, match=type.match, speed=self.speeds[name], memory_gb=type.memory_gb)
+            for name, type in self.cluster.items()
+        }
+
+    def stage_candidate(self, shape: StageShape, samples: int) -> StageCandidate | None:
+        """None if a block of the model cannot run on such a stage, or if it would leave a rank without work."""
+        spec = shape.spec(self.speeds, samples, self._fewest_sharded_units)
+        ranks = resolve_ranks([spec], None, _NO_FLAGS, self.devices)
+        try:
+            check_work(with_layers(ranks, [0], [len(self.model.layers)]), self.model, self.seq_length)
+        except ConfigError:
+            return None
+        workload = self.workload(samples)
+        return StageCandidate(shape, spec, StageTimes(ranks.stages[0], workload, self.cluster), workload)
+
+    def layout_file(self, specs: Sequence[StageSpec], pipeline: Pipeline) -> LayoutFile:
+        """The file that makes the engine build `pipeline`, whose stages came from `specs`."""
+        some_have_fp8 = any(type.fp8 for type in self.cluster.values())
+        stages = []
+        for spec, stage in zip(specs, pipeline.layout.stages, strict=True):
+            chunks = [len(chunk.layers) for chunk in stage.chunks]
+            lacks_fp8 = not all(self.cluster[name].fp8 for name in spec.device or ())
+            chosen = {
+                "layers": sum(chunks),
+                "chunks": chunks if len(chunks) > 1 else None,
+                "recompute": stage.recompute.kind,
+                "fp8": False if some_have_fp8 and lacks_fp8 else None,
+            }
+            stages.append(spec.model_copy(update=chosen))
+        used = devices_of(pipeline.layout.stages)
+        return LayoutFile(
+            devices={name: spec for name, spec in self.devices.items() if name in used},
+            stages=stages,
+            pipeline_schedule=pipeline.schedule,
+            micro_batch_size=pipeline.workload.samples // pipeline.layout.stages[0].dp,
+        )
+
+    def evaluate(
+        self, request: Request, config: ParallelConfig = _NO_FLAGS, micro_batch_size: int | None = None
+    ) -> Plan:
+        """Predict the pipeline that the engine builds from `request` and these flags."""
+        specs = request.file.stages
+        self._check_device_types(specs)
+        devices = self.device_counts.total()
+        one_replica = resolve_ranks(specs, None, config).world_size
+        dp_fills_cluster = not any(spec.dp for spec in specs) and devices % one_replica == 0
+        ranks, samples = resolve_batch(request, config, devices if dp_fills_cluster else None, micro_batch_size)
+        micro_batches = self.micro_batches(samples)
+        engine_pipeline = plan_pipeline(request, config, ranks, self.workload(samples), micro_batches)
+        layout = self._on_cluster_devices(engine_pipeline.layout, specs, config)
+        pipeline = replace(engine_pipeline, layout=layout)
+        times = [StageTimes(stage, pipeline.workload, self.cluster) for stage in layout.stages]
+        prediction = predict(pipeline, times, micro_batches, engine_pipeline.timeline(micro_batches))
+        return Plan(request.file, pipeline, micro_batches, prediction)
+
+    @cached_property
+    def _workloads(self) -> Callable[[int], Workload]:
+        """One for each size, since a workload caches its stages' costs."""
+        return cache(partial(Workload, self.model, self.seq_length, element_bytes=self.element_bytes))
+
+    @cached_property
+    def _fewest_sharded_units(self) -> int:
+        """How finely TP can divide a layer."""
+        units = (count for layer in self.model.distinct_layers for _, count in layer.sharded_units)
+        return min(units, default=self.seq_length)
+
+    def _check_device_types(self, specs: Sequence[StageSpec]) -> None:
+        types = ", ".join(self.cluster)
+        for spec in specs:
+            if not spec.device and len(self.cluster) > 1:
+                raise ConfigError(f"The layout has a stage with no `device`, but the cluster's types are {types}.")
+            for name in spec.device or ():
+                if name not in self.cluster:
+                    raise ConfigError(f"The layout has a stage on {name}, but the cluster's types are {types}.")
+
+    def _on_cluster_devices(self, layout: Layout, specs: Sequence[StageSpec], config: ParallelConfig) -> Layout:
+        """The cluster knows each device's memory and kind, which the layout file may not say."""
+        typed = [spec.model_copy(update={"device": spec.device or list(self.cluster)}) for spec in specs]
+        ranks = resolve_ranks(typed, layout.world_size, config, self.devices)
+        for name, needed in devices_of(ranks.stages).items():
+            if needed > self.device_counts[name]:
+                raise ConfigError(
+                    f"The layout needs {needed} of {name}, but the cluster has {self.device_counts[name]}."
+                )
+        return Layout(tuple(replace(stage, chunks=layout.stages[stage.index].chunks) for stage in ranks.stages))

@@ -1,0 +1,153 @@
+"""A stage's times in seconds: the blocks' costs, divided by the rates of its devices and links."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from megasp.layout.block_costs import BlockCost, Traffic
+from megasp.layout.costs import ATTENTION_BACKWARD, Workload
+from megasp.layout.rank_work import RankWork, StageContents, total
+from megasp.layout.stages import Chunk, Recompute, Stage
+from megasp.planner.cluster import Cluster, DeviceType
+from megasp.planner.profiles import Link
+
+_GPU_OVERLAP = 0.5  # The share of a layer's communication that overlaps with its GEMMs. A CPU does its own copying.
+_POINTWISE_FORWARD = 0.4  # The share of pointwise work that is in the forward pass.
+_SELECTIVE_SHARE = 0.5  # The share of the forward pass's pointwise work that selective recomputation repeats.
+
+
+class LayerSeconds(NamedTuple):
+    """One layer's times for one micro-batch."""
+
+    forward: float
+    backward: float  # The input's gradient.
+    weights: float  # The weights' gradients.
+    selective: float  # What selective recomputation adds to the backward pass.
+
+    @property
+    def all_passes(self) -> float:
+        """Without recomputation."""
+        return self.forward + self.backward + self.weights
+
+
+class StageTimes:
+    """A stage's times for one micro-batch. Its ranks wait for each other, so the slowest counts."""
+
+    def __init__(self, stage: Stage, workload: Workload, cluster: Cluster) -> None:
+        self.stage = stage
+        self.ranks = workload.work(stage)  # Those that may be the slowest.
+        self._model = workload.model
+        self._cluster = cluster
+        self.types = [cluster[name] for name in dict.fromkeys(str(work.device.type) for work in self.ranks)]
+        self._on_gpu = all(type.kind == "cuda" for type in self.types)
+        self._links = {"tp": self._link(stage.tp), "cp": self._link(stage.tp * stage.cp)}
+        self.head_seconds = max(map(self._head_seconds, self.ranks))  # Of the whole head, with its gradients.
+        by_kind = []
+        for kind in range(len(self._model.distinct_layers)):
+            by_rank = [self._layer_seconds(work, work.layers[kind]) for work in self.ranks]
+            by_kind.append(LayerSeconds(*map(max, zip(*by_rank, strict=True))))
+        self._by_field = list(zip(*by_kind, strict=True))  # For each field of `LayerSeconds`, its value by kind.
+        self.average_layer = self._sum(self._model.average_counts(1))
+
+    def chunk_seconds(self, chunk: Chunk, recompute: Recompute) -> tuple[float, float, float]:
+        """The chunk's forward pass, its backward pass with any recomputation, and its weight gradients."""
+        layers = self._sum(self._model.counts_of(chunk.layers))
+        recomputation = 0.0
+        if recompute.kind == "selective":
+            recomputation = layers.selective
+        elif recompute.kind == "full":
+            checkpointed = chunk.layers[: sum(map(len, recompute.replayed(chunk.layers)))]
+            recomputation = self._sum(self._model.counts_of(checkpointed)).forward
+        head_forward, head_backward, head_weights = chunk.head_costs(self.head_seconds / 3)
+        return (
+            layers.forward + head_forward,
+            layers.backward + recomputation + head_backward,
+            layers.weights + head_weights,
+        )
+
+    def optimizer_seconds(self, contents: StageContents) -> float:
+        """What follows the last pass: the gradients' reduce-scatter, the update, and the weights' all-gather."""
+        replicas = self.stage.replicas
+        layers = sum(contents.layers)
+        # On GPUs, all but about a layer's worth of the communication can overlap with the last and the next pass.
+        overlappable = layers / (layers + contents.embedding + contents.head + 1) if self._on_gpu else 0
+        compute = self._sum(contents.layers).all_passes
+        slowest = 0.0
+        for work in self.ranks:
+            params = work.params(contents).trained
+            size = params * (4 + work.shape.element_bytes) * (replicas - 1) / replicas
+            communication = self._replica_link.seconds(size, messages=2 * (replicas - 1))
+            communication -= min(communication * overlappable, compute)
+            update = params / replicas / self._type(work).rates.updates
+            slowest = max(slowest, communication + update)
+        return slowest
+
+    def _sum(self, layers: Sequence[float]) -> LayerSeconds:
+        """The times of so many layers of each kind."""
+        return LayerSeconds(*[total(layers, by_kind) for by_kind in self._by_field])
+
+    def _type(self, work: RankWork) -> DeviceType:
+        return self._cluster[str(work.device.type)]
+
+    def _link(self, group_size: int) -> Link:
+        """The slowest link in a group of so many consecutive ranks."""
+        stage_size = len(self.stage.ranks)
+        inside_node = all(stage_size <= type.per_node or type.per_node % group_size == 0 for type in self.types)
+        if len(self.types) > 1 and group_size > self._fewest_of_one_type:  # The group spans types, and so nodes.
+            inside_node = False
+        return slowest_link(type.inside_node if inside_node else type.between_nodes for type in self.types)
+
+    @cached_property
+    def _fewest_of_one_type(self) -> int:
+        return min(self.stage.devices.count(device) for device in set(self.stage.devices))
+
+    @cached_property
+    def _replica_link(self) -> Link:
+        return self._link(len(self.stage.ranks))
+
+    def _layer_seconds(self, work: RankWork, cost: BlockCost) -> LayerSeconds:
+        rates = self._type(work).rates
+        element_bytes = work.shape.element_bytes
+        gemms = sum(rates.gemm_seconds(gemm, element_bytes) for gemm in cost.gemms)
+        pointwise = cost.saved * element_bytes / rates.pointwise_bytes
+        attention = 2 * cost.attention_macs / rates.attention_flops
+        attention_backward = ATTENTION_BACKWARD * attention
+        forward_traffic = self._exposed_seconds((part for part in cost.traffic if not part.backward), attention)
+        backward_traffic = self._exposed_seconds((part for part in cost.traffic if part.backward), attention_backward)
+        return LayerSeconds(
+            forward=gemms + attention + _POINTWISE_FORWARD * pointwise + forward_traffic,
+            backward=gemms + attention_backward + (1 - _POINTWISE_FORWARD) * pointwise + backward_traffic,
+            weights=gemms,
+            selective=_SELECTIVE_SHARE * _POINTWISE_FORWARD * pointwise if cost.recomputable else 0.0,
+        )
+
+    def _head_seconds(self, work: RankWork) -> float:
+        rates = self._type(work).rates
+        softmax = work.shape.tokens * work.vocab_rows / rates.logits
+        traffic = self._exposed_seconds(work.shape.tp_traffic(forward=2, backward=2), attention_seconds=0)
+        return rates.head_gemm_seconds(work) + softmax + traffic
+
+    def _exposed_seconds(self, traffic: Iterable[Traffic], attention_seconds: float) -> float:
+        """The time of `traffic` that does not overlap with compute."""
+        beside_gemms = beside_attention = 0.0
+        for part in traffic:
+            seconds = self._links[part.group].seconds(part.bytes, part.messages)
+            if part.overlaps_attention:
+                beside_attention += seconds
+            else:
+                beside_gemms += seconds
+        if not self._on_gpu:
+            return beside_gemms + beside_attention
+        return (1 - _GPU_OVERLAP) * beside_gemms + max(0, beside_attention - attention_seconds)
+
+
+def slowest_link(links: Iterable[Link]) -> Link:
+    """The one with the least bandwidth."""
+    return min(links, key=lambda link: link.gb_per_second)
+
+
+def link_between(a: StageTimes, b: StageTimes) -> Link:
+    """Between two stages. They are taken to be on different nodes, unless their one device type has a single node."""
+    types = a.types + b.types
+    one_node = all(type is types[0] for type in types) and types[0].count == types[0].per_node
+    return slowest_link(type.inside_node if one_node else type.between_nodes for type in types)

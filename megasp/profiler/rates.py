@@ -1,0 +1,116 @@
+"""Measures a device's `Rates` on a model's own shapes.
+
+GEMMs, attention and the optimizer are timed alone. What remains of a layer's time gives the rate of pointwise work, and
+what remains of the head's that of the softmax. So the rates add up to the measured times, whatever the blocks are.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from megasp.kernels.gemm import accumulation_dtype
+from megasp.kernels.onednn import default_gemms
+from megasp.layout.block_costs import Gemm, mean_keys_seen
+from megasp.layout.costs import ATTENTION_BACKWARD
+from megasp.planner.profiles import Rates
+from megasp.profiler.sample_stage import SampleStage
+from megasp.profiler.timing import Work, time_in_turns
+
+_MIN_SHARE = 0.01  # Of a measured time, for a part that is found by subtraction or by a fit.
+_ATTENTION_FLOPS_PER_MAC = 2 * (1 + ATTENTION_BACKWARD)  # Forward and backward.
+
+
+def measure_rates(sample: SampleStage, seconds: float) -> Rates:
+    """Time the parts of `sample` in turns, for about `seconds` in all."""
+    model, work = sample.workload.model, sample.work
+    element_bytes = work.shape.element_bytes
+    kinds = [model.layer_kinds[chunk.layers[0]] for chunk in sample.layer_chunks]
+    costs = [work.layers[kind] for kind in kinds]
+    own_gemms = [gemm for cost in costs for gemm in cost.gemms]
+    head_gemm = Gemm(work.head_tokens, model.hidden_size, work.vocab_rows)
+    gemm_sets = _scaled_sets(own_gemms or [head_gemm], model.hidden_size)
+
+    works: dict[object, Work] = {"attention": sample.attention, "head": sample.head, "update": sample.update}
+    works |= {("layer", index): partial(sample.layer, chunk) for index, chunk in enumerate(sample.layer_chunks)}
+    works |= {("gemms", index): _gemm_work(gemms, sample.dtype, sample.device) for index, gemms in enumerate(gemm_sets)}
+    times = time_in_turns(works, sample.device, seconds)
+
+    gemm_times = [times["gemms", index] for index in range(len(gemm_sets))]
+    product_flops, operand_bytes = _fit_gemm_rates(gemm_sets, gemm_times, element_bytes)
+    attention_macs = 2 * sample.queries * mean_keys_seen(work.shape.seq_length, sample.window)
+    attention_flops = _ATTENTION_FLOPS_PER_MAC * attention_macs / times["attention"]
+    rates = Rates(
+        product_flops=product_flops,
+        operand_bytes=operand_bytes,
+        attention_flops=attention_flops,
+        pointwise_bytes=1,
+        logits=1,
+        updates=sample.trained_params / times["update"],
+    )
+
+    # Each sampled layer counts as often as the model has layers of its kind.
+    layer_seconds = explained = saved_bytes = 0.0
+    for index, (kind, cost) in enumerate(zip(kinds, costs, strict=True)):
+        count = model.layer_kinds.count(kind)
+        gemms = 3 * sum(rates.gemm_seconds(gemm, element_bytes) for gemm in cost.gemms)
+        attention = _ATTENTION_FLOPS_PER_MAC * cost.attention_macs / attention_flops
+        layer_seconds += count * times["layer", index]
+        explained += count * (gemms + attention)
+        saved_bytes += count * cost.saved * element_bytes
+    by_subtraction = {
+        "pointwise_bytes": max(saved_bytes, 1) / _remainder(layer_seconds, explained),
+        "logits": work.shape.tokens * work.vocab_rows / _remainder(times["head"], rates.head_gemm_seconds(work)),
+    }
+    return rates.model_copy(update=by_subtraction)
+
+
+def _remainder(measured: float, explained: float) -> float:
+    return max(measured - explained, _MIN_SHARE * measured)
+
+
+def _scaled_sets(gemms: Sequence[Gemm], hidden_size: int) -> list[list[Gemm]]:
+    """`gemms` themselves, and as other layouts would have them: with other numbers of tokens, and under tp 4."""
+
+    def sharded(gemm: Gemm) -> Gemm:
+        if gemm.inputs == hidden_size:
+            return gemm._replace(outputs=max(gemm.outputs // 4, 1))
+        return gemm._replace(inputs=max(gemm.inputs // 4, 1))
+
+    return [
+        [gemm._replace(rows=max(int(gemm.rows * scale), 1)) for gemm in shapes]
+        for shapes in (gemms, [sharded(gemm) for gemm in gemms])
+        for scale in (1, 1 / 4, 4)
+    ]
+
+
+def _gemm_work(gemms: Sequence[Gemm], dtype: torch.dtype, device: torch.device) -> Work:
+    """Each linear's forward pass, input gradient and weight gradient."""
+    kernels = default_gemms(device, dtype)
+    operands = []
+    for rows, inputs, outputs in gemms:
+        x = torch.randn(rows, inputs, dtype=dtype, device=device)
+        weight = torch.randn(outputs, inputs, dtype=dtype, device=device)
+        grad = torch.randn(rows, outputs, dtype=dtype, device=device)
+        operands.append((x, weight, grad, torch.zeros_like(weight, dtype=accumulation_dtype(dtype))))
+
+    def work() -> None:
+        for x, weight, grad, weight_grad in operands:
+            kernels.forward(x, weight, None)
+            kernels.backward(grad, weight)
+            kernels.add_weight_gradient(weight_grad, grad, x)
+
+    return work
+
+
+def _fit_gemm_rates(sets: Sequence[Sequence[Gemm]], times: Sequence[float], element_bytes: int) -> tuple[float, float]:
+    """FLOPs and operand bytes in a second, by least squares on the relative errors. They fit the first set exactly."""
+    flops = [3 * 2 * sum(gemm.macs for gemm in gemms) for gemms in sets]
+    sizes = [3 * element_bytes * sum(gemm.elements for gemm in gemms) for gemms in sets]
+    per_second = np.array([flops, sizes], float).T / np.array(times)[:, None]  # [sets, 2]
+    # The unknowns are the shares of the first set's time that its FLOPs and its bytes take.
+    shares = np.linalg.lstsq(per_second / per_second[0], np.ones(len(sets)), rcond=None)[0]
+    shares = np.maximum(shares, _MIN_SHARE)
+    flops_per_second, bytes_per_second = per_second[0] * shares.sum() / shares
+    return float(flops_per_second), float(bytes_per_second)

@@ -1,0 +1,175 @@
+"""The part of a model that is timed: one layer of each common kind and a part of the head, with random weights."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megasp.config.model import ModelConfig
+from megasp.config.options import Options
+from megasp.kernels.gemm import accumulation_dtype
+from megasp.kernels.rng import token_keys
+from megasp.layout.costs import ONE_RANK, Workload
+from megasp.layout.ownership import ParamGroup, plan_buffer, plan_ownership
+from megasp.layout.specs import GEMM_ALIGNMENT, ModelSpec
+from megasp.layout.stages import Chunk, Device, HeadShare, Layout, Stage
+from megasp.layout.tiles import AttentionMask
+from megasp.model.context import BuildContext
+from megasp.model.decoder import build_stage
+from megasp.model.init import initial_weights
+from megasp.model.registry import model_spec
+from megasp.mpu.context import alone
+from megasp.optim.adamw import AdamW
+from megasp.optim.buffers import GradBuffer, WeightBuffer
+from megasp.pipeline.stage import Batch
+from megasp.training.providers import choose_kernels
+
+_MAX_LAYER_KINDS = 4
+
+
+class _Limits(NamedTuple):
+    """The most that is measured. Beyond these sizes, a device's rates no longer change much."""
+
+    layer_params: int
+    head_params: int
+    tokens: int  # In a micro-batch, unless one sample has more.
+    seq_length: int
+
+
+_LIMITS = {"cuda": _Limits(2**28, 2**27, 4096, 32768), "cpu": _Limits(2**24, 2**23, 512, 4096)}
+
+
+class SampleStage:
+    """The last stage of a pipeline, on one rank. It runs the engine's own modules, kernels, buffers and optimizer."""
+
+    def __init__(self, options: Options, config: ModelConfig, device: torch.device) -> None:
+        limits = _LIMITS[device.type]
+        self.device = device
+        self.dtype: torch.dtype = getattr(torch, options.device.dtype_name)
+        self._config = _narrowed(config, limits.layer_params)
+        model = _with_small_head(model_spec(self._config), limits.head_params)
+        seq_length = min(options.data.seq_length, limits.seq_length)
+        samples = max(limits.tokens // seq_length, 1)
+        self.workload = Workload(model, seq_length, samples, options.device.element_bytes)
+        self.stage = _stage(model, device)
+        *self.layer_chunks, self._head_chunk = self.stage.chunks
+        (self.work,) = self.workload.work(self.stage)
+
+        layout = Layout((self.stage,))
+        context = alone(layout, device)
+        self.kernels = choose_kernels(options.device, model, context, self.dtype)
+        weights = initial_weights(model, options.run.seed)
+        self._buffer = GradBuffer(plan_ownership(model, layout, rank=0), context, self.dtype)
+        self._optimizer = AdamW(options.optimizer, model, self._buffer, self.kernels.adamw)
+        self._optimizer.load({"weight": weights})
+        self._optimizer.publish()
+        frozen_plan = plan_buffer(model, self.stage, tp_rank=0, group=ParamGroup.FROZEN)
+        frozen = WeightBuffer(frozen_plan, device, accumulation_dtype(self.dtype))
+        frozen.read(weights)
+        parameters = self._buffer.parameters | frozen.parameters
+        self._module = build_stage(
+            BuildContext(model, self.stage, parameters, device, self.dtype, self.kernels)
+        ).train()
+        self._start_step()
+
+        self._batch = self._random_batch()
+        self._x = self._random(model.hidden_size)
+        heads, kv_heads = self._config.num_attention_heads, self._config.num_query_groups
+        self._qkv = [self._random(count, self._config.kv_channels) for count in (heads, kv_heads, kv_heads)]
+
+    @property
+    def trained_params(self) -> int:
+        """How many elements `update` changes."""
+        return sum(grad.numel() for grad in self._optimizer.grads)
+
+    @property
+    def queries(self) -> int:
+        """The elements of the queries in `attention`."""
+        return self._qkv[0].numel()
+
+    @property
+    def window(self) -> int | None:
+        """That of `attention`: the one that most layers have."""
+        ((window, _),) = Counter(self._config.layer_windows).most_common(1)
+        return window
+
+    def layer(self, chunk: Chunk) -> None:
+        """The forward and backward pass of one of `layer_chunks`."""
+        out, _ = self._module(chunk, self._x, self._batch)
+        out.backward(self._x.detach())
+
+    def attention(self) -> None:
+        """The attention kernel alone, forward and backward, with the heads of the model's config."""
+        out = self.kernels.attention(*self._qkv, AttentionMask(window=self.window), self._config.attention_dropout)
+        torch.autograd.grad(out, self._qkv, self._qkv[0])
+
+    def head(self) -> None:
+        """The final norm, the output head and the loss, forward and backward."""
+        out, _ = self._module(self._head_chunk, self._x, self._batch)
+        head = self._module.head_shard(self.workload.seq_length)
+        out.backward(head.losses(out, self._batch.labels, 1.0).input_grad)
+
+    def update(self) -> None:
+        """Zero the gradients, take their norm, and step the optimizer at a learning rate of 0."""
+        self._start_step()
+        norm = self._optimizer.squared_grad_norm()
+        self._optimizer.step(1, 0.0, norm + 1, norm)
+        self._buffer.finish_param_sync()
+
+    def _start_step(self) -> None:
+        self._buffer.start_step(micro_batches=2**62)  # So many that no bucket is ever complete.
+
+    def _random(self, *features: int) -> Tensor:
+        shape = (self.workload.seq_length, self.workload.samples, *features)
+        return torch.randn(shape, dtype=self.dtype, device=self.device, requires_grad=True)
+
+    def _random_batch(self) -> Batch:
+        seq_length, samples = self.workload.seq_length, self.workload.samples
+        ids = torch.randint(self.workload.model.vocab_size, (seq_length, samples), device=self.device)
+        positions = torch.arange(seq_length, device=self.device)[:, None]
+        dropout_keys = None
+        if self._config.hidden_dropout:
+            keys = [torch.from_numpy(token_keys(0, sample, seq_length)) for sample in range(samples)]
+            dropout_keys = torch.stack(keys, dim=1).to(self.device)
+        return Batch(ids, labels=ids, positions=positions, seq_length=seq_length, dropout_keys=dropout_keys)
+
+
+def _narrowed(config: ModelConfig, max_layer_params: int) -> ModelConfig:
+    """A model with large layers gets fewer heads and a narrower MLP, as a TP rank would have them."""
+    if config.transformers_config is not None:  # Its layers always run whole.
+        return config
+    layers = model_spec(config).distinct_layers
+    largest = max(sum(math.prod(param.shape) for param in layer.params()) for layer in layers)
+    tp = math.ceil(largest / max_layer_params)
+    if tp <= 1:
+        return config
+    kv_heads = max(config.num_query_groups // tp, 1)
+    ffn_size = math.ceil(config.ffn_hidden_size / tp / GEMM_ALIGNMENT) * GEMM_ALIGNMENT
+    sizes = {
+        "num_query_groups": kv_heads,
+        "num_attention_heads": kv_heads * config.num_attention_heads // config.num_query_groups,
+        "ffn_hidden_size": min(ffn_size, config.ffn_hidden_size),
+    }
+    return config.model_copy(update=sizes)
+
+
+def _with_small_head(model: ModelSpec, max_params: int) -> ModelSpec:
+    """The stage has no embedding, so the head gets a weight of its own."""
+    rows = max(max_params // model.hidden_size // GEMM_ALIGNMENT, 1) * GEMM_ALIGNMENT
+    return replace(model, vocab_size=min(model.vocab_size, rows), head=replace(model.head, tied=False))
+
+
+def _stage(model: ModelSpec, device: torch.device) -> Stage:
+    """Stage 1, with a chunk for the first layer of each common kind, and then one for the head."""
+    common_kinds = Counter(model.layer_kinds).most_common(_MAX_LAYER_KINDS)
+    layers = sorted(model.layer_kinds.index(kind) for kind, _ in common_kinds)
+    chunks = [
+        Chunk(number, stage=1, layers=range(layer, layer + 1), last=False, head=None)
+        for number, layer in enumerate(layers, start=1)
+    ]
+    end = len(model.layers)
+    chunks.append(Chunk(len(chunks) + 1, stage=1, layers=range(end, end), last=True, head=HeadShare()))
+    return replace(ONE_RANK, index=1, chunks=tuple(chunks), devices=(Device(on_gpu=device.type == "cuda"),))
