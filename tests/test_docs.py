@@ -159,7 +159,13 @@ def test_the_docs_name_only_flags_that_exist(capsys):
             main(command, ["--help"])
     known = set(re.findall(r"--[a-z][\w-]+", capsys.readouterr().out))
     known |= set(re.findall(r"--[a-z][\w-]+", torch.distributed.run.get_args_parser().format_help()))
-    known |= {*make_parser()._option_string_actions, "--hypothesis-profile", "--no-build-isolation"}
+    known |= {
+        *make_parser()._option_string_actions,
+        "--hypothesis-profile",
+        "--no-build-isolation",
+        "--upgrade",
+        "--no-deps",
+    }
     for page in (page for page in PAGES if page.stem not in ("conversion", "megatron")):  # Those name Megatron's too.
         named = re.findall(r"--[a-z][\w-]+\*?", page.read_text())
         assert [pattern for pattern in named if not fnmatch.filter(known, pattern)] == [], page

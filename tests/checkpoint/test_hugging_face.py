@@ -1,5 +1,6 @@
 """Conversion and generation, against `transformers`."""
 
+import copy
 import json
 from unittest import mock
 
@@ -16,8 +17,7 @@ from megasp.checkpoint import hf
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.cli.main import main
 from megasp.data.tokenizers import build_tokenizer
-from megasp.model.decoder import Batch
-from megasp.model.generation import SamplingConfig, generate, whole_decoder
+from megasp.model.generation import Sampler, SamplingConfig
 
 IDS = torch.randint(VOCAB, (2, 16), generator=torch.Generator().manual_seed(0))
 _GPT2 = {"n_embd": 24, "n_layer": 2, "n_head": 6, "n_positions": 16}
@@ -25,6 +25,12 @@ _LLAMA = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 6, "
 _LLAMA |= {"intermediate_size": 29, "max_position_embeddings": 16, "rope_theta": 50.0}
 _SCALING = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 0.5, "high_freq_factor": 2.0}
 _SCALING |= {"original_max_position_embeddings": 12}
+_WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "beta_fast": 16.0}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 3.0, 7.0]}
+_GEMMA = _LLAMA | _WINDOWS | {"head_dim": 8, "query_pre_attn_scalar": 5, "rope_local_base_freq": 20.0}
+_PHI = _LLAMA | {"hidden_size": 48, "partial_rotary_factor": 0.75, "pad_token_id": 3}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2.0}
 FAMILIES = {
     "gpt2": ("gpt2", _GPT2),
     "gpt2 untied": ("gpt2", _GPT2 | {"n_inner": 24, "activation_function": "gelu", "tie_word_embeddings": False}),
@@ -32,6 +38,18 @@ FAMILIES = {
     "llama 3": ("llama", _LLAMA | {"head_dim": 16, "rope_scaling": _SCALING, "tie_word_embeddings": True}),
     "llama attention bias": ("llama", _LLAMA | {"attention_bias": True, "rms_norm_eps": 1e-2}),
     "llama mlp bias": ("llama", _LLAMA | {"mlp_bias": True}),
+    "llama linear": ("llama", _LLAMA | {"rope_scaling": {"rope_type": "linear", "factor": 2.5}}),
+    "llama yarn": ("llama", _LLAMA | {"head_dim": 16, "rope_scaling": _YARN | {"truncate": False}}),
+    "llama yarn mscale": ("llama", _LLAMA | {"rope_scaling": _YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+    "gemma3": ("gemma3_text", _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    "gemma3 capped": ("gemma3_text", _GEMMA | {"final_logit_softcapping": 1.5, "attention_bias": True}),
+    "granite": ("granite", _LLAMA | _GRANITE),
+    "olmo2": ("olmo2", _LLAMA),
+    "olmo3": ("olmo3", _LLAMA | _WINDOWS | {"rope_scaling": _YARN}),
+    "phi3": ("phi3", _PHI | {"sliding_window": 5}),
+    "phi3 long": ("phi3", _PHI | {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 6}),
+    "smollm3": ("smollm3", _LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": None}),
+    "qwen2 windows": ("qwen2", _LLAMA | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "mistral": ("mistral", _LLAMA | {"sliding_window": 5}),
     "qwen2": ("qwen2", _LLAMA),
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 8, "tie_word_embeddings": True}),
@@ -39,7 +57,7 @@ FAMILIES = {
 
 
 def their_model(folder, name, dtype=torch.float32, **saving):
-    family, options = FAMILIES[name]
+    family, options = copy.deepcopy(FAMILIES[name])  # transformers edits the dictionaries of RoPE.
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB, bos_token_id=0, eos_token_id=0, **options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
@@ -56,12 +74,11 @@ def convert(source, target, flags):
 
 def our_model(folder):
     checkpoint = open_checkpoint(str(folder))
-    return whole_decoder(checkpoint.model, checkpoint.sources["weight"], CPU, torch.float32)
+    return Sampler(checkpoint.model, checkpoint.sources["weight"], CPU, torch.float32)
 
 
 def our_logits(folder):
-    decoder = our_model(folder)
-    return decoder.logits(decoder(None, Batch(IDS.T, IDS.T, torch.arange(16)[:, None], 16)), 16).transpose(0, 1)
+    return our_model(folder).logits(IDS.T).transpose(0, 1)
 
 
 def load_strictly(folder):
@@ -89,6 +106,11 @@ def test_import_and_export_give_their_logits(tmp_path, name):
         (f"{LLAMA} --window-size 3,0", "mistral"),
         (f"{LLAMA} --add-qkv-bias", "qwen2"),
         (f"{LLAMA} --qk-layernorm --kv-channels 8", "qwen3"),
+        (f"{LLAMA} --position-embedding-type yarn --rotary-scaling-factor 4 --kv-channels 16", "llama"),
+        (f"{LLAMA} --rotary-percent 0.5", "phi3"),
+        (f"{LLAMA} --no-rope-freq 2", "smollm3"),
+        (f"{LLAMA} --norm-placement post --qk-layernorm --qk-norm-across-heads", "olmo2"),
+        (f"{LLAMA} --logits-scaling 3 --softmax-scale 0.1 --residual-multiplier 0.5", "granite"),
     ],
     ids=lambda value: value[-8:],
 )
@@ -103,10 +125,10 @@ def test_a_model_made_from_flags_exports_to_its_family(tmp_path, flags, family):
 
 
 def test_a_model_that_no_family_describes_is_refused(tmp_path, capsys):
-    model = planned(words(LLAMA, "--hidden-size 24 --rotary-percent 0.5 --mock-data")).model
+    model = planned(words(LLAMA, "--hidden-size 24 --normalization LayerNorm --mock-data")).model
     save_weights(tmp_path / "ours", model, reference.random_weights(model))
     message = refusal(capsys, "convert", "--saver hf --load-dir", tmp_path / "ours", "--save-dir", tmp_path / "hf")
-    assert "llama, cannot have rotary_percent = 0.5" in message
+    assert "cannot have normalization = LayerNorm" in message
     assert not any(tmp_path.glob("hf/*"))
 
 
@@ -117,6 +139,21 @@ def test_the_type_is_kept_unless_another_is_asked_for(tmp_path):
     }
     assert load_strictly(convert(tmp_path / "a", tmp_path / "b", "--saver hf")).dtype == torch.bfloat16
     assert load_strictly(convert(tmp_path / "a", tmp_path / "c", "--saver hf --dtype float16")).dtype == torch.float16
+
+
+def test_the_text_part_of_a_gemma3_folder(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=_GEMMA | {"vocab_size": VOCAB}, vision_config=vision, mm_tokens_per_image=4
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(0.2 * torch.randn_like(parameter))
+    model.save_pretrained(tmp_path / "theirs")
+    expected = model(IDS).logits
+    assert_close(our_logits(tmp_path / "theirs"), expected)
+    assert_close(load_strictly(convert(tmp_path / "theirs", tmp_path / "back", "--saver hf"))(IDS).logits, expected)
 
 
 def test_the_published_form_of_gpt2(tmp_path):
@@ -132,16 +169,8 @@ def test_the_published_form_of_gpt2(tmp_path):
     ("change", "message"),
     [
         ({"model_type": "mixtral"}, "model_type is 'mixtral'"),
-        (
-            {"model_type": "mistral", "sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"]},
-            "layer_types mixes",
-        ),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type is 'yarn'"),
-        (
-            {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
-            "max_window_layers mixes",
-        ),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type is 'dynamic'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "one set of settings for all layers"),
         ({"is_causal": False}, "is_causal is False"),
         ({"transformers_weights": "../other.safetensors"}, "no file inside the model's folder"),
@@ -153,10 +182,11 @@ def test_the_published_form_of_gpt2(tmp_path):
 def test_what_we_lack_is_refused_by_name(tmp_path, capsys, change, message):
     their_model(tmp_path, "llama")
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
-    assert message in refusal(capsys, "convert", "--saver megasp --load-dir", tmp_path, "--save-dir", tmp_path / "out")
+    flags = words("--model-impl native --saver megasp --load-dir", tmp_path, "--save-dir", tmp_path / "out")
+    assert message in refusal(capsys, "convert", flags)
 
 
-@pytest.mark.parametrize("name", ["gpt2 untied", "llama 3", "qwen2"])
+@pytest.mark.parametrize("name", ["gpt2 untied", "llama 3", "qwen2", "gemma3", "olmo3", "phi3 long", "granite"])
 def test_greedy_text_is_theirs_up_to_the_last_position(tmp_path, capsys, name):
     model, ids = their_model(tmp_path, name), [5, 9, 2]
     while len(ids) <= 16 and (token := int(model(torch.tensor([ids])).logits[0, -1].argmax())) != VOCAB - 1:
@@ -186,10 +216,10 @@ def test_a_gpt2_vocabulary_and_merges_are_a_folders_tokenizer(tmp_path):
 
 
 def test_sampling_follows_temperature_top_k_and_top_p(tmp_path):
-    logits, decoder = their_model(tmp_path, "llama")(torch.tensor([[5]])).logits[0, 0], our_model(tmp_path)
+    logits, sampler = their_model(tmp_path, "llama")(torch.tensor([[5]])).logits[0, 0], our_model(tmp_path)
 
     def shares(**options):
-        draws = [next(generate(decoder, [5], SamplingConfig(seed=seed, **options), VOCAB)) for seed in range(400)]
+        draws = [next(sampler.generate([5], SamplingConfig(seed=seed, **options), VOCAB)) for seed in range(400)]
         return torch.tensor(draws).bincount(minlength=VOCAB) / 400
 
     best = logits.softmax(0).topk(3)

@@ -20,8 +20,7 @@ from megasp.checkpoint.native import save
 from megasp.cli.main import main
 from megasp.data.tokenizers import build_tokenizer
 from megasp.layout.boxes import Piece, whole
-from megasp.model.decoder import Batch
-from megasp.model.generation import whole_decoder
+from megasp.model.generation import Sampler
 from megasp.mpu.group import Group
 
 FILE_SETS = file_sets() | {"no tokenizer": ({}, "mistral"), "tekken": ({"tekken.json": {"config": {}}}, "mistral")}
@@ -189,8 +188,8 @@ def test_a_model_from_flags_exports_the_tokenizer_that_it_trained_with(tmp_path,
 
 def our_logits(folder):
     checkpoint = open_checkpoint(str(folder))
-    decoder = whole_decoder(checkpoint.model, checkpoint.sources["weight"], torch.device("cpu"), torch.float32)
-    return decoder.logits(decoder(None, Batch(IDS.T, IDS.T, torch.arange(16)[:, None], 16)), 16).transpose(0, 1)
+    sampler = Sampler(checkpoint.model, checkpoint.sources["weight"], torch.device("cpu"), torch.float32)
+    return sampler.logits(IDS.T).transpose(0, 1)
 
 
 def test_generation_stops_at_every_end_id(tmp_path, capsys):

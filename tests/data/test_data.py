@@ -27,16 +27,18 @@ from megasp.data import blend as blend_module
 from megasp.data import cache as cache_module
 from megasp.data import sources as sources_module
 from megasp.data.blend import block_counts
-from megasp.data.datasets import build_datasets
 from megasp.data.indexed import IndexedDataset, IndexedWriter
 from megasp.data.samples import DocumentSamples
+from megasp.data.token_datasets import TokenFiles
 from megasp.data.tokenizers import build_tokenizer
 
 
 def ours(sizes, pad=None, **options):
     tokenizer = build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=VOCAB))
     tokenizer.pad = pad
-    return build_datasets(DataConfig(**options), sizes, tokenizer, VOCAB, 77)
+    files = TokenFiles(DataConfig(**options), tokenizer, VOCAB, 77)
+    splits = zip(("training", "validation", "test"), sizes, strict=True)
+    return [next(iter(files.datasets(split, size)), None) for split, size in splits]
 
 
 def megatrons(sizes, seq_length, data_path=None, split=None, eod_mask_loss=False, pad=-1, **paths):
@@ -66,7 +68,7 @@ def assert_same(our_splits, their_splits, limit=None):
         if mine is not None:
             assert len(mine) == len(theirs)
             for index in range(limit or len(mine)):
-                (ids, labels), sample = mine[index], theirs[index]
+                (ids, labels, _), sample = mine[index], theirs[index]
                 assert np.where(ids == mine.pad, 0, ids).tolist() == sample["tokens"].tolist()  # Megatron feeds 0.
                 assert labels.tolist() == sample["labels"].where(sample["loss_mask"] > 0, -100).tolist()
 

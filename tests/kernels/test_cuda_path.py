@@ -104,7 +104,7 @@ class OneDevice(TorchDispatchMode):
 def _step_as_if_on_a_gpu(argv):
     """On the meta device, which has no values, so a step that waits for one fails."""
     job, meta = planned(argv), torch.device("meta")
-    with mock.patch("megasp.training.engine.choose_kernels", lambda *_: Kernels()):
+    with mock.patch("megasp.training.evaluator.choose_kernels", lambda *_: Kernels()):
         engine, watch = Engine(job, alone(job.layout, meta), job.dtype), OneDevice()
     with (
         mock.patch.object(MicroBatches, "_upload", lambda _, x: x.to(meta, non_blocking=True)),

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from support import LLAMA, planned, words
 
 from megasp.config.optimizer import LRConfig
 from megasp.kernels.gemm import LinearGemms, squared_norm
 from megasp.kernels.rng import DropoutMask, column_keys, token_keys
-from megasp.model.rope import rotation
+from megasp.model.rope import RopeSpec
 from megasp.optim.lr_scheduler import LRScheduler
 
 
@@ -31,8 +30,7 @@ def test_dropout_keeps_the_mean_and_its_masks_are_uncorrelated():
 
 
 def test_rotary_tables_stay_accurate_in_bf16():
-    model = planned(words(LLAMA, "--mock-data --kv-channels 128")).model
-    cos, sin = rotation(model, torch.tensor([[32767]]), torch.bfloat16)
+    cos, sin = RopeSpec(128).rotation(torch.tensor([[32767]]), 32768, torch.bfloat16)
     exact = np.exp(32767j * 10000.0 ** (-np.arange(64) / 64))
     assert np.abs(torch.complex(cos, sin).flatten().numpy() - exact).max() < 1e-6
 

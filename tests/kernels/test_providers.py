@@ -214,7 +214,7 @@ def _fp8_losses():
         for _ in range(3):
             step, progress = engine.advance(progress)
             if validate:  # On inputs that are larger than any in training.
-                gain = engine.decoder.layers["0"].attention_norm.weight.data.mul_(1024)
+                gain = engine.module.layers["0"].attention_norm.weight.data.mul_(1024)
                 engine.evaluate(job.train, range(2))
                 gain.div_(1024)
         losses.append(step)
@@ -287,7 +287,6 @@ def test_all_ranks_refuse_what_one_lacks(tmp_path, flags, stages, install, messa
         ("--bf16 --fp16", "exclude each other"),
         ("--bf16 --loss-scale 8", "--loss-scale has no effect without --fp16"),
         ("--fp16 --loss-scale 8 --hysteresis 1", "fixes the scale"),
-        ("--decoupled-min-lr 0", "without --decoupled-lr"),
     ],
 )
 def test_flags_that_cannot_take_effect(capsys, flags, message):

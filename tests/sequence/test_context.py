@@ -79,8 +79,8 @@ def _losses_by_position(argv):
     engine.batches.start(job.train, range(2), dropout=False)
     batch = engine.batches.take()
     runs = context.place.stage.positions(batch.seq_length)[context.cp.rank]
-    x, head = engine.decoder.before_head(engine.decoder(None, batch), len(batch.labels))
-    losses = head.losses(x, batch.labels, 1.0).losses
+    x = engine.module(job.layout.chunks[0], None, batch).activation.detach()
+    losses = engine.module.head_shard(len(batch.labels)).losses(x, batch.labels, 1.0).losses
     return dict(zip((position for run in runs for position in run), losses, strict=True))
 
 
@@ -95,7 +95,9 @@ def test_each_positions_loss_is_the_references_and_other_documents_leave_it_alon
         argv += words("--finetune --load", save_weights(tmp_path / f"{name}-start", job.model, weights))
         found = {key: loss for rank in run_ranks(3, _losses_by_position, argv) for key, loss in rank.items()}
         got = torch.stack([found[position] for position in range(11)], dim=1)
-        ids, labels = (torch.tensor(np.stack(column)) for column in zip(job.train[0], job.train[1], strict=True))
+        ids, labels = (
+            torch.tensor(np.stack(column)) for column in zip(job.train[0][:2], job.train[1][:2], strict=True)
+        )
         logits = reference.logits(job.model, weights, ids, data=job.options.data)
         assert_close(got, torch.nn.functional.cross_entropy(logits.mT, labels, reduction="none"))
         return got

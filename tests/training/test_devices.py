@@ -27,7 +27,7 @@ from megasp.mpu.context import connect
 from megasp.mpu.group import Group
 from megasp.mpu.store_exchange import gather_and_decide
 from megasp.planner.profiles import PRESETS
-from megasp.training.rendezvous import _seats, rendezvous
+from megasp.training.rendezvous import _assignments, rendezvous
 
 TWO_TYPES = """
 devices: {big: {kind: cpu}, small: {kind: cpu}}
@@ -89,7 +89,7 @@ def test_without_device_keys_ranks_move_only_to_keep_a_tensor_group_inside_a_nod
 def test_a_tensor_group_that_must_span_nodes_gets_a_warning(tmp_path, stages, second, ranks):
     job = planned(words(GPT, "--mock-data") + layout_flags(tmp_path, stages))
     processes = [process._replace(name=second if process.node else "GPU") for process in cluster((None, 2), (None, 2))]
-    first, *others = _seats(job, processes)
+    first, *others = _assignments(job, processes)
     assert f"tensor group of ranks {ranks} spans several nodes" in first["warning"]
     assert others == [{"rank": rank, "on_nccl": [(0, 4)]} for rank in (1, 2, 3)]  # None grows with the job.
 
@@ -118,7 +118,7 @@ def test_a_lone_process_of_the_wrong_type_is_refused(tmp_path, capsys):
     assert "wants 1 x h100, but the job has 1 x no known type" in message
 
 
-def test_a_roll_call_is_not_fooled_by_an_earlier_attempt():
+def test_the_rendezvous_is_not_fooled_by_an_earlier_attempt():
     store = dist.HashStore()
     store.set("megasp/hello/1", "a process that died")
     for count in (3, 2, 4):

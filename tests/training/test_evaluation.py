@@ -13,7 +13,7 @@ from support import CPU, GPT, LLAMA, VOCAB, layout_flags, metrics, planned, rand
 from megasp.cli.main import main
 from megasp.mpu.context import alone
 from megasp.training import engine
-from megasp.training.engine import Evaluator
+from megasp.training.evaluator import Evaluator
 
 
 def rows(path, key):
@@ -103,10 +103,10 @@ def test_evaluation_alone_depends_on_the_weights_and_not_on_the_run_that_made_th
 
 def test_evaluation_alone_holds_no_gradients_or_optimizer(tmp_path):
     argv = words(GPT, "--bf16 --skip-train --eval-iters 2 --eval-global-batch-size 3") + random_data(tmp_path)
-    with mock.patch.object(engine, "AdamW", None), mock.patch.object(engine, "FlatBuffers", None):
+    with mock.patch.object(engine, "AdamW", None), mock.patch.object(engine, "GradBuffer", None):
         assert main("train", argv + words("--metrics-file", tmp_path / "metrics")) == 0
         job = planned(argv)
-        decoder = Evaluator(job, alone(job.layout, CPU), job.dtype).decoder
+        decoder = Evaluator(job, alone(job.layout, CPU), job.dtype).module
     assert metrics(tmp_path / "metrics", "valid_tokens") == [2 * 3 * 11]
     assert not any(hasattr(parameter, "main_grad") for parameter in decoder.parameters())
 

@@ -15,11 +15,11 @@ from support import GPT, ROOT, TORCHRUN, launch, metrics, random_data, stored, w
 from torch.testing import assert_close
 
 from megasp.checkpoint.native import latest_iteration
+from megasp.cli import failures
 from megasp.cli.main import main
 from megasp.config.base import ConfigError
-from megasp.data.datasets import Dataset
+from megasp.data.token_datasets import TokenDataset
 from megasp.mpu import tree
-from megasp.training import exits
 from megasp.training.engine import Engine
 from megasp.training.loggers import Loggers
 
@@ -62,7 +62,7 @@ def test_a_kill_in_any_phase_of_a_save_leaves_a_whole_one(tmp_path):
 
 def _fail_on_the_last_rank(rank, how):
     """Rank 0 is two links from it, and never returns, as in a collective of NCCL's."""
-    tree._CHILDREN, exits._GRACE_SECONDS = 1, 1.5
+    tree._CHILDREN, failures._GRACE_SECONDS = 1, 1.5
 
     def fail():
         if how == "signal":
@@ -89,7 +89,7 @@ def test_all_ranks_end_with_the_first_failure_and_give_up_the_last_save(tmp_path
 
 
 def _fail_beside_a_frozen_rank(rank):
-    exits._ANSWER_SECONDS = 0.2
+    failures._ANSWER_SECONDS = 0.2
 
     def fail():
         time.sleep(0.5)
@@ -105,7 +105,7 @@ def test_a_failed_rank_does_not_wait_for_one_that_hangs():
 
 
 def _lose_a_rank_with_no_room_for_the_log(rank):
-    exits._GRACE_SECONDS = 0.1
+    failures._GRACE_SECONDS = 0.1
     sys.stderr = Path("/dev/full").open("w")  # noqa: SIM115
     before_step(1, (threading.Event().wait, lambda: signal.raise_signal(signal.SIGKILL))[rank])
 
@@ -118,10 +118,10 @@ def _fail_before_an_endless_upload(rank):
     Loggers.close = lambda *_, **__: threading.Event().wait()
     if rank == 0:
         before_step(1, {}.popitem)
-    exits._GRACE_SECONDS = 0.1
+    failures._GRACE_SECONDS = 0.1
 
 
-def test_news_of_a_failure_does_not_wait_for_the_boards(tmp_path):
+def test_the_report_of_a_failure_does_not_wait_for_the_loggers(tmp_path):
     argv = words(GPT, "--mock-data --tensorboard-dir", tmp_path)
     statuses, errors = attempt(argv, 2, _fail_before_an_endless_upload, launcher=True)
     assert statuses == [KILLED, 1]
@@ -186,14 +186,14 @@ def test_torchrun_restarts_a_job_and_it_resumes(tmp_path):
 
 
 def _lose_a_sample(rank, split):
-    read = Dataset.__getitem__
+    read = TokenDataset.__getitem__
 
     def failing(dataset, index):
         if rank == 1 and index >= 14 and (dataset.source.share[0] > 0) == (split == "validation"):
             raise OSError(5, "Input/output error", "data.bin")
         return read(dataset, index)
 
-    Dataset.__getitem__ = failing
+    TokenDataset.__getitem__ = failing
 
 
 @pytest.mark.parametrize("split", ["training", "validation"])

@@ -31,6 +31,21 @@ from megasp import ConfigError
 
 SP = "--sequence-parallel"
 MODELS = {"gpt": GPT, "llama": f"{LLAMA} {UNTIED}", "tied llama": f"{LLAMA} --qk-layernorm --add-qkv-bias"}
+# What each Hugging Face family adds to Llama. `test_hugging_face.py` shows that these features are theirs.
+_WINDOWS = "--window-size 4,0 --window-attn-skip-freq 2 --window-rotary-base 30"
+_OLMO = "--normalization RMSNorm --norm-placement post --qk-layernorm --qk-norm-across-heads"
+FAMILIES = {
+    "gemma3_text": f"""{_WINDOWS} --norm-placement both --zero-centered-norms --qk-layernorm --scale-embeddings
+        --swiglu --glu-activation gelu_tanh --softmax-scale 0.3 --rotary-seq-len-interpolation-factor 2
+        --final-logit-softcapping 2""",
+    "phi3": """--kv-channels 8 --rotary-percent 0.5 --position-embedding-type longrope --rope-original-context 8
+        --longrope-short-factors 1 1.5 --longrope-long-factors 2 5""",
+    "olmo2": _OLMO,
+    "olmo3": f"""{_OLMO} {_WINDOWS} --position-embedding-type yarn --rotary-scaling-factor 4
+        --yarn-original-max-position-embeddings 256""",
+    "smollm3": "--no-rope-freq 2",
+    "granite": "--embedding-multiplier 3 --residual-multiplier 0.6 --softmax-scale 0.2 --logits-scaling 2",
+}
 SCHEDULES = ["1f1b", "interleaved", "zero-bubble", "zbv"]
 HETEROGENEOUS = "[{tp: 2, dp: 2}, {tp: 3}]"
 
@@ -53,6 +68,12 @@ HETEROGENEOUS = "[{tp: 2, dp: 2}, {tp: 3}]"
 )
 def test_layouts(tmp_path, model, stages, flags):
     assert_matches(tmp_path, f"{MODELS[model]} {flags}", stages)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families_with_every_kind_of_parallelism(tmp_path, family):
+    stages = "[{tp: 4, layers: 2, recompute: selective, head_share: 1}, {cp: 2, layers: 1, head_share: 2}]"
+    assert_matches(tmp_path, f"{LLAMA} {FAMILIES[family]} {SP} --pipeline-schedule zero-bubble", stages)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -244,7 +265,8 @@ def cases(draw):
     switches += ["--reset-position-ids", "--reset-attention-mask", f"--window-size {number(0, 9)},0"]
     rope = "--position-embedding-type rope"
     positions = ["", rope, f"{rope} --rotary-percent 0.5", f"{rope} --use-rope-scaling --rope-original-context 16"]
-    chosen = [switch for switch in switches if draw(st.booleans())] + [draw(st.sampled_from(positions))]
+    families = [f"{rope} {features}" for features in FAMILIES.values()]
+    chosen = [switch for switch in switches if draw(st.booleans())] + [draw(st.sampled_from([*positions, *families]))]
     flags = " ".join([flags, *chosen])
     for stage, axis in product(stages, ("tp", "cp", "dp")):  # Keep the shares that leave no rank without work.
         shares = stage[f"{axis}_shares"] = [number(1, 3) for _ in range(stage[axis])]

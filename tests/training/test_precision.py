@@ -72,7 +72,7 @@ def test_loading_weights_alone_sets_the_masters(tmp_path, dtype):
     state, saved = engine.optimizer.pieces_by_kind(), stored(tmp_path)
     assert all(torch.equal(master, saved["weight", piece.name]) for piece, master in state["weight"])
     assert not any(moment.any() for _, moment in state["exp_avg"])
-    assert torch.equal(engine.decoder.embedding.weight, saved["weight", "embedding.weight"].to(dtype))
+    assert torch.equal(engine.module.embedding.weight, saved["weight", "embedding.weight"].to(dtype))
 
 
 def test_the_loss_scale_is_megatrons():
@@ -93,7 +93,8 @@ def test_the_loss_scale_is_megatrons():
 def test_small_probabilities_survive_fp16():
     logits = torch.zeros(1, 5, dtype=torch.float16).index_fill_(1, torch.tensor(0), 20)
     softmax = Kernels().softmax
-    grad = score(logits, torch.tensor([1]), 0, Group(), softmax)[1].gradient(2.0**15, softmax)
+    statistics, scores = score(logits, torch.tensor([1]), 0, Group(), softmax)
+    grad = scores.gradient(statistics, 2.0**15, softmax)
     assert grad[0, 2].item() == pytest.approx(2**15 * math.exp(-20), rel=0.01)
 
 

@@ -42,7 +42,7 @@ def _events(argv):
     reduce_scatter, all_gather = replicas.reduce_scatter, replicas.all_gather
     replicas.reduce_scatter = lambda *a, **k: events.append("sum") or reduce_scatter(*a, **k)
     replicas.all_gather = lambda *a, **k: Pending([all_gather(*a, **k)], lambda: events.append("weights"))
-    for layer in engine.decoder.layers.values():
+    for layer in engine.module.layers.values():
         layer.register_forward_pre_hook(lambda *_: events.append("forward"))
         layer.register_forward_hook(lambda *a: a[2].register_hook(lambda _: events.append("backward")) and None)
     for _ in range(2):

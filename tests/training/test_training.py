@@ -29,7 +29,7 @@ from torch.testing import assert_close
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.cli.main import main
 from megasp.config.train_flags import make_parser
-from megasp.optim.buffers import FlatBuffers
+from megasp.optim.buffers import GradBuffer
 
 
 def test_the_log_and_the_metrics_file(tmp_path, capsys):
@@ -133,14 +133,14 @@ def _compiled_graphs(argv):
 
 
 def _train_with_infinities(argv, bad_steps):
-    collect, steps = FlatBuffers.finish_grad_sync, iter(range(1, 100))
+    collect, steps = GradBuffer.finish_grad_sync, iter(range(1, 100))
 
     def spoil(buffers):
         if next(steps) in bad_steps and dist.get_rank() == 2:
             buffers.grads[0] = math.inf
         collect(buffers)
 
-    with mock.patch.object(FlatBuffers, "finish_grad_sync", spoil), redirect_stdout(io.StringIO()) as log:
+    with mock.patch.object(GradBuffer, "finish_grad_sync", spoil), redirect_stdout(io.StringIO()) as log:
         return main("train", argv), re.findall(r"skipped iteration (\d+)", log.getvalue())
 
 
@@ -235,7 +235,7 @@ def test_megatrons_defaults():
     flags = """--num-layers 2 --hidden-size 4096 --num-attention-heads 32 --max-position-embeddings 8 --seq-length 8
     --micro-batch-size 3 --train-samples 100 --lr 1 --mock-data --tokenizer-type NullTokenizer --vocab-size 9"""
     job = planned(words(flags, "--world-size 2"))
-    assert (job.model.ffn_hidden_size, job.model.kv_channels, job.global_batch_size, job.iterations) == (
+    assert (job.model.ffn_hidden_size, job.model.kv_channels, job.global_batch_size, job.length.iterations) == (
         16384,
         128,
         6,

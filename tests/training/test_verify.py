@@ -1,4 +1,4 @@
-"""`--verify` passes on sound layouts, and fails on each kind of planted fault."""
+"""`--verify` passes on correct layouts, and fails on each kind of planted fault."""
 
 from unittest import mock
 
@@ -8,11 +8,10 @@ from gpus import RICH, outcome
 from ranks import run_ranks
 from support import CPU, GPT, LLAMA, layout_flags, planned, words
 
-from megasp.cli import train
 from megasp.kernels import adam, eager_ops
 from megasp.mpu import autograd
 from megasp.mpu.context import connect
-from megasp.optim.buffers import FlatBuffers
+from megasp.optim.buffers import GradBuffer
 from megasp.training import verify
 
 LARGE = """--num-layers 30 --hidden-size 4096 --kv-channels 128 --ffn-hidden-size 14336 --vocab-size 128256
@@ -25,8 +24,9 @@ LARGE = """--num-layers 30 --hidden-size 4096 --kv-channels 128 --ffn-hidden-siz
         (f"{LLAMA} {LARGE} --rotary-percent 0.3 --decoupled-lr 0.1", "[{tp: 2}, {cp: 2}]"),
         (f"{GPT} --bf16 --pipeline-schedule zbv --num-layers 4", "[{dp: 2}, {tp: 2, recompute: full}]"),
         (f"{LLAMA} --fp16", "[{cp: 2, cp_mode: ulysses}, {}]"),
+        (f"{LLAMA} --spec examples.custom_block spec --window-size 3,0 --no-rope-freq [0,1,0]", "[{tp: 2}, {}]"),
     ],
-    ids=["large", "bf16", "fp16"],
+    ids=["large", "bf16", "fp16", "spec"],
 )
 def test_unlike_stages_are_verified(tmp_path, flags, stages):
     argv = words(flags, RICH, "--mock-data --verify --save", tmp_path / "save") + layout_flags(tmp_path, stages)
@@ -38,16 +38,16 @@ def test_unlike_stages_are_verified(tmp_path, flags, stages):
 
 
 def _with_fault(argv, fault):
-    move, adamw, swiglu = FlatBuffers._move, adam.adamw, eager_ops.swiglu
+    move, adamw, swiglu = GradBuffer._move, adam.adamw, eager_ops.swiglu
     patches = {
         "loss": (eager_ops, "swiglu", lambda x: swiglu(x) * torch.nan),
         "vectors' gradients": (
-            FlatBuffers,
+            GradBuffer,
             "_move",
             lambda self, route, parts, add: add or move(self, route, parts, add),
         ),
         "update": (adam, "adamw", lambda tensors, update: adamw(tensors, update._replace(number=1))),
-        "replicas": (FlatBuffers, "_move", _stale(move)),
+        "replicas": (GradBuffer, "_move", _stale(move)),
     }
     with mock.patch.object(*patches[fault]):
         return outcome(argv)
@@ -80,13 +80,13 @@ def _paths_as_on_nccl(argv):
         return context
 
     with (
-        mock.patch.object(train, "meet", rendezvous),
+        mock.patch("megasp.training.rendezvous.rendezvous", rendezvous),
         mock.patch.object(verify, "Engine", engine),
         mock.patch.object(autograd, "_pass_on", wraps=autograd._pass_on) as ring,
     ):
         status, text = outcome(argv)
     assert status == 0, text
-    return ring.called, len(engines[0].buffers.ownership.buffer.buckets), engines[0].decoder.plan.model.kv_channels
+    return ring.called, len(engines[0].buffers.ownership.buffer.buckets), engines[0]._job.model.kv_channels
 
 
 @pytest.mark.parametrize(("length", "ring"), [(16384, True), (1024, False)])

@@ -1,0 +1,165 @@
+"""A user's blocks, through --spec: `examples/custom_block.py`, and specs with mistakes."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import reference
+import torch
+import torch.nn.functional as F
+from ranks import run_ranks
+from support import (
+    LLAMA,
+    ROOT,
+    layout_flags,
+    metrics,
+    planned,
+    random_data,
+    refusal,
+    save_weights,
+    stored,
+    train,
+    words,
+)
+from torch.testing import assert_close
+
+import megasp
+from megasp.checkpoint.formats import open_checkpoint
+from megasp.cli.main import main
+from megasp.model import BlockSpec, ParamSpec, Sharding, gpt_spec
+
+SPEC = "--spec examples.custom_block spec"
+HETEROGENEOUS = (
+    "[{tp: 2, layers: 1}, {cp: 2, layers: 1, recompute: full}, {tp: 3, sequence_parallel: false, layers: 1}]"
+)
+
+
+@pytest.fixture(autouse=True)
+def from_the_root(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+def test_the_example_is_short():
+    assert len((ROOT / "examples/custom_block.py").read_text().splitlines()) < 80
+
+
+def test_it_matches_one_process_and_resumes_on_another_layout(tmp_path):
+    argv = words(LLAMA, SPEC, "--sequence-parallel --init-method-std 0.3 --train-iters 4") + random_data(tmp_path)
+    train(argv + words("--save", tmp_path / "one", "--metrics-file", tmp_path / "one.jsonl"))
+    argv += words("--save", tmp_path / "many", "--load", tmp_path / "many", "--metrics-file", tmp_path / "many.jsonl")
+    train(argv + words("--exit-interval 2") + layout_flags(tmp_path, HETEROGENEOUS))
+    train(argv + words("--pipeline-schedule zbv") + layout_flags(tmp_path, "[{dp: 2}, {tp: 2}]"))
+    for key in ("loss", "output_penalty", "grad_norm"):
+        expected = metrics(tmp_path / "one.jsonl", key)
+        assert len(expected) == 4
+        assert metrics(tmp_path / "many.jsonl", key) == pytest.approx(expected, rel=1e-5)
+    weights = stored(tmp_path / "many")
+    assert_close(weights, stored(tmp_path / "one"), rtol=0, atol=1e-5)
+    assert not weights["weight", "layers.1.mlp.slope"].eq(1).any()
+
+
+def test_over_pretrained_weights_it_starts_as_swiglu_and_its_loss_term_has_its_gradient(tmp_path):
+    argv = words(LLAMA, "--num-layers 1 --train-iters 1 --clip-grad 0") + random_data(tmp_path)
+    job = planned(argv)
+    weights = reference.random_weights(job.model)
+    argv += words(SPEC, "--finetune --load", save_weights(tmp_path / "start", job.model, weights))
+    with pytest.warns(UserWarning, match="lacks layers.0.mlp.slope"), megasp.Trainer(argv) as trainer:
+        row = trainer.step()
+
+    weights = {name: weight.requires_grad_() for name, weight in weights.items()}
+    slope, outputs = torch.ones(29, dtype=torch.float64, requires_grad=True), {}
+    ids, labels = (torch.tensor([job.train[n][field].tolist() for n in range(7)]) for field in (0, 1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(reference._ACTIVATIONS, "silu", lambda gate: gate * torch.sigmoid(slope * gate))
+        logits = reference.logits(job.model, weights, ids, dropout=outputs.setdefault)
+    loss, penalty = F.cross_entropy(logits.mT, labels), 0.01 * outputs["layers.0.mlp"].square().mean()
+    (loss + penalty).backward()
+    norm = torch.nn.utils.get_total_norm([slope.grad, *(weight.grad for weight in weights.values())])
+    found = [row["loss"], row["output_penalty"], row["grad_norm"]]
+    assert found == pytest.approx([loss.item(), penalty.item(), norm.item()], rel=2e-6)
+
+
+def test_the_planner_costs_it(tmp_path):
+    flops = [planned(words(LLAMA, "--mock-data", flags)).pipeline.workload.flops_per_token for flags in ("", SPEC)]
+    assert flops[0] == flops[1]  # It has SwiGLU's GEMMs.
+    model = "--num-layers 8 --hidden-size 4096 --num-attention-heads 32 --seq-length 2048 --vocab-size 32000 --bf16"
+    flags = words(model, SPEC, "--max-position-embeddings 2048 --global-batch-size 64 --output", tmp_path / "plan.yaml")
+    assert main("plan", flags + words("--cluster examples/clusters/h100_a100.yaml")) == 0
+    assert "stages:" in (tmp_path / "plan.yaml").read_text()
+
+
+def _generate_without_the_spec(argv):
+    return main("generate", argv), main("generate", argv + words(SPEC))
+
+
+def test_a_checkpoint_cannot_make_megasp_import_code(tmp_path):
+    train(words(LLAMA, SPEC, "--mock-data --train-iters 1 --save", tmp_path))
+    argv = words("--prompt 3 --max-new-tokens 2 --device cpu --load", tmp_path)
+    assert run_ranks(1, _generate_without_the_spec, argv) == [(1, 0)]
+
+
+@dataclass(frozen=True)
+class Scale(BlockSpec):
+    declared: tuple[ParamSpec, ...] = (ParamSpec("fixed", (20,), "normal", frozen=True), ParamSpec("idle", (3,)))
+
+    def params(self):
+        return self.declared
+
+    def build(self, context):
+        module, fixed = torch.nn.Module(), context.parameter("fixed")
+        module.forward = lambda x, _: x * fixed.to(x.dtype)
+        return module
+
+
+def with_mlp(block):
+    def spec(config):
+        model = gpt_spec(config)
+        return replace(model, layers=tuple(layer.with_block("mlp", block) for layer in model.layers))
+
+    return spec
+
+
+def _train_with_frozen(argv):
+    with megasp.Trainer(argv, spec=with_mlp(Scale())) as trainer:
+        before = trainer.save()
+        return before, trainer.step()["loss"], trainer.save()
+
+
+def test_frozen_and_unused_parameters(tmp_path):
+    argv = words(LLAMA, "--mock-data --save", tmp_path / "run", "--load", tmp_path / "run")
+    first, _, second = run_ranks(4, _train_with_frozen, argv + layout_flags(tmp_path, "[{tp: 2}, {dp: 2}]"))[0]
+    run_ranks(1, _train_with_frozen, argv)
+    name = "layers.2.mlp.fixed"
+    values = [open_checkpoint(str(path)).sources for path in (first, second, tmp_path / "run")]
+    initial, *later = (sources["weight"](name, (range(20),)) for sources in values)
+    assert initial.std() > 0
+    assert all(torch.equal(initial, weight) for weight in later)
+    with pytest.raises(megasp.ConfigError, match="which was frozen"):
+        values[1]["exp_avg"](name, (range(20),))
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (lambda config: None, "gave a NoneType"),
+        (lambda config: replace(gpt_spec(config), layers=gpt_spec(config).layers[:1]), "num_layers is 1"),
+        (with_mlp(Scale([])), "not hashable"),
+        (with_mlp(Scale((ParamSpec("fixt", (20,)),))), "Did you mean layers.0.mlp.fixt"),
+        (with_mlp(Scale((ParamSpec("a", (2,)),) * 2)), "declares mlp.a 2 times"),
+        (with_mlp(Scale((ParamSpec("a", (8,), sharding=Sharding("heads", 3, 2)),))), "covers 6 elements"),
+    ],
+)
+def test_mistakes_in_a_spec_are_named(spec, message):
+    with pytest.raises(megasp.ConfigError, match=message):
+        megasp.Trainer(words(LLAMA, "--mock-data"), spec=spec)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("examples/custom_block.py spec", "no path"),
+        ("examples.custom_block nothing", "no function"),
+        ("a", "a function"),
+    ],
+)
+def test_a_spec_that_cannot_be_found(capsys, flag, message):
+    assert message in refusal(capsys, "train", LLAMA, "--mock-data --spec", flag)
