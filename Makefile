@@ -6,13 +6,17 @@ DEVICE ?= cuda
 RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))
 TOY := --num-layers 1 --hidden-size 64 --ffn-hidden-size 64 --vocab-size 256 --seq-length 32 --global-batch-size 4 --rounds 1
 
-.PHONY: demo test test-cuda test-install test-gpu benchmark lint
+.PHONY: demo test test-models test-cuda test-install test-gpu benchmark lint
 
 demo: .venv/.run
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# Every causal language model of the installed transformers, at a tiny size. MODELS="gemma2 phi" takes only those.
+test-models: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python tests/transformers_model/sweep.py $(MODELS)
 
 # The CUDA path with no GPU: PyTorch's CUDA build drives a device that computes nothing. It needs Linux and g++.
 test-cuda: .venv-cuda/.dev

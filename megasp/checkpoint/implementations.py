@@ -29,7 +29,9 @@ def with_implementation(checkpoint: Checkpoint, impl: ModelImpl) -> Checkpoint:
     model = translated["weight"][0].model_copy(update=dropout)
     checkpoint = replace(checkpoint, model=model, sources={kind: source for kind, (_, source) in translated.items()})
     if isinstance(checkpoint, NativeCheckpoint):
-        return replace(checkpoint, stored_shapes={name: param.shape for name, param in model_spec(model).params.items()})
+        return replace(
+            checkpoint, stored_shapes={name: param.shape for name, param in model_spec(model).params.items()}
+        )
     return checkpoint
 
 

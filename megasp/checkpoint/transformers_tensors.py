@@ -18,8 +18,8 @@ from torch import Tensor
 
 from megasp.checkpoint.hf_tensors import NamedTensors, warn_of_untying
 from megasp.checkpoint.streams import Stream, head_is_embedding, slabs
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, WeightSource, whole
 from megasp.model.registry import model_spec
 from megasp.transformers_model.config import model_config
@@ -34,13 +34,13 @@ def transformers_model(
     config: Settings, open_tensors: Callable[[], NamedTensors], folder: Path
 ) -> tuple[ModelConfig, WeightSource]:
     """The model of a Hugging Face folder's `config`, and its weights. The config is checked before any file is opened."""
-    parsed = parse_config(config)
-    text_only = "text_config" in config and not hasattr(parsed, "text_config")
+    empty = build_model(config, Backends(), "meta")
+    text_only = "text_config" in config and not hasattr(empty.config, "text_config")
     if text_only:
-        warnings.warn(f"Only the text model of {folder} is imported, as a {parsed.model_type}.", stacklevel=1)
-        config = settings_of(parsed)
+        warnings.warn(f"Only the text model of {folder} is imported, as a {empty.config.model_type}.", stacklevel=1)
+        config = settings_of(parse_config(config))
     model = model_config(config)
-    spec, empty = model_spec(model), build_model(config, Backends(), "meta")
+    spec = model_spec(model)
     loaded, unexpected = _as_state_dict(empty, open_tensors())
     if not text_only:
         _check_unexpected(unexpected, empty, folder)

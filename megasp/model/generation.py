@@ -63,7 +63,7 @@ class Sampler:
             nonlocal cache
             outgrown = config.rope_scaling == "longrope" and len(ids) == config.rope_original_context + 1
             # The cached keys were rotated by the short factors. And a user's block may mix tokens with no cache.
-            if outgrown or config.spec:
+            if outgrown or config.spec or not cache.layers:  # A `transformers` model may leave it empty.
                 cache = replace(cache, length=0, layers={})
             fresh = torch.tensor(ids[cache.length :], device=self.module.context.device)
             return self.logits(fresh.unsqueeze(1), cache)[-1, 0]

@@ -60,7 +60,7 @@ def shrunken_job(job: Job) -> Job:
 def _narrowed(model: ModelConfig, layers: int, length: int) -> ModelConfig:
     """Widths are fixed where the layout allows, even for a smaller model: the error limits hold for those."""
     if model.transformers_config is not None:
-        from megasp.transformers_model.checks import shrunken  # It needs `transformers`.
+        from megasp.transformers_model import shrunken  # It needs `transformers`.
 
         return shrunken(model, layers)
     values: dict[str, Any] = {

@@ -1,12 +1,11 @@
 """Which of the faster code paths of `transformers` a model may take: those on which its miniature agrees with eager."""
 
-import json
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from megasp.transformers_model.library import Backends, quiet
+from megasp.transformers_model.library import Backends, cache_arguments, quiet
 from megasp.transformers_model.miniature import random_model, sample_ids
 from megasp.transformers_model.structure import Structure
 
@@ -19,24 +18,38 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return error.nan_to_num(torch.inf, torch.inf).item()
 
 
+@lru_cache(maxsize=8)
 def choose_backends(structure: Structure) -> Backends:
     """SDPA may lack a model's cap or bias on the scores, and grouped GEMMs its kind of experts."""
-    return _choose(json.dumps(structure.miniature))
-
-
-@lru_cache(maxsize=8)
-def _choose(settings_json: str) -> Backends:
-    model, chosen = random_model(json.loads(settings_json), Backends()), Backends()
+    model, chosen = random_model(structure.miniature, Backends()), Backends()
     ids = sample_ids(model)
     with torch.no_grad(), quiet():
         expected = model(input_ids=ids, use_cache=False).logits
-        has_experts = any("expert" in name and weight.ndim == 3 for name, weight in model.named_parameters())
-        for change in [{"attention": "sdpa"}, {"experts": "grouped_mm"}][: 1 + has_experts]:
+        changes = [{"attention": "sdpa"}]
+        if any("expert" in name and weight.ndim == 3 for name, weight in model.named_parameters()):
+            changes.append({"experts": "grouped_mm"})
+        for change in changes:
             try:
-                model = random_model(json.loads(settings_json), chosen._replace(**change))
+                model = random_model(structure.miniature, chosen._replace(**change))
                 logits = model(input_ids=ids, use_cache=False).logits
             except Exception:  # That is how a model says that it lacks the path.
                 continue
             if relative_error(logits, expected) <= TOLERANCE:
                 chosen = chosen._replace(**change)
     return chosen
+
+
+@lru_cache(maxsize=8)
+def cache_works(structure: Structure) -> bool:
+    """Whether generation may feed the model one token at a time, with the cache that it returns."""
+    model = random_model(structure.miniature, choose_backends(structure)).eval()
+    ids = sample_ids(model)[:1]
+    with torch.no_grad(), quiet():
+        expected = model(input_ids=ids, use_cache=False).logits[:, -1]
+        try:
+            outputs = model(input_ids=ids[:, :-2], use_cache=True)
+            for token in ids[:, -2:].split(1, dim=1):
+                outputs = model(input_ids=token, use_cache=True, **cache_arguments(outputs))
+        except Exception:
+            return False
+    return relative_error(outputs.logits[:, -1], expected) <= TOLERANCE

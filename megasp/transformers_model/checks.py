@@ -1,18 +1,17 @@
 """What a run with the layers of `transformers` may ask for."""
 
 import warnings
-from typing import Any
 
 import torch
 
-from megasp.config.base import ConfigError, first_changed, flag
+from megasp.config.base import first_changed
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
+from megasp.errors import ConfigError
 from megasp.layout.stages import Layout
 from megasp.model.registry import model_spec
-from megasp.transformers_model.comparison import Comparison
-from megasp.transformers_model.config import model_config
-from megasp.transformers_model.library import Settings, dropout_rates, for_training, map_settings
+from megasp.transformers_model.library import Settings, dropout_rates, for_training, longrope_context
+from megasp.transformers_model.spec import miniature_comparison
 from megasp.transformers_model.structure import structure_of
 
 _BECAUSE = "this model runs on the layers of transformers"
@@ -25,22 +24,20 @@ def check_run(model: ModelConfig, options: Options, layout: Layout) -> None:
     """
     if model.transformers_config is None:
         return
-    _check_model_flags(model, model.transformers_config)
+    _check_dropout(model, model.transformers_config)
     _check_kernel_flags(options)
     for stage in layout.stages:
         model_spec(model).embedding.check(stage)
-    comparison = Comparison(model, structure_of(model.transformers_config))
-    comparison.check_own_forward()
-    comparison.check_stages()
     if options.device.element_bytes == 2:
+        comparison = miniature_comparison(structure_of(model.transformers_config))
         comparison.check_dtype(getattr(torch, options.device.dtype_name))
     if options.data.reset_attention_mask or options.data.reset_position_ids:
-        _check_packing(model.transformers_config, options, comparison)
+        _check_packing(model.transformers_config, options)
     if model.transformers_config.get("output_router_logits"):
         warnings.warn(f"The routers' auxiliary loss is not added to the loss, since {_BECAUSE}.", stacklevel=1)
 
 
-def _check_model_flags(model: ModelConfig, settings: Settings) -> None:
+def _check_dropout(model: ModelConfig, settings: Settings) -> None:
     if model.hidden_dropout:
         raise ConfigError(
             f"--hidden-dropout is {model.hidden_dropout:g}, but {_BECAUSE}, whose masks would depend on the layout. "
@@ -48,14 +45,6 @@ def _check_model_flags(model: ModelConfig, settings: Settings) -> None:
         )
     if model.attention_dropout and not dropout_rates(for_training(settings))[1]:
         raise ConfigError("This model's config has no key for attention dropout. Give --attention-dropout 0.")
-    own = model_config(settings)
-    for name in ModelConfig.model_fields:
-        fewer_positions = name == "max_position_embeddings" and getattr(model, name) < getattr(own, name)
-        if getattr(model, name) != getattr(own, name) and not (name.endswith("_dropout") or fewer_positions):
-            raise ConfigError(
-                f"{flag(name)} has no effect, since {_BECAUSE}, which follow its config.json. Drop the flag, or change "
-                "that file."
-            )
 
 
 def _check_kernel_flags(options: Options) -> None:
@@ -70,18 +59,15 @@ def _check_kernel_flags(options: Options) -> None:
         )
 
 
-def _check_packing(settings: Settings, options: Options, comparison: Comparison) -> None:
+def _check_packing(settings: Settings, options: Options) -> None:
     flags = "--reset-attention-mask and --reset-position-ids"
     if not (options.data.reset_attention_mask and options.data.reset_position_ids):
         raise ConfigError(f"Give both {flags}, or neither: {_BECAUSE}, which find documents by their positions.")
-    if not comparison.separates_documents():
+    if not miniature_comparison(structure_of(settings)).separates_documents():
         raise ConfigError(
             f"In transformers, a {settings['model_type']} model does not keep a sample's documents apart. Drop {flags}."
         )
-    values: dict[str, Any] = {}
-    map_settings(for_training(settings), values.setdefault)
-    original_context = values.get("original_max_position_embeddings") or options.data.seq_length
-    if values.get("rope_type") == "longrope" and options.data.seq_length > original_context:
+    if options.data.seq_length > (original_context := longrope_context(for_training(settings))):
         raise ConfigError(
             "In transformers, LongRoPE's factors follow the longest document of a micro-batch, which depends on the "
             f"layout. Drop {flags}, or lower --seq-length to {original_context}."

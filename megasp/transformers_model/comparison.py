@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megasp.config.model import ModelConfig
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.provider import Kernels
 from megasp.layout.costs import ONE_RANK
 from megasp.layout.parameters import stage_params
 from megasp.layout.resolve import with_layers
+from megasp.layout.specs import ModelSpec
 from megasp.layout.stages import Layout, Recompute
 from megasp.model.context import BuildContext
 from megasp.model.decoder import build_stage
@@ -21,19 +21,18 @@ from megasp.pipeline.stage import Batch
 from megasp.transformers_model.backends import TOLERANCE, choose_backends, relative_error
 from megasp.transformers_model.library import Settings, Unsupported, describe, quiet
 from megasp.transformers_model.miniature import SEQ_LENGTH, random_model, sample_ids
-from megasp.transformers_model.spec import spec_from
 from megasp.transformers_model.structure import Structure
 
 _CUT = 9  # The position at which a sample is changed, or a second document starts.
-_GRADIENT_TOLERANCE = 10 * TOLERANCE
 
 
 class Comparison:
     """Each check raises `Unsupported`, with the reason. They run on the CPU, and give every rank the same answer."""
 
-    def __init__(self, config: ModelConfig, structure: Structure) -> None:
+    def __init__(self, spec: ModelSpec, structure: Structure) -> None:
+        """`spec` is the miniature's."""
         self._settings = structure.miniature
-        self._spec = spec_from(structure.miniature, structure, config)
+        self._spec = spec
         self._model = random_model(structure.miniature, choose_backends(structure))
         self._ids = sample_ids(self._model)
 
@@ -60,9 +59,9 @@ class Comparison:
             own = self._model.state_dict(keep_vars=True)
             grads = {name: (_gradient(parameter), _gradient(own[name])) for name, parameter in parameters.items()}
             # Some gradients are zero but for rounding, such as that of the keys' bias.
-            floor = TOLERANCE * max(grad.norm().item() for _, grad in grads.values())
+            floor = 0.01 * max(grad.norm().item() for _, grad in grads.values())
             for name, (grad, own_grad) in grads.items():
-                if not (grad - own_grad).norm() <= _GRADIENT_TOLERANCE * max(own_grad.norm().item(), 100 * floor):
+                if not (grad - own_grad).norm() <= TOLERANCE * max(own_grad.norm().item(), floor):
                     raise Unsupported(self._settings, f"the gradient of {name} changes when it is cut into stages")
 
     def check_dtype(self, dtype: torch.dtype) -> None:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from megasp.config.base import ConfigError, validate
+from megasp.config.base import validate
 from megasp.config.data import MOST_POSITIONS
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 from megasp.transformers_model.library import Backends, Settings, build_model, dropout_rates, settings_of, storable
 from megasp.transformers_model.structure import structure_of
 
@@ -48,7 +49,8 @@ def with_layer_count(settings: Settings, count: int, layers: int) -> Settings:
 
     def cut(key: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return {inner_key: cut(inner_key, inner) for inner_key, inner in value.items()}
+            kept = (name for name in value if not (key == "per_layer_config" and int(name) >= layers))
+            return {name: cut(name, value[name]) for name in kept}
         if isinstance(value, list) and len(value) == count:
             return value[:layers]
         return layers if value == count and key.endswith(("layers", "n_layer", "num_blocks")) else value

@@ -1,6 +1,7 @@
 """Configs and models from the installed `transformers`, which is imported on first use. No other code is loaded."""
 
 import json
+import math
 import re
 import tempfile
 import warnings
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 
 Settings = dict[str, Any]  # The content of a config.json.
 
@@ -95,10 +96,13 @@ def parse_config(settings: Settings) -> Any:
         except Exception as error:
             raise ConfigError(f"transformers rejects the model's config ({describe(error)}). Repair it.") from None
     config.name_or_path = ""
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    causal_models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in causal_models:
         raise ConfigError(f"transformers has no causal language model of model_type {model_type!r}. Choose a decoder.")
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return config.get_text_config() if model_class.config_class is config.sub_configs.get("text_config") else config
+    text_class = config.sub_configs.get("text_config")
+    if causal_models[type(config)].config_class is text_class and text_class in causal_models:
+        return config.get_text_config()
+    return config
 
 
 def settings_of(config: Any) -> Settings:
@@ -137,7 +141,8 @@ def for_training(settings: Settings, attention_dropout: float = 0.0) -> Settings
 
     def change(key: str, value: Any) -> Any:
         if _is_dropout(key, value):
-            return attention_dropout if _ATTENTION_DROPOUT.search(key) else 0.0
+            rate = attention_dropout if _ATTENTION_DROPOUT.search(key) else 0.0
+            return value if value == rate else rate  # A config may insist on an integer.
         return _TRAINING_SETTINGS.get(key, value)
 
     return map_settings(settings_of(parse_config(settings)), change)
@@ -159,6 +164,18 @@ def build_model(settings: Settings, backends: Backends, device: str, dtype: torc
         except Exception as error:
             raise Unsupported(settings, f"transformers cannot build it ({describe(error)})") from error
     return model.train()
+
+
+def cache_arguments(outputs: Any) -> dict[str, Any]:
+    """The caches among a model's outputs. Its next call takes them under the same names."""
+    return {key: value for key, value in outputs.items() if isinstance(value, library().Cache)}
+
+
+def longrope_context(settings: Settings) -> float:
+    """The length beyond which LongRoPE changes its factors, for a whole batch. Infinite for other models."""
+    values: dict[str, Any] = {}
+    map_settings(settings, values.setdefault)
+    return values["original_max_position_embeddings"] if values.get("rope_type") == "longrope" else math.inf
 
 
 def _is_dropout(key: str, value: Any) -> bool:

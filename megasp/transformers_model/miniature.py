@@ -6,6 +6,7 @@ Heads keep their size, since other keys depend on it, and become fewer.
 
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from itertools import product
 from typing import Any
 
@@ -23,12 +24,12 @@ _HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads",
 _HIDDEN_SIZES = ("hidden_size", "d_model", "n_embd")
 _WIDTH = re.compile(r"hidden_size|^d_model$|^n_embd$|^emb_dim$|embed(ding)?_(proj_)?(size|dim)$|_width$|d_ssm$")
 _HEAD_COUNT = re.compile(r"heads$|^n_head$|n_?groups$|query_groups$")
-# By key, a value that is not exceeded. Windows and caps are so low that they act on a short sample.
+# By key, the highest value. Windows, sparse attention and caps must act on a short sample.
 _LIMITS = {
     re.compile(r"intermediate_size|ffn_(hidden_size|dim)$|^(d_ff|dff|dim_ff|[dn]_inner|mlp_dim)$|lora_rank$"): 32,
     re.compile(r"vocab(_size)?($|_per|_base)"): VOCAB_SIZE,
     re.compile(r"(?<!layers)_window(_size|_len)?$|^window_size$"): 7,
-    re.compile(r"^(mamba_|attention_)?chunk_size$"): 8,
+    re.compile(r"^(mamba_|attention_)?chunk_size$|^index_topk$"): 8,
     re.compile(r"d_state$|state_size$"): 16,
     re.compile(r"soft_?cap"): 2,
 }
@@ -82,7 +83,7 @@ def _candidates(settings: Settings) -> Iterator[Settings]:
             yield candidate
 
 
-def _shrink(settings: Settings, fewest_heads: int, fewer_experts: bool, outer_divisor: int = 1) -> Settings:
+def _shrink(settings: Settings, fewest_heads: int, fewer_experts: bool, outer_divisor: Fraction | int = 1) -> Settings:
     divisor = _divisor(settings, fewest_heads) or outer_divisor
     expert_groups = _first_integer(settings, _EXPERT_GROUPS) or 1
 
@@ -110,10 +111,11 @@ def _shrink(settings: Settings, fewest_heads: int, fewer_experts: bool, outer_di
     return {key: shrink(key, value) for key, value in settings.items()}
 
 
-def _divisor(settings: Settings, fewest_heads: int) -> int | None:
+def _divisor(settings: Settings, fewest_heads: int) -> Fraction | int | None:
     """Of the widths and the numbers of heads. None for a nested config that has neither."""
     if heads := _first_integer(settings, _HEADS):
-        return next((heads // count for count in range(fewest_heads, heads) if not heads % count), 1)
+        counts = (count for count in range(fewest_heads, 4 * fewest_heads) if not heads % count)
+        return Fraction(heads, min(next(counts, fewest_heads), heads))
     hidden_size = _first_integer(settings, _HIDDEN_SIZES)
     return hidden_size and max(hidden_size // (32 * fewest_heads), 1)
 

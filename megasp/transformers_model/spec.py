@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 from megasp.layout.block_costs import BlockCost, Gemm, RankShape, mean_keys_seen
 from megasp.layout.specs import BlockSpec, HeadSpec, ModelSpec, ParamSpec
 from megasp.layout.stages import Stage
 from megasp.transformers_model.backends import choose_backends
+from megasp.transformers_model.comparison import Comparison
 from megasp.transformers_model.library import Backends, Settings, Unsupported, describe, for_training, quiet
 from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward
 from megasp.transformers_model.stage import TransformersStage
@@ -72,14 +73,28 @@ class ModuleSpec(BlockSpec):
 
 
 def transformers_spec(config: ModelConfig) -> ModelSpec:
-    """Raises `Unsupported` for a model whose form does not fit. `check_run` looks at what it computes."""
+    """Raises `Unsupported` for a model whose stages would not compute what its own forward pass does."""
     assert config.transformers_config is not None
+    structure = structure_of(config.transformers_config)
+    _check_miniature(structure)
     settings = for_training(config.transformers_config, config.attention_dropout)
-    return spec_from(settings, structure_of(config.transformers_config), config)
+    return _spec(settings, structure, config.num_attention_heads, config.kv_channels)
 
 
-def spec_from(settings: Settings, structure: Structure, config: ModelConfig) -> ModelSpec:
-    """For the model or its miniature. `config` gives only the sizes for attention's cost."""
+def miniature_comparison(structure: Structure) -> Comparison:
+    """For more checks than `transformers_spec` makes."""
+    return Comparison(_spec(structure.miniature, structure), structure)
+
+
+@lru_cache(maxsize=8)
+def _check_miniature(structure: Structure) -> None:
+    comparison = miniature_comparison(structure)
+    comparison.check_own_forward()
+    comparison.check_stages()
+
+
+def _spec(settings: Settings, structure: Structure, heads: int = 0, head_size: int = 0) -> ModelSpec:
+    """For the model or its miniature. The heads only enter attention's cost."""
     model = placeholder_model(settings, Backends(), torch.device("cpu"), torch.float32)
     head = model.get_submodule(structure.head)
     embedding_name, head_name, bias_name = f"{structure.embedding}.weight", f"{structure.head}.weight", None
@@ -105,8 +120,8 @@ def spec_from(settings: Settings, structure: Structure, config: ModelConfig) -> 
     layer_specs = (
         ModuleSpec(
             own_params=tuple(params),
-            attention_heads=config.num_attention_heads * (number in structure.attention_layers),
-            head_size=config.kv_channels,
+            attention_heads=heads if number in structure.attention_layers else 0,
+            head_size=head_size,
             keeps_scores=backends.attention == "eager",
             experts_chosen=next((count for count in experts_chosen if isinstance(count, int)), 0),
         )

@@ -17,14 +17,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.layout.specs import ParamSpec
 from megasp.layout.stages import Chunk
 from megasp.model.context import BuildContext, KVCache
 from megasp.model.decoder import StageBase
 from megasp.pipeline.stage import Batch, ChunkOutput
+from megasp.transformers_model.backends import cache_works
 from megasp.transformers_model.fused_gradients import fuse_weight_gradient
-from megasp.transformers_model.library import Backends, Settings, library
+from megasp.transformers_model.library import Backends, Settings, cache_arguments, longrope_context
 from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward, set_tensor
 from megasp.transformers_model.structure import Structure, layer_input
 
@@ -62,6 +63,7 @@ class TransformersStage(StageBase):
         super().__init__(context)
         spec, stage = context.model, context.stage
         self._structure = structure
+        self._longest_cached = longrope_context(settings)
         self._call: _Call | None = None
         self.model = placeholder_model(settings, _usable(backends, context), context.device, context.dtype)
         self._placeholders = self.model.state_dict()
@@ -80,8 +82,9 @@ class TransformersStage(StageBase):
     def forward(self, chunk: Chunk, x: Tensor | None, batch: Batch, cache: KVCache | None = None) -> ChunkOutput:
         if x is not None and not chunk.layers and not chunk.has_final_norm:
             return ChunkOutput(x, {})
-        # Only the first stage is sure to have the ids, and the result must not depend on the layout.
-        ids = batch.ids.T.contiguous() if x is None else batch.ids.new_zeros(batch.ids.T.shape)
+        if cache and not (cache.capacity <= self._longest_cached and cache_works(self._structure)):
+            cache = None  # It stays empty, so the caller sends the whole text again.
+        ids = batch.ids.T.contiguous()
         inputs = {"input_ids": ids, "use_cache": cache is not None}
         if batch.starts:  # `transformers` finds the documents by where the positions restart.
             inputs["position_ids"] = batch.positions.T.expand(ids.shape).contiguous()
@@ -97,7 +100,7 @@ class TransformersStage(StageBase):
         finally:
             self._call = None
         if cache:
-            cache.layers[self] = {key: value for key, value in outputs.items() if isinstance(value, library().Cache)}
+            cache.layers[self] = cache_arguments(outputs)
         assert call.x is not None
         return ChunkOutput(call.x.to(self.context.dtype).transpose(0, 1).contiguous(), {})
 

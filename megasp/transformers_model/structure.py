@@ -17,7 +17,7 @@ from megasp.transformers_model.library import Backends, Settings, Unsupported, d
 from megasp.transformers_model.miniature import SEQ_LENGTH, miniature, random_model, sample_ids
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Structure:
     """Modules are named by their paths, and tensors by their keys in the `state_dict`."""
 
@@ -175,7 +175,9 @@ def _check_layers(paths: list[str], recorder: _Recorder, shape: tuple[int, ...],
         x, output = recorder.inputs[path], recorder.outputs[path]
         output = output[0] if isinstance(output, tuple | list) else output
         if not all(isinstance(own, Tensor) and own.shape == shape for own in (x, output)):
-            raise Unsupported(small, "the activation between its layers is not one vector a token, as wide as the head's")
+            raise Unsupported(
+                small, "the activation between its layers is not one vector a token, as wide as the head's"
+            )
         if not torch.equal(x, previous):
             raise Unsupported(small, "it changes the activation between two layers")
         previous = output

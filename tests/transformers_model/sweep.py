@@ -1,0 +1,74 @@
+"""`make test-models`: every causal language model of the installed `transformers` must match or be refused.
+
+A family's default config, cut to four layers, must pass megasp's checks at its real widths. A tiny version is then
+imported, trained, exported and sampled from in one process, and compared with the library alone.
+"""
+
+import io
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import torch
+import transformers
+from tiny_models import assert_generates, assert_matches, default_settings, save_tiny
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from megasp import ConfigError
+from megasp.model.registry import model_spec
+from megasp.transformers_model.config import model_config
+from megasp.transformers_model.library import Backends, build_model
+
+
+def outcome(model_type, folder):
+    """What became of the family, and why."""
+    try:
+        settings = _buildable_settings(model_type)
+    except Exception as error:
+        return "untested", f"its default config does not build in transformers ({error.__cause__ or error!s:.100})"
+    try:
+        model_spec(model_config(settings))
+    except ConfigError as error:
+        return "refused", getattr(error, "reason", str(error))
+    try:
+        start = save_tiny(folder / "start", settings)
+        assert_matches(folder, start, "--recompute-granularity full --recompute-method block")
+        assert_generates(start)
+    except Exception:
+        return "WRONG", traceback.format_exc(limit=-3)
+    return "matches", ""
+
+
+def _buildable_settings(model_type):
+    try:
+        settings = default_settings(model_type)
+        build_model(settings, Backends(), "meta")
+        if settings.get("num_experts_per_tok", 0) is not None:
+            return settings
+    except ConfigError:
+        pass
+    settings = default_settings(model_type, fill=True)
+    build_model(settings, Backends(), "meta")
+    return settings
+
+
+def main():
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    counts = Counter()
+    for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            result, reason = outcome(model_type, Path(folder))
+        counts[result] += 1
+        print(f"{model_type:26}{result:10}{reason}", flush=True)
+    print(f"transformers {transformers.__version__}:", ", ".join(f"{count} {name}" for name, count in counts.items()))
+    return 1 if counts["WRONG"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
