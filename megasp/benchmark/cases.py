@@ -1,4 +1,4 @@
-"""The benchmark's workloads, and who races whom."""
+"""The benchmark's cases: each one's model and batch, and the peers that megasp is timed against."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -8,14 +8,14 @@ import torch
 
 from megasp.benchmark import peers
 from megasp.benchmark.plain_llama import check_plain
-from megasp.benchmark.race import Contender, idle, ours
+from megasp.benchmark.race import Contender, idle_contender, megasp_contender
 from megasp.config.base import ConfigError
 from megasp.mpu.context import alone, connect
 from megasp.mpu.group import Group
 from megasp.training.job import Job
 
 Case = Literal["single", "dp", "tp", "pp", "cp", "llama-1b"]
-ALONE = ("single", "llama-1b")  # Cases of one process.
+ONE_PROCESS_CASES = ("single", "llama-1b")
 
 _LLAMA = """--group-query-attention --swiglu --normalization RMSNorm --position-embedding-type rope
 --max-position-embeddings 16777216 --disable-bias-linear --hidden-dropout 0 --attention-dropout 0
@@ -26,8 +26,8 @@ _SHORT = "--hidden-size 512 --ffn-hidden-size 1408 --vocab-size 8192 --seq-lengt
 _LONG = "--num-layers 2 --hidden-size 256 --vocab-size 1024 --seq-length 8192 --micro-batch-size 1"
 
 
-def workload(case: Case, ranks: int) -> list[str]:
-    """From four ranks on, the model and the batch grow with the ranks, so that every case fits them."""
+def case_flags(case: Case, ranks: int) -> list[str]:
+    """The case's training flags. From four ranks on, the model and the batch grow, so that every case fits them."""
     if case == "llama-1b":
         return f"{_LLAMA} {_1B}".split()
     sizes = f"--num-attention-heads {max(8, 2 * ranks)} --num-query-groups {max(4, ranks)}"
@@ -44,52 +44,53 @@ def plan_case(case: Case, plan: Callable[[str, int], Job], ranks: int) -> list[J
         "tp": f"--tensor-model-parallel-size {ranks} --sequence-parallel",
         "pp": f"--pipeline-model-parallel-size {ranks}",
     }.get(case, "")
-    job = plan(flags, 1 if case in ALONE else ranks)
-    _check_even(case, job, ranks)
+    job = plan(flags, 1 if case in ONE_PROCESS_CASES else ranks)
+    _check_peers_can_run(case, job, ranks)
     if case == "pp":
-        return [
-            job,
-            *(plan(f"{flags} --pipeline-schedule {schedule} --no-head-sharing", ranks) for schedule in ("1f1b", "zbv")),
-        ]
+        peer_flags = [f"{flags} --pipeline-schedule {schedule} --no-head-sharing" for schedule in ("1f1b", "zbv")]
+        return [job, *(plan(own, ranks) for own in peer_flags)]
     return [job, job]
 
 
-def line_up(case: Case, jobs: list[Job], world: Group, device: torch.device, compiled: bool) -> list[Contender]:
-    """`compiled` is for the peers."""
+def make_contenders(case: Case, jobs: list[Job], world: Group, device: torch.device, compiled: bool) -> list[Contender]:
+    """One for each of `plan_case`'s jobs. `compiled` is for the peers."""
 
     def megasp(name: str, job: Job) -> Contender:
         if job.layout.world_size > 1:
-            return ours(name, job, connect(job.layout, device))
-        return ours(name, job, alone(job.layout, device)) if world.rank == 0 else idle(name)
+            return megasp_contender(name, job, connect(job.layout, device))
+        return megasp_contender(name, job, alone(job.layout, device)) if world.rank == 0 else idle_contender(name)
 
     if case == "cp":
         return [megasp(*pair) for pair in zip(("one process", "Ulysses", "ring"), jobs, strict=True)]
-    if case in ALONE and world.rank > 0:
-        return [idle("megasp"), idle("peer")]
-    trainers = {
+    if case in ONE_PROCESS_CASES and world.rank > 0:
+        return [idle_contender("megasp"), idle_contender("peer")]
+    peer = {
         "single": peers.single,
         "dp": peers.ddp,
         "tp": peers.dtensor,
         "pp": peers.pipeline,
-    }
-    peer = (trainers | {"llama-1b": peers.transformers})[case]
+        "llama-1b": peers.transformers,
+    }[case]
     return [megasp("megasp", jobs[0]), *(peer(job, device, compiled) for job in jobs[1:])]
 
 
-def _check_even(case: Case, job: Job, ranks: int) -> None:
+def _check_peers_can_run(case: Case, job: Job, ranks: int) -> None:
     check_plain(job)
     if job.options.device.fp16:
         raise ConfigError("The peers have no loss scale, so they cannot follow --fp16. Use --bf16.")
     if case == "llama-1b" and not find_spec("transformers"):
         raise ConfigError("--cases llama-1b races transformers, which is not installed. Run: pip install transformers")
     model, batch = job.model, job.global_batch_size
-    needs = {f"--global-batch-size {batch}": (batch, job.micro_batch_samples)}
+    must_divide = [("--global-batch-size", batch, job.micro_batch_samples)]
     if case == "tp":
-        sizes = model.num_query_groups, model.ffn_hidden_size, model.vocab_size, job.options.data.seq_length
-        flags = "--num-query-groups", "--ffn-hidden-size", "--vocab-size", "--seq-length"
-        needs |= {f"{flag} {size}": (size, ranks) for flag, size in zip(flags, sizes, strict=True)}
-    for what, (size, divisor) in needs.items():
+        must_divide += [
+            ("--num-query-groups", model.num_query_groups, ranks),
+            ("--ffn-hidden-size", model.ffn_hidden_size, ranks),
+            ("--vocab-size", model.vocab_size, ranks),
+            ("--seq-length", job.options.data.seq_length, ranks),
+        ]
+    for flag, size, divisor in must_divide:
         if size % divisor:
-            raise ConfigError(f"The peers need {what} to be a multiple of {divisor}. Change it.")
+            raise ConfigError(f"The peers need {flag} {size} to be a multiple of {divisor}. Change it.")
     if case == "pp" and batch // job.micro_batch_samples < ranks:
         raise ConfigError(f"The peers need a micro-batch for each of the {ranks} stages. Raise --global-batch-size.")

@@ -14,7 +14,7 @@ from megasp.checkpoint.hf import save_hf
 from megasp.checkpoint.megatron_export import MegatronTarget
 from megasp.config.model import ModelConfig
 from megasp.layout.boxes import shape_of
-from megasp.layout.parameters import model_weights
+from megasp.model.registry import model_spec
 
 _GIGABYTES = 2.0
 _SAVERS: tuple[Literal["megasp", "megatron", "hf"], ...] = ("megasp", "megatron", "hf")
@@ -43,7 +43,7 @@ def _model(gigabytes: float) -> ModelConfig:
 def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
     """Memory does not vary as time does, so there is one round. `folder` needs room for four copies of the model."""
     model = _model(_GIGABYTES * scale)
-    size = 2 * sum(math.prod(weight.shape) for weight in model_weights(model).values())
+    size = 2 * sum(math.prod(param.shape) for param in model_spec(model).params.values())
     table: list[tuple[str, ...]] = [("from", "to", "peak GB beyond the imports", f"of the model's {size / 1e9:.2f} GB")]
     (folder / "hf").mkdir()
     save_hf(folder / "hf", model, lambda _, box: torch.ones(shape_of(box), dtype=torch.bfloat16), None)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from megasp.benchmark.io_measures import in_turns
+from megasp.benchmark.io_measures import time_side_by_side
 from megasp.config.base import ConfigError
 from megasp.config.data import DataConfig, TokenizerConfig
-from megasp.data.datasets import build_datasets
 from megasp.data.indexed import IndexedWriter, token_type
+from megasp.data.token_datasets import TokenFiles
 from megasp.data.tokenizers import build_tokenizer
 
 _DOCUMENTS = 10_000_000
@@ -33,7 +33,8 @@ def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
     except ImportError:
         raise ConfigError("The case `index` needs its peer. Run: pip install megatron-core") from None
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    documents, prefix, cache = max(round(_DOCUMENTS * scale), 100), folder / "data", folder / "cache"
+    documents = max(round(_DOCUMENTS * scale), 100)
+    prefix, cache = folder / "data", folder / "cache"
     _write(prefix, documents)
     tokenizer = build_tokenizer(TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=_VOCABULARY))
     counts = set()
@@ -46,7 +47,8 @@ def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
 
     def ours() -> None:
         config = DataConfig(seq_length=_SEQ_LENGTH, data_path=[str(prefix)], split="1", data_cache_path=cache)
-        first_sample(build_datasets(config, [1, 0, 0], tokenizer, _VOCABULARY, _SEED)[0])
+        (dataset,) = TokenFiles(config, tokenizer, _VOCABULARY, _SEED).datasets("training", size=1)
+        first_sample(dataset)
 
     def theirs() -> None:
         config = GPTDatasetConfig(
@@ -63,7 +65,7 @@ def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
         )
         first_sample(BlendedMegatronDatasetBuilder(GPTDataset, [1, 0, 0], lambda: True, config).build()[0])
 
-    figures = in_turns(ours, theirs, rounds)
+    figures = time_side_by_side(ours, theirs, rounds)
     assert len(counts) == 1
     return [("documents", "s", "megatron-core's s", "speed"), (f"{documents:,}", *(f"{x:.2f}" for x in figures))]
 

@@ -1,4 +1,4 @@
-"""Times taken in turns, and the memory of a whole process."""
+"""The times of two implementations side by side, and the memory of a whole process."""
 
 import multiprocessing
 import time
@@ -8,7 +8,9 @@ from pathlib import Path
 from statistics import median
 
 
-def in_turns(ours: Callable[[], object], theirs: Callable[[], object], rounds: int) -> tuple[float, float, float]:
+def time_side_by_side(
+    ours: Callable[[], object], theirs: Callable[[], object], rounds: int
+) -> tuple[float, float, float]:
     """The median seconds of each, and our median speed against theirs. Each goes first in every other round."""
     times: tuple[list[float], list[float]] = [], []
     for turn in range(rounds):
@@ -16,7 +18,8 @@ def in_turns(ours: Callable[[], object], theirs: Callable[[], object], rounds: i
             started = time.perf_counter()
             (ours, theirs)[side]()
             times[side].append(time.perf_counter() - started)
-    return median(times[0]), median(times[1]), median(other / own for own, other in zip(*times, strict=True))
+    speeds = [other / own for own, other in zip(*times, strict=True)]
+    return median(times[0]), median(times[1]), median(speeds)
 
 
 def resident_bytes(work: Callable[[], object]) -> tuple[int, int]:

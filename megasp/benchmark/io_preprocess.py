@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import sentencepiece
 import tokenizers
 
-from megasp.benchmark.io_measures import in_turns, resident_bytes
+from megasp.benchmark.io_measures import resident_bytes, time_side_by_side
 from megasp.config.data import TokenizerConfig
 from megasp.data.corpus import CorpusConfig
 from megasp.data.preprocess import PreprocessConfig, preprocess
@@ -50,7 +50,7 @@ def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [("", "MB/s", "bare MB/s", "speed", "peak MiB", "at 10x the input", "growth")]
     for name, (config, bare) in contenders.items():
         assert _preprocess(small, config) == bare() + len(texts)  # Warms both up, and leaves the library one thread.
-        ours, theirs, speed = in_turns(partial(_preprocess, small, config), bare, rounds)
+        ours, theirs, speed = time_side_by_side(partial(_preprocess, small, config), bare, rounds)
         low, high = (resident_bytes(partial(_preprocess, path, config))[1] / 2**20 for path in (small, large))
         figures = len(lines) / 1e6 / ours, len(lines) / 1e6 / theirs, speed, low, high, high / low
         rows.append((name, *(f"{figure:.2f}" for figure in figures)))

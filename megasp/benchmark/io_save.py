@@ -12,7 +12,7 @@ from megasp.checkpoint.saver import Saver
 from megasp.config.model import ModelConfig
 from megasp.config.options import CheckpointConfig
 from megasp.layout.boxes import Piece, whole
-from megasp.layout.parameters import model_weights
+from megasp.model.registry import model_spec
 from megasp.mpu.context import choose_device
 from megasp.mpu.group import Group
 
@@ -21,16 +21,17 @@ _HIDDEN = 1024  # About 1 GB of weights and moments.
 
 def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
     """One rank saves a model and Adam's moments, from a GPU if there is one. Neither prunes while it is timed."""
-    device, hidden = choose_device(None), max(8, round(_HIDDEN * scale**0.5))
+    device = choose_device(None)
+    hidden = max(8, round(_HIDDEN * scale**0.5))
     model = ModelConfig(
         num_layers=6, hidden_size=hidden, num_attention_heads=1, vocab_size=8 * hidden, max_position_embeddings=hidden
     )
-    shapes = {name: weight.shape for name, weight in model_weights(model).items()}
+    shapes = {name: param.shape for name, param in model_spec(model).params.items()}
     state = {
         kind: [(Piece(name, whole(shape)), torch.rand(shape, device=device)) for name, shape in shapes.items()]
         for kind in ("weight", "exp_avg", "exp_avg_sq")
     }
-    configs = [CheckpointConfig(save=folder / str(later), async_save=later) for later in (False, True)]
+    configs = [CheckpointConfig(save=folder / str(is_async), async_save=is_async) for is_async in (False, True)]
     savers = [Saver(config, model, None, None, state, Group(), lambda *_: None) for config in configs]
 
     def stall(saver: Saver, iteration: int) -> float:
@@ -43,7 +44,8 @@ def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
     stalls = [[stall(saver, iteration) for saver in savers] for iteration in range(rounds)]
     for saver in savers:
         saver.close()
-    figures = *map(median, zip(*stalls, strict=True)), median(later / blocking for blocking, later in stalls)
+    share = median(asynchronous / blocking for blocking, asynchronous in stalls)
+    figures = *map(median, zip(*stalls, strict=True)), share
     size = sum(tensor.nbytes for pieces in state.values() for _, tensor in pieces)
     return [
         ("MB", "blocking s", "asynchronous s", "share"),

@@ -8,7 +8,7 @@ import torch
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
-    """`work` must wait for the device before it returns."""
+    """The time that `work` takes. It must wait for the device before it returns."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     started = time.perf_counter()

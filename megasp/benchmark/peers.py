@@ -28,6 +28,7 @@ _Passes = Callable[[Tensor, Tensor], Tensor]
 
 
 def single(job: Job, device: torch.device, compiled: bool) -> Contender:
+    """One process, with no wrapper."""
     model = _whole(job, device, compiled)
 
     def passes(ids: Tensor, labels: Tensor) -> Tensor:
@@ -52,6 +53,7 @@ def transformers(job: Job, device: torch.device, compiled: bool) -> Contender:
 
 
 def ddp(job: Job, device: torch.device, compiled: bool) -> Contender:
+    """Data parallelism by `DistributedDataParallel`."""
     ranks = dist.get_world_size()
     model = nn.parallel.DistributedDataParallel(_whole(job, device, compiled), gradient_as_bucket_view=True)
 
@@ -63,11 +65,14 @@ def ddp(job: Job, device: torch.device, compiled: bool) -> Contender:
 
 
 def dtensor(job: Job, device: torch.device, compiled: bool) -> Contender:
-    ranks, model = dist.get_world_size(), _whole(job, device, False)
-    tokens, columns, rows = Shard(1), parallel.ColwiseParallel, parallel.RowwiseParallel
+    """Tensor and sequence parallelism by DTensor."""
+    ranks = dist.get_world_size()
+    model = _whole(job, device, compiled=False)
+    tokens = Shard(1)
+    columns, rows = parallel.ColwiseParallel, parallel.RowwiseParallel
 
-    def gathering(others: int) -> parallel.ParallelStyle:
-        rest = (None,) * others
+    def gathering(other_arguments: int) -> parallel.ParallelStyle:
+        rest = (None,) * other_arguments
         return parallel.PrepareModuleInput(input_layouts=(tokens, *rest), desired_input_layouts=(Replicate(), *rest))
 
     styles = {"embedding": rows(input_layouts=Replicate(), output_layouts=tokens), "layers.*.attention": gathering(1)}
@@ -93,20 +98,23 @@ def dtensor(job: Job, device: torch.device, compiled: bool) -> Contender:
 
 
 def pipeline(job: Job, device: torch.device, compiled: bool) -> Contender:
-    """`job` names the schedule: 1f1b or zbv."""
-    chunks, v_shaped = job.layout.stages[dist.get_rank()].chunks, job.pipeline.schedule == "zbv"
+    """Pipeline parallelism by `torch.distributed.pipelining`. `job` names the schedule: 1f1b or zbv."""
+    chunks = job.layout.stages[dist.get_rank()].chunks
+    v_shaped = job.pipeline.schedule == "zbv"
     compiled = compiled and not v_shaped  # Its split backward pass cannot cross a compiled graph.
     parts = [PlainLlama(job, device, chunk.layers, chunk.number == 0, chunk.last) for chunk in chunks]
     for part in parts if compiled else ():
         part.compile_layers()
-    total, micro_batches = len(job.layout.chunks), job.global_batch_size // job.micro_batch_samples
+    total = len(job.layout.chunks)
+    micro_batches = job.global_batch_size // job.micro_batch_samples
     stages: Any = [pipelining.PipelineStage(p, c.number, total, device) for p, c in zip(parts, chunks, strict=True)]
     kind: Any = pipelining.ScheduleZBVZeroBubble if v_shaped else pipelining.Schedule1F1B
     schedule = kind(stages if v_shaped else stages[0], micro_batches, loss_fn=_loss)
 
     def passes(ids: Tensor, labels: Tensor) -> Tensor:
         losses: list[Tensor] = []
-        inputs, target = [ids] * (chunks[0].number == 0), labels if chunks[-1].last else None
+        inputs = [ids] if chunks[0].number == 0 else []
+        target = labels if chunks[-1].last else None
         with _precision(job, device):
             schedule.step(*inputs, target=target, losses=losses, return_outputs=False)
         return sum((loss.detach() for loss in losses), torch.zeros((), device=device)) / micro_batches
@@ -142,8 +150,10 @@ def _accumulate(
     samples: int,
     mean_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
+    """Forward and backward in micro-batches of `samples`. DDP reduces the gradients only in the last."""
     mean_loss = mean_loss or (lambda ids, labels: _loss(model(ids), labels))
-    total, starts = torch.zeros((), device=ids.device), range(0, len(ids), samples)
+    total = torch.zeros((), device=ids.device)
+    starts = range(0, len(ids), samples)
     for start in starts:
         with getattr(model, "no_sync", nullcontext)() if start != starts[-1] else nullcontext():
             with _precision(job, ids.device):
@@ -163,8 +173,13 @@ def _trainer(
     replicas: Callable[[Tensor], int],
     keeps_grads: bool = False,
 ) -> Contender:
-    """`replicas` says how many ranks hold a gradient. With `keeps_grads`, its memory stays between steps."""
-    config, data, ranks, steps = job.options.optimizer, job.train, job.layout.world_size, count()
+    """Add gradient clipping and AdamW to `passes`.
+
+    `replicas` says how many ranks hold a gradient. With `keeps_grads`, its memory stays between steps.
+    """
+    config = job.options.optimizer
+    ranks = job.layout.world_size
+    steps = count()
     weights = [_local(parameter) for parameter in model.parameters()]
     groups = [
         {"params": [weight for weight in weights if weight.ndim == axes], "weight_decay": decay}
@@ -174,10 +189,12 @@ def _trainer(
     optimizer = torch.optim.AdamW(groups, job.options.learning_rate.lr or 0.0, betas, config.adam_eps, fused=True)
 
     def step() -> float:
-        assert data is not None
+        assert job.train is not None
         first = next(steps) * job.global_batch_size
-        samples = np.array([data[number] for number in range(first, first + job.global_batch_size)])
-        loss = passes(*torch.from_numpy(samples).to(device).transpose(0, 1).contiguous())
+        samples = [job.train[index] for index in range(first, first + job.global_batch_size)]
+        batch = np.array([[sample.input_ids for sample in samples], [sample.labels for sample in samples]])
+        ids, labels = torch.from_numpy(batch).to(device)
+        loss = passes(ids, labels)
         grads = [_local(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
         squares = [norm.square() / replicas(grad) for grad, norm in zip(grads, torch._foreach_norm(grads), strict=True)]
         totals = torch.stack([loss, torch.stack(squares).sum()])
@@ -198,4 +215,4 @@ def _trainer(
         if keeps_grads:  # DDP's buckets are out of reach, so stand-ins of their size are counted.
             yield from [torch.empty_like(weight) for weight in weights]
 
-    return Contender(name + ", compiled" * compiled, step, state, ranks)
+    return Contender(f"{name}, compiled" if compiled else name, step, state, ranks)

@@ -9,40 +9,59 @@ from torch import Tensor, nn
 from megasp.config.base import ConfigError, flag
 from megasp.config.model import ModelConfig
 from megasp.layout.boxes import whole
+from megasp.model.gpt import rope_spec
 from megasp.model.init import initial_weights
-from megasp.model.rope import rotation
 from megasp.training.job import Job
 
-_NEEDS = {
+# The model's fields that `PlainLlama` does not read, and the values that it assumes.
+_ASSUMED = {
+    "spec": None,
     "qk_layernorm": False,
     "window_size": None,
+    "softmax_scale": None,
+    "position_embedding_type": "rope",
     "rotary_percent": 1.0,
+    "no_rope_freq": None,
     "hidden_dropout": 0.0,
     "attention_dropout": 0.0,
     "qkv_bias": False,
+    "glu_activation": "silu",
     "normalization": "RMSNorm",
-    "position_embedding_type": "rope",
+    "norm_placement": "pre",
+    "zero_centered_norms": False,
+    "scale_embeddings": False,
+    "embedding_multiplier": 1.0,
+    "residual_multiplier": 1.0,
+    "logits_scaling": 1.0,
+    "final_logit_softcapping": None,
 }
 _DATA_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 
 
 def check_plain(job: Job) -> None:
-    lacking = [name for name, value in _NEEDS.items() if getattr(job.model, name) != value]
-    if lacking := lacking + [name for name in _DATA_FLAGS if getattr(job.options.data, name)]:
-        raise ConfigError(f"The peers train a plain Llama, which cannot follow {flag(lacking[0])}. Drop the flag.")
+    """Raise `ConfigError` unless `PlainLlama` computes what the job's model does."""
+    refused = [flag(name) for name, value in _ASSUMED.items() if getattr(job.model, name) != value]
+    refused += [flag(name) for name in _DATA_FLAGS if getattr(job.options.data, name)]
+    if job.model.transformers_config is not None:
+        refused = ["--load"]
+    if refused:
+        raise ConfigError(f"The peers train a plain Llama, which cannot follow {refused[0]}. Drop the flag.")
 
 
 class _Attention(nn.Module):
     def __init__(self, model: ModelConfig) -> None:
         super().__init__()
-        self.size = model.kv_channels
-        heads = model.num_attention_heads, model.num_query_groups, model.num_query_groups
-        self.q, self.k, self.v = (nn.Linear(model.hidden_size, count * self.size, bias=False) for count in heads)
-        self.proj = nn.Linear(heads[0] * self.size, model.hidden_size, bias=False)
+        self.head_size = model.kv_channels
+        q_size = model.num_attention_heads * self.head_size
+        kv_size = model.num_query_groups * self.head_size
+        self.q = nn.Linear(model.hidden_size, q_size, bias=False)
+        self.k = nn.Linear(model.hidden_size, kv_size, bias=False)
+        self.v = nn.Linear(model.hidden_size, kv_size, bias=False)
+        self.proj = nn.Linear(q_size, model.hidden_size, bias=False)
 
-    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
-        q, k, v = (linear(x).unflatten(-1, (-1, self.size)).transpose(1, 2) for linear in (self.q, self.k, self.v))
-        q, k = ((t * turns[0] + t.roll(self.size // 2, -1) * turns[1]).to(v.dtype) for t in (q, k))
+    def forward(self, x: Tensor, rope: Tensor) -> Tensor:
+        q, k, v = (linear(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2) for linear in (self.q, self.k, self.v))
+        q, k = ((t * rope[0] + t.roll(self.head_size // 2, -1) * rope[1]).to(v.dtype) for t in (q, k))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return self.proj(out.transpose(1, 2).flatten(2))
 
@@ -63,8 +82,8 @@ class _Layer(nn.Module):
         self.attention_norm, self.mlp_norm = (nn.RMSNorm(model.hidden_size, model.norm_epsilon) for _ in range(2))
         self.attention, self.mlp = _Attention(model), _MLP(model)
 
-    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), turns)
+    def forward(self, x: Tensor, rope: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), rope)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -79,18 +98,20 @@ class PlainLlama(nn.Module):
             self.layers = nn.ModuleDict({str(number): _Layer(model) for number in layers})
             self.final_norm = nn.RMSNorm(hidden, model.norm_epsilon) if last else nn.Identity()
             self.head = nn.Linear(hidden, model.vocab_size, bias=False) if last else nn.Identity()
-        read = initial_weights(model, job.options.run.seed)
+        read = initial_weights(job.spec, job.options.run.seed)
         self.load_state_dict({n: read(n, whole(p.shape)).to(device) for n, p in self.named_parameters()}, assign=True)
-        positions = torch.arange(job.options.data.seq_length, device=device)[:, None]
-        cos, sin = (table.flatten(1) for table in rotation(model, positions, torch.float32))
-        self.turns = torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+        seq_length = job.options.data.seq_length
+        positions = torch.arange(seq_length, device=device)[:, None]
+        cos, sin = (table.flatten(1) for table in rope_spec(model).rotation(positions, seq_length, torch.float32))
+        self.rope = torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])  # [2, s, head size]
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.embedding(x)
         for layer in self.layers.values():
-            x = layer(x, self.turns)
+            x = layer(x, self.rope)
         return self.head(self.final_norm(x))
 
     def compile_layers(self) -> None:
+        """Make each layer one compiled graph."""
         for layer in self.layers.values():
             layer.compile(fullgraph=True, dynamic=False)

@@ -1,4 +1,4 @@
-"""Contenders take the machine in turns, so that a noisy host slows all alike."""
+"""Times several trainers of one model. They take steps in turn, so that a noisy machine slows all alike."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -22,19 +22,23 @@ _CHECKED_STEPS = 2  # The second step's loss checks the first one's gradients.
 
 
 class Contender(NamedTuple):
+    """A trainer that is timed: megasp, or a peer."""
+
     name: str
     step: Callable[[], float]  # Trains on the next batch, and returns the loss.
     state: Callable[[], Iterable[Tensor]]  # What it keeps between steps.
     ranks: int
 
 
-def idle(name: str) -> Contender:
-    """On the other ranks, while the first runs one process."""
+def idle_contender(name: str) -> Contender:
+    """What the other ranks run, while the first times a single process."""
     return Contender(name, lambda: 0.0, tuple, 1)
 
 
-def ours(name: str, job: Job, context: ParallelContext) -> Contender:
-    engine, progress = Engine(job, context, job.dtype), job.progress
+def megasp_contender(name: str, job: Job, context: ParallelContext) -> Contender:
+    """The engine, without the training loop's logging and saving."""
+    engine = Engine(job, context, job.dtype)
+    progress = job.progress
 
     def step() -> float:
         nonlocal progress
@@ -51,32 +55,51 @@ def ours(name: str, job: Job, context: ParallelContext) -> Contender:
     return Contender(name, step, state, context.world.size)
 
 
-def race(job: Job, field: Sequence[Contender], world: Group, device: torch.device, rounds: int) -> str:
-    """Return the table of results. Speeds are against the first contender's."""
+def race(job: Job, contenders: Sequence[Contender], world: Group, device: torch.device, rounds: int) -> str:
+    """Time `rounds` steps of each, and return the table of results. Speeds are relative to the first contender's."""
     keep_freed_memory(device)  # For the peers too.
-    losses = {c.name: world.all_gather_json([c.step() for _ in range(_CHECKED_STEPS)], device)[0] for c in field}
-    tolerance = 1e-2 if job.options.device.bf16 else 1e-4
-    for loss in losses.values():
-        if not all(math.isclose(*pair, rel_tol=tolerance) for pair in zip(loss, losses[field[0].name], strict=True)):
-            raise ConfigError(f"The contenders' losses differ: {losses}. If attention dropout is on, turn it off.")
-    times: list[list[float]] = [[] for _ in field]
-    ceilings = []
+    _check_losses(contenders, world, device, tolerance=1e-2 if job.options.device.bf16 else 1e-4)
+    times: list[list[float]] = [[] for _ in contenders]
+    gemm_rates = []
     for _ in range(rounds):
-        for contender, own in zip(field, times, strict=True):
+        for contender, own_times in zip(contenders, times, strict=True):
             world.barrier(device)
-            own.append(max(world.all_gather_json(seconds(contender.step, device), device)))
-        ceilings.append(median(world.all_gather_json(measured_flops(device, job.dtype), device)))
-    flops = job.pipeline.workload.flops_per_token * job.global_batch_size * job.options.data.seq_length
-    rows: list[tuple[str, ...]] = [("", "s a step", "speed", "of the ceiling", "peak MiB", "added by a step")]
-    for contender, own in zip(field, times, strict=True):
-        storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in contender.state()}
-        added = added_bytes(contender.step, device)
-        peak, added = (max(world.all_gather_sizes(size, device)) for size in (sum(storages.values()) + added, added))
-        speed = median(first / time for first, time in zip(times[0], own, strict=True))
-        share = flops / median(own) / (median(ceilings) * contender.ranks)
-        figures = f"{median(own):.3f}", f"{speed:.2f}", f"{share:.0%}", f"{peak / 2**20:.1f}", f"{added / 2**20:.1f}"
-        rows.append((contender.name, *figures))
-    if sheet := data_sheet_flops(device, job.dtype):
-        shares = (f"{flops / median(own) / sheet / c.ranks:.1%}" for c, own in zip(field, times, strict=True))
-        rows = [(*row, share) for row, share in zip(rows, (f"of {sheet / 1e12:.0f} TFLOP/s", *shares), strict=True)]
-    return f"{table(rows)}\nthe losses agree; a device's ceiling is {median(ceilings) / 1e9:,.0f} GFLOP/s"
+            own_times.append(max(world.all_gather_json(seconds(contender.step, device), device)))
+        gemm_rates.append(median(world.all_gather_json(measured_flops(device, job.dtype), device)))
+
+    ceiling = median(gemm_rates)  # What a device reaches in large GEMMs alone.
+    data_sheet = data_sheet_flops(device, job.dtype)
+    step_flops = job.pipeline.workload.flops_per_token * job.global_batch_size * job.options.data.seq_length
+    rows = [["", "s a step", "speed", "of the ceiling", "peak MiB", "added by a step"]]
+    if data_sheet:
+        rows[0].append(f"of {data_sheet / 1e12:.0f} TFLOP/s")
+    for contender, own_times in zip(contenders, times, strict=True):
+        peak, added = _memory(contender, world, device)
+        speed = median(first / own for first, own in zip(times[0], own_times, strict=True))
+        device_flops = step_flops / median(own_times) / contender.ranks
+        row = [contender.name, f"{median(own_times):.3f}", f"{speed:.2f}", f"{device_flops / ceiling:.0%}"]
+        row += [f"{peak / 2**20:.1f}", f"{added / 2**20:.1f}"]
+        if data_sheet:
+            row.append(f"{device_flops / data_sheet:.1%}")
+        rows.append(row)
+    return f"{table(rows)}\nthe losses agree; a device's ceiling is {ceiling / 1e9:,.0f} GFLOP/s"
+
+
+def _check_losses(contenders: Sequence[Contender], world: Group, device: torch.device, tolerance: float) -> None:
+    """All must train the same model. These steps also warm them up."""
+    losses = {}
+    for contender in contenders:
+        own = [contender.step() for _ in range(_CHECKED_STEPS)]
+        losses[contender.name] = world.all_gather_json(own, device)[0]
+    expected = losses[contenders[0].name]
+    for own in losses.values():
+        if not all(math.isclose(*pair, rel_tol=tolerance) for pair in zip(own, expected, strict=True)):
+            raise ConfigError(f"The contenders' losses differ: {losses}. If attention dropout is on, turn it off.")
+
+
+def _memory(contender: Contender, world: Group, device: torch.device) -> tuple[int, int]:
+    """The most tensor memory on any rank, and the most that a step adds, in bytes."""
+    storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in contender.state()}
+    added = added_bytes(contender.step, device)
+    peak = sum(storages.values()) + added
+    return max(world.all_gather_sizes(peak, device)), max(world.all_gather_sizes(added, device))

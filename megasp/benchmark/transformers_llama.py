@@ -22,11 +22,13 @@ _NAMES = {
 
 
 def transformers_llama(job: Job, device: torch.device) -> nn.Module:
+    """The job's model as a `LlamaForCausalLM` on `device`."""
     from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
 
     # Compiled, "sdpa" is given a dense mask, which rules out the fast kernels. Under another name it gets none.
     AttentionInterface.register("causal", AttentionInterface()["sdpa"])
-    model, read = job.model, initial_weights(job.model, job.options.run.seed)
+    model = job.model
+    read = initial_weights(job.spec, job.options.run.seed)
     config = LlamaConfig(
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,

@@ -10,7 +10,7 @@ from functools import partial
 import torch.distributed as dist
 from pydantic import Field
 
-from megasp.benchmark.cases import ALONE, Case, line_up, plan_case, workload
+from megasp.benchmark.cases import ONE_PROCESS_CASES, Case, case_flags, make_contenders, plan_case
 from megasp.benchmark.race import race
 from megasp.config.base import ConfigError, Section
 from megasp.config.flags import Parser, build
@@ -33,28 +33,31 @@ class _Benchmark(Section):
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run `megasp benchmark` with the flags `argv`."""
     configure_cuda()
     os.environ.setdefault("MKL_CBWR", "AUTO")  # megasp then multiplies with the peers' library on any CPU.
-    own, training = Parser("benchmark", __doc__, _Benchmark).parse_known_args(argv)
-    config, ranks, joined = build(_Benchmark, vars(own)), launched_world_size(), dist.is_initialized()
+    own_flags, training_flags = Parser("benchmark", __doc__, _Benchmark).parse_known_args(argv)
+    config = build(_Benchmark, vars(own_flags))
+    ranks = launched_world_size()
+    already_joined = dist.is_initialized()
     cases: list[Case] = config.cases or (["single", "dp", "tp", "pp"] if ranks > 1 else ["single"])
-    if ranks == 1 and not set(cases) <= set(ALONE):
+    if ranks == 1 and not set(cases) <= set(ONE_PROCESS_CASES):
         raise ConfigError("These --cases need several ranks. Launch with torchrun --nproc-per-node 2.")
 
     def plan(case: Case, flags: str, world_size: int) -> Job:
-        return prepare_job(*parse([*workload(case, ranks), *training, *flags.split()]), world_size)
+        options, model_flags = parse([*case_flags(case, ranks), *training_flags, *flags.split()])
+        return prepare_job(options, model_flags, world_size)
 
     plans = {case: plan_case(case, partial(plan, case), ranks) for case in cases}  # Refusals come before any timing.
     first = plan(cases[0], "", ranks)
     device = choose_device(first.options.device.device)
     world = connect(first.layout, device).world
     for case, jobs in plans.items():
-        field = line_up(case, jobs, world, device, compiled=not config.eager_peers)
-        results = race(jobs[0], field, world, device, config.rounds)
-        del field  # The next case needs the memory.
+        contenders = make_contenders(case, jobs, world, device, compiled=not config.eager_peers)
+        results = race(jobs[0], contenders, world, device, config.rounds)
+        del contenders  # The next case needs the memory.
         if world.rank == 0:
-            print(
-                f"\n{case}{f' {ranks}' * (case not in ALONE)}, medians of {config.rounds} rounds\n{results}", flush=True
-            )
-    if dist.is_initialized() and not joined:
+            title = case if case in ONE_PROCESS_CASES else f"{case} {ranks}"
+            print(f"\n{title}, medians of {config.rounds} rounds\n{results}", flush=True)
+    if dist.is_initialized() and not already_joined:
         dist.destroy_process_group()
