@@ -33,7 +33,7 @@ _DERIVED_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|
 def transformers_model(
     config: Settings, open_tensors: Callable[[], NamedTensors], folder: Path
 ) -> tuple[ModelConfig, WeightSource]:
-    """The model of a Hugging Face folder's `config`, and its weights. The config is checked before any file is opened."""
+    """The model of a Hugging Face folder's `config`, and its weights. The config is checked first."""
     empty = build_model(config, Backends(), "meta")
     text_only = "text_config" in config and not hasattr(empty.config, "text_config")
     if text_only:
@@ -52,9 +52,10 @@ def transformers_model(
     for name, param in spec.params.items():
         shape = loaded.shapes.get(keys.get(name, name))
         if shape is None or (shape or (1,)) != param.shape:
+            found = "lack it" if shape is None else f"have {list(shape)}"
             raise ConfigError(
-                f"{folder / 'config.json'} implies {name} of shape {list(param.shape)}, but the weights "
-                f"{'lack it' if shape is None else f'have {list(shape)}'}. Use the config.json that was saved with them."
+                f"{folder / 'config.json'} implies {name} of shape {list(param.shape)}, but the weights {found}. "
+                "Use the config.json that was saved with them."
             )
 
     def read(name: str, box: Box) -> Tensor:

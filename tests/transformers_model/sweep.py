@@ -36,7 +36,7 @@ def outcome(model_type, folder):
         return "refused", getattr(error, "reason", str(error))
     try:
         start = save_tiny(folder / "start", settings)
-        assert_matches(folder, start, "--recompute-granularity full --recompute-method block")
+        assert_matches(folder, start, ["--recompute-granularity", "full", "--recompute-method", "block"])
         assert_generates(start)
     except Exception:
         return "WRONG", traceback.format_exc(limit=-3)

@@ -10,7 +10,6 @@ import torch
 import transformers
 from ranks import run_ranks
 from safetensors.torch import load_file
-from support import CPU, layout_flags, words
 
 from megasp import Trainer
 from megasp.checkpoint.formats import open_checkpoint
@@ -102,7 +101,7 @@ def _train(argv, items):
 
 
 def convert(source, target, saver, *flags):
-    assert main("convert", words("--load-dir", source, "--save-dir", target, "--saver", saver, *flags)) == 0
+    assert main("convert", ["--load-dir", str(source), "--save-dir", str(target), "--saver", saver, *flags]) == 0
     return target
 
 
@@ -112,10 +111,9 @@ def assert_same_history(history, expected):
         assert norm == pytest.approx(expected_norm, rel=2e-5)
 
 
-def assert_matches(folder, start, flags="", stages=None, ranks=1):
+def assert_matches(folder, start, flags=(), ranks=1):
     """Training from the Hugging Face folder `start`, and the export that follows."""
-    argv = words(FLAGS, flags, "--load", start, "--save", folder / "trained")
-    history = train(argv + (layout_flags(folder, stages) if stages else []), ranks=ranks)
+    history = train([*FLAGS.split(), *flags, "--load", start, "--save", folder / "trained"], ranks=ranks)
     model = load(start).train()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     assert_same_history(history, train_reference(model, [samples()]))
@@ -132,7 +130,7 @@ def assert_matches(folder, start, flags="", stages=None, ranks=1):
 def assert_generates(start):
     """Each token that megasp picks is the likeliest by the model's own forward pass over the whole text."""
     checkpoint, prompt = open_checkpoint(str(start), impl="transformers"), samples()[0, :6].tolist()
-    sampler = Sampler(checkpoint.model, checkpoint.sources["weight"], CPU, torch.float32)
+    sampler = Sampler(checkpoint.model, checkpoint.sources["weight"], torch.device("cpu"), torch.float32)
     tokens = list(sampler.generate(prompt, SamplingConfig(max_new_tokens=8, temperature=0), 200))
     with torch.no_grad():
         logits = load(start)(input_ids=torch.tensor([prompt + tokens]), use_cache=False).logits[0, 5:-1, :200]
