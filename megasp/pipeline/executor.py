@@ -123,7 +123,7 @@ class _Step:
     def _forward(self, action: Compute, arrived: StageTensors | None) -> None:
         module, chunk = self._executor.module, self._executor.chunks[action.chunk]
         batch = self._batch(action.micro_batch, chunk)
-        x = arrived.x.requires_grad_() if arrived else None
+        x = arrived.x.requires_grad_(self._grads is not None) if arrived else None
         statistics = arrived.statistics if arrived else None
         out, loss_terms = module(chunk, x, batch)
         # Without sequence parallelism, all TP ranks have computed the same terms.

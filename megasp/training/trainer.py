@@ -1,5 +1,6 @@
 """The one training loop. The command line and users' scripts both run it."""
 
+import gc
 import shlex
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -80,7 +81,8 @@ class Trainer:
         self._stop_request: str | None = None
         self._saves: Saves | None = None
         with ExitStack() as resources:
-            self._context = context = resources.enter_context(ranks)
+            context = resources.enter_context(ranks)
+            self._rank = context.world.rank
             writers = Tree()
             if job.options.checkpoint.save and job.train:
                 writers = resources.enter_context(make_tree(context.world, job.options.device.timeout))
@@ -120,7 +122,7 @@ class Trainer:
     @property
     def rank(self) -> int:
         """This process's rank in the layout. Rank 0 writes the log."""
-        return self._context.world.rank
+        return self._rank
 
     @property
     def iteration(self) -> int:
@@ -222,8 +224,16 @@ class Trainer:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         resources, self._resources = self._resources, None
-        if resources is not None:
+        if resources is None:
+            return
+        try:
             resources.__exit__(kind, error, traceback)
+        finally:
+            # A script keeps its closed trainer. That must hold no device memory, and no process group whose threads
+            # would outlive the interpreter. The engine has reference cycles, so it takes a collection to free it.
+            del self._engine, self._evaluation, self._report, self._timing
+            self._saves = None
+            gc.collect()
 
     @property
     def _at_end(self) -> bool:

@@ -170,7 +170,7 @@ def test_the_published_form_of_gpt2(tmp_path):
     [
         ({"model_type": "mixtral"}, "model_type is 'mixtral'"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type is 'dynamic'"),
+        ({"rope_scaling": {"type": "proportional", "factor": 4}}, "rope_type is 'proportional'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "one set of settings for all layers"),
         ({"is_causal": False}, "is_causal is False"),
         ({"transformers_weights": "../other.safetensors"}, "no file inside the model's folder"),
