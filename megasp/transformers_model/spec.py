@@ -1,75 +1,23 @@
-"""The `ModelSpec` of a `transformers` model: whole tensors, estimated costs, and megasp's own output head."""
+"""The `ModelSpec` of a `transformers` model: its own modules, and megasp's output head."""
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megasp.config.model import ModelConfig
-from megasp.errors import ConfigError
-from megasp.layout.block_costs import BlockCost, Gemm, RankShape, mean_keys_seen
-from megasp.layout.specs import BlockSpec, HeadSpec, ModelSpec, ParamSpec
-from megasp.layout.stages import Stage
+from megasp.layout.specs import HeadSpec, ModelSpec, ParamSpec
 from megasp.transformers_model.backends import choose_backends
 from megasp.transformers_model.comparison import Comparison
 from megasp.transformers_model.library import Backends, Settings, Unsupported, describe, for_training, quiet
+from megasp.transformers_model.module_spec import ModuleSpec
 from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward
 from megasp.transformers_model.stage import TransformersStage
 from megasp.transformers_model.structure import Structure, layer_input, structure_of
 
 _EXPERTS_CHOSEN_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k")
-
-
-@dataclass(frozen=True)
-class ModuleSpec(BlockSpec):
-    """A layer of `transformers`, or all that comes before or after the layers."""
-
-    own_params: tuple[ParamSpec, ...]
-    attention_heads: int = 0
-    head_size: int = 0
-    keeps_scores: bool = False  # Eager attention saves them for backward.
-    experts_chosen: int = 0  # By each token.
-
-    def params(self) -> tuple[ParamSpec, ...]:
-        return self.own_params
-
-    def build(self, context: Any) -> NoReturn:
-        raise ConfigError("A layer of transformers runs only inside its own model, so a --spec cannot use it.")
-
-    def cost(self, rank: RankShape) -> BlockCost:
-        """Without fused kernels, a layer saves about as much as its linears' inputs and outputs together."""
-        gemms = []
-        for param in self.own_params:
-            if len(param.shape) == 2 and not param.frozen:
-                gemms.append(Gemm(rank.tokens, inputs=param.shape[1], outputs=param.shape[0]))
-            elif len(param.shape) == 3 and self.experts_chosen and "expert" in param.name:
-                gemms.append(Gemm(rank.tokens * self.experts_chosen, inputs=param.shape[2], outputs=param.shape[1]))
-        queries = rank.tokens * self.attention_heads
-        scores = queries * rank.seq_length * self.keeps_scores
-        keys_seen = rank.seq_length if self.keeps_scores else mean_keys_seen(rank.seq_length, None)
-        score_elements = scores * (1 if rank.element_bytes == 4 else 3)  # In 16 bits, the softmax is kept in fp32 too.
-        return BlockCost(
-            gemms=tuple(gemms),
-            attention_macs=2 * queries * self.head_size * keys_seen,
-            saved=BlockCost(tuple(gemms)).gemm_operands + rank.activation + score_elements,
-            scratch=max([score_elements, *(gemm.rows * gemm.outputs for gemm in gemms)]),
-        )
-
-    def check(self, stage: Stage) -> None:
-        for name, size in (("tp", stage.tp), ("cp", stage.cp)):
-            if size > 1:
-                raise ConfigError(
-                    f"stages[{stage.index}] has {name} {size}, but this model runs on the layers of transformers, "
-                    f"which take only {name} 1. Give those ranks to dp, or to more stages."
-                )
-        if stage.recompute.kind == "selective":
-            raise ConfigError(
-                f"stages[{stage.index}] has selective recomputation, which the layers of transformers lack. Use "
-                "--recompute-granularity full, with --recompute-method block for only some layers."
-            )
 
 
 def transformers_spec(config: ModelConfig) -> ModelSpec:

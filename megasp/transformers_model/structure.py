@@ -175,9 +175,7 @@ def _check_layers(paths: list[str], recorder: _Recorder, shape: tuple[int, ...],
         x, output = recorder.inputs[path], recorder.outputs[path]
         output = output[0] if isinstance(output, tuple | list) else output
         if not all(isinstance(own, Tensor) and own.shape == shape for own in (x, output)):
-            raise Unsupported(
-                small, "its layers do not pass on one vector for each token, as wide as the head"
-            )
+            raise Unsupported(small, "its layers do not pass on one vector for each token, as wide as the head")
         if not torch.equal(x, previous):
             raise Unsupported(small, "it changes the activation between two layers")
         previous = output

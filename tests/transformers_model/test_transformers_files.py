@@ -57,23 +57,23 @@ def test_a_run_resumes_on_the_other_implementation(tmp_path, first, second):
     assert (open_checkpoint(str(tmp_path / "run")).model.transformers_config is None) == (second == "native")
 
 
-def test_a_head_that_differs_from_its_tied_embedding_is_kept(tmp_path):
+def test_a_head_that_differs_from_its_tied_embedding_is_kept(tmp_path, capsys):
     start = save_tiny(tmp_path / "start", default_settings("gemma2"))
     tensors = weights(start)
     tensors["lm_head.weight"] = torch.randn_like(tensors["model.embed_tokens.weight"])
     save_file(tensors, start / "model.safetensors", {"format": "pt"})
-    with pytest.warns(UserWarning, match="both are kept"):
-        assert_same_logits(convert(start, tmp_path / "end", "hf"), start)
+    assert_same_logits(convert(start, tmp_path / "end", "hf"), start)
+    assert "both are kept" in capsys.readouterr().err
 
 
-def test_the_text_part_of_a_multimodal_folder_is_imported(tmp_path):
+def test_the_text_part_of_a_multimodal_folder_is_imported(tmp_path, capsys):
     settings = settings_of(transformers.AutoConfig.for_model("qwen3_5"))
     settings["text_config"] = miniature(for_training(default_settings("qwen3_5_text")))
     settings["vision_config"] |= {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32}
     config = transformers.AutoConfig.for_model(**settings)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "start")
-    with pytest.warns(UserWarning, match="Only the text model"):
-        assert_same_logits(convert(tmp_path / "start", tmp_path / "end", "hf"), tmp_path / "start")
+    assert_same_logits(convert(tmp_path / "start", tmp_path / "end", "hf"), tmp_path / "start")
+    assert "Only the text model" in capsys.readouterr().err
 
 
 def test_code_in_the_folder_is_not_run(tmp_path):

@@ -25,7 +25,7 @@ from megasp.model.registry import model_spec
 from megasp.pipeline.stage import Batch
 
 PACKED = "--reset-attention-mask --reset-position-ids"
-MOCK_DATA = "--mock-data --tokenizer-type NullTokenizer --vocab-size 200"
+MOCK_DATA = "--mock-data --tokenizer-type NullTokenizer --vocab-size 512"
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +113,7 @@ def test_packing_is_refused_where_documents_leak(tmp_path, capsys):
     assert "documents apart" in refusal(capsys, "train", FLAGS, MOCK_DATA, PACKED, "--dry-run --load", start)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "mixtral"])
 def test_saved_activations_are_estimated_within_a_third(tmp_path, family):
     checkpoint = open_checkpoint(str(save_tiny(tmp_path, default_settings(family))), impl="transformers")
     spec, length = model_spec(checkpoint.model), 64
