@@ -1,8 +1,10 @@
 """What a chunk of the model costs the busiest rank of a stage, for one micro-batch. Links count as free."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from megasp.layout.parameters import head_aliases_embedding
 from megasp.layout.rank_work import RankWork, StageContents, distinct_work, total
@@ -12,6 +14,10 @@ from megasp.layout.stages import Chunk, Layout, Recompute, Stage
 
 ATTENTION_BACKWARD = 2.5  # Its cost, in forward passes.
 ONE_RANK = Stage(0, first_rank=0, tp=1, cp=1, dp=1, cp_mode="ring", sequence_parallel=False, recompute=Recompute())
+
+# The fields of a stage that its ranks' work does not depend on. Stages that differ only in them share a cache entry.
+_NOT_OF_WORK: dict[str, Any] = {"index": 0, "first_rank": 0, "recompute": Recompute(), "chunks": ()}
+_work_key = attrgetter(*(field.name for field in fields(Stage) if field.name not in _NOT_OF_WORK))
 
 
 class Cost(NamedTuple):
@@ -65,13 +71,14 @@ class Workload:
 
     def work(self, stage: Stage) -> list[RankWork]:
         """The work of each rank that may be the stage's busiest."""
-        key = replace(stage, index=0, first_rank=0, recompute=Recompute(), chunks=())
+        key = _work_key(stage)
         if key not in self._work:
-            self._work[key] = distinct_work(self.model, key, self.seq_length, self.samples, self.element_bytes)
+            bare = replace(stage, **_NOT_OF_WORK)
+            self._work[key] = distinct_work(self.model, bare, self.seq_length, self.samples, self.element_bytes)
         return self._work[key]
 
     @cached_property
-    def _work(self) -> dict[Stage, list[RankWork]]:
+    def _work(self) -> dict[object, list[RankWork]]:
         return {}
 
     def costs(self, layout: Layout) -> list[Cost]:
@@ -113,6 +120,8 @@ class Workload:
 
     def activation_budget(self, stage: Stage) -> float:
         """The most `activations`, as `peaks` counts them, that fit the stage's devices."""
+        if all(device.memory == math.inf for device in stage.devices):
+            return math.inf
         probe = 2**50  # So many that a peak is the activations plus a constant.
         fullest = max(work.mean_saved_bytes for work in self.work(stage))
         return min(

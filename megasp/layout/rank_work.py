@@ -9,7 +9,6 @@ from operator import mul
 from typing import NamedTuple
 
 from megasp.layout.block_costs import BlockCost, RankShape
-from megasp.layout.boxes import numel
 from megasp.layout.ownership import MOST_IN_FLIGHT, default_bucket_size
 from megasp.layout.specs import BlockSpec, LayerCounts, ModelSpec, vocab_sharding
 from megasp.layout.stages import Device, Stage
@@ -99,12 +98,14 @@ class RankWork:
 
     def params(self, contents: StageContents) -> ParamCount:
         """The rank's parameters, if its stage holds `contents`."""
-        counts = (contents.embedding, contents.final_norm, *contents.layers)
-        trained, frozen = self._block_params
-        return ParamCount(
-            trained=round(total(counts, trained) + contents.head * self.head_weights),
-            frozen=round(total(counts, frozen)),
-        )
+        if contents not in self._params:
+            counts = (contents.embedding, contents.final_norm, *contents.layers)
+            trained, frozen = self._block_params
+            self._params[contents] = ParamCount(
+                trained=round(total(counts, trained) + contents.head * self.head_weights),
+                frozen=round(total(counts, frozen)),
+            )
+        return self._params[contents]
 
     def state_bytes(self, params: ParamCount) -> int:
         """Weights and fp32 gradients, and this replica's ZeRO shard of the masters and moments."""
@@ -127,13 +128,19 @@ class RankWork:
             logits = self.head_tokens * round(loss_rows * self.vocab_rows) * (2 if self.model.head.softcap else 1)
             scratch = max(scratch, logits + 2 * gathered)
         scratch_bytes = round(scratch * shape.element_bytes) + self.activation_bytes
+        if self.device.on_gpu:
+            return self.state_bytes(params) + activations + scratch_bytes
         # gloo needs buffers for the buckets that are arriving. The first bucket is reduced last, when the activations
         # are gone.
-        arriving = 0 if self.device.on_gpu else 4 * (shape.stage.replicas - 1) / shape.stage.replicas
+        arriving = 4 * (shape.stage.replicas - 1) / shape.stage.replicas
         first_bucket = max(default_bucket_size(params.trained), self.head_weights)
         during_backward = round(arriving * min(max(params.trained - first_bucket, 0), MOST_IN_FLIGHT))
         after_backward = round(arriving * min(params.trained, MOST_IN_FLIGHT))
         return self.state_bytes(params) + max(activations + scratch_bytes + during_backward, after_backward)
+
+    @cached_property
+    def _params(self) -> dict[StageContents, ParamCount]:
+        return {}
 
     @cached_property
     def _saved(self) -> list[float]:
@@ -156,8 +163,8 @@ class RankWork:
 
     def _count(self, block: BlockSpec) -> ParamCount:
         trained = frozen = 0
-        for param in block.matrix_params:
-            elements = numel(param.box(self.shape.stage, self.shape.tp_rank))
+        for param, shape in block.local_matrices(self.shape.stage, self.shape.tp_rank):
+            elements = math.prod(shape)
             if param.frozen:
                 frozen += elements
             else:

@@ -201,8 +201,9 @@ def _check_stage(stage: Stage, model: ModelSpec, seq_length: int) -> None:
             f"stages[{stage.index}] has tp {stage.tp} x cp {stage.cp}, but a sample has only {seq_length} tokens to "
             "share out. Lower cp."
         )
-    for what, count in sharded:
-        check_shares(stage, "tp", what, split(count, stage.tp_shares or stage.tp))
+    if stage.tp_shares:
+        for what, count in sharded:
+            check_shares(stage, "tp", what, split(count, stage.tp_shares))
     check_shares(stage, "cp", "tokens in a sample", ranges_of(stage.lengths(seq_length)))
     for length in stage.lengths(seq_length):
         check_shares(stage, "tp", "tokens of a context rank", stage.tokens(length))

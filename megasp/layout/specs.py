@@ -7,7 +7,8 @@ tensors. So nothing in this package knows what attention or an MLP is. The block
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 from typing import Any, Literal
 
 from megasp.layout.block_costs import BlockCost, Gemm, RankShape, Traffic
@@ -114,20 +115,30 @@ class BlockSpec(ABC):
 
     def cost(self, rank: RankShape) -> BlockCost:
         """What one micro-batch costs one rank. By default, each matrix is a linear that runs once for each token."""
-        linears = [param for param in self.matrix_params if len(param.shape) == 2]
-        declared = {param.tensor_name: param for param in linears}
-        total = BlockCost()
-        for name, (outputs, inputs) in local_shapes(linears, rank.stage, rank.tp_rank).items():
-            total += _linear_cost(declared[name], inputs, outputs, rank)
-        return total
+        matrices = self.local_matrices(rank.stage, rank.tp_rank)
+        costs = [_linear_cost(param, shape, rank) for param, shape in matrices if len(shape) == 2]
+        return reduce(add, costs) if costs else BlockCost()
 
     def check(self, stage: Stage) -> None:  # noqa: B027 (Most blocks run anywhere.)
         """Raise `ConfigError` if the block cannot run on `stage`."""
 
+    def local_matrices(self, stage: Stage, tp_rank: int) -> list[tuple[ParamSpec, tuple[int, ...]]]:
+        """The tensors that count in an estimate, each with one of its parameters and its shape on a TP rank.
+
+        Vectors, such as gains and biases, are too small to count.
+        """
+        key = stage.tp_shares or stage.tp, tp_rank
+        if key not in self._local_matrices:
+            matrices = [param for param in self.params() if len(param.shape) > 1]
+            by_tensor = {param.tensor_name: param for param in matrices}
+            shapes = local_shapes(matrices, stage, tp_rank)
+            self._local_matrices[key] = [(by_tensor[name], shape) for name, shape in shapes.items()]
+        return self._local_matrices[key]
+
     @cached_property
-    def matrix_params(self) -> list[ParamSpec]:
-        """Its parameters other than vectors such as gains and biases, which are too small to count in an estimate."""
-        return [param for param in self.params() if len(param.shape) > 1]
+    def _local_matrices(self) -> dict[object, list[tuple[ParamSpec, tuple[int, ...]]]]:
+        """The planner asks for the same shards thousands of times."""
+        return {}
 
     @cached_property
     def sharded_units(self) -> list[tuple[str, int]]:
@@ -136,8 +147,9 @@ class BlockSpec(ABC):
         return list(dict.fromkeys((sharding.unit_name, sharding.units) for sharding in shardings))
 
 
-def _linear_cost(weight: ParamSpec, inputs: int, outputs: int, rank: RankShape) -> BlockCost:
-    """`inputs` and `outputs` are the rank's shard's. A linear saves its side that is not the residual stream."""
+def _linear_cost(weight: ParamSpec, local_shape: tuple[int, ...], rank: RankShape) -> BlockCost:
+    """Of a linear's input and output, the one that is not the residual stream counts as saved."""
+    outputs, inputs = local_shape
     traffic: tuple[Traffic, ...] = ()
     if weight.sharding is None:
         tokens = rank.local_tokens

@@ -31,10 +31,14 @@ class StageTimeline:
 
     def run(self, compute: Compute, ready: int, time: int, memory: int) -> None:
         """Run `compute` for `time`, starting no earlier than `ready`. `memory` is the change in bytes held."""
-        self.ends[compute] = self.now = max(self.now, ready) + time
+        if ready > self.now:  # This is the planner's inner loop, and `max` is slower.
+            self.now = ready
+        self.now += time
+        self.ends[compute] = self.now
         self.busy += time
         self.memory += memory
-        self.peak_memory = max(self.peak_memory, self.memory)
+        if self.memory > self.peak_memory:
+            self.peak_memory = self.memory
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from megasp.planner.predict import Score
 from megasp.planner.stage_shapes import StageShape
 from megasp.planner.stage_times import StageTimes
 
-RECOMPUTE_KINDS: tuple[RecomputeKind, ...] = ("none", "selective", "full")  # From the fastest to the leanest.
 _BUBBLE_SHARE = 0.5  # A guess at how much of 1F1B's bubble the best schedule leaves.
 
 
@@ -29,13 +28,21 @@ class StagePosition(NamedTuple):
 
 
 class StageCandidate:
-    """One shape of stage, at one size of micro-batch."""
+    """One shape of stage, at one size of micro-batch. `recompute_kinds` go from the fastest to the leanest."""
 
-    def __init__(self, shape: StageShape, spec: StageSpec, times: StageTimes, workload: Workload) -> None:
+    def __init__(
+        self,
+        shape: StageShape,
+        spec: StageSpec,
+        times: StageTimes,
+        workload: Workload,
+        recompute_kinds: Sequence[RecomputeKind],
+    ) -> None:
         self.shape = shape
         self.spec = spec
         self.times = times
         self._workload = workload
+        self._recompute_kinds = recompute_kinds
         self._usable_bytes = [usable_bytes(work.device) for work in times.ranks]
         self._scores: dict[tuple[int, StagePosition], Score] = {}
         self._optimizer_seconds: dict[tuple[int, bool, bool], float] = {}
@@ -65,8 +72,8 @@ class StageCandidate:
     def least_recomputation(
         self, contents: StageContents, held: LayerCounts, passes: int
     ) -> tuple[RecomputeKind, float]:
-        """The fastest kind that fits, or else `full`, and its `memory_fraction`."""
-        for kind in RECOMPUTE_KINDS:
+        """The fastest kind that fits, or else the leanest, and its `memory_fraction`."""
+        for kind in self._recompute_kinds:
             fraction = self.memory_fraction(kind, contents, held, passes)
             if fraction <= 1:
                 break

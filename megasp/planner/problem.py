@@ -8,13 +8,13 @@ from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from megasp.config.base import ConfigError
-from megasp.config.layout_file import DeviceSpec, LayoutFile, StageSpec
+from megasp.config.layout_file import DeviceSpec, LayoutFile, RecomputeKind, StageSpec
 from megasp.config.parallel import ParallelConfig
-from megasp.layout.costs import Workload
+from megasp.layout.costs import ONE_RANK, Workload
 from megasp.layout.request import Request
 from megasp.layout.resolve import check_work, resolve_batch, resolve_ranks, with_layers
 from megasp.layout.specs import ModelSpec
-from megasp.layout.stages import Layout, Stage
+from megasp.layout.stages import Layout, Recompute, Stage
 from megasp.pipeline.plan import Pipeline, plan_pipeline
 from megasp.planner.candidates import StageCandidate
 from megasp.planner.cluster import Cluster
@@ -83,12 +83,11 @@ class Problem:
         """None if a block of the model cannot run on such a stage, or if it would leave a rank without work."""
         spec = shape.spec(self.speeds, samples, self._fewest_sharded_units)
         ranks = resolve_ranks([spec], None, _NO_FLAGS, self.devices)
-        try:
-            check_work(with_layers(ranks, [0], [len(self.model.layers)]), self.model, self.seq_length)
-        except ConfigError:
+        if not self._can_run(ranks.stages[0]):
             return None
         workload = self.workload(samples)
-        return StageCandidate(shape, spec, StageTimes(ranks.stages[0], workload, self.cluster), workload)
+        times = StageTimes(ranks.stages[0], workload, self.cluster)
+        return StageCandidate(shape, spec, times, workload, self._recompute_kinds)
 
     def layout_file(self, specs: Sequence[StageSpec], pipeline: Pipeline) -> LayoutFile:
         """The file that makes the engine build `pipeline`, whose stages came from `specs`."""
@@ -140,6 +139,20 @@ class Problem:
         """How finely TP can divide a layer."""
         units = (count for layer in self.model.distinct_layers for _, count in layer.sharded_units)
         return min(units, default=self.seq_length)
+
+    @cached_property
+    def _recompute_kinds(self) -> list[RecomputeKind]:
+        """Those that the model's blocks accept, from the fastest to the leanest."""
+        kinds: list[RecomputeKind] = ["selective", "full"]
+        return ["none", *(kind for kind in kinds if self._can_run(replace(ONE_RANK, recompute=Recompute(kind))))]
+
+    def _can_run(self, stage: Stage) -> bool:
+        """Whether `stage` could run any part of the model."""
+        try:
+            check_work(with_layers(Layout((stage,)), [0], [len(self.model.layers)]), self.model, self.seq_length)
+        except ConfigError:
+            return False
+        return True
 
     def _check_device_types(self, specs: Sequence[StageSpec]) -> None:
         types = ", ".join(self.cluster)

@@ -10,7 +10,6 @@ from itertools import product
 import pytest
 import torch
 import yaml
-from megasp.planner.plans import Problem
 from ranks import run_ranks
 from support import CPU, GPT, LLAMA, ROOT, planned, refusal, start_engine, words
 
@@ -20,7 +19,9 @@ from megasp.cli.main import main
 from megasp.config.layout_file import LayoutFile
 from megasp.config.model import ModelConfig
 from megasp.layout.request import Request
+from megasp.model.registry import model_spec
 from megasp.planner.cluster import DeviceType
+from megasp.planner.problem import Problem
 from megasp.planner.profiles import PRESETS, Link
 from megasp.planner.search import Search
 
@@ -75,14 +76,14 @@ def test_the_search_finds_what_an_exhaustive_one_finds(seed, devices, layers, ba
     for name, preset in zip("ab", ("A100-80GB", "H100-80GB"), strict=True):
         count = devices.count(name)
         cluster[name] = DeviceType("cuda", None, count, count, memory_gb, PRESETS[preset].rates(2), link, link)
-    problem, scores = Problem(model, 8192, batch, 2, cluster), []
+    problem, scores = Problem(model_spec(model), 8192, batch, 2, cluster), []
     kinds = ["none", "selective", "full"][: 1 if memory_gb == 80 else 3]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for layout in every_layout(devices, layers, batch, problem.speeds, kinds):
             with suppress(ConfigError):
                 file = LayoutFile(**layout).model_copy(update={"devices": problem.devices})
-                scores.append(problem.judge(Request(file)).prediction.score)
+                scores.append(problem.evaluate(Request(file)).prediction.score)
     assert len(scores) > 200
     assert (max(scores)[0] > 1) == (memory_gb < 80)  # Memory then rules some out.
     assert min(scores)[0] == 1
@@ -196,7 +197,7 @@ def test_predicted_memory_is_within_5_percent(tmp_path, capsys, stages):
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
-        ("devices: {a: {count: 2, preset: A100-40GB}}", "", "GiB more than the 35.1 that are usable"),
+        ("devices: {a: {count: 2, preset: A100-40GB}}", "", "GiB more than the 34.9 that are usable"),
         ("devices: {a: {count: 8, preset: V100-32GB}}", "", "devices.a has no bf16"),
         ("devices: {a: {count: 8, preset: H100}}", "", "Did you mean H100-80GB?"),
         ("devices: {a: {count: 8}}", "", "exactly one of `profile`, `preset` and `tflops`"),
