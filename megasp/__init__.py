@@ -1,6 +1,6 @@
 """A Megatron-style training engine in which the layout is only a choice about speed.
 
-The public names are those in the `__all__` of `megasp`, `megasp.model`, `megasp.mpu` and `megasp.sequence`.
+The public names are those in the `__all__` of this package, and of `model`, `families`, `mpu` and `sequence` in it.
 """
 
 from typing import TYPE_CHECKING, Any

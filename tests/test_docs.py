@@ -144,13 +144,33 @@ def test_the_documented_commands_run(page, stock, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
     done = set()
-    for block in blocks(page, "bash|sh"):
-        for ranks, command, argv in filter(None, map(unwrapped, commands_of(block))):
-            print(f"$ megasp {command}", *argv)
-            argv = [str(stock / "hub") if word.startswith(HUB_NAMES) else word for word in argv]
-            supply(page, stock, command, argv, done)
-            run(ranks, command, argv, monkeypatch)
-            done.add(command)
+    for ranks, command, argv in filter(None, map(unwrapped, commands_of("".join(blocks(page, "bash|sh"))))):
+        print(f"$ megasp {command}", *argv)
+        argv = [str(stock / "hub") if word.startswith(HUB_NAMES) else word for word in argv]
+        supply(page, stock, command, argv, done)
+        run(ranks, command, argv, monkeypatch)
+        done.add(command)
+
+
+def test_the_python_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(blocks(ROOT / "docs/python.md", "python")[0], names)
+    assert list(tmp_path.glob("runs/counting/iter_*"))
+    assert names["result"]["tokens"] == 90
+
+
+def test_links_and_named_files_exist():
+    for page in PAGES:
+        text = page.read_text()
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], page
+        for name in re.findall(r"`((?:\w+/)+\w+\.py)`", text):
+            assert (ROOT / name).exists() or (ROOT / "megasp" / name).exists(), (page, name)
 
 
 def test_the_docs_name_only_flags_that_exist(capsys):

@@ -1,6 +1,7 @@
 """The commands as users launch them."""
 
 import io
+import json
 import os
 import re
 import runpy
@@ -21,6 +22,9 @@ def test_the_demo_learns_and_prints_a_sample(tmp_path):
     status, output = launch("bash examples/demo.sh", tmp_path, STEPS="120")
     assert status == 0, output
     assert metrics(tmp_path / "demo/metrics.jsonl", "valid_loss")[-1] < 5.5  # Chance is 6.9.
+    (run,) = map(json.loads, (tmp_path / "demo/checkpoints/runs.jsonl").read_text().splitlines())
+    assert all(stage["layers"] for stage in run["layout"]["stages"])
+    assert re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1] in output  # The plan.
     assert 'A sample:\nThe "for" statement' in output
 
 
