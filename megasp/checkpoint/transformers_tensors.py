@@ -145,7 +145,7 @@ def _as_state_dict(empty: Any, stored: NamedTensors) -> tuple[NamedTensors, list
         return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
 
     shapes = {name: stored.shapes[key] for name, key in renamed.items()}
-    first_of = {}
+    first_of: dict[str, str] = {}
     for first in sources:
         try:
             results = convert(lambda key: torch.empty(stored.shapes[key], device="meta"), first)

@@ -90,7 +90,7 @@ class KVCache:
 
     capacity: int
     length: int = 0
-    layers: dict[nn.Module, Tensor] = field(default_factory=dict)
+    layers: dict[nn.Module, Any] = field(default_factory=dict)  # A `transformers` model keeps its own cache here.
 
     def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self.layers:

@@ -3,7 +3,7 @@
 Autograd would make a temporary gradient as large as the weight, and a zero-bubble schedule could not defer its GEMM.
 """
 
-from functools import cache, partial
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -31,7 +31,6 @@ class _FusedEmbedding(nn.Embedding):
         return Lookup.apply(input, self.weight, 0, Group(), None, self.padding_idx)
 
 
-@cache
 def _with_fused_lookup(kind: type[nn.Embedding]) -> type[nn.Embedding]:
     """A subclass keeps its own `forward`, which may scale the result, and its `super().forward` is then ours."""
     return _FusedEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, _FusedEmbedding), {})

@@ -23,7 +23,8 @@ _FEWEST_HEADS = (2, 4, 8, 16)
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", "attention_heads", "num_heads")
 _HIDDEN_SIZES = ("hidden_size", "d_model", "n_embd")
 _WIDTH = re.compile(r"hidden_size|^d_model$|^n_embd$|^emb_dim$|embed(ding)?_(proj_)?(size|dim)$|_width$|d_ssm$")
-_HEAD_COUNT = re.compile(r"heads$|^n_head$|n_?groups$|query_groups$")
+# Sparse attention's indexer keeps its heads. With few, its scores tie, and the choice of keys is arbitrary.
+_HEAD_COUNT = re.compile(r"^(?!index).*heads$|^n_head$|n_?groups$|query_groups$")
 # By key, the highest value. Windows, sparse attention and caps must act on a short sample.
 _LIMITS = {
     re.compile(r"intermediate_size|ffn_(hidden_size|dim)$|^(d_ff|dff|dim_ff|[dn]_inner|mlp_dim)$|lora_rank$"): 32,

@@ -80,7 +80,10 @@ def train_reference(model, documents):
         logits = torch.cat([model(input_ids=ids[:, :-1], use_cache=False).logits.flatten(0, 1) for ids in documents])
         loss = torch.nn.functional.cross_entropy(logits, torch.cat([ids[:, 1:].flatten() for ids in documents]))
         loss.backward()
-        history.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()))
+        grads = [weight.grad.double() for weight in model.parameters() if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm(grads)  # In fp32, the CPU's running sum falls short on a large matrix.
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1, norm)
+        history.append((loss.item(), norm.item()))
         optimizer.step()
         optimizer.zero_grad()
     return history
