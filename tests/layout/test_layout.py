@@ -11,12 +11,12 @@ from megasp.config.layout_file import StageSpec
 from megasp.config.model import ModelConfig
 from megasp.config.parallel import ParallelConfig
 from megasp.layout.boxes import Piece, flat_boxes, numel, transfers, whole, within
-from megasp.layout.ownership import Role, plan_ownership
-from megasp.layout.parameters import model_weights
+from megasp.layout.ownership import plan_ownership
 from megasp.layout.resolve import resolve_ranks, with_layers
 from megasp.layout.split import split, zigzag
+from megasp.model.registry import model_spec
 
-MODEL = ModelConfig(
+CONFIG = ModelConfig(
     num_layers=4,
     hidden_size=512,
     ffn_hidden_size=1408,
@@ -63,7 +63,8 @@ def test_split_covers_everything_fairly(total, shares, unit):
 def test_flat_boxes_cover_their_span_in_order(data, height, width):
     start = data.draw(st.integers(0, height * width - 1))
     span = range(start, data.draw(st.integers(start + 1, height * width)))
-    box, numbers = (range(3, 3 + height), range(5, 5 + width)), np.arange(height * width).reshape(height, width)
+    box = (range(3, 3 + height), range(5, 5 + width))
+    numbers = np.arange(height * width).reshape(height, width)
     boxes = list(flat_boxes(box, span))
     assert len(boxes) <= 3
     assert [number for part in boxes for number in numbers[within(part, box)].flat] == list(span)
@@ -83,12 +84,12 @@ def test_each_element_crosses_a_boundary_once(first, second, seq_length):
     numbers = np.arange(seq_length * 5).reshape(seq_length, 5)
 
     def moved(ours, theirs):
+        """The elements that go between each pair of ranks, in order, as the side `ours` sees them."""
         messages = defaultdict(list)
         for rank, pieces in ours.items():
             for peer, piece, slices in transfers(pieces, theirs):
-                messages[frozenset((rank, peer))] += numbers[within(pieces[piece].box, whole(numbers.shape))][
-                    slices
-                ].flat
+                held = numbers[within(pieces[piece].box, whole(numbers.shape))]
+                messages[frozenset((rank, peer))] += held[slices].flat
         return messages
 
     sent = moved(sources, targets)
@@ -106,7 +107,7 @@ def test_zigzag_deals_each_position_once_and_evens_out_causal_work(count, extra)
     assert max(map(sum, held)) - min(map(sum, held)) <= (0 if total % (2 * count) == 0 else 2 * total)
 
 
-def test_ranks_and_groups_of_unlike_stages():
+def test_ranks_and_groups_of_heterogeneous_stages():
     layout = lay_out([{"tp": 2, "dp": 2}, {"dp": 2}])
     places = [(p.stage.index, p.dp_rank, p.tp_rank) for p in map(layout.place, range(6))]
     assert places == [(0, 0, 0), (0, 0, 1), (0, 1, 0), (0, 1, 1), (1, 0, 0), (1, 1, 0)]
@@ -120,10 +121,8 @@ def test_dp_fills_the_world_unless_a_stage_names_it():
 
 
 def test_optimizer_state_is_spread_over_the_replicas():
+    model = model_spec(CONFIG)
     layout = with_layers(lay_out([{"dp": 4}]), [0], [4])
-    owned = [
-        sum(numel(part.box) for part in plan_ownership(MODEL, layout, rank).parts if part.role is Role.PRIMARY)
-        for rank in range(4)
-    ]
-    assert sum(owned) == sum(np.prod(weight.shape) for weight in model_weights(MODEL).values())
+    owned = [sum(numel(part.box) for part in plan_ownership(model, layout, rank).owned) for rank in range(4)]
+    assert sum(owned) == sum(np.prod(param.shape) for param in model.params.values())
     assert max(owned) < 1.001 * min(owned)
