@@ -1,12 +1,21 @@
 """The `ModelConfig` of a `transformers` model. Its config.json defines it, and the other fields only give sizes."""
 
+from contextlib import suppress
 from typing import Any
 
 from megasp.config.base import validate
 from megasp.config.data import MOST_POSITIONS
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
-from megasp.transformers_model.library import Backends, Settings, build_model, dropout_rates, settings_of, storable
+from megasp.transformers_model.library import (
+    Backends,
+    Settings,
+    build_model,
+    dropout_rates,
+    settings_of,
+    size_of,
+    storable,
+)
 from megasp.transformers_model.structure import structure_of
 
 _POSITION_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -17,15 +26,15 @@ def model_config(settings: Settings) -> ModelConfig:
     settings = storable(settings)
     structure, model = structure_of(settings), build_model(settings, Backends(), "meta")
     config, head = model.config.get_text_config(), model.get_submodule(structure.head)
-    heads = _size(config, "num_attention_heads") or 1
+    heads = size_of(config, "num_attention_heads") or 1
     hidden_dropout, attention_dropout = dropout_rates(settings_of(config))
     fields = {
         "num_layers": len(structure.output_lengths),
         "hidden_size": head.in_features,
         "num_attention_heads": heads,
-        "kv_channels": _size(config, "head_dim") or max(head.in_features // heads, 1),
+        "kv_channels": size_of(config, "head_dim") or max(head.in_features // heads, 1),
         "vocab_size": head.out_features,
-        "max_position_embeddings": min(_size(config, *_POSITION_KEYS) or MOST_POSITIONS, MOST_POSITIONS),
+        "max_position_embeddings": min(size_of(config, *_POSITION_KEYS) or MOST_POSITIONS, MOST_POSITIONS),
         "untie_embeddings_and_output_weights": f"{structure.head}.weight" not in structure.aliases,
         "hidden_dropout": max(hidden_dropout, default=0),
         "attention_dropout": max(attention_dropout, default=0),
@@ -38,10 +47,10 @@ def shrunken(model: ModelConfig, layers: int) -> ModelConfig:
     """For --verify: the model's first `layers` layers at a small width, with a small vocabulary and no dropout."""
     assert model.transformers_config is not None
     small = with_layer_count(structure_of(model.transformers_config).miniature, model.num_layers, layers)
-    config = model_config(small)
-    if config.num_layers != layers:
-        raise ConfigError(f"--verify cannot cut this {small['model_type']} model to {layers} layers. Drop the flag.")
-    return config
+    with suppress(ConfigError):  # Other keys may name layers that are gone.
+        if (config := model_config(small)).num_layers == layers:
+            return config
+    raise ConfigError(f"--verify cannot cut this {small['model_type']} model to {layers} layers. Drop the flag.")
 
 
 def with_layer_count(settings: Settings, count: int, layers: int) -> Settings:
@@ -56,8 +65,3 @@ def with_layer_count(settings: Settings, count: int, layers: int) -> Settings:
         return layers if value == count and key.endswith(("layers", "n_layer", "num_blocks")) else value
 
     return cut("", settings)
-
-
-def _size(config: Any, *keys: str) -> int | None:
-    values = (getattr(config, key, None) for key in keys)
-    return next((value for value in values if isinstance(value, int) and value > 0), None)

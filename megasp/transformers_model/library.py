@@ -110,6 +110,13 @@ def settings_of(config: Any) -> Settings:
     return json.loads(config.to_json_string(use_diff=False))
 
 
+def size_of(config: Any, *keys: str) -> int | None:
+    """The first positive integer under these keys of a `PreTrainedConfig`, or under its own names for them."""
+    settings = settings_of(config)
+    values = (settings.get(config.attribute_map.get(key, key)) for key in keys)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
 def storable(settings: Settings) -> Settings:
     """JSON has no infinity, so write one as `transformers` 5 does."""
     return library().PreTrainedConfig._encode_special_floats(settings)

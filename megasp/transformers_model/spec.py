@@ -11,7 +11,7 @@ from megasp.config.model import ModelConfig
 from megasp.layout.specs import HeadSpec, ModelSpec, ParamSpec
 from megasp.transformers_model.backends import choose_backends
 from megasp.transformers_model.comparison import Comparison
-from megasp.transformers_model.library import Backends, Settings, Unsupported, describe, for_training, quiet
+from megasp.transformers_model.library import Backends, Settings, Unsupported, describe, for_training, quiet, size_of
 from megasp.transformers_model.module_spec import ModuleSpec
 from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward
 from megasp.transformers_model.stage import TransformersStage
@@ -64,14 +64,14 @@ def _spec(settings: Settings, structure: Structure, heads: int = 0, head_size: i
         block.append(ParamSpec(local_name, tuple(tensor.shape) or (1,), frozen=name not in structure.trained))
 
     backends, text_config = choose_backends(structure), model.config.get_text_config()
-    experts_chosen = [getattr(text_config, key, None) for key in _EXPERTS_CHOSEN_KEYS]
+    experts_chosen = size_of(text_config, *_EXPERTS_CHOSEN_KEYS) or 0
     layer_specs = (
         ModuleSpec(
             own_params=tuple(params),
             attention_heads=heads if number in structure.attention_layers else 0,
             head_size=head_size,
             keeps_scores=backends.attention == "eager",
-            experts_chosen=next((count for count in experts_chosen if isinstance(count, int)), 0),
+            experts_chosen=experts_chosen,
         )
         for number, params in enumerate(layers)
     )
@@ -107,7 +107,8 @@ def _logit_transform(model: Any, structure: Structure, settings: Settings) -> tu
             logits = model(input_ids=torch.zeros(1, 3, dtype=torch.int64), use_cache=False).logits.double()
     except Exception as error:
         raise Unsupported(settings, f"its layers pass on more than one activation ({describe(error)})") from error
-    scale, limit = logits[0, 0, 0].item() / tiny, logits[0, 1, 0].item()
+    scale = float(f"{logits[0, 0, 0].item() / tiny:.12g}")  # Without rounding errors, so that 1 is exactly 1.
+    limit = logits[0, 1, 0].item()
     softcap = None if math.isclose(limit, scale * huge, rel_tol=1e-5) else limit
     expected = softcap * torch.tanh(values * scale / softcap) if softcap else values * scale
     if logits.shape != values.shape or not torch.allclose(logits, expected, rtol=1e-5, atol=1e-6):

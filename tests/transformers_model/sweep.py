@@ -10,7 +10,8 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -26,34 +27,26 @@ from megasp.transformers_model.library import Backends, build_model
 
 def outcome(model_type, folder):
     """What became of the family, and why."""
-    try:
-        settings = _buildable_settings(model_type)
-    except Exception as error:
-        return "untested", f"its default config does not build in transformers ({error.__cause__ or error!s:.100})"
+    if (settings := _working_settings(model_type)) is None:
+        return "untested", "transformers does not build its own default config"
     try:
         model_spec(model_config(settings))
     except ConfigError as error:
         return "refused", getattr(error, "reason", str(error))
-    try:
-        start = save_tiny(folder / "start", settings)
-        assert_matches(folder, start, ["--recompute-granularity", "full", "--recompute-method", "block"])
-        assert_generates(start)
-    except Exception:
-        return "WRONG", traceback.format_exc(limit=-3)
+    start = save_tiny(folder / "start", settings)
+    assert_matches(folder, start, ["--recompute-granularity", "full", "--recompute-method", "block"])
+    assert_generates(start)
     return "matches", ""
 
 
-def _buildable_settings(model_type):
-    try:
-        settings = default_settings(model_type)
-        build_model(settings, Backends(), "meta")
-        if settings.get("num_experts_per_tok", 0) is not None:
-            return settings
-    except ConfigError:
-        pass
-    settings = default_settings(model_type, fill=True)
-    build_model(settings, Backends(), "meta")
-    return settings
+def _working_settings(model_type):
+    for cut, fill in product((True, False), (False, True)):
+        with suppress(Exception):
+            settings = default_settings(model_type, fill, cut)
+            build_model(settings, Backends(), "meta")
+            if settings.get("num_experts_per_tok", 0) is not None:
+                return settings
+    return None
 
 
 def main():
@@ -63,7 +56,10 @@ def main():
     counts = Counter()
     for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            result, reason = outcome(model_type, Path(folder))
+            try:
+                result, reason = outcome(model_type, Path(folder))
+            except Exception:
+                result, reason = "WRONG", traceback.format_exc(limit=-3)
         counts[result] += 1
         print(f"{model_type:26}{result:10}{reason}", flush=True)
     print(f"transformers {transformers.__version__}:", ", ".join(f"{count} {name}" for name, count in counts.items()))

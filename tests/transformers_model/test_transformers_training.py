@@ -132,3 +132,11 @@ def test_saved_activations_are_estimated_within_a_third(tmp_path, family):
     rank = RankShape(ONE_RANK, 0, 0, 1, length, spec.hidden_size, 2, tokens=length, local_tokens=length)
     estimate = 2 * sum(layer.cost(rank).saved for layer in spec.layers)
     assert estimate == pytest.approx(sum(saved.values()), rel=1 / 3)
+
+
+def test_the_planner_gives_a_layout_that_runs(phi, tmp_path):
+    cluster, layout = tmp_path / "cluster.yaml", tmp_path / "layout.yaml"
+    cluster.write_text("devices: {new: {count: 2, preset: H100-80GB}, old: {count: 2, preset: A100-80GB}}")
+    flags = words(FLAGS.replace("--device cpu", "").replace("--micro-batch-size 1", ""), MOCK_DATA, "--load", phi)
+    assert main("plan", words("--cluster", cluster, "--output", layout) + flags) == 0
+    assert main("train", words("--dry-run --hetero-config", layout) + flags) == 0

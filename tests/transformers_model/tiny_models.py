@@ -30,7 +30,7 @@ _FILLERS = {"head_dim": 64, "num_key_value_heads": 2, "num_experts_per_tok": 2, 
 _FILLERS |= {"n_shared_experts": 1}
 
 
-def default_settings(model_type, fill=False, **changes):
+def default_settings(model_type, fill=False, cut=True, **changes):
     """The family's default config, which has the widths of a real model, with its first layers."""
     settings = settings_of(transformers.AutoConfig.for_model(model_type))
     if fill:
@@ -40,7 +40,7 @@ def default_settings(model_type, fill=False, **changes):
     settings = settings_of(parse_config(settings))
     for own in (settings, settings.get("text_config") or {}):
         for key in ("num_hidden_layers", "decoder_layers", "num_layers", "n_layer"):
-            if isinstance(own.get(key), int) and own[key] > LAYERS:
+            if cut and isinstance(own.get(key), int) and own[key] > LAYERS:
                 return with_layer_count(settings, own[key], LAYERS) | changes
     return settings | changes
 
