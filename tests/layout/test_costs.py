@@ -1,4 +1,4 @@
-"""What a step communicates, saves and waits for."""
+"""What a step computes, communicates, saves and waits for, and what the cost model says of that."""
 
 from collections import Counter
 from unittest import mock
@@ -6,21 +6,28 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from megasp.model.layer import ForwardContext
+from layout.uneven_layers import SPEC
 from ranks import run_ranks
-from support import GPT, LLAMA, layout_flags, start_engine, words
+from support import GPT, LLAMA, UNTIED, layout_flags, planned, start_engine, words
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from megasp.kernels.rng import token_keys
-from megasp.layout.tiles import AttentionMask
-from megasp.model.rope import rotation
+from megasp.model import ForwardContext
+from megasp.pipeline.stage import Batch
 
 SIZES = """--hidden-size 128 --num-attention-heads 8 --kv-channels 16 --ffn-hidden-size 384 --seq-length 64
 --max-position-embeddings 64 --mock-data --sequence-parallel"""
-MODELS = {"gpt": f"{GPT} {SIZES} --hidden-dropout 0.1", "llama": f"{LLAMA} {SIZES} --num-query-groups 4"}
+MODELS = {
+    "gpt": f"{GPT} {SIZES} --hidden-dropout 0.1",
+    "llama": f"{LLAMA} {SIZES} --num-query-groups 4",
+    "uneven": f"{LLAMA} {SIZES} --num-query-groups 4 --num-layers 4 {SPEC}",
+}
 
 
 class Operators(TorchDispatchMode):
+    """Counts the calls of each of PyTorch's operators."""
+
     def __init__(self):
         super().__init__()
         self.counts = Counter()
@@ -31,20 +38,21 @@ class Operators(TorchDispatchMode):
 
 
 def one_layer(flags):
-    """On a rank: the context, and a function that runs a layer's forward pass."""
+    """On a rank of a TP group: the job, the context, the engine, and a function that runs layer 0's forward pass."""
     argv = words(flags, f"--tensor-model-parallel-size {dist.get_world_size()}")
     job, context, engine = start_engine(argv, torch.float32)
-    tokens = context.place.stage.tokens(64)
-    length, model = len(tokens[context.tensor.rank]), job.model
-    keys = torch.tensor(token_keys(0, 0, length))[:, None].repeat(1, 4, 1) if model.hidden_dropout else None
-    turns = rotation(model, torch.arange(64)[:, None], torch.float32) if model.rotary_size else None
-    current = ForwardContext(tokens, ((range(64),),), (range(64),), AttentionMask(), turns, keys, None)
-    x = torch.randn(length, 4, 128, requires_grad=True)
-    return context, engine, lambda: engine.decoder.layers["0"](x, current)
+    seq_length, samples = 64, job.micro_batch_samples
+    ids = torch.zeros(seq_length, samples, dtype=torch.int64)
+    dropout_keys = torch.tensor(token_keys(0, 0, seq_length))[:, None].repeat(1, samples, 1)
+    batch = Batch(ids, ids, torch.arange(seq_length)[:, None], seq_length, dropout_keys)
+    forward_context = ForwardContext(engine.module.context, batch)
+    own_tokens = context.place.stage.tokens(seq_length)[context.tensor.rank]
+    x = torch.randn(len(own_tokens), samples, 128, requires_grad=True)
+    return job, context, engine, lambda: engine.module.layers["0"](x, forward_context)
 
 
 def _collectives(flags):
-    context, _, forward = one_layer(flags)
+    _, context, _, forward = one_layer(flags)
     spies = {
         name: mock.Mock(wraps=getattr(context.tensor, name)) for name in ("all_gather", "reduce_scatter", "all_reduce")
     }
@@ -66,7 +74,8 @@ def test_a_layer_makes_two_all_gathers_and_two_reduce_scatters(model):
 
 
 def _saved_bytes(flags):
-    _, engine, forward = one_layer(flags)
+    """What autograd saves for a layer, and the cost model's figure."""
+    job, context, engine, forward = one_layer(flags)
     storages = {}
 
     def pack(tensor):  # A view keeps its whole storage alive.
@@ -76,15 +85,52 @@ def _saved_bytes(flags):
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         forward()
     storages.pop(engine.buffers.weights.data_ptr(), None)
-    return sum(storage.nbytes() for storage in storages.values())
+    (work,) = job.pipeline.workload.work(context.place.stage)
+    estimate = work.saved_bytes(job.spec.counts_of([0]), selective=False)
+    return sum(storage.nbytes() for storage in storages.values()), estimate
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_saved_activations_shrink_with_tp(model):
-    (alone,) = run_ranks(1, _saved_bytes, MODELS[model])
-    assert alone > 64 * 4 * 128 * 4 * 10
-    for tp in (2, 4):
-        assert max(run_ranks(tp, _saved_bytes, MODELS[model])) <= 1.05 / tp * alone
+def test_saved_activations_shrink_with_tp_as_estimated(model):
+    flags = f"{MODELS[model]} --micro-batch-size 4"
+    by_tp = {tp: max(run_ranks(tp, _saved_bytes, flags)) for tp in (1, 2, 4)}
+    alone, _ = by_tp[1]
+    for tp, (measured, estimate) in by_tp.items():
+        assert measured <= 1.05 / tp * alone
+        assert estimate == pytest.approx(measured, rel=0.05)
+
+
+def _state_bytes(argv):
+    """The bytes of a rank's buffers and optimizer state, and the estimate for its stage."""
+    job, context, engine = start_engine(argv, torch.bfloat16)
+    optimizer_state = [tensor for tensors in engine.optimizer.state.values() for tensor in tensors]
+    measured = sum(tensor.nbytes for tensor in (engine.buffers.weights, engine.buffers.grads, *optimizer_state))
+    return measured, job.pipeline.workload.state_bytes(context.place.stage)
+
+
+def test_the_estimate_of_state_follows_each_stages_own_layers(tmp_path):
+    argv = words(MODELS["uneven"], UNTIED, "--bf16") + layout_flags(tmp_path, "[{dp: 2, layers: 2}, {layers: 2}]")
+    for measured, estimate in run_ranks(3, _state_bytes, argv):
+        assert estimate == pytest.approx(measured, rel=0.01)
+
+
+def _gemm_flops(argv):
+    """As PyTorch counts them in one step."""
+    torch.backends.mkldnn.enabled = False  # The counter does not know oneDNN's operators.
+    job, _, engine = start_engine(argv, torch.float64)
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        engine.step(job.train, job.progress, 0.0)
+    return sum(flops for operator, flops in counter.get_flop_counts()["Global"].items() if "mm" in str(operator))
+
+
+def test_model_flops_are_the_gemms_that_run_and_causal_attention():
+    argv = words(MODELS["uneven"], "--global-batch-size 2 --window-size 15,0 --window-attn-skip-freq 2")
+    (gemms,) = run_ranks(1, _gemm_flops, argv)
+    causal = torch.ones(64, 64).tril()
+    pairs = 2 * causal.sum().item() + 2 * causal.triu(-15).sum().item()  # Of queries and keys, over the four layers.
+    attention = 3 * 2 * 2 * pairs * 128  # Forward and two gradients, of two GEMMs, at two FLOPs a multiply-add.
+    assert planned(argv).pipeline.workload.flops_per_token * 64 == pytest.approx(gemms / 2 + attention, rel=1e-6)
 
 
 def _host_reads(argv):

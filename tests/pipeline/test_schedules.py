@@ -3,15 +3,17 @@
 import random
 from collections import deque
 from itertools import accumulate, product
+from operator import add
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from layout.uneven_layers import SPEC
 from support import GPT, LLAMA, UNTIED, layout_flags, planned, refusal, words
 
 from megasp.layout.costs import Cost
 from megasp.layout.resolve import with_layers
-from megasp.pipeline.plan import Pipeline, actions, timeline
+from megasp.pipeline.plan import Pipeline, actions, simulate_schedule
 from megasp.pipeline.schedules import Compute, Receive, Send
 
 SCHEDULES = ["1f1b", "interleaved", "zero-bubble", "zbv"]
@@ -19,20 +21,23 @@ WORKLOAD = """--mock-data --hidden-size 512 --ffn-hidden-size 1408 --num-attenti
 --vocab-size 8192 --seq-length 256 --max-position-embeddings 256 --global-batch-size 16"""
 
 
-def owners(schedule, stages, chunks=2):
+def chunk_stages(schedule, stages, chunks=2):
+    """Each chunk's stage."""
     order = list(range(stages))
     return {"zbv": order + order[::-1], "interleaved": order * chunks}.get(schedule, order)
 
 
-def lists(schedule, stage_of, costs, micro_batches, memory=float("inf")):
+def action_lists(schedule, stage_of, costs, micro_batches, memory=float("inf")):
+    """Each stage's actions."""
     stages = max(stage_of) + 1
-    played = timeline(schedule, stage_of, costs, micro_batches, [memory] * stages, [0.5])
-    return [played.actions(stage) for stage in range(stages)]
+    timeline = simulate_schedule(schedule, stage_of, costs, micro_batches, [memory] * stages, [0.5])
+    return [timeline.actions(stage) for stage in range(stages)]
 
 
 def finishes(lists, sizes=None, seed=0):
-    """Every rank blocks on each operation until it is over, so a send waits for its receive, and a batch ends as one.
+    """Whether the stages' action lists run to their end, without a deadlock.
 
+    Every rank blocks on each operation until it is over, so a send waits for its receive, and a batch ends as one.
     A stage has `sizes` ranks. Each pass is a collective of them all, and ranks of two stages are linked at random.
     Tags mean nothing: a send meets its peer's next receive, which must be for the same data.
     """
@@ -91,7 +96,7 @@ def assert_complete(lists, stage_of, micro_batches, kinds=("forward", "backward"
         assert passes == set(product(kinds, range(micro_batches), mine))
 
 
-def most_held(own):
+def max_in_flight(own):
     """Passes whose activations a stage holds at once: from the forward pass to the weight gradients."""
     late = {action[1:] for action in own if action[0] == "weights"}
     ends = {("weights" if a[1:] in late else "backward", *a[1:]) for a in own if a[0] == "backward"}
@@ -101,18 +106,18 @@ def most_held(own):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @given(st.integers(1, 16), st.integers(1, 64), st.integers(1, 3), st.integers(0, 2**32))
 def test_no_deadlock_with_any_costs_and_boundaries(schedule, stages, micro_batches, chunks, seed):
-    draw, stage_of = random.Random(seed), owners(schedule, stages, chunks)
+    draw, stage_of = random.Random(seed), chunk_stages(schedule, stages, chunks)
     costs = [Cost(*(draw.randint(1, draw.choice([2, 30])) for _ in range(5))) for _ in stage_of]
-    found = lists(schedule, stage_of, costs, micro_batches, draw.choice([0, 100, float("inf")]))
+    found = action_lists(schedule, stage_of, costs, micro_batches, draw.choice([0, 100, float("inf")]))
     assert_complete(found, stage_of, micro_batches)
     assert finishes(found, [draw.randint(1, 3) for _ in range(stages)], seed)
-    assert max(map(most_held, found)) <= len(stage_of)  # In whole stages, that is what 1F1B's first holds.
+    assert max(map(max_in_flight, found)) <= len(stage_of)  # In whole stages, that is what 1F1B's first holds.
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_largest_case_and_a_planted_swap_of_two_sends(schedule):
-    stage_of = owners(schedule, 16)
-    found = lists(schedule, stage_of, [Cost(1, 1, 1)] * len(stage_of), 64)
+    stage_of = chunk_stages(schedule, 16)
+    found = action_lists(schedule, stage_of, [Cost(1, 1, 1)] * len(stage_of), 64)
     assert finishes(found, [2] * 16)
     sends = [index for index, action in enumerate(found[5]) if isinstance(action, Send) and action.stage == 6]
     for first, second in ((sends[0], sends[1]), (sends[40], sends[41])):
@@ -128,7 +133,7 @@ def test_validation_neither_deadlocks_nor_piles_up_inputs(schedule, micro_batche
         words(GPT, "--mock-data --pipeline-model-parallel-size 3 --pipeline-schedule", schedule)
     ).pipeline
     found = [actions(pipeline, stage, micro_batches, False) for stage in range(3)]
-    assert_complete(found, owners(schedule, 3), micro_batches, ["forward"])
+    assert_complete(found, chunk_stages(schedule, 3), micro_batches, ["forward"])
     assert finishes(found)
     for own in found:
         inputs = {action.result_of for action in own if isinstance(action, Receive)}
@@ -141,22 +146,30 @@ def test_validation_neither_deadlocks_nor_piles_up_inputs(schedule, micro_batche
 )
 def test_bubbles_at_equal_costs(schedule, share):
     for stages in (2, 3, 4, 7, 8, 16):
-        stage_of = owners(schedule, stages)
+        stage_of = chunk_stages(schedule, stages)
         for micro_batches in (2 * stages, 4 * stages) + (2 * stages + 1, 63) * (schedule != "interleaved"):
-            played = timeline(
+            timeline = simulate_schedule(
                 schedule, stage_of, [Cost(1, 1, 1)] * len(stage_of), micro_batches, [len(stage_of)] * stages
             )
-            bubble = played.time / played.stage_timelines[0].busy - 1
+            bubble = timeline.time / timeline.busy[0] - 1
             assert bubble == pytest.approx(share * (stages - 1) / micro_batches, rel=0.01)
-            assert max(most_held(played.actions(stage)) for stage in range(stages)) <= len(stage_of)
+            assert max(max_in_flight(timeline.actions(stage)) for stage in range(stages)) <= len(stage_of)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize(
-    ("stages", "layers"), [("[{}, {}]", 4), ("[{}, {tp: 4}]", 5), ("[{tp: 2}, {}, {dp: 2}]", 6), ("[{}, {}, {}]", 5)]
+    ("stages", "layers", "spec"),
+    [
+        ("[{}, {}]", 4, ""),
+        ("[{}, {tp: 4}]", 5, ""),
+        ("[{tp: 2}, {}, {dp: 2}]", 6, ""),
+        ("[{}, {}, {}]", 5, ""),
+        ("[{}, {}]", 12, SPEC),
+        ("[{}, {tp: 2}]", 8, SPEC),
+    ],
 )
-def test_the_default_split_is_within_2_percent_of_the_fastest_of_all(tmp_path, schedule, stages, layers):
-    flags = words(GPT, WORKLOAD, f"--num-layers {layers} --pipeline-schedule {schedule}")
+def test_the_default_split_is_within_2_percent_of_the_fastest_of_all(tmp_path, schedule, stages, layers, spec):
+    flags = words(GPT, WORKLOAD, spec, f"--num-layers {layers} --pipeline-schedule {schedule}")
     chosen = planned(flags + layout_flags(tmp_path, stages)).pipeline
     stage_of = [chunk.stage for chunk in chosen.layout.chunks]
     assert [layer for chunk in chosen.layout.chunks for layer in chunk.layers] == list(range(layers))
@@ -170,24 +183,26 @@ def test_the_default_split_is_within_2_percent_of_the_fastest_of_all(tmp_path, s
 def test_the_default_is_zero_bubble_where_it_is_faster_in_no_more_memory(tmp_path):
     assert planned(words(GPT, WORKLOAD)).pipeline.schedule == "1f1b"
     for stages in ("[{}, {}, {}]", "[{tp: 4}, {}, {tp: 2}]", "[{recompute: full}, {recompute: full}]"):
-        flags = words(GPT, WORKLOAD, "--num-layers 9 --sequence-parallel --no-head-sharing") + layout_flags(
-            tmp_path, stages
-        )
-        chosen = planned(flags).pipeline
-        pipelines = chosen, Pipeline(chosen.layout, "1f1b", chosen.workload)
-        ours, plain = (pipeline.timeline(8) for pipeline in pipelines)
+        flags = words(GPT, WORKLOAD, "--num-layers 9 --sequence-parallel --no-head-sharing")
+        chosen = planned(flags + layout_flags(tmp_path, stages)).pipeline
+        default = chosen.timeline(8)
+        plain = Pipeline(chosen.layout, "1f1b", chosen.workload).timeline(8)
         state = [chosen.workload.state_bytes(stage) for stage in chosen.layout.stages]
-        fullest = [
-            max(stage_timeline.peak_memory + own for stage_timeline, own in zip(t.stage_timelines, state, strict=True))
-            for t in (ours, plain)
-        ]
-        assert (chosen.schedule == "zero-bubble") == (ours.time < plain.time)
-        assert fullest[0] <= fullest[1]
+        assert (chosen.schedule == "zero-bubble") == (default.time < plain.time)
+        assert max(map(add, state, default.peak_memory)) <= max(map(add, state, plain.peak_memory))
         if "recompute" in stages:
-            assert [stage_timeline.peak_memory for stage_timeline in ours.stage_timelines] == [
-                stage_timeline.peak_memory for stage_timeline in plain.stage_timelines
-            ]
-    assert planned(words(GPT, WORKLOAD, "--pipeline-model-parallel-size 2")).pipeline.schedule == "zero-bubble"
+            assert default.peak_memory == plain.peak_memory
+    two_stages = words(GPT, WORKLOAD, "--pipeline-model-parallel-size 2 --no-head-sharing")
+    assert planned(two_stages).pipeline.schedule == "zero-bubble"
+
+
+def test_a_stage_with_costly_layers_gets_fewer():
+    flags = words(GPT, WORKLOAD, "--num-layers 32 --pipeline-model-parallel-size 4 --pipeline-schedule 1f1b")
+    even, uneven = (planned(flags + words(spec, "--no-head-sharing")).pipeline for spec in ("", SPEC))
+    assert len(even.layout.stages[0].layers) >= 8
+    assert len(uneven.layout.stages[0].layers) <= 4
+    busy = uneven.timeline(8).busy
+    assert max(busy) < 1.15 * sum(busy) / len(busy)
 
 
 def head_fractions(pipeline):
@@ -229,7 +244,6 @@ def test_flags_and_keys_set_the_chunks(tmp_path, flags, stages, schedule, counts
     ("flags", "stages", "message"),
     [
         ("--num-virtual-stages-per-pipeline-rank 9", "[{}, {}]", "only 3 layers"),
-        ("--profile-ranks 1", "[{}]", "no effect without --profile"),
         ("--pipeline-schedule 1f1b", "[{chunks: [1, 1]}, {}]", "Use --pipeline-schedule interleaved"),
         ("--pipeline-schedule zbv --num-virtual-stages-per-pipeline-rank 3", "[{}, {}]", "the schedule zbv takes 2"),
         ("--num-layers-per-virtual-pipeline-stage 1", "[{}, {}]", "does not cut 3 layers"),

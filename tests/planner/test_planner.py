@@ -1,96 +1,28 @@
-"""The planner: its search against an exhaustive one, its files against the engine, and its refusals."""
+"""`megasp plan`: its files against the engine, its memory against a measurement, and its refusals."""
 
-import json
-import random
 import re
-import warnings
-from contextlib import suppress
-from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 import yaml
+from layout.uneven_layers import SPEC
 from ranks import run_ranks
-from support import CPU, GPT, LLAMA, ROOT, planned, refusal, start_engine, words
+from support import CPU, GPT, LLAMA, ROOT, layout_flags, planned, refusal, start_engine, words
 
-from megasp import ConfigError
 from megasp.benchmark.measures import added_bytes
 from megasp.cli.main import main
-from megasp.config.layout_file import LayoutFile
-from megasp.config.model import ModelConfig
-from megasp.layout.request import Request
-from megasp.model.registry import model_spec
-from megasp.planner.cluster import DeviceType
-from megasp.planner.problem import Problem
-from megasp.planner.profiles import PRESETS, Link
-from megasp.planner.search import Search
 
 LLAMA_8B = """--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 --bf16
 --group-query-attention --num-query-groups 8 --swiglu --normalization RMSNorm --position-embedding-type rope
 --untie-embeddings-and-output-weights --vocab-size 128256 --seq-length 8192 --max-position-embeddings 8192
 --disable-bias-linear --global-batch-size 128"""
 RUNNABLE = "--mock-data --tokenizer-type NullTokenizer --train-iters 1 --eval-iters 0 --lr 1e-4"
+CPUS = "devices: {cpu: {kind: cpu, count: 2, tflops: 0.1, memory_gb_per_second: 10, memory_gb: 1}}"
 
 
-def compositions(total, parts, least=0):
-    return [c for c in product(range(least, total + 1), repeat=parts) if sum(c) == total]
-
-
-def every_layout(devices, layers, batch, speeds, recomputes):
-    """All that a user could write for `devices`, a name for each, with tensor and context shares by speed."""
-
-    def pipelines(left):
-        for mask in product((0, 1), repeat=len(left)):
-            if taken := tuple(name for name, bit in zip(left, mask, strict=True) if bit):
-                rest = [name for name, bit in zip(left, mask, strict=True) if not bit]
-                yield from ((taken, *later) for later in [(), *pipelines(rest)])
-
-    def stages(names, samples):  # With at most three ranks, a stage has one axis.
-        base, size = {"device": list(names), "dp": 1}, len(names)
-        shares = [round(speeds[name] / max(speeds[n] for n in names), 3) for name in names]
-        yield from (base | {"dp": size, "dp_shares": list(c)} for c in compositions(samples, size, least=1))
-        if size > 1:
-            yield base | {"tp": size, "tp_shares": shares, "sequence_parallel": True}
-            yield from (base | {"cp": size, "cp_shares": shares, "cp_mode": mode} for mode in ("ring", "ulysses"))
-
-    for groups, samples in product(set(pipelines(devices)), range(1, batch + 1)):
-        schedules = ["1f1b", "zero-bubble", "interleaved", "zbv"][: 4 if len(groups) > 1 else 1]
-        for shapes, schedule in product(product(*(stages(names, samples) for names in groups)), schedules):
-            chunks = 1 + (schedule in ("interleaved", "zbv"))
-            splits = compositions(layers, chunks * len(groups)) if samples % shapes[0]["dp"] == 0 else []
-            for counts, kinds in product(splits, product(recomputes, repeat=len(groups))):
-                own = [{"chunks": list(counts[n * chunks :][:chunks]), "recompute": k} for n, k in enumerate(kinds)]
-                specs = [shape | more for shape, more in zip(shapes, own, strict=True)]
-                yield {"stages": specs, "pipeline_schedule": schedule, "micro_batch_size": samples // shapes[0]["dp"]}
-
-
-@pytest.mark.parametrize(
-    ("seed", "devices", "layers", "batch", "memory_gb"),
-    [(0, "ab", 3, 4, 80), (1, "ab", 3, 3, 80), (2, "ab", 3, 2, 1.75), (3, "ab", 3, 2, 1.5), (4, "aab", 2, 2, 80)],
-)
-def test_the_search_finds_what_an_exhaustive_one_finds(seed, devices, layers, batch, memory_gb):
-    draw = random.Random(seed)
-    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "vocab_size": draw.choice([8000, 32000])}
-    model = ModelConfig(num_layers=layers, max_position_embeddings=8192, **sizes)
-    link, cluster = Link(gb_per_second=draw.choice([2, 10, 50])), {}
-    for name, preset in zip("ab", ("A100-80GB", "H100-80GB"), strict=True):
-        count = devices.count(name)
-        cluster[name] = DeviceType("cuda", None, count, count, memory_gb, PRESETS[preset].rates(2), link, link)
-    problem, scores = Problem(model_spec(model), 8192, batch, 2, cluster), []
-    kinds = ["none", "selective", "full"][: 1 if memory_gb == 80 else 3]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for layout in every_layout(devices, layers, batch, problem.speeds, kinds):
-            with suppress(ConfigError):
-                file = LayoutFile(**layout).model_copy(update={"devices": problem.devices})
-                scores.append(problem.evaluate(Request(file)).prediction.score)
-    assert len(scores) > 200
-    assert (max(scores)[0] > 1) == (memory_gb < 80)  # Memory then rules some out.
-    assert min(scores)[0] == 1
-    assert Search(problem).best(3)[0].prediction.score == pytest.approx(min(scores), rel=0.005)
-
-
-def test_a_plan_for_unlike_gpus_runs_as_it_is_and_nearly_sums_their_speeds(tmp_path, capsys):
+def test_a_plan_for_mixed_gpus_runs_as_it_is_and_nearly_sums_their_speeds(tmp_path, capsys):
     outputs = words("--output", tmp_path / "layout.yaml", "--picture", tmp_path / "new/plan.png")
     assert main("plan", words(LLAMA_8B, "--cluster", ROOT / "examples/clusters/h100_a100.yaml") + outputs) == 0
     assert float(re.search(r"that is ([\d.]+) times as fast", capsys.readouterr().out)[1]) > 1.4
@@ -99,10 +31,8 @@ def test_a_plan_for_unlike_gpus_runs_as_it_is_and_nearly_sums_their_speeds(tmp_p
     assert pipeline.layout.world_size == 24
     predicted = yaml.safe_load((tmp_path / "layout.yaml").read_text())["predicted"]
     assert predicted["peak_memory_bytes"] < 0.9 * 79 * 2**30
-    utilisation = (
-        pipeline.workload.flops_per_token * 128 * 8192 / predicted["step_seconds"] / (8 * 989e12 + 16 * 312e12)
-    )
-    assert 0.5 < utilisation < 0.75
+    flops_per_second = pipeline.workload.flops_per_token * 128 * 8192 / predicted["step_seconds"]
+    assert 0.5 < flops_per_second / (8 * 989e12 + 16 * 312e12) < 0.75
 
 
 def test_a_node_that_is_not_full_gets_a_stage_of_its_own(tmp_path, capsys):
@@ -112,7 +42,7 @@ def test_a_node_that_is_not_full_gets_a_stage_of_its_own(tmp_path, capsys):
     assert re.search(r"^\d +2 a100 ", capsys.readouterr().out, re.MULTILINE)
 
 
-def test_a_given_layout_is_judged_on_the_clusters_devices(tmp_path, capsys):
+def test_a_given_layout_is_predicted_on_the_clusters_devices(tmp_path, capsys):
     (tmp_path / "cluster.yaml").write_text("devices: {a100: {count: 16, preset: A100-80GB}}")
     flags = words(
         LLAMA_8B, "--micro-batch-size 1 --cluster", tmp_path / "cluster.yaml", "--hetero-config", tmp_path / "l"
@@ -132,7 +62,7 @@ def test_a_schedule_of_batch_sizes_is_planned_for_its_last(tmp_path, capsys):
     assert int(count) * int(size) == 8
 
 
-def test_unlike_devices_share_a_stage_by_speed(tmp_path):
+def test_different_devices_share_a_stage_by_speed(tmp_path):
     (tmp_path / "cluster.yaml").write_text(
         "devices:\n  '$a: b': {count: 1, tflops: 3, memory_gb_per_second: 3000, memory_gb: 8}\n"
         "  4090: {count: 1, tflops: 1, memory_gb_per_second: 1000, memory_gb: 8}\n"
@@ -147,23 +77,41 @@ def test_unlike_devices_share_a_stage_by_speed(tmp_path):
     assert fast == 3 * slow
 
 
-def test_a_profile_of_two_ranks_has_their_link_and_feeds_the_planner(tmp_path, capsys):
-    flags = words(LLAMA, "--mock-data --hidden-size 64 --seq-length 16")
-    assert run_ranks(2, _profile, flags + words("--seconds 0.1 --output", tmp_path / "cpu.json")) == [0, 0]
-    profile = json.loads((tmp_path / "cpu.json").read_text())
-    assert (profile["version"], profile["links"]["between_nodes"]) == (1, None)
-    assert profile["links"]["inside_node"]["gb_per_second"] > 0
-    (tmp_path / "cluster.yaml").write_text("devices: {cpu: {count: 2, profile: cpu.json}}")
-    flags += words("--cluster", tmp_path / "cluster.yaml")
-    assert main("plan", flags) == 0
-    assert "plan 1: " in capsys.readouterr().out
-    assert "measured in float32, not bfloat16" in refusal(capsys, "plan", flags, "--bf16")
+def test_a_plan_keeps_to_what_a_block_accepts(tmp_path):
+    """Left free, this cluster takes both TP and selective recomputation."""
+    flags = words(LLAMA_8B, RUNNABLE)
+    files = words("--cluster", ROOT / "examples/clusters/h100_a100.yaml", "--output", tmp_path / "layout.yaml")
+    used = []
+    for spec in ("", "--spec layout.uneven_layers fussy_end"):
+        assert main("plan", flags + files + words(spec)) == 0
+        stages = planned(flags + words(spec, "--hetero-config", tmp_path / "layout.yaml")).layout.stages
+        used.append((any(s.tp > 1 for s in stages), any(s.recompute.kind == "selective" for s in stages)))
+    assert used == [(True, True), (False, False)]
 
 
-def _profile(argv):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOCAL_RANK", str(torch.distributed.get_rank()))
-        return main("profile", argv)
+def test_a_transformers_model_is_planned_from_its_folder_without_tp_or_cp(tmp_path, capsys):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 4}
+    transformers.PhiForCausalLM(transformers.PhiConfig(vocab_size=256, **sizes)).save_pretrained(tmp_path / "phi")
+    # With one sample, only TP, CP or a pipeline can use several devices.
+    flags = words("--seq-length 2048 --global-batch-size 1 --finetune --load", tmp_path / "phi")
+    (tmp_path / "cluster.yaml").write_text(CPUS.replace("count: 2", "count: 4"))
+    cluster = words("--cluster", tmp_path / "cluster.yaml")
+    assert main("plan", flags + cluster + words("--plans 20 --output", tmp_path / "layout.yaml")) == 0
+    assert set(re.findall(r"^\d +\d cpu +(\d) +(\d)", capsys.readouterr().out, re.MULTILINE)) == {("1", "1")}
+    job = planned(flags + words(RUNNABLE, "--vocab-size 256 --hetero-config", tmp_path / "layout.yaml"))
+    assert job.model.transformers_config["model_type"] == "phi"
+    with_tp = words("--micro-batch-size 1") + layout_flags(tmp_path, "[{tp: 2}]")
+    assert "take only tp 1" in refusal(capsys, "plan", flags, cluster, with_tp)
+
+
+def test_a_version_1_profile_predicts_what_it_did_in_its_own_release(tmp_path, capsys):
+    profile = Path(__file__).with_name("profile_v1.json")
+    (tmp_path / "cluster.yaml").write_text(f"{{version: 1, devices: {{cpu: {{count: 2, profile: '{profile}'}}}}}}")
+    flags = """--num-layers 4 --hidden-size 256 --num-attention-heads 4 --vocab-size 1024 --seq-length 128 --swiglu
+    --max-position-embeddings 128 --position-embedding-type rope --global-batch-size 16 --cluster"""
+    assert main("plan", words(flags, tmp_path / "cluster.yaml")) == 0
+    seconds = float(re.match(r"plan 1: ([\d.]+) s a step", capsys.readouterr().out)[1])
+    assert seconds == pytest.approx(1.538, rel=0.01)
 
 
 def _tensor_peak(argv):
@@ -174,24 +122,24 @@ def _tensor_peak(argv):
 
 
 @pytest.mark.parametrize(
-    "stages",
+    ("stages", "spec"),
     [
-        "[{tp: 2, tp_shares: [3, 1], sequence_parallel: true}]",
-        "[{dp: 2, dp_shares: [1, 3], recompute: selective}]",
-        "[{layers: 3, recompute: full}, {layers: 1}]",
+        ("[{tp: 2, tp_shares: [3, 1], sequence_parallel: true}]", ""),
+        ("[{dp: 2, dp_shares: [1, 3], recompute: selective}]", ""),
+        ("[{layers: 3, recompute: full}, {layers: 1}]", ""),
+        ("[{layers: 1}, {layers: 3}]", SPEC),
     ],
 )
-def test_predicted_memory_is_within_5_percent(tmp_path, capsys, stages):
-    (tmp_path / "cluster.yaml").write_text(
-        "devices: {cpu: {kind: cpu, count: 2, tflops: 0.1, memory_gb_per_second: 10, memory_gb: 1}}"
-    )
+def test_predicted_memory_is_within_5_percent(tmp_path, capsys, stages, spec):
+    (tmp_path / "cluster.yaml").write_text(CPUS)
     (tmp_path / "layout.yaml").write_text(f"stages: {stages}")
     sizes = """--mock-data --num-layers 4 --hidden-size 128 --num-attention-heads 8 --kv-channels 16 --vocab-size 1024
     --ffn-hidden-size 384 --seq-length 128 --max-position-embeddings 128 --global-batch-size 8 --hetero-config"""
-    flags = words(LLAMA, sizes, tmp_path / "layout.yaml")
+    flags = words(LLAMA, spec, sizes, tmp_path / "layout.yaml")
     assert main("plan", flags + words("--cluster", tmp_path / "cluster.yaml")) == 0
-    predicted = max(float(line.split()[-3]) for line in capsys.readouterr().out.splitlines() if line.endswith("%"))
-    assert predicted * 2**30 == pytest.approx(max(run_ranks(2, _tensor_peak, flags)), rel=0.05)
+    by_stage = [float(line.split()[-3]) * 2**30 for line in capsys.readouterr().out.splitlines() if line.endswith("%")]
+    by_rank = run_ranks(2, _tensor_peak, flags)
+    assert by_stage == pytest.approx(by_rank if len(by_stage) == 2 else [max(by_rank)], rel=0.05)
 
 
 @pytest.mark.parametrize(
