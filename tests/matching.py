@@ -60,7 +60,7 @@ def held_weights(engine):
 def _train(argv, steps, collectives, staged):
     Group._is_staged = lambda *_: staged
     job, context, engine = start_engine(argv, bucket_size=700)  # Many buckets, with edges inside rows.
-    for group in (context.tensor, context.cp, context.replicas):
+    for group in (context.tp, context.cp, context.replicas):
         group.prefers_collectives = collectives
     progress, history = job.progress, []
     for _ in range(steps):

@@ -10,7 +10,7 @@ from megasp.benchmark import peers
 from megasp.benchmark.plain_llama import check_plain
 from megasp.benchmark.race import Contender, idle_contender, megasp_contender
 from megasp.config.base import ConfigError
-from megasp.mpu.context import alone, connect
+from megasp.mpu.context import connect, single_process_context
 from megasp.mpu.group import Group
 from megasp.training.job import Job
 
@@ -58,7 +58,11 @@ def make_contenders(case: Case, jobs: list[Job], world: Group, device: torch.dev
     def megasp(name: str, job: Job) -> Contender:
         if job.layout.world_size > 1:
             return megasp_contender(name, job, connect(job.layout, device))
-        return megasp_contender(name, job, alone(job.layout, device)) if world.rank == 0 else idle_contender(name)
+        return (
+            megasp_contender(name, job, single_process_context(job.layout, device))
+            if world.rank == 0
+            else idle_contender(name)
+        )
 
     if case == "cp":
         return [megasp(*pair) for pair in zip(("one process", "Ulysses", "ring"), jobs, strict=True)]

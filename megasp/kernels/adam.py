@@ -12,7 +12,7 @@ from megasp.config.optimizer import OptimizerConfig
 class Update(NamedTuple):
     """The hyperparameters of one AdamW step. `scale` and `skip` stay on the device, so the host need not sync."""
 
-    number: int  # The step count, from 1, for bias correction.
+    step: int  # The step count, from 1, for bias correction.
     lr: float
     weight_decay: float
     config: OptimizerConfig
@@ -29,7 +29,7 @@ def adamw(tensors: list[list[Tensor]], update: Update) -> None:
     grads, masters, exp_avgs, exp_avg_sqs = tensors
     config = update.config
     torch._foreach_mul_(grads, update.scale.to(grads[0].dtype))
-    steps = [update.scale.new_full((), update.number, dtype=torch.float32)] * len(grads)
+    steps = [update.scale.new_full((), update.step, dtype=torch.float32)] * len(grads)
     torch._fused_adamw_(
         masters, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs=[], state_steps=steps,
         lr=update.lr, beta1=config.adam_beta1, beta2=config.adam_beta2, eps=config.adam_eps,

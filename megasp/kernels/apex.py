@@ -47,7 +47,7 @@ def adamw(tensors: list[list[Tensor]], update: Update) -> None:
     config = update.config
     scale = update.scale.float()
     lr = scale.new_full((), update.lr)
-    step = scale.new_full((), update.number, dtype=torch.int32)
+    step = scale.new_full((), update.step, dtype=torch.int32)
     _adam.multi_tensor_adam_capturable(
         _CHUNK, update.skip.int(), tensors, lr, config.adam_beta1, config.adam_beta2, config.adam_eps, step,
         _DECOUPLED_DECAY, _BIAS_CORRECTION, update.weight_decay, scale,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megasp.config.device import AttentionBackend
-from megasp.kernels.flash import flash_attention, flash_obstacle
+from megasp.kernels.flash import flash_attention, flash_unsupported_reason
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.sdpa import sdpa_attention
 from megasp.kernels.tile_kernels import QKV, UNFUSED_BACKENDS, Block, TileKernel, tile_kernel
@@ -33,7 +33,7 @@ def attention(
             out = sdpa_attention(q, k, v, mask.causal, dropout, backend)
             if out is not None:
                 return out
-        if not flash_obstacle(q, dropout):
+        if not flash_unsupported_reason(q, dropout):
             return flash_attention(q, k, v, mask, dropout)
     query_positions = range(len(k) - len(q), len(k))
     mask_tiles = tiles((query_positions,), (range(len(k)),), mask)
@@ -74,7 +74,7 @@ def _blocks(
         yield block, (q_block, k_block, v_block)
 
 
-class AttentionSum:
+class AttentionAccumulator:
     """Accumulates the attention of `q` over keys and values that arrive in several parts, as in ring attention.
 
     `out` [s, b, n, d] and the log-sum-exp `lse` [s, b, n] hold the result so far, in fp32 or wider.
@@ -105,8 +105,8 @@ class AttentionSum:
                 torch.logaddexp(total_lse, lse, out=total_lse)
 
 
-class AttentionGradient:
-    """The backward pass of an `AttentionSum`. Call `add` with the same keys and values, in the same order."""
+class AttentionGradAccumulator:
+    """The backward pass of an `AttentionAccumulator`. Call `add` with the same keys and values, in the same order."""
 
     def __init__(
         self, kernel: TileKernel, states: list[Any], q: Tensor, out: Tensor, lse: Tensor, grad: Tensor
@@ -134,7 +134,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask_tiles: Sequence[Tile], dropout: float, backend: AttentionBackend
     ) -> Tensor:
-        total = AttentionSum(q, dropout, backend)
+        total = AttentionAccumulator(q, dropout, backend)
         total.add(k, v, mask_tiles, alone=True)
         out = total.out.to(q.dtype)
         ctx.save_for_backward(k, v, q, out, total.lse)
@@ -144,6 +144,6 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         k, v, q, out, lse = ctx.saved_tensors
-        total = AttentionGradient(ctx.kernel, ctx.states, q, out, lse, grad.contiguous())
+        total = AttentionGradAccumulator(ctx.kernel, ctx.states, q, out, lse, grad.contiguous())
         k_grad, v_grad = total.add(k, v, ctx.mask_tiles).to(k.dtype)
         return total.q_grad.to(q.dtype), k_grad, v_grad, None, None, None

@@ -23,13 +23,13 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-def flash_obstacle(q: Tensor, dropout: float) -> str | None:
+def flash_unsupported_reason(q: Tensor, dropout: float) -> str | None:
     """Why FlashAttention cannot train on `q`, which is on a GPU, or None if it can."""
-    return _obstacle(q.device, q.dtype, q.shape[-1] + _padding(q), dropout > 0)
+    return _unsupported_reason(q.device, q.dtype, q.shape[-1] + _padding(q), dropout > 0)
 
 
 @cache
-def _obstacle(device: torch.device, dtype: torch.dtype, head_size: int, dropout: bool) -> str | None:
+def _unsupported_reason(device: torch.device, dtype: torch.dtype, head_size: int, dropout: bool) -> str | None:
     major, minor = capability(device)
     if dtype.itemsize != 2:
         return "it needs --bf16 or --fp16"
@@ -73,7 +73,7 @@ def attend_packed(attend: Callable[[QKV, Tensor, int], Tensor], qkv: QKV, mask: 
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout: float) -> Tensor:
-    """Attention over whole sequences of [s, b, n, d] in one call. Check `flash_obstacle` first."""
+    """Attention over whole sequences of [s, b, n, d] in one call. Check `flash_unsupported_reason` first."""
     size = q.shape[-1]
     left = -1 if mask.window is None else mask.window
     right = 0 if mask.causal else -1

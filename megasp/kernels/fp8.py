@@ -33,7 +33,7 @@ _RECIPES = {
 _QUANTIZERS_PER_LINEAR = {"forward": 3, "backward": 2}
 
 
-def lack(config: DeviceConfig) -> str | None:
+def unsupported_reason(config: DeviceConfig) -> str | None:
     """Why this rank's GPU cannot run the FP8 recipe, or None if it can."""
     available, reason = getattr(te, _RECIPES[config.fp8_recipe].availability_check)(return_reason=True)
     return None if available else reason

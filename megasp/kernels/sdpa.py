@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megasp.config.device import AttentionBackend
-from megasp.kernels.flash import flash_obstacle
+from megasp.kernels.flash import flash_unsupported_reason
 
 
 def sdpa_attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, backend: AttentionBackend
 ) -> Tensor | None:
     """Attention on [s, b, n, d], or None if the caller should use FlashAttention or unfused GEMMs instead."""
-    obstacle = flash_obstacle(q, dropout)
+    obstacle = flash_unsupported_reason(q, dropout)
     if backend == "flash" and not obstacle:
         return None
     q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))

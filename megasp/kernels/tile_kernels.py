@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megasp.config.device import AttentionBackend
-from megasp.kernels.flash import QKV, Block, CudaFlash, flash_obstacle
+from megasp.kernels.flash import QKV, Block, CudaFlash, flash_unsupported_reason
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.tiles import Tile
 
@@ -39,7 +39,7 @@ def tile_kernel(q: Tensor, dropout: float, backend: AttentionBackend) -> TileKer
     if not q.is_cuda:
         return _UnfusedAttention(dropout) if dropout or backend in UNFUSED_BACKENDS else _CpuFlash()
     if backend not in UNFUSED_BACKENDS:
-        if not (obstacle := flash_obstacle(q, dropout)):
+        if not (obstacle := flash_unsupported_reason(q, dropout)):
             return CudaFlash(dropout, q.shape[-1])
         if len(q) > 1:  # When decoding one token, unfused attention is as fast.
             warnings.warn(

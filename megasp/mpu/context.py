@@ -34,7 +34,7 @@ class ParallelContext:
     communication: WaitTimer  # Time spent waiting for ranks of the same pipeline stage.
     waiting: WaitTimer  # Time spent waiting for other stages.
     world: Group = _SINGLE_RANK  # Also carries the transfers between stages.
-    tensor: Group = _SINGLE_RANK
+    tp: Group = _SINGLE_RANK
     cp: Group = _SINGLE_RANK
     replicas: Group = _SINGLE_RANK  # DP x CP: the ranks that hold the same weights.
 
@@ -44,7 +44,7 @@ class ParallelContext:
         return self.layout.place(self.world.rank)
 
 
-def alone(layout: Layout, device: torch.device) -> ParallelContext:
+def single_process_context(layout: Layout, device: torch.device) -> ParallelContext:
     """The context of a single process, with no process groups."""
     return ParallelContext(layout, device, communication=WaitTimer(device), waiting=WaitTimer(device))
 
@@ -142,7 +142,7 @@ def connect(
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         if layout.world_size == 1:
-            return alone(layout, device)
+            return single_process_context(layout, device)
         join(device, timeout=timeout)
     communication, waiting = WaitTimer(device), WaitTimer(device)
     world = Group(dist.group.WORLD, waiting if len(layout.stages) > 1 else communication)
@@ -152,12 +152,12 @@ def connect(
         shared = [ranks for ranks in partition if len(ranks) > 1]  # A rank on its own needs no process group.
         return Group(make_group(shared, device, timeout, on_nccl=on_nccl).handle, communication)
 
-    tensor = own_group(layout.groups("tp"))
+    tp = own_group(layout.groups("tp"))
     cp = own_group(layout.groups("cp"))
     replicas = own_group(layout.groups("cp", "dp"))
-    tensor.overlap = _overlap_rule(tensor, device)._replace(forced=layout.place(world.rank).stage.tp_overlap)
+    tp.overlap = _overlap_rule(tp, device)._replace(forced=layout.place(world.rank).stage.tp_overlap)
     cp.overlap = _overlap_rule(cp, device)
-    return ParallelContext(layout, device, communication, waiting, world=world, tensor=tensor, cp=cp, replicas=replicas)
+    return ParallelContext(layout, device, communication, waiting, world=world, tp=tp, cp=cp, replicas=replicas)
 
 
 def _overlap_rule(group: Group, device: torch.device) -> OverlapRule:

@@ -99,7 +99,7 @@ class Group:
             return ready(x if out is None else out)
         gathered = x.new_empty(ranges[-1].stop, *x.shape[1:]) if out is None else out
         x = x.contiguous()
-        if self.takes_collective(ranges):
+        if self.uses_collective(ranges):
             works = self._collective(getattr(dist, _ALL_GATHER), gathered, x, blocking=blocking)
             return Pending(works, lambda: gathered, keep=x, timer=self._timer)
         peers = [peer for peer in range(self.size) if out is None or peer != self.rank]
@@ -117,7 +117,7 @@ class Group:
             return ready(x)
         x = x.contiguous()
         shard = rows(x, ranges[self.rank])
-        if self.takes_collective(ranges):
+        if self.uses_collective(ranges):
             out = shard if in_place else torch.empty_like(shard)
             works = self._collective(getattr(dist, _REDUCE_SCATTER), out, x, blocking=blocking)
             return Pending(works, lambda: out, keep=x, timer=self._timer)
@@ -191,7 +191,7 @@ class Group:
         """Block the host until all ranks have arrived."""
         self.all_reduce(torch.zeros(1, device=device)).wait().item()
 
-    def takes_collective(self, ranges: Ranges) -> bool:
+    def uses_collective(self, ranges: Ranges) -> bool:
         """Whether an all-gather or reduce-scatter of `ranges` is one collective, and not sends and receives."""
         return self.prefers_collectives and len(set(map(len, ranges))) == 1
 

@@ -143,7 +143,7 @@ class GradBuffer(WeightBuffer):
     def _start_reduce_scatter(self, bucket: range) -> None:
         grads, slices, replicas = rows(self.grads, bucket), self.plan.slices(bucket), self._context.replicas
         # A collective sums in place. Sends and receives need a buffer for what arrives, so those are limited.
-        while not replicas.takes_collective(slices) and self._would_overfill(len(bucket)):
+        while not replicas.uses_collective(slices) and self._would_overfill(len(bucket)):
             self._reducing.popleft()[0].wait()
         self._reducing.append((replicas.reduce_scatter(grads, slices, in_place=True), len(bucket)))
 

@@ -66,7 +66,7 @@ class Boundary:
 
         def finish() -> Tensor:
             if replicated:
-                self._context.tensor.all_gather(self._own_tokens(buffer), tokens, out=buffer, blocking=True).wait()
+                self._context.tp.all_gather(self._own_tokens(buffer), tokens, out=buffer, blocking=True).wait()
             return buffer
 
         return Pending([self._context.world.exchange([], self._messages(buffer, replicated))], finish)
@@ -77,4 +77,4 @@ class Boundary:
         return messages(self._transfers, own.split(self._box_lengths))
 
     def _own_tokens(self, x: Tensor) -> Tensor:
-        return rows(x, self._tokens_by_tp_rank[self._context.tensor.rank])
+        return rows(x, self._tokens_by_tp_rank[self._context.tp.rank])

@@ -95,7 +95,7 @@ class _Step:
     ) -> None:
         self._executor, self._next_batch, self._grads, self._loss_scale = executor, next_batch, grads, loss_scale
         self._stage = executor.context.place.stage
-        self._first_tp_rank = executor.context.tensor.rank == 0
+        self._first_tp_rank = executor.context.tp.rank == 0
         self.totals = torch.zeros(2 + len(executor.loss_terms), dtype=torch.float64, device=executor.context.device)
         self.results: dict[Compute, Pending[StageTensors]] = {}  # By the pass that made them, on any stage.
         self._batches: dict[int, Batch] = {}

@@ -21,7 +21,7 @@ from megasp.model.context import BuildContext
 from megasp.model.decoder import build_stage
 from megasp.model.init import initial_weights
 from megasp.model.registry import model_spec
-from megasp.mpu.context import alone
+from megasp.mpu.context import single_process_context
 from megasp.optim.adamw import AdamW
 from megasp.optim.buffers import GradBuffer, WeightBuffer
 from megasp.pipeline.stage import Batch
@@ -59,7 +59,7 @@ class SampleStage:
         (self.work,) = self.workload.work(self.stage)
 
         layout = Layout((self.stage,))
-        context = alone(layout, device)
+        context = single_process_context(layout, device)
         self.kernels = choose_kernels(options.device, model, context, self.dtype)
         weights = initial_weights(model, options.run.seed)
         self._buffer = GradBuffer(plan_ownership(model, layout, rank=0), context, self.dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megasp.config.device import AttentionBackend
-from megasp.kernels.attention import AttentionGradient, AttentionSum, equal_groups, sum_groups
+from megasp.kernels.attention import AttentionAccumulator, AttentionGradAccumulator, equal_groups, sum_groups
 from megasp.layout.split import Ranges
 from megasp.layout.tiles import AttentionMask, Tile, tiles
 from megasp.mpu.group import Group, Pending
@@ -18,7 +18,7 @@ class Ring(NamedTuple):
 
     group: Group
     positions: Sequence[Ranges]  # The ranges of the sequence that each rank holds, such as `zigzag` gives.
-    reads: Sequence[int]  # Each query head's KV head.
+    kv_head_of: Sequence[int]  # Each query head's KV head.
     mask: AttentionMask
     backend: AttentionBackend = "auto"
 
@@ -35,7 +35,7 @@ class Ring(NamedTuple):
         kv = torch.stack([k, v])
         for step in range(size):
             pending = self.shift(kv, step) if step + 1 < size else None
-            k, v = equal_groups(kv, self.reads, dim=3)
+            k, v = equal_groups(kv, self.kv_head_of, dim=3)
             yield k, v, tiles(self.positions[rank], self.positions[(rank - step) % size], self.mask)
             kv = pending.wait() if pending else kv
 
@@ -50,7 +50,7 @@ class Ring(NamedTuple):
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, dropout: float) -> Tensor:
-        total = AttentionSum(q, dropout, ring.backend)
+        total = AttentionAccumulator(q, dropout, ring.backend)
         for step, (k_block, v_block, block_tiles) in enumerate(ring.kv_blocks(k, v)):
             total.add(k_block, v_block, block_tiles, alone=step == 0 and len(block_tiles) == 1)
         out = total.out.to(q.dtype)
@@ -62,8 +62,8 @@ class _RingAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         ring = ctx.ring
-        total = AttentionGradient(ctx.kernel, ctx.states, q, out, lse, grad.contiguous())
-        kv_grads = (sum_groups(total.add(*block), ring.reads, dim=3) for block in ring.kv_blocks(k, v))
+        total = AttentionGradAccumulator(ctx.kernel, ctx.states, q, out, lse, grad.contiguous())
+        kv_grads = (sum_groups(total.add(*block), ring.kv_head_of, dim=3) for block in ring.kv_blocks(k, v))
         own_grad = next(kv_grads)
         # The running sum of a block's gradients follows it round the ring, one step later, and ends on its owner.
         pending = None

@@ -25,7 +25,7 @@ class Ulysses(NamedTuple):
     head_dim: int  # The axis of heads, not the size of a head.
     token_dim: int  # The axis of tokens.
     tokens: Sequence[Ranges]  # For the queries, the keys and the values: each rank's range of the sequence.
-    reads: Sequence[int]  # Each query head's KV head.
+    kv_head_of: Sequence[int]  # Each query head's KV head.
     shares: Sequence[float] = ()  # Each rank's share of the query heads. Empty if they are equal.
 
     def attend(self, local: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, overlap: bool) -> Tensor:
@@ -34,7 +34,7 @@ class Ulysses(NamedTuple):
         With `overlap`, it runs on half of those heads at a time, overlapped with the all-to-all of the other half.
         """
         if self.group.size == 1:
-            return local(q, *(equal_groups(x, self.reads, self.head_dim) for x in (k, v)))
+            return local(q, *(equal_groups(x, self.kv_head_of, self.head_dim) for x in (k, v)))
         chunks = self.head_chunks(overlap)
         output_exchange = AllToAll(self.group, self.head_dim, self.token_dim, [Sharding(self.tokens[0], chunks)])
         with closing(self.scatter(chunks, q, k, v)) as inputs:
@@ -53,12 +53,12 @@ class Ulysses(NamedTuple):
 
     def head_chunks(self, overlap: bool) -> list[Ranges]:
         """Each rank's query heads: in two chunks with `overlap` if every rank has two heads, or else in one."""
-        if len(self.reads) < self.group.size:
+        if len(self.kv_head_of) < self.group.size:
             raise ConfigError(
-                f"Axis {self.head_dim} has {len(self.reads)} query heads, too few for {self.group.size} ranks to "
+                f"Axis {self.head_dim} has {len(self.kv_head_of)} query heads, too few for {self.group.size} ranks to "
                 "share. Check the axis, or use a smaller group."
             )
-        heads = split(len(self.reads), self.shares or self.group.size)
+        heads = split(len(self.kv_head_of), self.shares or self.group.size)
         if not overlap or min(map(len, heads)) < 2:
             return [heads]
         middles = [self._middle(span) for span in heads]
@@ -84,18 +84,18 @@ class Ulysses(NamedTuple):
             if not kv_chunks[chunk][self.group.rank]:  # The empty ones stay in the graph, or backward would skip them.
                 kv = [torch.cat(pair, self.head_dim) for pair in zip(earlier, kv, strict=True)]
             earlier = kv
-            reads = [self.reads[head] for head in chunks[chunk][self.group.rank]]
+            kv_head_of = [self.kv_head_of[head] for head in chunks[chunk][self.group.rank]]
             try:
-                yield q, *(equal_groups(x, reads, self.head_dim) for x in kv)
+                yield q, *(equal_groups(x, kv_head_of, self.head_dim) for x in kv)
             except GeneratorExit:
                 exchange.wait_all()
                 raise
 
     def _kv_heads(self, heads: range) -> range:
         """The KV heads that the query heads `heads` use."""
-        return range(self.reads[heads[0]], self.reads[heads[-1]] + 1)
+        return range(self.kv_head_of[heads[0]], self.kv_head_of[heads[-1]] + 1)
 
     def _middle(self, heads: range) -> int:
         """Where to cut `heads` in two: between KV heads, unless all read the same one."""
-        edges = [head for head in heads[1:] if self.reads[head] != self.reads[head - 1]]
+        edges = [head for head in heads[1:] if self.kv_head_of[head] != self.kv_head_of[head - 1]]
         return min(edges or heads[1:], key=lambda edge: abs(2 * edge - heads.start - heads.stop))

@@ -60,7 +60,7 @@ class Evaluator:
             device=context.device,
             dtype=dtype,
             kernels=self._kernels,
-            tp_group=context.tensor,
+            tp_group=context.tp,
             cp_group=context.cp,
             seed=job.options.run.seed,
             wait_for_weights=self._wait_for_weights,

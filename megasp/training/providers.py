@@ -46,7 +46,7 @@ def choose_kernels(config: DeviceConfig, model: ModelSpec, context: ParallelCont
                 f"--bf16 needs an Ampere GPU or a later one, but stages[{stage.index}] has a {name}. Use --fp16."
             )
         if on_gpu:
-            no_fp8 = _install(kernels, config, model, stage, context.device)
+            no_fp8 = _install(kernels, config, stage, _count_linears(model, stage), context.device)
         elif onednn.is_faster(context.device, dtype):
             onednn.install(kernels)
         if stage.fp8 and no_fp8:
@@ -85,7 +85,13 @@ def _on_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _install(kernels: Kernels, config: DeviceConfig, model: ModelSpec, stage: Stage, device: torch.device) -> str:
+def _count_linears(model: ModelSpec, stage: Stage) -> int:
+    """The parallel linears in the stage's layers, which are their sharded matrices."""
+    params = [param for layer in stage.layers for param in model.layer_params(layer)]
+    return len({param.tensor_name for param in params if param.sharding and len(param.shape) == 2})
+
+
+def _install(kernels: Kernels, config: DeviceConfig, stage: Stage, linears: int, device: torch.device) -> str:
     """Return why this rank does not multiply in FP8, or nothing if it does. Later providers win."""
     if config.apex:
         _load("apex", "apex", config).install(kernels, getattr(torch, config.dtype_name))
@@ -94,11 +100,9 @@ def _install(kernels: Kernels, config: DeviceConfig, model: ModelSpec, stage: St
     if not config.fp8_format or stage.fp8 is False:
         return "FP8 is turned off."
     fp8 = _load("fp8", "Transformer Engine", config)
-    if reason := fp8.lack(config):
+    if reason := fp8.unsupported_reason(config):
         return reason
-    params = [param for layer in stage.layers for param in model.layer_params(layer)]
-    linears = {param.tensor_name for param in params if param.sharding and len(param.shape) == 2}
-    fp8.install(kernels, config, len(linears), device)
+    fp8.install(kernels, config, linears, device)
     return ""
 
 

@@ -46,7 +46,7 @@ def joined(job: Job) -> Iterator[ParallelContext]:
     yield context
     context.world.barrier(context.device)
     if users_world:
-        destroy_groups([context.tensor, context.cp, context.replicas])
+        destroy_groups([context.tp, context.cp, context.replicas])
     elif dist.is_initialized():
         dist.destroy_process_group()
 

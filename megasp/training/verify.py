@@ -77,13 +77,13 @@ def verify(job: Job, context: ParallelContext) -> None:
 
 def _keep_overlap(job: Job, context: ParallelContext) -> None:
     """Small sizes never repay overlapping in pieces. So force that on the groups where the run's own sizes may."""
-    workload, model, tp = job.pipeline.workload, job.model, context.tensor.size
+    workload, model, tp = job.pipeline.workload, job.model, context.tp.size
     ranks = workload.work(context.place.stage)
     layers = [layer for rank in ranks for layer in rank.layers]
     tokens = max(rank.shape.tokens for rank in ranks)
     largest_gemm = max((gemm.rows * gemm.inputs * gemm.outputs for layer in layers for gemm in layer.gemms), default=0)
     flops_and_elements_sent = (
-        (context.tensor, 2 * largest_gemm / tp, tokens * model.hidden_size / tp),
+        (context.tp, 2 * largest_gemm / tp, tokens * model.hidden_size / tp),
         (
             context.cp,
             max(layer.attention_macs for layer in layers),

@@ -141,7 +141,7 @@ def test_masks(corpora, pad):
 
 def test_a_pad_id_in_the_text_stays_itself(tmp_path):
     prefix = write_documents(tmp_path / "data", [[5, 3, 6, 3, 7]])
-    ids, labels = ours([1, 0, 0], pad=3, seq_length=4, data_path=[str(prefix)], split="1")[0][0]
+    ids, labels, _ = ours([1, 0, 0], pad=3, seq_length=4, data_path=[str(prefix)], split="1")[0][0]
     assert (ids.tolist(), labels.tolist()) == ([5, 3, 6, 3], [-100, 6, -100, 7])
 
 
@@ -358,7 +358,7 @@ def test_blends_in_files(tmp_path, corpora):
         ("--data-args-path", b"1 lost", "lost.idx does not exist"),
         ("--mock-data --data-args-path", b"a", "exclude each other"),
         ("--per-split-data-args-path", b'{"validation": "a"}', "should be train, valid and test"),
-        ("--per-split-data-args-path", b'{"valid": "a"}', "Give `train` in"),
+        ("--per-split-data-args-path", b'{"valid": null}', "Give `train` in"),
     ],
 )
 def test_a_blend_file_that_cannot_work(tmp_path, capsys, flag, content, message):

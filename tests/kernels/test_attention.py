@@ -95,7 +95,7 @@ def test_outputs_and_gradients(backend, length, mask):
 def test_sdpa_on_whole_sequences(dtype, tolerance):
     qkv = [x.to(dtype) for x in inputs(20)]
     expected = attend(*(x.double() for x in qkv), visible(2, 20))
-    with mock.patch.object(sdpa, "flash_obstacle", lambda *_: None):
+    with mock.patch.object(sdpa, "flash_unsupported_reason", lambda *_: None):
         assert_close(sdpa.sdpa_attention(*qkv, True, 0.0, "auto").double(), expected, rtol=0, atol=tolerance)
 
 

@@ -16,14 +16,15 @@ from torch.utils._pytree import tree_leaves
 
 from megasp.benchmark.transformers_llama import transformers_llama
 from megasp.kernels import attention
-from megasp.kernels.attention import AttentionGradient, AttentionSum
+from megasp.kernels.attention import AttentionAccumulator, AttentionGradAccumulator
 from megasp.kernels.flash import CudaFlash, flash_attention
 from megasp.kernels.gemm import LinearGemms
 from megasp.kernels.provider import Kernels
+from megasp.layout.specs import HeadSpec
 from megasp.layout.split import zigzag
 from megasp.layout.tiles import AttentionMask, tiles
 from megasp.mpu import autograd
-from megasp.mpu.context import alone
+from megasp.mpu.context import single_process_context
 from megasp.mpu.group import Group
 from megasp.mpu.output_head import HeadShard
 from megasp.training.batches import MicroBatches
@@ -68,10 +69,10 @@ def test_a_rings_calls_to_flash_do_not_grow_with_the_documents(mask, size):
     ):
         for own, mine in zip(runs, rows, strict=True):
             lots = [(k[theirs], v[theirs], tiles(own, other, mask)) for other, theirs in zip(runs, rows, strict=True)]
-            total = AttentionSum(q[mine], 0.0)
+            total = AttentionAccumulator(q[mine], 0.0)
             for lot in lots:
                 total.add(*lot)
-            back = AttentionGradient(total.kernel, total.states, q[mine], total.out, total.lse, grad[mine])
+            back = AttentionGradAccumulator(total.kernel, total.states, q[mine], total.out, total.lse, grad[mine])
             for lot, theirs in zip(lots, rows, strict=True):
                 for whole, term in zip(got[2:], back.add(*lot), strict=True):
                     whole[theirs] += term
@@ -105,7 +106,7 @@ def _step_as_if_on_a_gpu(argv):
     """On the meta device, which has no values, so a step that waits for one fails."""
     job, meta = planned(argv), torch.device("meta")
     with mock.patch("megasp.training.evaluator.choose_kernels", lambda *_: Kernels()):
-        engine, watch = Engine(job, alone(job.layout, meta), job.dtype), OneDevice()
+        engine, watch = Engine(job, single_process_context(job.layout, meta), job.dtype), OneDevice()
     with (
         mock.patch.object(MicroBatches, "_upload", lambda _, x: x.to(meta, non_blocking=True)),
         mock.patch.object(torch.Tensor, "is_cuda", property(lambda x: x.is_meta)),
@@ -135,7 +136,9 @@ def test_a_step_makes_no_tensor_on_another_device_and_reads_no_value(flags, oper
 def _head_of_a_gpu_and_a_cpu(x, weight, labels):
     group = Group(torch.distributed.group.WORLD)
     with mock.patch.object(torch.Tensor, "is_cuda", group.rank == 0):
-        return HeadShard(weight.chunk(2)[group.rank], 4 * group.rank, group, None, Kernels()).losses(x, labels, 1)[0]
+        return HeadShard(HeadSpec(), weight.chunk(2)[group.rank], None, 4 * group.rank, group, None, Kernels()).losses(
+            x, labels, 1
+        )[0]
 
 
 def test_a_gpu_and_a_cpu_that_share_the_head_cut_the_same_pieces():
@@ -161,7 +164,9 @@ def test_the_heads_gemms_meet_no_memory_that_was_never_written(on_gpu):
         mock.patch.object(torch.Tensor, "new_empty", lambda x, *shape: x.new_full(shape, torch.nan)),
         mock.patch.multiple(LinearGemms, backward=watched, add_weight_gradient=lambda *_: None),
     ):
-        result = HeadShard(weight, 0, Group(), None, Kernels()).losses(x, torch.randint(127, (64, 1)), 1)
+        result = HeadShard(HeadSpec(), weight, None, 0, Group(), None, Kernels()).losses(
+            x, torch.randint(127, (64, 1)), 1
+        )
     assert seen[0].shape[1] == 127 + on_gpu
     assert seen[0].isfinite().all()
     assert result.input_grad.isfinite().all()

@@ -36,7 +36,7 @@ MASKS = (
 
 def _install(options, device):
     kernels, config = providers.Kernels(), DeviceConfig(bf16=True, **options)
-    lack = providers._install(kernels, config, mock.Mock(fp8=None, layers=[0]), torch.device(device))
+    lack = providers._install(kernels, config, mock.Mock(fp8=None), 4, torch.device(device))
     return kernels, config.fp8_format and lack
 
 

@@ -46,7 +46,7 @@ def one_layer(flags):
     dropout_keys = torch.tensor(token_keys(0, 0, seq_length))[:, None].repeat(1, samples, 1)
     batch = Batch(ids, ids, torch.arange(seq_length)[:, None], seq_length, dropout_keys)
     forward_context = ForwardContext(engine.module.context, batch)
-    own_tokens = context.place.stage.tokens(seq_length)[context.tensor.rank]
+    own_tokens = context.place.stage.tokens(seq_length)[context.tp.rank]
     x = torch.randn(len(own_tokens), samples, 128, requires_grad=True)
     return job, context, engine, lambda: engine.module.layers["0"](x, forward_context)
 
@@ -54,12 +54,12 @@ def one_layer(flags):
 def _collectives(flags):
     _, context, _, forward = one_layer(flags)
     spies = {
-        name: mock.Mock(wraps=getattr(context.tensor, name)) for name in ("all_gather", "reduce_scatter", "all_reduce")
+        name: mock.Mock(wraps=getattr(context.tp, name)) for name in ("all_gather", "reduce_scatter", "all_reduce")
     }
     with Operators() as by_transfers:  # On gloo, each is a ring of transfers.
         forward()
-    context.tensor.prefers_collectives = True
-    with mock.patch.multiple(context.tensor, **spies), Operators() as by_collectives:
+    context.tp.prefers_collectives = True
+    with mock.patch.multiple(context.tp, **spies), Operators() as by_collectives:
         forward()
     calls = [{op: n for op, n in m.counts.items() if op.startswith("c10d")} for m in (by_transfers, by_collectives)]
     return {name: spy.call_count for name, spy in spies.items()}, *calls

@@ -11,7 +11,7 @@ import torch
 from support import CPU, GPT, LLAMA, VOCAB, layout_flags, metrics, planned, random_data, train, words, write_documents
 
 from megasp.cli.main import main
-from megasp.mpu.context import alone
+from megasp.mpu.context import single_process_context
 from megasp.training import engine
 from megasp.training.evaluator import Evaluator
 
@@ -106,7 +106,7 @@ def test_evaluation_alone_holds_no_gradients_or_optimizer(tmp_path):
     with mock.patch.object(engine, "AdamW", None), mock.patch.object(engine, "GradBuffer", None):
         assert main("train", argv + words("--metrics-file", tmp_path / "metrics")) == 0
         job = planned(argv)
-        decoder = Evaluator(job, alone(job.layout, CPU), job.dtype).module
+        decoder = Evaluator(job, single_process_context(job.layout, CPU), job.dtype).module
     assert metrics(tmp_path / "metrics", "valid_tokens") == [2 * 3 * 11]
     assert not any(hasattr(parameter, "main_grad") for parameter in decoder.parameters())
 

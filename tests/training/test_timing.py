@@ -104,7 +104,7 @@ def _backward_transfers(argv):
         gemm = getattr(LinearGemms, name)
         return lambda *arguments: gemms.append(name) or gemm(*arguments)
 
-    group = context.tensor
+    group = context.tp
     group.prefers_collectives = True
     group.all_gather, group.reduce_scatter = watched(group.all_gather), watched(group.reduce_scatter)
     with mock.patch.multiple(LinearGemms, **{name: counted(name) for name in ("backward", "add_weight_gradient")}):
@@ -214,7 +214,7 @@ def _one_of_1024(argv):
     boundaries = [Boundary(context, job.layout.stages[other], (8192, 16, 8192), torch.bfloat16) for other in (5, 7)]
     plan_ownership(job.model, job.layout, 777)
     peers = [sorted({transfer.peer for transfer in boundary._transfers}) for boundary in boundaries]
-    return (context.tensor.size, context.cp.size, context.replicas.size), peers, time.process_time() - started
+    return (context.tp.size, context.cp.size, context.replicas.size), peers, time.process_time() - started
 
 
 def test_one_of_1024_ranks_sets_up_on_the_fake_backend(tmp_path):

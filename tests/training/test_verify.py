@@ -46,7 +46,7 @@ def _with_fault(argv, fault):
             "_move",
             lambda self, route, parts, add: add or move(self, route, parts, add),
         ),
-        "update": (adam, "adamw", lambda tensors, update: adamw(tensors, update._replace(number=1))),
+        "update": (adam, "adamw", lambda tensors, update: adamw(tensors, update._replace(step=1))),
         "replicas": (GradBuffer, "_move", _stale(move)),
     }
     with mock.patch.object(*patches[fault]):
@@ -76,7 +76,7 @@ def _paths_as_on_nccl(argv):
 
     def rendezvous(job):
         context = connect(job.layout, CPU)
-        context.tensor.prefers_collectives = True
+        context.tp.prefers_collectives = True
         return context
 
     with (
