@@ -115,7 +115,7 @@ class Workload:
         peaks = []
         for work in ranks:
             saved = activations * work.mean_saved_bytes // fullest
-            peaks.append((work.peak_bytes(work.params(contents), saved, loss_rows, recomputed), work))
+            peaks.append((work.peak_bytes(contents, saved, loss_rows, recomputed), work))
         return peaks
 
     def activation_budget(self, stage: Stage) -> float:

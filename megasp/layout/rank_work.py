@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import cycle, product
+from itertools import compress, cycle, product
 from operator import mul
 from typing import NamedTuple
 
@@ -114,15 +114,16 @@ class RankWork:
         optimizer_bytes = params.trained * 4 * fp32_copies // self.shape.stage.replicas
         return params.trained * (element_bytes + 4) + optimizer_bytes + 4 * params.frozen
 
-    def peak_bytes(self, params: ParamCount, activations: int, loss_rows: float, recomputed_layers: int) -> int:
+    def peak_bytes(self, contents: StageContents, activations: int, loss_rows: float, recomputed_layers: int) -> int:
         """The most tensor memory, if saved activations peak at `activations` bytes.
 
         `loss_rows` is its share of the head if its stage computes the loss, and otherwise 0. Full recomputation holds
         the activations of `recomputed_layers` layers at a time.
         """
         shape = self.shape
+        params = self.params(contents)
         gathered = shape.tokens * shape.hidden_size
-        largest_saved, largest_scratch = self._largest
+        largest_saved, largest_scratch = self._largest(contents.layers)
         scratch = largest_scratch + gathered + recomputed_layers * largest_saved
         if loss_rows:
             logits = self.head_tokens * round(loss_rows * self.vocab_rows) * (2 if self.model.head.softcap else 1)
@@ -150,10 +151,12 @@ class RankWork:
     def _saved_under_selective(self) -> list[float]:
         return [layer.saved - layer.recomputable for layer in self.layers]
 
-    @cached_property
-    def _largest(self) -> tuple[float, float]:
-        """The most that one layer saves, and the largest scratch tensor."""
-        return max(layer.saved for layer in self.layers), max(layer.scratch for layer in self.layers)
+    def _largest(self, layers: LayerCounts) -> tuple[float, float]:
+        """The most that one of `layers` saves, and their largest scratch tensor. No layers count as all kinds."""
+        if len(self.layers) == 1:
+            return self.layers[0].saved, self.layers[0].scratch
+        held = list(compress(self.layers, layers)) or self.layers
+        return max(layer.saved for layer in held), max(layer.scratch for layer in held)
 
     @cached_property
     def _block_params(self) -> tuple[Sequence[int], ...]:

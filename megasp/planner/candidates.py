@@ -92,7 +92,7 @@ class StageCandidate:
             else:
                 activations = work.saved_bytes(held, selective=kind == "selective")
             activations += passes * work.activation_bytes
-            peak = work.peak_bytes(work.params(contents), activations, float(contents.final_norm), recomputed_layers)
+            peak = work.peak_bytes(contents, activations, float(contents.final_norm), recomputed_layers)
             fullest = max(fullest, peak / usable)
         return fullest
 

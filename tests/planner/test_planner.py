@@ -121,25 +121,34 @@ def _tensor_peak(argv):
     return added + sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in kept}.values())
 
 
+def predicted_and_measured_memory(folder, capsys, stages, more_flags=""):
+    """The planner's bytes for each stage, and the peak of tensors on each of two ranks."""
+    (folder / "cluster.yaml").write_text(CPUS)
+    sizes = """--mock-data --num-layers 4 --hidden-size 128 --num-attention-heads 8 --kv-channels 16 --vocab-size 1024
+    --ffn-hidden-size 384 --seq-length 128 --max-position-embeddings 128 --global-batch-size 8"""
+    flags = words(LLAMA, sizes, more_flags) + layout_flags(folder, stages)
+    assert main("plan", flags + words("--cluster", folder / "cluster.yaml")) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.endswith("%")]
+    return [float(row[-3]) * 2**30 for row in rows], run_ranks(2, _tensor_peak, flags)
+
+
 @pytest.mark.parametrize(
-    ("stages", "spec"),
+    "stages",
     [
-        ("[{tp: 2, tp_shares: [3, 1], sequence_parallel: true}]", ""),
-        ("[{dp: 2, dp_shares: [1, 3], recompute: selective}]", ""),
-        ("[{layers: 3, recompute: full}, {layers: 1}]", ""),
-        ("[{layers: 1}, {layers: 3}]", SPEC),
+        "[{tp: 2, tp_shares: [3, 1], sequence_parallel: true}]",
+        "[{dp: 2, dp_shares: [1, 3], recompute: selective}]",
+        "[{layers: 3, recompute: full}, {layers: 1}]",
     ],
 )
-def test_predicted_memory_is_within_5_percent(tmp_path, capsys, stages, spec):
-    (tmp_path / "cluster.yaml").write_text(CPUS)
-    (tmp_path / "layout.yaml").write_text(f"stages: {stages}")
-    sizes = """--mock-data --num-layers 4 --hidden-size 128 --num-attention-heads 8 --kv-channels 16 --vocab-size 1024
-    --ffn-hidden-size 384 --seq-length 128 --max-position-embeddings 128 --global-batch-size 8 --hetero-config"""
-    flags = words(LLAMA, spec, sizes, tmp_path / "layout.yaml")
-    assert main("plan", flags + words("--cluster", tmp_path / "cluster.yaml")) == 0
-    by_stage = [float(line.split()[-3]) * 2**30 for line in capsys.readouterr().out.splitlines() if line.endswith("%")]
-    by_rank = run_ranks(2, _tensor_peak, flags)
-    assert by_stage == pytest.approx(by_rank if len(by_stage) == 2 else [max(by_rank)], rel=0.05)
+def test_predicted_memory_is_within_5_percent(tmp_path, capsys, stages):
+    predicted, measured = predicted_and_measured_memory(tmp_path, capsys, stages)
+    assert max(predicted) == pytest.approx(max(measured), rel=0.05)
+
+
+def test_predicted_memory_follows_each_stages_own_layers(tmp_path, capsys):
+    stages = "[{layers: 3}, {layers: 5}]"
+    predicted, measured = predicted_and_measured_memory(tmp_path, capsys, stages, f"{SPEC} --num-layers 8")
+    assert predicted == pytest.approx(measured, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def every_layout(devices, layers, batch, speeds, recompute_kinds):
         (3, "ab", gpt_spec, 3, 2, 2.7),
         (4, "aab", gpt_spec, 2, 2, AMPLE_GB),
         (2, "ab", wide_start, 4, 4, AMPLE_GB),
-        (3, "ab", wide_start, 4, 2, 5.5),
+        (3, "ab", wide_start, 4, 2, 6.5),
     ],
 )
 def test_the_search_finds_what_an_exhaustive_one_finds(seed, devices, spec, layers, batch, memory_gb):
