@@ -1,7 +1,7 @@
 """Attention, either as one fused call or tile by tile with a log-sum-exp merge.
 
 Tensors are [s, b, n, d]: sequence, batch, heads and head size. Under GQA, equally many consecutive query heads share
-each KV head. See `megasp.layout.tiles` for tiles.
+each KV head. See `megasp.kernels.tiles` for tiles.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ from megasp.kernels.flash import flash_attention, flash_unsupported_reason
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.sdpa import sdpa_attention
 from megasp.kernels.tile_kernels import QKV, UNFUSED_BACKENDS, Block, TileKernel, tile_kernel
-from megasp.layout.tiles import AttentionMask, Tile, tiles
+from megasp.kernels.tiles import AttentionMask, Tile, tiles
 
 
 def attention(

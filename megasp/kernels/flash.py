@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megasp.layout.tiles import AttentionMask, Tile
+from megasp.kernels.tiles import AttentionMask, Tile
 
 QKV = tuple[Tensor, Tensor, Tensor]
 

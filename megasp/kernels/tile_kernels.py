@@ -15,7 +15,7 @@ from torch import Tensor
 from megasp.config.device import AttentionBackend
 from megasp.kernels.flash import QKV, Block, CudaFlash, flash_unsupported_reason
 from megasp.kernels.gemm import accumulation_dtype
-from megasp.layout.tiles import Tile
+from megasp.kernels.tiles import Tile
 
 UNFUSED_BACKENDS = ("unfused", "local")
 _MIN_BLOCK_QUERIES = 128  # In a block of unfused attention.

@@ -22,7 +22,7 @@ from megasp.kernels.fusible_ops import NormWeights
 from megasp.kernels.gemm import LinearGemms, output_buffer
 from megasp.kernels.provider import Kernels
 from megasp.kernels.tile_kernels import UNFUSED_BACKENDS
-from megasp.layout.tiles import AttentionMask
+from megasp.kernels.tiles import AttentionMask
 
 NAME = f"Transformer Engine {transformer_engine.__version__}"
 _SM_MARGIN = 0

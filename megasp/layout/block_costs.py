@@ -94,9 +94,3 @@ class RankShape(NamedTuple):
             Traffic("tp", backward=False, bytes=forward * size, messages=forward * (tp - 1)),
             Traffic("tp", backward=True, bytes=backward * size, messages=backward * (tp - 1)),
         )
-
-
-def mean_keys_seen(seq_length: int, window: int | None) -> float:
-    """The keys that the average query attends to, if each sees itself and up to `window` earlier tokens."""
-    reach = seq_length if window is None else min(window + 1, seq_length)
-    return reach * (2 * seq_length - reach + 1) / (2 * seq_length)

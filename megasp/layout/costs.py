@@ -131,7 +131,7 @@ class Workload:
 
     def _cost(self, stage: Stage, chunk: Chunk, work: RankWork) -> Cost:
         shape = work.shape
-        runs = stage.recompute.replayed(chunk.layers)
+        runs = stage.recompute.checkpointed_runs(chunk.layers)
         first_kept = sum(map(len, runs))
         layers = self.model.counts_of(chunk.layers)
         recomputed = self.model.counts_of(chunk.layers[:first_kept])

@@ -27,7 +27,7 @@ from megasp.layout.split import Ranges, split
 from megasp.layout.stages import Layout, Stage
 
 BUCKET_SIZE = 2**24  # Elements. Larger messages are no faster on any link.
-MOST_IN_FLIGHT = 2 * BUCKET_SIZE  # Gradient elements that gloo reduces at once, unless two buckets are more.
+MAX_IN_FLIGHT = 2 * BUCKET_SIZE  # Gradient elements that gloo reduces at once, unless two buckets are more.
 _MIN_BUCKETS = 16
 _SMALLEST_BUCKET = 2**18
 _ALIGNMENT = 64  # Elements. Parameters and slices start on multiples of it, for vector loads.

@@ -20,12 +20,14 @@ class Process(NamedTuple):
     type: str | None  # The layout's name for that device type, if it has one.
 
     @property
-    def machine(self) -> tuple[int, str]:
-        """Identifies the node. Other launchers give no node numbers, and torchrun may put several nodes on one host."""
+    def node_key(self) -> tuple[int, str]:
+        """Tells nodes apart. Other launchers give no node numbers, and torchrun may put several nodes on one host."""
         return self.node, self.host
 
 
-def recognise(devices: Mapping[str, DeviceSpec], label: str | None, names: Mapping[DeviceKind, str]) -> str | None:
+def detect_device_type(
+    devices: Mapping[str, DeviceSpec], label: str | None, names: Mapping[DeviceKind, str]
+) -> str | None:
     """A process's device type, out of the layout's `devices`, or None if none matches.
 
     `label` is the type that the user gave this node. `names` has the devices that the process could use, the preferred
@@ -66,7 +68,7 @@ def place_ranks(layout: Layout, processes: Sequence[Process]) -> list[int]:
     def split_groups(placed: list[int]) -> list[int]:
         """For each level, how many nodes its groups span beyond one each."""
         ranks = [processes[index] for index in placed]
-        return [sum(len(machines_of(group, ranks)) - 1 for group in level) for level in levels]
+        return [sum(len(nodes_of(group, ranks)) - 1 for group in level) for level in levels]
 
     packed = (_pack(groups, wanted, processes) for groups in levels)
     if any(wanted):
@@ -77,20 +79,20 @@ def place_ranks(layout: Layout, processes: Sequence[Process]) -> list[int]:
     if not split_groups(launched)[0] or len({(process.name, process.type) for process in processes}) > 1:
         return launched
     best = min(packed, key=split_groups)
-    return (
-        _keep_rank_0_on_first_node(best, processes) if split_groups(best)[0] < split_groups(launched)[0] else launched
-    )
+    if split_groups(best)[0] < split_groups(launched)[0]:
+        return _keep_rank_0_on_first_node(best, processes)
+    return launched
 
 
-def machines_of(group: Sequence[int], ranks: Sequence[Process]) -> set[tuple[int, str]]:
+def nodes_of(group: Sequence[int], ranks: Sequence[Process]) -> set[tuple[int, str]]:
     """The nodes that `group` spans. `ranks` has each rank's process."""
-    return {ranks[rank].machine for rank in group}
+    return {ranks[rank].node_key for rank in group}
 
 
 def _keep_rank_0_on_first_node(placed: list[int], processes: Sequence[Process]) -> list[int]:
     """Rank 0 writes the log. Swap two nodes of one size, so that it stays on the first."""
-    first = [index for index, process in enumerate(processes) if process.machine == processes[0].machine]
-    other = [index for index, process in enumerate(processes) if process.machine == processes[placed[0]].machine]
+    first = [index for index, process in enumerate(processes) if process.node_key == processes[0].node_key]
+    other = [index for index, process in enumerate(processes) if process.node_key == processes[placed[0]].node_key]
     swapped = dict(zip(first + other, other + first, strict=True)) if len(first) == len(other) else {}
     return [swapped.get(index, index) for index in placed]
 
@@ -99,7 +101,7 @@ def _pack(groups: Sequence[Sequence[int]], wanted: Sequence[str | None], process
     """Best-fit bin packing. Larger groups go first, each to the fullest node that holds it, or else the emptiest."""
     free: dict[tuple[str | None, tuple[int, str]], list[int]] = defaultdict(list)
     for index, process in enumerate(processes):
-        free[process.type, process.machine].append(index)
+        free[process.type, process.node_key].append(index)
     runs = [list(run) for group in groups for _, run in groupby(group, wanted.__getitem__)]
     placed = [0] * len(wanted)
     for run in sorted(runs, key=lambda run: (wanted[run[0]] is None, -len(run))):

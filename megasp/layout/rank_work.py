@@ -9,7 +9,7 @@ from operator import mul
 from typing import NamedTuple
 
 from megasp.layout.block_costs import BlockCost, RankShape
-from megasp.layout.ownership import MOST_IN_FLIGHT, default_bucket_size
+from megasp.layout.ownership import MAX_IN_FLIGHT, default_bucket_size
 from megasp.layout.specs import BlockSpec, LayerCounts, ModelSpec, vocab_sharding
 from megasp.layout.stages import Device, Stage
 
@@ -135,8 +135,8 @@ class RankWork:
         # are gone.
         arriving = 4 * (shape.stage.replicas - 1) / shape.stage.replicas
         first_bucket = max(default_bucket_size(params.trained), self.head_weights)
-        during_backward = round(arriving * min(max(params.trained - first_bucket, 0), MOST_IN_FLIGHT))
-        after_backward = round(arriving * min(params.trained, MOST_IN_FLIGHT))
+        during_backward = round(arriving * min(max(params.trained - first_bucket, 0), MAX_IN_FLIGHT))
+        after_backward = round(arriving * min(params.trained, MAX_IN_FLIGHT))
         return self.state_bytes(params) + max(activations + scratch_bytes + during_backward, after_backward)
 
     @cached_property

@@ -74,7 +74,7 @@ class Recompute(NamedTuple):
             return 0
         return 1 if self.block else self.layers
 
-    def replayed(self, layers: range) -> list[range]:
+    def checkpointed_runs(self, layers: range) -> list[range]:
         """The runs of a chunk's `layers` that are checkpointed, and so keep only their input. They come first."""
         if self.kind != "full":
             return []

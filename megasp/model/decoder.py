@@ -62,7 +62,7 @@ class Decoder(StageBase):
         if x is None:
             build.wait_for_weights(build.parameters[param.tensor_name] for param in build.model.embedding.params())
             x = self.embedding(batch.ids, context)
-        runs = build.stage.recompute.replayed(chunk.layers) if torch.is_grad_enabled() else []
+        runs = build.stage.recompute.checkpointed_runs(chunk.layers) if torch.is_grad_enabled() else []
         for run in runs:  # Attention dropout draws from torch's generator, whose state `checkpoint` restores.
             x = checkpoint(self._run_layers, run, x, context, use_reentrant=False)
         assert x is not None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.boxes import Piece, Route, WeightSource, numel, shape_of
-from megasp.layout.ownership import MOST_IN_FLIGHT, BufferPlan, Ownership, Segment, Slot
+from megasp.layout.ownership import MAX_IN_FLIGHT, BufferPlan, Ownership, Segment, Slot
 from megasp.mpu.context import ParallelContext
 from megasp.mpu.group import Pending, rows
 from megasp.mpu.resharding import messages
@@ -148,7 +148,7 @@ class GradBuffer(WeightBuffer):
         self._reducing.append((replicas.reduce_scatter(grads, slices, in_place=True), len(bucket)))
 
     def _would_overfill(self, size: int) -> bool:
-        return len(self._reducing) > 1 and size + sum(own for _, own in self._reducing) > MOST_IN_FLIGHT
+        return len(self._reducing) > 1 and size + sum(own for _, own in self._reducing) > MAX_IN_FLIGHT
 
     def _move(self, route: Route, parts: list[Tensor], add: bool) -> None:
         self._context.world.exchange(messages(route.sends, parts), messages(route.receives, parts), add).wait()

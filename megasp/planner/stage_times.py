@@ -56,7 +56,7 @@ class StageTimes:
         if recompute.kind == "selective":
             recomputation = layers.selective
         elif recompute.kind == "full":
-            checkpointed = chunk.layers[: sum(map(len, recompute.replayed(chunk.layers)))]
+            checkpointed = chunk.layers[: sum(map(len, recompute.checkpointed_runs(chunk.layers)))]
             recomputation = self._sum(self._model.counts_of(checkpointed)).forward
         head_forward, head_backward, head_weights = chunk.head_costs(self.head_seconds / 3)
         return (

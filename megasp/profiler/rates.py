@@ -12,7 +12,8 @@ import torch
 
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.onednn import default_gemms
-from megasp.layout.block_costs import Gemm, mean_keys_seen
+from megasp.kernels.tiles import mean_keys_seen
+from megasp.layout.block_costs import Gemm
 from megasp.layout.costs import ATTENTION_BACKWARD
 from megasp.planner.profiles import Rates
 from megasp.profiler.sample_stage import SampleStage

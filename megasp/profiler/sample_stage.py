@@ -12,11 +12,11 @@ from megasp.config.model import ModelConfig
 from megasp.config.options import Options
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.rng import token_keys
+from megasp.kernels.tiles import AttentionMask
 from megasp.layout.costs import ONE_RANK, Workload
 from megasp.layout.ownership import ParamGroup, plan_buffer, plan_ownership
 from megasp.layout.specs import GEMM_ALIGNMENT, ModelSpec
 from megasp.layout.stages import Chunk, Device, HeadShare, Layout, Stage
-from megasp.layout.tiles import AttentionMask
 from megasp.model.context import BuildContext
 from megasp.model.decoder import build_stage
 from megasp.model.init import initial_weights

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from megasp.config.device import AttentionBackend
 from megasp.kernels.attention import AttentionAccumulator, AttentionGradAccumulator, equal_groups, sum_groups
+from megasp.kernels.tiles import AttentionMask, Tile, tiles
 from megasp.layout.split import Ranges
-from megasp.layout.tiles import AttentionMask, Tile, tiles
 from megasp.mpu.group import Group, Pending
 
 

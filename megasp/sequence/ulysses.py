@@ -12,8 +12,8 @@ from torch import Tensor
 
 from megasp.config.base import ConfigError
 from megasp.kernels.attention import equal_groups
+from megasp.kernels.tiles import AttentionMask
 from megasp.layout.split import Ranges, split
-from megasp.layout.tiles import AttentionMask
 from megasp.mpu.group import Group
 from megasp.sequence.exchange import AllToAll, Sharding
 

@@ -16,7 +16,7 @@ from megasp.config.base import ConfigError, flag
 from megasp.config.console import say
 from megasp.config.layout_file import DeviceKind
 from megasp.layout.display import span, table
-from megasp.layout.placement import Process, machines_of, place_ranks, recognise
+from megasp.layout.placement import Process, detect_device_type, nodes_of, place_ranks
 from megasp.layout.stages import Layout
 from megasp.mpu.context import (
     ParallelContext,
@@ -97,7 +97,7 @@ def _assignments(job: Job, processes: Sequence[Process]) -> list[dict[str, Any]]
 
 
 def _tp_across_nodes(layout: Layout, ranks: Sequence[Process]) -> str | None:
-    split = [group for group in layout.groups("tp") if len(machines_of(group, ranks)) > 1]
+    split = [group for group in layout.groups("tp") if len(nodes_of(group, ranks)) > 1]
     if not split:
         return None
     others = f", like {len(split) - 1} more," if len(split) > 1 else ""
@@ -140,7 +140,9 @@ def _describe_process(job: Job) -> tuple[Process, torch.device]:
     if job.options.parallel.hetero_current_device_type and not any(stage.device for stage in request.file.stages):
         warnings.warn("No stage names a `device`, so --hetero-current-device-type has no effect.", stacklevel=1)
     names = device_names()
-    type = recognise(request.file.devices, label, {kind: name for kind, name in names.items() if asked in (None, kind)})
+    type = detect_device_type(
+        request.file.devices, label, {kind: name for kind, name in names.items() if asked in (None, kind)}
+    )
     spec = request.file.devices.get(type or "")
     if spec and asked and spec.kind not in (None, asked):
         raise ConfigError(f"--device {asked} contradicts devices.{type}, whose kind is {spec.kind}. Drop the flag.")

@@ -127,7 +127,7 @@ class TransformersStage(StageBase):
         return x.new_zeros(len(x), 1, self.context.model.vocab_size)
 
     def _run_chunk(self, chunk: Chunk, x: Tensor, calls: _LayerCalls) -> Tensor:
-        runs = self.context.stage.recompute.replayed(chunk.layers) if torch.is_grad_enabled() else []
+        runs = self.context.stage.recompute.checkpointed_runs(chunk.layers) if torch.is_grad_enabled() else []
         for run in runs:
             x = checkpoint(partial(self._run_layers, run, calls), x, use_reentrant=False)
         return self._run_layers(chunk.layers[sum(map(len, runs)) :], calls, x)

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from megasp.kernels import sdpa
 from megasp.kernels.attention import attention
 from megasp.kernels.flash import CudaFlash
+from megasp.kernels.tiles import AttentionMask, tiles
 from megasp.layout.split import zigzag
-from megasp.layout.tiles import AttentionMask, tiles
 
 
 @st.composite

@@ -20,9 +20,9 @@ from megasp.kernels.attention import AttentionAccumulator, AttentionGradAccumula
 from megasp.kernels.flash import CudaFlash, flash_attention
 from megasp.kernels.gemm import LinearGemms
 from megasp.kernels.provider import Kernels
+from megasp.kernels.tiles import AttentionMask, tiles
 from megasp.layout.specs import HeadSpec
 from megasp.layout.split import zigzag
-from megasp.layout.tiles import AttentionMask, tiles
 from megasp.mpu import autograd
 from megasp.mpu.context import single_process_context
 from megasp.mpu.group import Group

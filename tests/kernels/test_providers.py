@@ -20,7 +20,7 @@ from megasp.config.optimizer import OptimizerConfig
 from megasp.kernels import onednn
 from megasp.kernels.adam import Update
 from megasp.kernels.fusible_ops import NormWeights
-from megasp.layout.tiles import AttentionMask
+from megasp.kernels.tiles import AttentionMask
 from megasp.training import providers
 
 TE, FP8 = {"transformer_impl": "transformer_engine"}, {"fp8_format": "hybrid"}

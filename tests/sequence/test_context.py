@@ -28,8 +28,8 @@ from support import (
 from torch.testing import assert_close
 
 from megasp.kernels.attention import attention
+from megasp.kernels.tiles import AttentionMask
 from megasp.layout.split import split, zigzag
-from megasp.layout.tiles import AttentionMask
 from megasp.mpu.group import Group
 from megasp.sequence.ring import Ring
 from megasp.sequence.ulysses import Ulysses

@@ -20,7 +20,7 @@ from megasp.cli.main import main
 from megasp.cli.train import job_from
 from megasp.config.layout_file import DeviceSpec, StageSpec
 from megasp.config.parallel import ParallelConfig
-from megasp.layout.placement import Process, place_ranks, recognise
+from megasp.layout.placement import Process, detect_device_type, place_ranks
 from megasp.layout.resolve import resolve_ranks
 from megasp.mpu import tree as tree_module
 from megasp.mpu.context import connect
@@ -45,14 +45,14 @@ def cluster(*nodes):
 
 def test_a_device_is_recognised_by_its_name():
     table = {name: DeviceSpec(kind="cuda", match=name) for name in ("A10", "a100")} | {"host": DeviceSpec(kind="cpu")}
-    assert recognise(table, None, {"cuda": "NVIDIA A100-SXM4-80GB", "cpu": "EPYC"}) == "a100"
-    assert recognise(table, None, {"cuda": "NVIDIA A10G", "cpu": "EPYC"}) == "A10"
-    assert recognise(table, None, {"cpu": "EPYC"}) == "host"
-    assert recognise(table, "host", {"cuda": "NVIDIA A10G", "cpu": "EPYC"}) == "host"
+    assert detect_device_type(table, None, {"cuda": "NVIDIA A100-SXM4-80GB", "cpu": "EPYC"}) == "a100"
+    assert detect_device_type(table, None, {"cuda": "NVIDIA A10G", "cpu": "EPYC"}) == "A10"
+    assert detect_device_type(table, None, {"cpu": "EPYC"}) == "host"
+    assert detect_device_type(table, "host", {"cuda": "NVIDIA A10G", "cpu": "EPYC"}) == "host"
     sizes = {name: DeviceSpec(match=PRESETS[name].match) for name in ("A100-40GB", "A100-80GB")}
-    assert recognise(sizes, None, {"cuda": "NVIDIA A100-SXM4-40GB"}) == "A100-40GB"
+    assert detect_device_type(sizes, None, {"cuda": "NVIDIA A100-SXM4-40GB"}) == "A100-40GB"
     with pytest.raises(ConfigError, match="could be a or b"):
-        recognise({"a": DeviceSpec(), "b": DeviceSpec()}, None, {"cpu": "EPYC"})
+        detect_device_type({"a": DeviceSpec(), "b": DeviceSpec()}, None, {"cpu": "EPYC"})
 
 
 @pytest.mark.parametrize("seed", range(20))

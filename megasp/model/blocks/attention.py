@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from megasp.config.base import ConfigError
 from megasp.kernels.gemm import accumulation_dtype
-from megasp.layout.block_costs import BlockCost, RankShape, Traffic, mean_keys_seen
+from megasp.kernels.tiles import AttentionMask, mean_keys_seen
+from megasp.layout.block_costs import BlockCost, RankShape, Traffic
 from megasp.layout.resolve import check_shares
 from megasp.layout.specs import BlockSpec, ParamSpec, Sharding
 from megasp.layout.split import ranges_of, split
 from megasp.layout.stages import Stage
-from megasp.layout.tiles import AttentionMask
 from megasp.model.blocks.norm import NormSpec
 from megasp.model.context import BuildContext, ForwardContext
 from megasp.model.rope import RopeSpec

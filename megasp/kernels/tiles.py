@@ -22,6 +22,12 @@ class AttentionMask(NamedTuple):
     starts: tuple[tuple[int, ...], ...] | None = None  # For each sample, where its packed documents start, after 0.
 
 
+def mean_keys_seen(seq_length: int, window: int | None) -> float:
+    """The keys that the average query attends to, if each sees itself and up to `window` earlier tokens."""
+    reach = seq_length if window is None else min(window + 1, seq_length)
+    return reach * (2 * seq_length - reach + 1) / (2 * seq_length)
+
+
 class Tile(NamedTuple):
     """Query i of the tile attends to the tile's keys from i + `first` to i + `last`, both included."""
 
