@@ -70,6 +70,15 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+def _repair(content: bytes) -> str:
+    """Advice for a file that does not parse. Pasted text often has white space that looks right, but is not YAML's."""
+    for number, line in enumerate(content.splitlines(), start=1):
+        for character, name in (("\u00a0", "a no-break space"), ("\t", "a tab")):
+            if character.encode() in line.partition(b"#")[0]:
+                return f"Line {number} has {name}. Use plain spaces."
+    return "Repair it."
+
+
 def read_yaml(path: Path, what: str, option: str) -> Any:
     """The content of a YAML file, or {} if it is empty. Errors call it the `what` and name the flag `option`."""
     try:
@@ -81,7 +90,7 @@ def read_yaml(path: Path, what: str, option: str) -> Any:
         raise ConfigError(f"Cannot read the {what} {path}: {error.strerror}. Check {option}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}. Repair it.") from None
+        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}. {_repair(content)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
     except (LookupError, AttributeError):  # From PyYAML's constructors.

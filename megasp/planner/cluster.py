@@ -41,8 +41,12 @@ class _DeviceEntry(Keys):
     def _check(self) -> "_DeviceEntry":
         if sum(map(bool, (self.profile, self.preset, self.tflops))) != 1:
             raise ValueError("give exactly one of `profile`, `preset` and `tflops`, so that its speed is known.")
-        if bool(self.tflops) != bool(self.memory_gb_per_second) or (self.tflops and not self.memory_gb):
-            raise ValueError("a data sheet of your own needs all of `tflops`, `memory_gb_per_second` and `memory_gb`.")
+        missing = [key for key in ("tflops", "memory_gb_per_second", "memory_gb") if not getattr(self, key)]
+        if missing and (self.tflops or self.memory_gb_per_second):
+            raise ValueError(
+                f"`{missing[0]}` is missing: a data sheet of your own needs all of `tflops`, `memory_gb_per_second` "
+                "and `memory_gb`."
+            )
         if self.preset and self.preset.upper() not in PRESETS:
             hint = did_you_mean(self.preset.upper(), PRESETS, cutoff=0.5)
             raise ValueError(f"there is no preset {self.preset!r}.{hint} The presets are {', '.join(PRESETS)}.")

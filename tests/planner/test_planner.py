@@ -158,7 +158,9 @@ def test_predicted_memory_follows_each_stages_own_layers(tmp_path, capsys):
         ("devices: {a: {count: 8, preset: V100-32GB}}", "", "devices.a has no bf16"),
         ("devices: {a: {count: 8, preset: H100}}", "", "Did you mean H100-80GB?"),
         ("devices: {a: {count: 8}}", "", "exactly one of `profile`, `preset` and `tflops`"),
-        ("devices: {a: {count: 8, tflops: 100}}", "", "needs all of"),
+        ("devices: {a: {count: 8, tflops: 100}}", "", "`memory_gb_per_second` is missing"),
+        ("version:\u00a01\ndevices: {}", "", "Line 1 has a no-break space"),
+        ("devices:\n\ta: {count: 8}", "", "Line 2 has a tab"),
         ("devices: {a: {cuont: 8}}", "", "Did you mean count?"),
         ("devices: {a: {count: 8, kind: cpu, preset: H100-80GB}}", "", "devices.a.kind is cpu"),
         ("devices: {a: {count: 8, profile: lost.json}}", "", "lost.json, which is not a file"),
@@ -169,7 +171,7 @@ def test_predicted_memory_follows_each_stages_own_layers(tmp_path, capsys):
     ],
 )
 def test_clusters_that_cannot_work(tmp_path, capsys, text, flags, message):
-    (tmp_path / "cluster.yaml").write_text(text)
+    (tmp_path / "cluster.yaml").write_text(text, "utf-8")
     assert message in refusal(
         capsys, "plan", LLAMA_8B, flags.format(folder=tmp_path), "--cluster", tmp_path / "cluster.yaml"
     )
