@@ -16,7 +16,7 @@ from megasp.errors import ConfigError
 
 Settings = dict[str, Any]  # The content of a config.json.
 
-_DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path")
+_DROPOUT = re.compile(r"^(?!classifier|summary).*(dropout|pdrop|layerdrop|drop_path)")  # Not that of other heads.
 _ATTENTION_DROPOUT = re.compile(r"(attention|attn)_(probs_)?(dropout|pdrop)")
 # These keys name code to load, or another file to read.
 _REMOTE_KEYS = ("auto_map", "configuration_files")
