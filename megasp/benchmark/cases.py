@@ -9,7 +9,7 @@ import torch
 from megasp.benchmark import peers
 from megasp.benchmark.plain_llama import check_plain
 from megasp.benchmark.race import Contender, idle_contender, megasp_contender
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.mpu.context import connect, single_process_context
 from megasp.mpu.group import Group
 from megasp.training.job import Job

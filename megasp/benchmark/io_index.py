@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from megasp.benchmark.io_measures import time_side_by_side
-from megasp.config.base import ConfigError
 from megasp.config.data import DataConfig, TokenizerConfig
 from megasp.data.indexed import IndexedWriter, token_type
 from megasp.data.token_datasets import TokenFiles
 from megasp.data.tokenizers import build_tokenizer
+from megasp.errors import ConfigError
 
 _DOCUMENTS = 10_000_000
 _LONGEST = 1200

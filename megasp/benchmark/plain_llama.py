@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megasp.config.base import ConfigError, flag
+from megasp.config.base import flag
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 from megasp.layout.boxes import whole
 from megasp.model.gpt import rope_spec
 from megasp.model.init import initial_weights

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megasp.benchmark.measures import added_bytes, seconds
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.kernels.peak_flops import data_sheet_flops, measured_flops
 from megasp.layout.display import table
 from megasp.mpu.context import ParallelContext

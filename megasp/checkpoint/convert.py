@@ -17,9 +17,10 @@ from megasp.checkpoint.megatron_export import MegatronTarget, save_megatron
 from megasp.checkpoint.native import save
 from megasp.checkpoint.streams import slabs
 from megasp.checkpoint.temporary_folder import check_free, draft_of
-from megasp.config.base import ConfigError, Section, flag
+from megasp.config.base import Section, flag
 from megasp.config.model import ModelImpl
 from megasp.data.tokenizers import build_tokenizer
+from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, Piece, whole
 from megasp.mpu.group import Group
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 
 
 class TensorFiles:

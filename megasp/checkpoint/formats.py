@@ -8,10 +8,10 @@ from megasp.checkpoint.implementations import with_implementation
 from megasp.checkpoint.index import damaged
 from megasp.checkpoint.megatron_import import is_megatron, open_megatron
 from megasp.checkpoint.native import INDEX, POINTER, latest_iteration, open_native, saves
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelImpl
 from megasp.data.hub import local_folder
 from megasp.data.tokenizers import HF_TOKENIZER_FILES
+from megasp.errors import ConfigError
 
 
 def holds_checkpoint(folder: Path) -> bool:

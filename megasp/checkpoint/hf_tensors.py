@@ -12,9 +12,9 @@ from torch import Tensor
 
 from megasp.checkpoint.files import TensorFiles
 from megasp.checkpoint.streams import head_is_embedding
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
 from megasp.data.hub import SINGLE_FILE, weight_files
+from megasp.errors import ConfigError
 from megasp.families.family import Family, Multimodal
 from megasp.layout.boxes import Box, WeightSource, shape_of
 from megasp.layout.specs import ParamSpec

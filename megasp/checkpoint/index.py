@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from megasp.checkpoint.checkpoint import Progress
-from megasp.config.base import ConfigError, Section, key_in, read_json, validate
+from megasp.config.base import Section, key_in, read_json, validate
 from megasp.config.data import TokenizerType
 from megasp.config.model import ModelConfig
-from megasp.errors import DamagedCheckpointError
+from megasp.errors import ConfigError, DamagedCheckpointError
 from megasp.layout.boxes import Box, numel
 
 VERSION = 3

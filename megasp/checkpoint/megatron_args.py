@@ -4,8 +4,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from megasp.config.base import ConfigError, validate
+from megasp.config.base import validate
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 
 # Stored under our field's name, and given by the flag of that name.
 _SAME = (

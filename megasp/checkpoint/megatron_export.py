@@ -29,11 +29,12 @@ from megasp.checkpoint.megatron_tensors import (
 from megasp.checkpoint.native import POINTER
 from megasp.checkpoint.streams import Stream, slabs, type_of
 from megasp.checkpoint.torch_files import write_archive
-from megasp.config.base import ConfigError, Section, flag
+from megasp.config.base import Section, flag
 from megasp.config.model import ModelConfig
 from megasp.config.yaml_files import MOST_RANKS
 from megasp.data.tokenizer_files import unbundled
 from megasp.data.tokenizers import Tokenizer, saved_tokenizer
+from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, WeightSource, shape_of, whole
 from megasp.layout.specs import ParamSpec
 

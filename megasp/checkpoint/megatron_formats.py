@@ -20,7 +20,8 @@ from megasp.checkpoint.megatron_tensors import (
 )
 from megasp.checkpoint.pickles import items_of, read_pickle
 from megasp.checkpoint.torch_files import Archive, StoredTensor, reading
-from megasp.config.base import ConfigError, read_json
+from megasp.config.base import read_json
+from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, within
 
 METADATA = ".metadata"

@@ -15,11 +15,12 @@ from megasp.checkpoint.megatron_formats import METADATA, DistFiles, RankFiles, T
 from megasp.checkpoint.megatron_tensors import EMBEDDING_KEY, HEAD_KEY, Fused, fused_tensors, shifted
 from megasp.checkpoint.streams import head_is_embedding
 from megasp.checkpoint.torch_files import reading
-from megasp.config.base import ConfigError, validate
+from megasp.config.base import validate
 from megasp.config.data import TokenizerType
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizer_files import ORIGIN, SavedTokenizer
 from megasp.data.tokenizers import build_tokenizer, saved_tokenizer
+from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, WeightSource, intersect, numel
 from megasp.model.registry import model_spec
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from megasp.checkpoint.checkpoint import Progress
 from megasp.checkpoint.index import Schedule
 from megasp.checkpoint.native import prune, save
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
 from megasp.config.options import CheckpointConfig
 from megasp.data.tokenizers import Tokenizer
+from megasp.errors import ConfigError
 from megasp.layout.boxes import Piece
 from megasp.mpu.group import Group
 from megasp.mpu.tree import Tree

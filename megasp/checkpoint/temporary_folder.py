@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from megasp.config.base import ConfigError
 from megasp.data.temporary_files import is_locked, open_locked
+from megasp.errors import ConfigError
 
 _TEMPORARY_NAME = re.compile(r"[0-9a-f]{32}\.tmp")
 _LOCK = ".lock"  # Locked while a command writes. Once the entries start to move out, it lists their names.

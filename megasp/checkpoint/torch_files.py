@@ -21,7 +21,7 @@ from torch import Tensor
 from megasp.checkpoint.files import sync
 from megasp.checkpoint.pickles import Record, read_pickle
 from megasp.checkpoint.streams import Stream
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, shape_of
 
 _STORAGE_CLASSES = {

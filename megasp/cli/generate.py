@@ -9,11 +9,12 @@ from pydantic import Field
 
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.cli.tokenizer_flags import add_special_tokens_switch
-from megasp.config.base import ConfigError, Section, flag
+from megasp.config.base import Section, flag
 from megasp.config.data import TokenizerConfig
 from megasp.config.flags import Parser, build
 from megasp.config.model import ModelImpl
 from megasp.data.tokenizers import build_tokenizer
+from megasp.errors import ConfigError
 from megasp.model.generation import Sampler, SamplingConfig
 from megasp.model.registry import register_spec
 from megasp.mpu.context import choose_device

@@ -7,10 +7,10 @@ from functools import cache, partial
 from importlib import import_module
 
 from megasp.cli.commands import COMMANDS
-from megasp.config.base import ConfigError, did_you_mean
+from megasp.config.base import did_you_mean
 from megasp.config.console import error_was_told, release_streams, tell
 from megasp.config.flags import LOCAL_RANK_FLAGS, VERSION
-from megasp.errors import MegaspError
+from megasp.errors import ConfigError, MegaspError
 from megasp.training.launcher import watch_launcher
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")

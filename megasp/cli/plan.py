@@ -11,10 +11,11 @@ from pathlib import Path
 from pydantic import Field
 
 from megasp.cli.pasted_flags import parse_training_flags
-from megasp.config.base import ConfigError, Section, flag
+from megasp.config.base import Section, flag
 from megasp.config.flags import Parser, build
 from megasp.config.options import RunConfig
 from megasp.config.parallel import ParallelConfig
+from megasp.errors import ConfigError
 from megasp.layout.request import requested_layout
 from megasp.model.registry import model_spec
 from megasp.planner.cluster import read_cluster

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
 
-from megasp.errors import ConfigError as ConfigError
+from megasp.errors import ConfigError
 
 Location = tuple[int | str, ...]
 

@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal, NoReturn, TypeVar, Union, get_args, 
 from pydantic.fields import FieldInfo
 
 from megasp import __version__
-from megasp.config.base import ConfigError, Section, did_you_mean, flag, validate
+from megasp.config.base import Section, did_you_mean, flag, validate
+from megasp.errors import ConfigError
 
 S = TypeVar("S", bound=Section)
 

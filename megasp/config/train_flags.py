@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from megasp.config.base import ConfigError
 from megasp.config.flags import Parser, build, fields_of
 from megasp.config.megatron_flags import ALWAYS, LACKING, NOTED, OFF
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
+from megasp.errors import ConfigError
 
 _SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Options.model_fields.items()}
 # Megatron's switches: what each means, and the model fields that it sets. Later ones win.

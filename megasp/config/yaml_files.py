@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import yaml
 from pydantic import BeforeValidator, Field, model_validator
 
-from megasp.config.base import ConfigError, Section, did_you_mean
+from megasp.config.base import Section, did_you_mean
+from megasp.errors import ConfigError
 
 MOST_RANKS = 2**20
 MAX_STAGES = 4096

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _EXTRAS = {"zstd": "zstandard", "parquet": "pyarrow"}

@@ -11,9 +11,10 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 
-from megasp.config.base import ConfigError, Section, did_you_mean
+from megasp.config.base import Section, did_you_mean
 from megasp.data.archives import check_extra, compression_of, decompressed, parquet_rows
 from megasp.data.csv_rows import csv_rows
+from megasp.errors import ConfigError
 
 MAX_CHARACTERS = 100_000_000  # In a line or a document. The longest novels have a tenth of that.
 _BATCH_CHARACTERS = 2**18  # About this much text goes to a worker at a time.

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, dropwhile
 from pathlib import Path
 
-from megasp.config.base import ConfigError, did_you_mean
+from megasp.config.base import did_you_mean
+from megasp.errors import ConfigError
 
 _DELIMITERS = ",;\t|"
 _QUOTING_ADVICE = (

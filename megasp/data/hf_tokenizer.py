@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
 
-from megasp.config.base import ConfigError
 from megasp.data.tokenizer_files import (
     ADDED_TOKENS,
     CONFIG,
@@ -28,6 +27,7 @@ from megasp.data.tokenizer_formats import (
     sentencepiece_decoder,
     sentencepiece_spec,
 )
+from megasp.errors import ConfigError
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")  # In the order in which `transformers` gives out new ids.
 END_OF_TEXT = "<|endoftext|>"

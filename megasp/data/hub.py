@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from megasp.config.base import ConfigError, read_json
+from megasp.config.base import read_json
+from megasp.errors import ConfigError
 
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _DOWNLOADS_AT_ONCE = 8

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from megasp.config.base import ConfigError
 from megasp.data.mmap_files import map_file
 from megasp.data.temporary_files import is_locked, open_locked
+from megasp.errors import ConfigError
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, documents + 1.

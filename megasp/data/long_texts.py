@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 
 LONG_TEXT = 2**20  # Characters. Shorter texts are encoded whole.
 _PART = 2**18  # Characters in a part, at least.

@@ -6,8 +6,9 @@ from pathlib import Path
 from pydantic import Field
 from tqdm import tqdm
 
-from megasp.config.base import ConfigError, Prefix, Section
+from megasp.config.base import Prefix, Section
 from megasp.data.indexed import IndexedDataset, IndexedWriter
+from megasp.errors import ConfigError
 
 
 class MergeConfig(Section):

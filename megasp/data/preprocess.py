@@ -10,12 +10,13 @@ from pathlib import Path
 from pydantic import Field, model_validator
 from tqdm import tqdm
 
-from megasp.config.base import ConfigError, Prefix, Section
+from megasp.config.base import Prefix, Section
 from megasp.config.data import TokenizerConfig
 from megasp.data.corpus import CorpusConfig, TextBatch, read_batches
 from megasp.data.indexed import IndexedWriter, token_type
 from megasp.data.tokenizers import build_tokenizer
 from megasp.data.workers import map_in_order
+from megasp.errors import ConfigError
 
 _Encoded = list[tuple["array[int]", list[int]]]  # For each key: the documents' tokens end to end, and lengths.
 _cached_tokenizer = cache(build_tokenizer)  # Built once in each worker.

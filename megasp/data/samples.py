@@ -11,8 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from megasp.config.base import ConfigError
 from megasp.data.cache import cached
+from megasp.errors import ConfigError
 
 _MAX_ENTRIES = 2**35  # Documents and samples in one order, which takes up to 12 bytes for each.
 

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from megasp.config.base import ConfigError, flag, read_json
+from megasp.config.base import flag, read_json
 from megasp.config.data import SPLIT_PATHS, DataConfig
 from megasp.data.indexed import IndexedDataset
 from megasp.data.samples import Documents, MockDocuments, check_ids
 from megasp.data.tokenizers import Tokenizer
+from megasp.errors import ConfigError
 
 # A fingerprint reads about this many tokens, shared among the corpora, in evenly spaced blocks.
 _FINGERPRINT_TOKENS = 2**25

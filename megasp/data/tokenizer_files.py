@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from megasp.config.base import ConfigError, Section, key_in, read_json, validate
+from megasp.config.base import Section, key_in, read_json, validate
 from megasp.config.data import TokenizerConfig
+from megasp.errors import ConfigError
 
 Files = dict[str, bytes]  # Contents by file name.
 

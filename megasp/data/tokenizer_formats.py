@@ -8,7 +8,7 @@ from typing import Any
 import sentencepiece
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 
 SPACE = "▁"  # SentencePiece's mark for a space.
 # How Qwen cuts text into words before it merges bytes.

@@ -11,7 +11,6 @@ from typing import Any
 
 import tokenizers
 
-from megasp.config.base import ConfigError
 from megasp.config.data import TokenizerType
 from megasp.data.hf_tokenizer import END_OF_TEXT, ROLES, load_hf_tokenizer
 from megasp.data.hub import local_folder
@@ -39,6 +38,7 @@ from megasp.data.tokenizer_formats import (
     load_sentencepiece,
     sentencepiece_spec,
 )
+from megasp.errors import ConfigError
 
 _ID_LIMIT = 2**31  # The `tokenizers` library raises on ids that overflow its integers.
 

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from megasp.config.base import ConfigError, flag
+from megasp.config.base import flag
 from megasp.config.data import TokenizerConfig, TokenizerType
 from megasp.data.tokenizer_files import (
     ADDED_TOKENS,
@@ -29,6 +29,7 @@ from megasp.data.tokenizer_kinds import (
     SentencePieceTokenizer,
     Tokenizer,
 )
+from megasp.errors import ConfigError
 
 __all__ = ["HF_TOKENIZER_FILES", "Tokenizer", "build_tokenizer", "folder_tokenizer", "saved_tokenizer"]
 

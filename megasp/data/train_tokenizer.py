@@ -11,8 +11,9 @@ from typing import Literal
 import sentencepiece
 from pydantic import Field
 
-from megasp.config.base import ConfigError, Prefix, Section
+from megasp.config.base import Prefix, Section
 from megasp.data.corpus import CorpusConfig, read_batches
+from megasp.errors import ConfigError
 
 _PASSAGE_CHARACTERS = 1000  # SentencePiece skips any input above 4,192 bytes.
 # Sixteen times the largest vocabularies in use. SentencePiece's time grows with the size asked for, even if the

@@ -16,7 +16,7 @@ from multiprocessing.process import BaseProcess
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 
 T = TypeVar("T")
 R = TypeVar("R")

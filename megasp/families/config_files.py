@@ -3,8 +3,9 @@
 import warnings
 from pathlib import Path
 
-from megasp.config.base import ConfigError, validate
+from megasp.config.base import validate
 from megasp.config.model import RECIPE_FIELDS, ModelConfig
+from megasp.errors import ConfigError
 from megasp.families.family import Config, Family
 from megasp.families.registry import families, family_of, spec_name
 

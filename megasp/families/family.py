@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 
 Config = dict[str, Any]  # The content of a config.json.
 Fields = dict[str, Any]  # Values for `ModelConfig`.

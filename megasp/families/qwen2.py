@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values, and perhaps a window in its later layers."""
 
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 from megasp.families.family import Config, Fields
 from megasp.families.llama import LlamaLike
 from megasp.families.window_keys import layer_types_of, read_windows, window_of

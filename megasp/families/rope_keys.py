@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 from megasp.families.family import Config, Fields, positive, require
 
 CONTEXT = "original_max_position_embeddings"

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from megasp.config.base import ConfigError
 from megasp.config.model import MOST_LAYERS, ModelConfig
+from megasp.errors import ConfigError
 from megasp.families.family import Config, Fields, require
 
 _TYPES = ("full_attention", "sliding_attention")

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from megasp.config.base import ConfigError
 from megasp.config.layout_file import ScheduleName, StageSpec
 from megasp.config.parallel import ParallelConfig
+from megasp.errors import ConfigError
 from megasp.layout.split import split
 from megasp.layout.stages import Shares
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from megasp.config.base import ConfigError, did_you_mean
+from megasp.config.base import did_you_mean
 from megasp.config.layout_file import DeviceKind, DeviceSpec
+from megasp.errors import ConfigError
 from megasp.layout.stages import Layout
 
 

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from megasp.config.base import ConfigError
 from megasp.config.layout_file import DeviceSpec, StageSpec
 from megasp.config.parallel import ParallelConfig
 from megasp.config.yaml_files import MOST_RANKS
+from megasp.errors import ConfigError
 from megasp.layout.parameters import head_rows
 from megasp.layout.request import Request
 from megasp.layout.specs import ModelSpec

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megasp.config.base import ConfigError, did_you_mean
+from megasp.config.base import did_you_mean
+from megasp.errors import ConfigError
 from megasp.kernels.fusible_ops import Rotation
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.provider import Kernels

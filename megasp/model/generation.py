@@ -7,8 +7,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from megasp.config.base import ConfigError, Section
+from megasp.config.base import Section
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 from megasp.layout.boxes import WeightSource
 from megasp.model.context import KVCache
 from megasp.model.decoder import StageBase

@@ -7,8 +7,8 @@ from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
 
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 from megasp.families.registry import spec_functions_of_families, spec_name
 from megasp.layout.specs import ModelSpec
 from megasp.model.gpt import gpt_spec

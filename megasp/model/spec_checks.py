@@ -3,8 +3,8 @@
 from collections import Counter
 from itertools import groupby
 
-from megasp.config.base import ConfigError
 from megasp.config.model import ModelConfig
+from megasp.errors import ConfigError
 from megasp.layout.specs import BlockSpec, ModelSpec, ParamSpec
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megasp.config.base import ConfigError
 from megasp.config.layout_file import DeviceKind
+from megasp.errors import ConfigError
 from megasp.kernels.peak_flops import estimated_flops, has_nvlink
 from megasp.layout.stages import Layout, RankCoordinates
 from megasp.mpu.group import Group

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.kernels.gemm import LinearGemms
 from megasp.kernels.rng import normal_box
 from megasp.layout.boxes import shape_of, whole

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from megasp.config.base import ConfigError, validate
+from megasp.config.base import validate
 from megasp.config.layout_file import LayoutFile, StageSpec
 from megasp.config.parallel import ParallelConfig
+from megasp.errors import ConfigError
 from megasp.layout.request import requested_layout
 from megasp.layout.resolve import resolve_ranks
 from megasp.layout.stages import Layout

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, Route, Transfer, copy_route, intersect, numel, shape_of
 from megasp.mpu.group import Group, Message
 

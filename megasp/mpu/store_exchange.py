@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.mpu.context import launched_world_size
 
 

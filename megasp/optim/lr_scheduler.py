@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from megasp.config.base import ConfigError
 from megasp.config.optimizer import LRConfig
+from megasp.errors import ConfigError
 
 # How much of the way from --min-lr to --lr is left, at a fraction x of the decay.
 _SHAPES: dict[str, Callable[[float], float]] = {

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from statistics import fmean
 
-from megasp.config.base import ConfigError
 from megasp.config.layout_file import ScheduleName
 from megasp.config.parallel import ParallelConfig
+from megasp.errors import ConfigError
 from megasp.layout.costs import Cost, Workload
 from megasp.layout.layer_split import Counts, LayerSplitRules, layer_split_rules
 from megasp.layout.request import Request

@@ -8,9 +8,10 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from megasp.config.base import ConfigError, did_you_mean, key_in, read_json, validate
+from megasp.config.base import did_you_mean, key_in, read_json, validate
 from megasp.config.layout_file import DeviceKind, DeviceSpec
 from megasp.config.yaml_files import MOST_RANKS, Amount, Count, Keys, Name, read_yaml
+from megasp.errors import ConfigError
 from megasp.layout.placement import matches
 from megasp.planner.profiles import PRESETS, PROFILE_VERSION, DataSheet, Link, Links, ModelShape, Profile, Rates
 

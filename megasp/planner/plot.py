@@ -8,7 +8,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.planner.predict import TICKS_PER_SECOND
 from megasp.planner.problem import Plan
 

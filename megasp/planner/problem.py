@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
-from megasp.config.base import ConfigError
 from megasp.config.layout_file import DeviceSpec, LayoutFile, RecomputeKind, StageSpec
 from megasp.config.parallel import ParallelConfig
+from megasp.errors import ConfigError
 from megasp.layout.costs import ONE_RANK, Workload
 from megasp.layout.request import Request
 from megasp.layout.resolve import check_work, resolve_batch, resolve_ranks, with_layers

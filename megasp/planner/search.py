@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import permutations, product
 
-from megasp.config.base import ConfigError
 from megasp.config.layout_file import ContextMode
+from megasp.errors import ConfigError
 from megasp.layout.split import split
 from megasp.planner.candidates import PipelineCandidate, StageCandidate, estimate_pipeline
 from megasp.planner.predict import Score

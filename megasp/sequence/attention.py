@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.layout.split import split
 from megasp.mpu.group import Group
 from megasp.sequence.collectives import all_to_all

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.split import Ranges, split
 from megasp.mpu.group import Group

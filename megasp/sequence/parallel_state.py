@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.mpu.context import launched_world_size, start_distributed
 from megasp.mpu.group import Group
 from megasp.mpu.parallel_state import group_if_any, sequence_size, set_sequence_size

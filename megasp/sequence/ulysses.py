@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.kernels.attention import equal_groups
 from megasp.kernels.tiles import AttentionMask
 from megasp.layout.split import Ranges, split

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
-from megasp.config.base import ConfigError, first_changed, flag
+from megasp.config.base import first_changed, flag
 from megasp.config.options import Options, TimingConfig
+from megasp.errors import ConfigError
 
 _LONGEST_TIMEOUT_MINUTES = 10**6
 _MOST_MICRO_BATCHES = 2**17  # In a step. Start-up simulates each.

@@ -7,8 +7,8 @@ from types import ModuleType
 import torch
 from torch.utils._triton import has_triton
 
-from megasp.config.base import ConfigError
 from megasp.config.device import DeviceConfig
+from megasp.errors import ConfigError
 from megasp.kernels import onednn
 from megasp.kernels.flash import capability
 from megasp.kernels.provider import Kernels

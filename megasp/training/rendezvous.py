@@ -12,9 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megasp.config.base import ConfigError, flag
+from megasp.config.base import flag
 from megasp.config.console import say
 from megasp.config.layout_file import DeviceKind
+from megasp.errors import ConfigError
 from megasp.layout.display import span, table
 from megasp.layout.placement import Process, detect_device_type, nodes_of, place_ranks
 from megasp.layout.stages import Layout

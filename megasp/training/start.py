@@ -8,10 +8,11 @@ from megasp.checkpoint.checkpoint import Checkpoint, Progress
 from megasp.checkpoint.formats import holds_checkpoint, open_checkpoint
 from megasp.checkpoint.index import Schedule
 from megasp.checkpoint.native import INDEX, NativeCheckpoint, latest_iteration, saves
-from megasp.config.base import ConfigError, flag, validate
+from megasp.config.base import flag, validate
 from megasp.config.optimizer import LRConfig
 from megasp.config.options import CheckpointConfig
 from megasp.data.tokenizers import Tokenizer, build_tokenizer
+from megasp.errors import ConfigError
 from megasp.layout.boxes import WeightSource
 from megasp.layout.specs import ModelSpec
 from megasp.model.init import initial_weights

@@ -32,7 +32,7 @@ from megasp.checkpoint import index as index_module
 from megasp.checkpoint import native, saver
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.cli.main import main
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.training.engine import Engine
 
 RUN = """--train-iters 6 --lr-warmup-iters 2 --lr-decay-style cosine --hidden-dropout 0.2 --eod-mask-loss

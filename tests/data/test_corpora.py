@@ -16,10 +16,10 @@ import zstandard
 from support import refusal, words, write_documents
 
 from megasp.cli.main import main
-from megasp.config.base import ConfigError
 from megasp.data import corpus as corpus_module
 from megasp.data import indexed as indexed_module
 from megasp.data.indexed import IndexedDataset
+from megasp.errors import ConfigError
 
 NULL = "--tokenizer-type NullTokenizer --vocab-size 1000"
 DOCUMENTS = np.random.default_rng(0).integers(1000, size=(700, 9)).tolist()

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.tiles import AttentionMask, mean_keys_seen
 from megasp.layout.block_costs import BlockCost, RankShape, Traffic

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from megasp.config.base import ConfigError
+from megasp.errors import ConfigError
 from megasp.layout.block_costs import BlockCost, RankShape
 from megasp.layout.specs import BlockSpec, ParamSpec
 from megasp.layout.stages import Stage
