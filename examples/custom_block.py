@@ -6,7 +6,7 @@ The spec declares the parameters and how TP ranks shard them. From that alone, m
 reshards them, and works out the block's time and memory for the planner.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -52,4 +52,4 @@ def spec(config: ModelConfig) -> ModelSpec:
     """The model that the flags describe, with the new block in place of each MLP."""
     model = gpt_spec(config)
     mlp = SlopedMLPSpec(config.hidden_size, config.ffn_hidden_size)
-    return replace(model, layers=tuple(layer.with_block("mlp", mlp) for layer in model.layers))
+    return model.with_block("mlp", mlp)

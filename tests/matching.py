@@ -25,8 +25,8 @@ def assert_matches(folder, flags, stages, *, data=None, steps=3, collectives=Fal
     """
     argv = [*words(flags, f"--train-iters {steps}"), *(data or random_data(folder)), *layout_flags(folder, stages)]
     job = planned(argv)
-    weights = reference.random_weights(job.model)
-    argv += words("--finetune --load", save_weights(folder / "start", job.model, weights))
+    weights = reference.random_weights(job.model_config)
+    argv += words("--finetune --load", save_weights(folder / "start", job.model_config, weights))
     results = run_ranks(job.layout.world_size, _train, argv, steps, collectives, staged)
     expected = list(reference.train(job, weights, steps))
     for step, (loss, norm, grads, new_weights) in enumerate(expected):
@@ -60,11 +60,11 @@ def held_weights(engine):
 def _train(argv, steps, collectives, staged):
     Group._is_staged = lambda *_: staged
     job, context, engine = start_engine(argv, bucket_size=700)  # Many buckets, with edges inside rows.
-    for group in (context.tp, context.cp, context.replicas):
+    for group in (context.tp, context.cp, context.dp_cp):
         group.prefers_collectives = collectives
     progress, history = job.progress, []
     for _ in range(steps):
-        figures = engine.step(job.train, progress, job.options.learning_rate.lr).tolist()
+        figures = engine.step_on_batch(job.train, progress, job.options.learning_rate.lr).tolist()
         progress = progress.after_step(job.global_batch_size, skipped=False)
         owned = [(*piece, g.clone()) for piece, g in zip(engine.optimizer.pieces, engine.optimizer.grads, strict=True)]
         # After the second step, the new weights are left to arrive behind the next forward pass.

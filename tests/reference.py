@@ -220,7 +220,7 @@ def train(job, weights, steps):
     for step in range(steps):
         optimizer.zero_grad()
         numbers = range(step * batch, (step + 1) * batch)
-        loss = mean_loss(job.model, weights, job.train, numbers, job.options.run.seed, job.options.data)
+        loss = mean_loss(job.model_config, weights, job.train, numbers, job.options.run.seed, job.options.data)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(weights.values(), config.clip_grad or math.inf)
         optimizer.step()

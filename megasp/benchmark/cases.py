@@ -84,7 +84,7 @@ def _check_peers_can_run(case: Case, job: Job, ranks: int) -> None:
         raise ConfigError("The peers have no loss scale, so they cannot follow --fp16. Use --bf16.")
     if case == "llama-1b" and not find_spec("transformers"):
         raise ConfigError("--cases llama-1b races transformers, which is not installed. Run: pip install transformers")
-    model, batch = job.model, job.global_batch_size
+    model, batch = job.model_config, job.global_batch_size
     must_divide = [("--global-batch-size", batch, job.micro_batch_samples)]
     if case == "tp":
         must_divide += [

@@ -124,7 +124,7 @@ def pipeline(job: Job, device: torch.device, compiled: bool) -> Contender:
 
 
 def _whole(job: Job, device: torch.device, compiled: bool) -> PlainLlama:
-    model = PlainLlama(job, device, range(job.model.num_layers), first=True, last=True)
+    model = PlainLlama(job, device, range(job.model_config.num_layers), first=True, last=True)
     if compiled:
         model.compile_layers()
     return model

@@ -41,9 +41,9 @@ _DATA_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 
 def check_plain(job: Job) -> None:
     """Raise `ConfigError` unless `PlainLlama` computes what the job's model does."""
-    refused = [flag(name) for name, value in _ASSUMED.items() if getattr(job.model, name) != value]
+    refused = [flag(name) for name, value in _ASSUMED.items() if getattr(job.model_config, name) != value]
     refused += [flag(name) for name in _DATA_FLAGS if getattr(job.options.data, name)]
-    if job.model.transformers_config is not None:
+    if job.model_config.transformers_config is not None:
         refused = ["--load"]
     if refused:
         raise ConfigError(f"The peers train a plain Llama, which cannot follow {refused[0]}. Drop the flag.")
@@ -93,7 +93,7 @@ class PlainLlama(nn.Module):
 
     def __init__(self, job: Job, device: torch.device, layers: Iterable[int], first: bool, last: bool) -> None:
         super().__init__()
-        model, hidden = job.model, job.model.hidden_size
+        model, hidden = job.model_config, job.model_config.hidden_size
         with torch.device("meta"):
             self.embedding = nn.Embedding(model.vocab_size, hidden) if first else nn.Identity()
             self.layers = nn.ModuleDict({str(number): _Layer(model) for number in layers})

@@ -43,7 +43,7 @@ def megasp_contender(name: str, job: Job, context: ParallelContext) -> Contender
     def step() -> float:
         nonlocal progress
         assert job.train is not None
-        loss = engine.step(job.train, progress, job.options.learning_rate.lr or 0.0)[0]
+        loss = engine.step_on_batch(job.train, progress, job.options.learning_rate.lr or 0.0)[0]
         engine.buffers.finish_param_sync()  # Otherwise the next contender would pay for them.
         progress = progress.after_step(job.global_batch_size, skipped=False)
         return loss.item()

@@ -27,7 +27,7 @@ def transformers_llama(job: Job, device: torch.device) -> nn.Module:
 
     # Compiled, "sdpa" is given a dense mask, which rules out the fast kernels. Under another name it gets none.
     AttentionInterface.register("causal", AttentionInterface()["sdpa"])
-    model = job.model
+    model = job.model_config
     read = initial_weights(job.spec, job.options.run.seed)
     config = LlamaConfig(
         vocab_size=model.vocab_size,

@@ -16,7 +16,7 @@ from megasp.checkpoint.hf import save_hf
 from megasp.checkpoint.megatron_export import MegatronTarget, save_megatron
 from megasp.checkpoint.native import save
 from megasp.checkpoint.streams import slabs
-from megasp.checkpoint.temporary_folder import check_free, draft_of
+from megasp.checkpoint.temporary_folder import check_free, temporary_folder_for
 from megasp.config.base import Section, flag
 from megasp.config.model import ModelImpl
 from megasp.data.tokenizers import build_tokenizer
@@ -76,13 +76,13 @@ def convert(config: ConvertConfig, megatron: MegatronTarget) -> Checkpoint:
     model = checkpoint.model
     tokenizer = build_tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None
     source = _Reader(checkpoint, getattr(torch, _DTYPES.get(config.dtype, config.dtype)) if config.dtype else None)
-    with draft_of(target) as draft, closing(source):
+    with temporary_folder_for(target) as temporary, closing(source):
         if config.saver == "hf":
-            save_hf(draft, model, source, tokenizer)
+            save_hf(temporary, model, source, tokenizer)
         elif config.saver == "megatron":
-            save_megatron(draft, target, model, source, tokenizer, megatron)
+            save_megatron(temporary, target, model, source, tokenizer, megatron)
         else:
             pieces = (Piece(name, box) for name, shape in checkpoint.shapes.items() for box in slabs(whole(shape)))
             state = {"weight": ((piece, source(*piece)) for piece in pieces)}
-            save(draft, model, tokenizer, None, state, Group(), torch.device("cpu"))
+            save(temporary, model, tokenizer, None, state, Group(), torch.device("cpu"))
     return checkpoint

@@ -7,7 +7,7 @@ from megasp.checkpoint.hf import CONFIG, WEIGHT_FILES, open_hf
 from megasp.checkpoint.implementations import with_implementation
 from megasp.checkpoint.index import damaged
 from megasp.checkpoint.megatron_import import is_megatron, open_megatron
-from megasp.checkpoint.native import INDEX, POINTER, latest_iteration, open_native, saves
+from megasp.checkpoint.native import INDEX, TRACKER_FILE, latest_iteration, open_native, saves
 from megasp.config.model import ModelImpl
 from megasp.data.hub import local_folder
 from megasp.data.tokenizers import HF_TOKENIZER_FILES
@@ -36,7 +36,7 @@ def open_checkpoint(name: str, step: int | None = None, impl: ModelImpl = "auto"
         return open_hf(folder, impl)
     if folder != root:
         raise damaged(folder, f"holds no checkpoint: it has no {INDEX}")
-    raise ConfigError(f"{folder} holds no checkpoint: it has no {POINTER}, {INDEX} or {CONFIG}. Check the path.")
+    raise ConfigError(f"{folder} holds no checkpoint: it has no {TRACKER_FILE}, {INDEX} or {CONFIG}. Check the path.")
 
 
 def _save_at(root: Path, step: int) -> Path:

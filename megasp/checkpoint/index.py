@@ -32,7 +32,7 @@ class TokenizerEntry(Section):
     checksums: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], int] = Field(default={})
 
 
-class Schedule(Section):
+class LRSchedule(Section):
     """What fixes a run's learning rate."""
 
     flags: dict[str, Any]  # Those of `LRConfig` that differ from its defaults.
@@ -45,7 +45,7 @@ class Index(Section):
     version: int = VERSION
     model: ModelConfig
     progress: Progress | None
-    schedule: Schedule | None = None
+    schedule: LRSchedule | None = None
     tokenizer: TokenizerEntry | None
     files: dict[Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")], FileEntry]
 

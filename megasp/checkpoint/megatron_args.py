@@ -118,7 +118,7 @@ def export_args(model: ModelConfig) -> dict[str, Any]:
     if not model.is_builtin:
         kind = "blocks of its own" if model.spec else "the layers of transformers"
         raise ConfigError(f"This model has {kind}, which Megatron lacks. Use --saver hf or --saver megasp.")
-    unused = {name for name in model.idle_fields() if name.startswith(("yarn_", "mscale", "rotary_scaling"))}
+    unused = {name for name in model.unused_fields() if name.startswith(("yarn_", "mscale", "rotary_scaling"))}
     unused |= {name for name in ("window_attn_skip_freq", "no_rope_freq") if getattr(model, name) is None}
     args = {name: getattr(model, name) for name in _SAME if name not in unused} | {
         "rotary_base": round(model.rotary_base),
@@ -130,8 +130,10 @@ def export_args(model: ModelConfig) -> dict[str, Any]:
     }
     if model.rope_scaling == "linear":
         args["rotary_seq_len_interpolation_factor"] = round(model.rotary_seq_len_interpolation_factor) or 1
-    got = import_args(args, model.vocab_size, "The export").function()
-    if misfits := [f"{name} = {value}" for name, value in model.function().items() if got.get(name, value) != value]:
+    got = import_args(args, model.vocab_size, "The export").architecture_fields()
+    if misfits := [
+        f"{name} = {value}" for name, value in model.architecture_fields().items() if got.get(name, value) != value
+    ]:
         raise ConfigError(
             f"Megatron's flags cannot describe this model: with its other settings, they cannot give "
             f"{', '.join(misfits)}. Use --saver hf or --saver megasp."

@@ -26,7 +26,7 @@ from megasp.checkpoint.megatron_tensors import (
     respelled,
     stacked_shape,
 )
-from megasp.checkpoint.native import POINTER
+from megasp.checkpoint.native import TRACKER_FILE
 from megasp.checkpoint.streams import Stream, slabs, type_of
 from megasp.checkpoint.torch_files import write_archive
 from megasp.config.base import Section, flag
@@ -47,9 +47,7 @@ _OFF = {"add_bias_linear": "--disable-bias-linear", "bias_gelu_fusion": "--no-bi
 class MegatronTarget(Section):
     """With --saver megatron"""
 
-    target_tensor_parallel_size: int = Field(
-        default=1, gt=0, le=MOST_RANKS, description="tensor ranks that will load it"
-    )
+    target_tensor_parallel_size: int = Field(default=1, gt=0, le=MOST_RANKS, description="TP ranks that will load it")
     target_pipeline_parallel_size: int = Field(
         default=1, gt=0, le=MOST_RANKS, description="pipeline stages that will load it"
     )
@@ -57,7 +55,7 @@ class MegatronTarget(Section):
         default="local", description="the --transformer-impl that will load it: the two name their norms differently"
     )
     make_vocab_size_divisible_by: int = Field(
-        default=128, gt=0, le=2**20, description="pad each tensor rank's vocabulary to a multiple of this"
+        default=128, gt=0, le=2**20, description="pad each TP rank's vocabulary to a multiple of this"
     )
 
 
@@ -120,7 +118,7 @@ def save_megatron(
     for name, content in unbundled(tokenizer.files).items() if tokenizer else ():
         write_bytes(folder / _RELEASE / "tokenizer" / name, content)
     write_bytes(folder / FLAGS_FILE, "".join(f"{line}\n" for line in _flags(args)).encode())
-    write_bytes(folder / POINTER, _RELEASE.encode())
+    write_bytes(folder / TRACKER_FILE, _RELEASE.encode())
 
 
 def _check_tensor_size(model: ModelConfig, tp: int) -> None:

@@ -67,7 +67,7 @@ def open_megatron(folder: Path) -> Checkpoint:
             found = {kind: state for kind in ("exp_avg", "exp_avg_sq") if (state := optimizer_state(kind))}
             if len(found) == 2 and args.get("optimizer", "adam") == "adam":  # SOAP's have the same names.
                 moments = {kind: _source(tensors, state) for kind, state in found.items()}
-                # In place of the masters, that optimizer may store the low 16 bits that the bf16 weights lack.
+                # In place of the master weights, that optimizer may store the low 16 bits that the bf16 weights lack.
                 if not args.get("use_precision_aware_optimizer"):
                     chunks = optimizer_state("fp32_param") or optimizer_state("param") or chunks
             progress = _progress(folder, files.common, args, bool(moments))

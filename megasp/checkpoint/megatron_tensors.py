@@ -1,4 +1,4 @@
-"""Where Megatron keeps each of our weights: its names, its fused rows, and the parts that its tensor ranks hold.
+"""Where Megatron keeps each of our weights: its names, its fused rows, and the parts that its TP ranks hold.
 
 A tensor is described as `torch_dist` stores it: whole, and under Transformer Engine's name.
 """
@@ -57,7 +57,7 @@ class Fused(NamedTuple):
                 start += height
 
     def held_by(self, rank: int, tp: int) -> list[Box]:
-        """The boxes whose rows a tensor rank stacks. It holds [gate; up] for its own columns of the MLP."""
+        """The boxes whose rows a TP rank stacks. It holds [gate; up] for its own columns of the MLP."""
         first, box = self.weights[0], list(whole(self.shape))
         if not first.sharding:
             return [tuple(box)]

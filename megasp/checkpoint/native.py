@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megasp.checkpoint.checkpoint import Checkpoint, Progress, assemble
 from megasp.checkpoint.files import TensorFiles, checksum, in_shards, sync, write_bytes, write_tensors
-from megasp.checkpoint.index import FileEntry, Index, Schedule, TokenizerEntry, block_rows, damaged, read_index
+from megasp.checkpoint.index import FileEntry, Index, LRSchedule, TokenizerEntry, block_rows, damaged, read_index
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizers import Tokenizer, saved_tokenizer
 from megasp.errors import ConfigError, DivergenceError, MegaspError
@@ -26,7 +26,7 @@ from megasp.mpu.group import Group
 from megasp.mpu.tree import Tree
 
 INDEX = "index.json"
-POINTER = "latest_checkpointed_iteration.txt"
+TRACKER_FILE = "latest_checkpointed_iteration.txt"
 _KINDS = ("weight", "exp_avg", "exp_avg_sq")
 _FLOATS = ("F64", "F32", "BF16", "F16")
 _SHARD_BYTES = 2**28
@@ -36,7 +36,7 @@ State = Mapping[str, Iterable[tuple[Piece, Tensor]]]  # A rank's pieces, by kind
 
 @dataclass(frozen=True)
 class NativeCheckpoint(Checkpoint):
-    schedule: Schedule | None = None
+    schedule: LRSchedule | None = None
     stored_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
@@ -59,15 +59,15 @@ def saves(root: Path) -> dict[int, Path]:
 
 
 def latest_iteration(root: Path) -> Path | None:
-    """The folder that the pointer names or, with no pointer, the newest."""
-    pointer = root / POINTER
-    if not pointer.is_file():
+    """The folder that the tracker file names or, with no tracker file, the newest."""
+    tracker = root / TRACKER_FILE
+    if not tracker.is_file():
         return next(reversed(saves(root).values()), None)
-    text = pointer.read_text("utf-8-sig", errors="replace").strip()
+    text = tracker.read_text("utf-8-sig", errors="replace").strip()
     folder = iteration_folder(root, int(text)) if text.isdecimal() else root / "release"
     if not (folder.is_dir() and (text.isdecimal() or text == "release")):
         raise ConfigError(
-            f"{pointer} says {text!r:.40}, but there is no such save. Write an iter_ folder's number in it."
+            f"{tracker} says {text!r:.40}, but there is no such save. Write an iter_ folder's number in it."
         )
     return folder
 
@@ -80,15 +80,15 @@ def save(
     state: State,
     world: Tree | Group,
     device: torch.device,
-    schedule: Schedule | None = None,
+    schedule: LRSchedule | None = None,
 ) -> Path:
-    """Write the pieces that each rank owns. The folder and the pointer appear once all are on disk."""
+    """Write the pieces that each rank owns. The folder and the tracker file appear once all are on disk."""
     iteration = progress.iteration if progress else 0
     folder = iteration_folder(root, iteration)
-    draft, ranks = folder.with_suffix(".tmp"), Tree.of(world, device)
+    temporary, ranks = folder.with_suffix(".tmp"), Tree.of(world, device)
 
     def together(work: Callable[[], object], mine: bool = True) -> list[Any]:
-        """On rank 0, every rank's result. If one fails, all do, and the draft's space is freed."""
+        """On rank 0, every rank's result. If one fails, all do, and the .tmp folder's space is freed."""
         result, fault = None, None
         try:
             result = work() if mine else None
@@ -99,7 +99,7 @@ def save(
         outcomes = ranks.gather([result, fault])
         if first := ranks.broadcast(next((fault for _, fault in outcomes if fault), None)):
             if world.rank == 0:
-                shutil.rmtree(draft, ignore_errors=True)
+                shutil.rmtree(temporary, ignore_errors=True)
             message, diverged = first
             raise DivergenceError(message) if diverged else ConfigError(message)
         return [result for result, _ in outcomes]
@@ -109,24 +109,26 @@ def save(
             raise ConfigError(f"{folder} is in the way, and is no save of megasp's. Move it, or change --save.")
         for stale in root.glob("iter_*[0-9].tmp"):
             shutil.rmtree(stale, ignore_errors=True)
-        draft.mkdir(parents=True)
+        temporary.mkdir(parents=True)
 
     def write() -> dict[str, object]:
-        if not draft.is_dir():
-            raise ConfigError(f"Rank {world.rank} cannot see rank 0's {draft}. Put --save on a disk that all share.")
+        if not temporary.is_dir():
+            raise ConfigError(
+                f"Rank {world.rank} cannot see rank 0's {temporary}. Put --save on a disk that all share."
+            )
         files: dict[str, object] = {}
         for kind, tensors in state.items():
-            files.update(_write_kind(draft, kind, tensors, world.rank, finite=bool(progress) and kind == "weight"))
+            files.update(_write_kind(temporary, kind, tensors, world.rank, finite=bool(progress) and kind == "weight"))
         return files
 
     def publish() -> None:
-        entry = _write_tokenizer(draft / "tokenizer", tokenizer) if tokenizer else None
+        entry = _write_tokenizer(temporary / "tokenizer", tokenizer) if tokenizer else None
         index = Index(model=model, progress=progress, schedule=schedule, tokenizer=entry, files=files)
-        write_bytes(draft / INDEX, index.to_bytes())
-        sync(draft)
-        if folder.exists():  # Only a save that lies beyond the pointer.
+        write_bytes(temporary / INDEX, index.to_bytes())
+        sync(temporary)
+        if folder.exists():  # Only a save that lies beyond the tracker file.
             _discard(folder)
-        draft.rename(folder)
+        temporary.rename(folder)
         sync(root)
         _point(root, iteration)
 
@@ -137,8 +139,8 @@ def save(
 
 
 def _point(root: Path, iteration: int) -> None:
-    write_bytes(root / f"{POINTER}.tmp", str(iteration).encode())
-    (root / f"{POINTER}.tmp").replace(root / POINTER)
+    write_bytes(root / f"{TRACKER_FILE}.tmp", str(iteration).encode())
+    (root / f"{TRACKER_FILE}.tmp").replace(root / TRACKER_FILE)
     sync(root)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megasp.checkpoint.checkpoint import Progress
-from megasp.checkpoint.index import Schedule
+from megasp.checkpoint.index import LRSchedule
 from megasp.checkpoint.native import prune, save
 from megasp.config.model import ModelConfig
 from megasp.config.options import CheckpointConfig
@@ -38,12 +38,12 @@ class Saver:
         config: CheckpointConfig,
         model: ModelConfig,
         tokenizer: Tokenizer | None,
-        schedule: Schedule | None,
+        lr_schedule: LRSchedule | None,
         state: dict[str, list[tuple[Piece, Tensor]]],
         hosts: Tree | Group,
         on_saved: Callable[[Progress, Path], None],
     ) -> None:
-        self._config, self._model, self._tokenizer, self._schedule = config, model, tokenizer, schedule
+        self._config, self._model, self._tokenizer, self._schedule = config, model, tokenizer, lr_schedule
         self._hosts, self._on_saved = hosts, on_saved
         if config.no_save_optim:
             state = {"weight": state["weight"]}
@@ -95,7 +95,7 @@ class Saver:
 
 
 def _claim(root: Path) -> BinaryIO:
-    """Two runs in one folder would remove each other's drafts and saves. The lock ends with its process."""
+    """Two runs in one folder would remove each other's checkpoints. The lock ends with its process."""
     root.mkdir(parents=True, exist_ok=True)
     file = (root / ".lock").open("a+b", buffering=0)
     try:

@@ -30,7 +30,7 @@ def check_free(target: Path, option: str) -> None:
 
 
 @contextmanager
-def draft_of(target: Path) -> Iterator[Path]:
+def temporary_folder_for(target: Path) -> Iterator[Path]:
     """A temporary folder whose entries move to `target` if the body succeeds.
 
     It lies inside `target`, which may be a mount point, and so cannot itself be replaced by a rename.

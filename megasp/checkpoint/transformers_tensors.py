@@ -20,10 +20,11 @@ from megasp.checkpoint.hf_tensors import NamedTensors, warn_of_untying
 from megasp.checkpoint.streams import Stream, head_is_embedding, slabs
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
+from megasp.families.family import HFConfig
 from megasp.layout.boxes import Box, WeightSource, whole
 from megasp.model.registry import model_spec
 from megasp.transformers_model.config import model_config
-from megasp.transformers_model.library import Backends, Settings, build_model, map_settings, parse_config, settings_of
+from megasp.transformers_model.library import Backends, build_model, map_settings, parse_config, settings_of
 from megasp.transformers_model.structure import structure_of
 
 # Older files hold these, which the model now derives from its config.
@@ -31,7 +32,7 @@ _DERIVED_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|
 
 
 def transformers_model(
-    config: Settings, open_tensors: Callable[[], NamedTensors], folder: Path
+    config: HFConfig, open_tensors: Callable[[], NamedTensors], folder: Path
 ) -> tuple[ModelConfig, WeightSource]:
     """The model of a Hugging Face folder's `config`, and its weights. The config is checked first."""
     empty = build_model(config, Backends(), "meta")

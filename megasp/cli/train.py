@@ -9,8 +9,8 @@ from megasp.mpu.tree import make_tree
 from megasp.training.cuda import configure_cuda, prefer_flash_attention_3
 from megasp.training.job import Job, job_from
 from megasp.training.memory import keep_freed_memory
-from megasp.training.rendezvous import joined, refusing_together
-from megasp.training.summary import shortfall, summary
+from megasp.training.rendezvous import broadcast_startup_errors, distributed_context
+from megasp.training.summary import memory_warning, summary
 from megasp.training.trainer import Trainer
 from megasp.training.verify import verify
 
@@ -19,15 +19,15 @@ __all__ = ["job_from", "run", "train"]
 
 def run(argv: Sequence[str]) -> None:
     configure_cuda()
-    with refusing_together():
+    with broadcast_startup_errors():
         job = job_from(argv)
     if job.options.run.dry_run:
         print(summary(job))
-        if fault := shortfall(job):
+        if fault := memory_warning(job):
             raise ConfigError(fault)
         return
-    with joined(job) as context:
-        if context.device.type == "cuda" and not job.model.attention_dropout:
+    with distributed_context(job) as context:
+        if context.device.type == "cuda" and not job.model_config.attention_dropout:
             prefer_flash_attention_3(context.device)
         (verify if job.options.device.verify else train)(job, context)
 

@@ -29,9 +29,7 @@ class DeviceConfig(Section):
     attention_backend: AttentionBackend = Field(
         default="auto", description="flash is FlashAttention, fused is cuDNN, and unfused and local are plain matmuls"
     )
-    compile: bool | None = Field(
-        default=None, description="torch.compile the regions between GEMMs (default: on a GPU)"
-    )
+    compile: bool | None = Field(default=None, description="torch.compile the ops between GEMMs (default: on a GPU)")
     transformer_impl: Literal["local", "transformer_engine"] | None = Field(
         default=None,
         description="the library for GEMMs, norms and attention (default: local, which is PyTorch, unless in FP8)",
@@ -48,7 +46,9 @@ class DeviceConfig(Section):
         default="most_recent", description="delayed: which amax of the history sets the scale"
     )
     apex: bool = Field(default=False, description="take norms, AdamW and weight gradients from NVIDIA's apex")
-    verify: bool = Field(default=False, description="check this layout and these kernels on a shrunken model, and exit")
+    verify: bool = Field(
+        default=False, description="check this layout and these kernels on a miniature model, and exit"
+    )
     distributed_timeout_minutes: float = Field(default=10, gt=0, description="longest wait for other ranks")
 
     @property

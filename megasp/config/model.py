@@ -214,9 +214,9 @@ class ModelConfig(Section):
             bool(self.rotary_size) and not skips for skips in marked_layers(self.no_rope_freq, self.num_layers, mark=1)
         ]
 
-    def function(self) -> dict[str, Any]:
+    def architecture_fields(self) -> dict[str, Any]:
         """The fields that decide what a given set of weights computes. Two ways to say one thing give one value."""
-        values = self.model_dump(exclude={*RECIPE_FIELDS, *self.idle_fields()})
+        values = self.model_dump(exclude={*RECIPE_FIELDS, *self.unused_fields()})
         if self.rotary_size:
             del values["max_position_embeddings"]
         windows = self.layer_windows
@@ -233,7 +233,7 @@ class ModelConfig(Section):
         values |= {name: value for name, value in canonical.items() if name in values}
         return {name: value for name, value in values.items() if name not in ("mscale", "mscale_all_dim")}
 
-    def idle_fields(self) -> dict[str, str]:
+    def unused_fields(self) -> dict[str, str]:
         """The fields that have no effect in this model, each with the flag that would give it one."""
         idle = {name: _SCALING_FLAGS[kind] for kind, names in _SCALING_FIELDS.items() for name in names}
         if self.rotary_size:

@@ -6,14 +6,14 @@ from pathlib import Path
 from megasp.config.base import validate
 from megasp.config.model import RECIPE_FIELDS, ModelConfig
 from megasp.errors import ConfigError
-from megasp.families.family import Config, Family
+from megasp.families.family import Family, HFConfig
 from megasp.families.registry import families, family_of, spec_name
 
 _ROPE_KEYS = ("rope_theta", "rope_local_base_freq", "rope_scaling", "rope_parameters")
 _SHARED_WITH_TEXT = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 
 
-def native_family(config: Config, path: Path | str) -> Family:
+def native_family(config: HFConfig, path: Path | str) -> Family:
     if family := family_of(config.get("model_type")):
         return family
     raise ConfigError(
@@ -22,7 +22,7 @@ def native_family(config: Config, path: Path | str) -> Family:
     )
 
 
-def text_config(config: Config, path: Path | str) -> Config:
+def text_config(config: HFConfig, path: Path | str) -> HFConfig:
     """The config itself or, of a multimodal model's, that of its text model alone."""
     family = native_family(config, path)
     if config["model_type"] == family.model_type:
@@ -33,7 +33,7 @@ def text_config(config: Config, path: Path | str) -> Config:
     return text | shared | {"model_type": family.model_type, "architectures": [family.architecture]}
 
 
-def import_config(config: Config, path: Path | str) -> ModelConfig:
+def import_config(config: HFConfig, path: Path | str) -> ModelConfig:
     """`path` names the config in messages."""
     family = native_family(config, path)
     try:
@@ -50,13 +50,16 @@ def import_config(config: Config, path: Path | str) -> ModelConfig:
     return validate(ModelConfig, {name: value for name, value in fields.items() if value is not None}, key_at)
 
 
-def export_config(model: ModelConfig) -> Config:
+def export_config(model: ModelConfig) -> HFConfig:
     """The config of the first family that computes the same function."""
     misfits = {}
     for family in families():
         config = family.write(model)
         try:
-            misfits[family.model_type] = [*_misfits(config, model), *filter(None, [family.objection(model)])]
+            misfits[family.model_type] = [
+                *_mismatched_fields(config, model),
+                *filter(None, [family.export_unsupported_reason(model)]),
+            ]
         except ConfigError:
             continue
         if not misfits[family.model_type]:
@@ -68,7 +71,7 @@ def export_config(model: ModelConfig) -> Config:
     )
 
 
-def amend_config(config: Config, model: ModelConfig) -> Config | None:
+def amend_config(config: HFConfig, model: ModelConfig) -> HFConfig | None:
     """An imported `config`, with what has changed since in the model's function. None if it cannot express that."""
     if (family := family_of(config["model_type"])) is None:
         return None
@@ -85,13 +88,17 @@ def amend_config(config: Config, model: ModelConfig) -> Config | None:
         amended = {key: value for key, value in config.items() if key not in changed}
         amended |= {key: value for key, value in after.items() if key in changed}
         try:
-            return None if _misfits(amended, model) else amended
+            return None if _mismatched_fields(amended, model) else amended
         except ConfigError:
             return None
 
 
-def _misfits(config: Config, model: ModelConfig) -> list[str]:
+def _mismatched_fields(config: HFConfig, model: ModelConfig) -> list[str]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        described = import_config(config, config["model_type"]).function()
-    return [f"{name} = {value}" for name, value in model.function().items() if described.get(name, value) != value]
+        described = import_config(config, config["model_type"]).architecture_fields()
+    return [
+        f"{name} = {value}"
+        for name, value in model.architecture_fields().items()
+        if described.get(name, value) != value
+    ]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
 
-Config = dict[str, Any]  # The content of a config.json.
+HFConfig = dict[str, Any]  # The content of a config.json.
 Fields = dict[str, Any]  # Values for `ModelConfig`.
 
 
@@ -34,11 +34,11 @@ class Family:
     spec: ClassVar[Callable[[ModelConfig], Any] | None] = None  # As for --spec, if it has blocks of its own.
     export_order: ClassVar[int] = 100  # A model that several families describe is exported as the lowest one's.
 
-    def normalised(self, config: Config) -> Config:
+    def normalised(self, config: HFConfig) -> HFConfig:
         """With `defaults` in place of the keys that are absent, and without those that are null."""
         return {key: value for key, value in (dict(self.defaults) | config).items() if value is not None}
 
-    def read(self, config: Config) -> Fields:
+    def read(self, config: HFConfig) -> Fields:
         """The model of a normalised config. Raise `ConfigError`, naming the key, for what megasp cannot run."""
         supported = {"is_causal": (True,), "quantization_config": (None, {}), **self.supported}
         for key, values in supported.items():
@@ -48,13 +48,13 @@ class Family:
             fields.pop("init_method_std", None)
         return fields | {"untie_embeddings_and_output_weights": not config.get("tie_word_embeddings", False)}
 
-    def write(self, model: ModelConfig) -> Config:
+    def write(self, model: ModelConfig) -> HFConfig:
         """The nearest config. The caller reads it back, and so finds what this family cannot express."""
-        config: Config = {"model_type": self.model_type, "architectures": [self.architecture]}
+        config: HFConfig = {"model_type": self.model_type, "architectures": [self.architecture]}
         config |= {theirs: getattr(model, ours) for ours, theirs in self.keys.items()}
         return config | {"tie_word_embeddings": model.tied}
 
-    def objection(self, model: ModelConfig) -> str | None:
+    def export_unsupported_reason(self, model: ModelConfig) -> str | None:
         """What `transformers` would refuse of this model's config, though it describes the model truly."""
         return None
 
@@ -67,7 +67,7 @@ def require(key: str, value: Any, supported: tuple[object, ...]) -> None:
         )
 
 
-def positive(config: Config, key: str) -> Any:
+def positive(config: HFConfig, key: str) -> Any:
     """A key's value, which the family is about to compute with."""
     value = config.get(key)
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:

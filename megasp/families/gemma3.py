@@ -1,7 +1,7 @@
 """Gemma 3's text model: four norms in a layer, GeGLU, scaled embeddings, and a window in five layers of six."""
 
 from megasp.config.model import ModelConfig
-from megasp.families.family import Config, Fields, Multimodal, positive, require
+from megasp.families.family import Fields, HFConfig, Multimodal, positive, require
 from megasp.families.gpt2 import EXACT_GELUS, TANH_GELUS
 from megasp.families.llama import LlamaLike, heads_must_divide
 from megasp.families.rope_keys import read_rope_by_layer_type, rope_by_layer_type_of
@@ -50,7 +50,7 @@ class Gemma3(LlamaLike):
     }
     supported = {"use_bidirectional_attention": (False,)}
 
-    def read(self, config: Config) -> Fields:
+    def read(self, config: HFConfig) -> Fields:
         require("hidden_activation", config.get("hidden_activation"), tuple(_ACTIVATIONS))
         period = positive(config, "sliding_window_pattern")
         return {
@@ -60,7 +60,7 @@ class Gemma3(LlamaLike):
             "softmax_scale": positive(config, "query_pre_attn_scalar") ** -0.5,
         }
 
-    def write(self, model: ModelConfig) -> Config:
+    def write(self, model: ModelConfig) -> HFConfig:
         return super().write(model) | {
             "hidden_activation": "gelu_pytorch_tanh" if model.glu_activation == "gelu_tanh" else model.glu_activation,
             "query_pre_attn_scalar": round(model.softmax_scale**-2) if model.softmax_scale else model.kv_channels,
@@ -68,14 +68,14 @@ class Gemma3(LlamaLike):
             "layer_types": layer_types_of(model),
         }
 
-    def read_rope(self, config: Config) -> Fields:
+    def read_rope(self, config: HFConfig) -> Fields:
         full_base, sliding_base = config.get("rope_theta", 1e6), config.get("rope_local_base_freq", 1e4)
         return read_rope_by_layer_type(config, full_base, sliding_base)
 
-    def write_rope(self, model: ModelConfig) -> Config:
+    def write_rope(self, model: ModelConfig) -> HFConfig:
         return {"rope_parameters": rope_by_layer_type_of(model)}
 
-    def objection(self, model: ModelConfig) -> str | None:
+    def export_unsupported_reason(self, model: ModelConfig) -> str | None:
         return heads_must_divide(model)
 
 

@@ -3,7 +3,7 @@
 import warnings
 
 from megasp.config.model import ModelConfig
-from megasp.families.family import Config, Family, Fields
+from megasp.families.family import Family, Fields, HFConfig
 
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh", "gelu_accurate")
 EXACT_GELUS = ("gelu", "gelu_python")
@@ -55,18 +55,18 @@ class GPT2(Family):
         "add_cross_attention": (False,),
     }
 
-    def normalised(self, config: Config) -> Config:
+    def normalised(self, config: HFConfig) -> HFConfig:
         config = config | {key: config[alias] for alias, key in _ALIASES.items() if alias in config}
         return {**self.defaults, "tie_word_embeddings": True} | super().normalised(config)
 
-    def read(self, config: Config) -> Fields:
+    def read(self, config: HFConfig) -> Fields:
         if config.get("embd_pdrop", 0.1) != config.get("resid_pdrop", 0.1):
             warnings.warn(
                 "megasp has one hidden dropout, so the config's resid_pdrop replaces embd_pdrop.", stacklevel=1
             )
         return super().read(config) | {"tanh_gelu": config.get("activation_function") not in EXACT_GELUS}
 
-    def write(self, model: ModelConfig) -> Config:
+    def write(self, model: ModelConfig) -> HFConfig:
         activation = TANH_GELUS[0] if model.tanh_gelu else EXACT_GELUS[0]
         return super().write(model) | {"activation_function": activation, "embd_pdrop": model.hidden_dropout}
 

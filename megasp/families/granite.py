@@ -1,7 +1,7 @@
 """Granite: Llama with four multipliers."""
 
 from megasp.config.model import ModelConfig
-from megasp.families.family import Config
+from megasp.families.family import HFConfig
 from megasp.families.llama import LlamaLike
 
 
@@ -17,7 +17,7 @@ class Granite(LlamaLike):
         "logits_scaling": "logits_scaling",
     }
 
-    def write(self, model: ModelConfig) -> Config:
+    def write(self, model: ModelConfig) -> HFConfig:
         return super().write(model) | {"attention_multiplier": model.softmax_scale or model.kv_channels**-0.5}
 
 

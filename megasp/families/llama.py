@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megasp.config.model import ModelConfig
-from megasp.families.family import Config, Family, Fields, require
+from megasp.families.family import Family, Fields, HFConfig, require
 from megasp.families.rope_keys import read_rope, rope_scaling_of, rope_settings
 
 
@@ -66,7 +66,7 @@ class LlamaLike(Family):
         "mlp_bias": ("mlp_bias",),
     }
 
-    def read(self, config: Config) -> Fields:
+    def read(self, config: HFConfig) -> Fields:
         fields = super().read(config) | self.read_rope(config)
         fields |= {name: config.get(key, False) for key, names in self.bias_keys.items() for name in names}
         pad_id, vocab_size = config.get("pad_token_id"), config.get("vocab_size")
@@ -74,17 +74,17 @@ class LlamaLike(Family):
             fields["embedding_padding_id"] = pad_id % vocab_size
         return fields
 
-    def write(self, model: ModelConfig) -> Config:
+    def write(self, model: ModelConfig) -> HFConfig:
         config = super().write(model) | self.write_rope(model)
         config |= {key: values[0] for key, values in self.supported.items()}
         return config | {key: getattr(model, names[0]) for key, names in self.bias_keys.items()}
 
-    def read_rope(self, config: Config) -> Fields:
+    def read_rope(self, config: HFConfig) -> Fields:
         rope = rope_settings(config)
         require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
         return read_rope(rope, config)
 
-    def write_rope(self, model: ModelConfig) -> Config:
+    def write_rope(self, model: ModelConfig) -> HFConfig:
         scaling = rope_scaling_of(model)
         return {"rope_theta": model.rotary_base} | ({"rope_scaling": scaling} if scaling else {})
 
@@ -94,7 +94,7 @@ class Llama(LlamaLike):
     architecture = "LlamaForCausalLM"
     export_order = 1
 
-    def objection(self, model: ModelConfig) -> str | None:
+    def export_unsupported_reason(self, model: ModelConfig) -> str | None:
         return heads_must_divide(model)
 
 

@@ -1,7 +1,7 @@
 """Mistral: Llama with a sliding window."""
 
 from megasp.config.model import ModelConfig
-from megasp.families.family import Config, Fields
+from megasp.families.family import Fields, HFConfig
 from megasp.families.llama import LlamaLike
 from megasp.families.window_keys import read_windows, window_of
 
@@ -19,10 +19,10 @@ class Mistral(LlamaLike):
         "sliding_window": 4096,
     }
 
-    def read(self, config: Config) -> Fields:
+    def read(self, config: HFConfig) -> Fields:
         return super().read(config) | read_windows(config)
 
-    def write(self, model: ModelConfig) -> Config:
+    def write(self, model: ModelConfig) -> HFConfig:
         return super().write(model) | {"sliding_window": window_of(model)}
 
 

@@ -1,7 +1,7 @@
 """Phi-3 and Phi-4: Llama with fused tensors, partial RoPE and LongRoPE."""
 
 from megasp.config.model import ModelConfig
-from megasp.families.family import Config, Fields, require
+from megasp.families.family import Fields, HFConfig, require
 from megasp.families.llama import LlamaLike
 from megasp.families.rope_keys import CONTEXT, read_rope, rope_settings
 from megasp.families.window_keys import read_windows, window_of
@@ -29,20 +29,20 @@ class Phi3(LlamaLike):
         "pad_token_id": 32000,
     }
 
-    def read(self, config: Config) -> Fields:
+    def read(self, config: HFConfig) -> Fields:
         return super().read(config) | read_windows(config | {"layer_types": None})  # It reads no layer_types.
 
-    def write(self, model: ModelConfig) -> Config:
+    def write(self, model: ModelConfig) -> HFConfig:
         return super().write(model) | {"sliding_window": window_of(model)}
 
-    def read_rope(self, config: Config) -> Fields:
+    def read_rope(self, config: HFConfig) -> Fields:
         rope = rope_settings(config)
         kind = rope.get("rope_type", rope.get("type", "default"))
         require("rope_type", kind, ("default", "longrope", "su", "yarn"))  # The last two are older names of longrope.
         rope["rope_type"] = "default" if kind == "default" else "longrope"
         return read_rope(rope, config) | {"rotary_percent": rope.get("partial_rotary_factor")}
 
-    def write_rope(self, model: ModelConfig) -> Config:
+    def write_rope(self, model: ModelConfig) -> HFConfig:
         context = {CONTEXT: model.rope_original_context} if model.rope_scaling == "longrope" else {}
         return super().write_rope(model) | context | {"partial_rotary_factor": model.rotary_percent}
 

@@ -2,7 +2,7 @@
 
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
-from megasp.families.family import Config, Fields
+from megasp.families.family import Fields, HFConfig
 from megasp.families.llama import LlamaLike
 from megasp.families.window_keys import layer_types_of, read_windows, window_of
 
@@ -23,7 +23,7 @@ class Qwen2(LlamaLike):
         "max_window_layers": 28,
     }
 
-    def read(self, config: Config) -> Fields:
+    def read(self, config: HFConfig) -> Fields:
         if not config.get("use_sliding_window"):
             return super().read(config)
         if type(first := config.get("max_window_layers", 0)) is not int:
@@ -32,7 +32,7 @@ class Qwen2(LlamaLike):
             )
         return super().read(config) | read_windows(config, slides=lambda layer: layer >= first)
 
-    def write(self, model: ModelConfig) -> Config:
+    def write(self, model: ModelConfig) -> HFConfig:
         config = super().write(model) | {"sliding_window": window_of(model)}
         if model.window is not None:
             config |= {"use_sliding_window": True, "max_window_layers": 0}

@@ -4,7 +4,7 @@ from typing import Any
 
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
-from megasp.families.family import Config, Fields, positive, require
+from megasp.families.family import Fields, HFConfig, positive, require
 
 CONTEXT = "original_max_position_embeddings"
 # By rope_type, `ModelConfig`'s field -> their key.
@@ -31,7 +31,7 @@ _KEYS = {
 }
 
 
-def rope_settings(config: Config) -> Config:
+def rope_settings(config: HFConfig) -> HFConfig:
     """The one set of settings of all layers, in the form of rope_parameters."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = config.get(key) or {}
@@ -41,7 +41,7 @@ def rope_settings(config: Config) -> Config:
     return outer | {key: value for key, value in rope.items() if value is not None}
 
 
-def read_rope(rope: Config, config: Config) -> Fields:
+def read_rope(rope: HFConfig, config: HFConfig) -> Fields:
     """`rope` is in the form of rope_parameters."""
     kind = rope.get("rope_type", rope.get("type")) or "default"
     unscaled = kind in ("linear", "yarn") and rope.get("factor") == 1 and rope.get("attention_factor") in (None, 1)
@@ -72,7 +72,7 @@ def read_rope(rope: Config, config: Config) -> Fields:
     return fields
 
 
-def rope_scaling_of(model: ModelConfig) -> Config | None:
+def rope_scaling_of(model: ModelConfig) -> HFConfig | None:
     """In the form of rope_scaling, which transformers 4 and 5 both read."""
     if not (kind := model.rope_scaling):
         return None
@@ -88,7 +88,7 @@ def rope_scaling_of(model: ModelConfig) -> Config | None:
     return scaling
 
 
-def read_rope_by_layer_type(config: Config, full_base: float, sliding_base: float) -> Fields:
+def read_rope_by_layer_type(config: HFConfig, full_base: float, sliding_base: float) -> Fields:
     """For a family whose full and sliding layers each have their own settings. The bases are the defaults."""
     by_type = config.get("rope_parameters") or {}
     parts = [config.get("rope_scaling"), by_type, *(by_type.values() if isinstance(by_type, dict) else ())]
@@ -107,7 +107,7 @@ def read_rope_by_layer_type(config: Config, full_base: float, sliding_base: floa
     return both[0] | {"window_rotary_base": sliding["rope_theta"]}
 
 
-def rope_by_layer_type_of(model: ModelConfig) -> Config:
+def rope_by_layer_type_of(model: ModelConfig) -> HFConfig:
     """The value of rope_parameters for such a family."""
     full = (rope_scaling_of(model) or {"rope_type": "default"}) | {"rope_theta": model.rotary_base}
     sliding = (

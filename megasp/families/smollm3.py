@@ -1,7 +1,7 @@
 """SmolLM3: Llama with no RoPE in some layers."""
 
 from megasp.config.model import ModelConfig
-from megasp.families.family import Config, Fields, positive
+from megasp.families.family import Fields, HFConfig, positive
 from megasp.families.llama import LlamaLike
 from megasp.families.window_keys import layer_count, layer_types_of, per_layer, read_windows, window_of
 
@@ -23,7 +23,7 @@ class SmolLM3(LlamaLike):
         "tie_word_embeddings": True,
     }
 
-    def read(self, config: Config) -> Fields:
+    def read(self, config: HFConfig) -> Fields:
         has_rope = per_layer(config, "no_rope_layers")  # Despite the name, 1 means RoPE.
         if has_rope is None:
             interval = positive(config, "no_rope_layer_interval")
@@ -32,7 +32,7 @@ class SmolLM3(LlamaLike):
         slide = bool(config.get("use_sliding_window"))
         return fields | read_windows(config, slides=lambda layer: slide and not has_rope[layer])
 
-    def write(self, model: ModelConfig) -> Config:
+    def write(self, model: ModelConfig) -> HFConfig:
         return super().write(model) | {
             "no_rope_layers": list(map(int, model.layers_with_rope)),
             "use_sliding_window": model.window is not None,

@@ -4,25 +4,25 @@ from collections.abc import Callable
 
 from megasp.config.model import MOST_LAYERS, ModelConfig
 from megasp.errors import ConfigError
-from megasp.families.family import Config, Fields, require
+from megasp.families.family import Fields, HFConfig, require
 
 _TYPES = ("full_attention", "sliding_attention")
 
 
-def layer_count(config: Config) -> int:
+def layer_count(config: HFConfig) -> int:
     """0 if the config has none that can be used, which is reported later."""
     count = config.get("num_hidden_layers")
     return count if type(count) is int and count <= MOST_LAYERS else 0
 
 
-def per_layer(config: Config, key: str) -> list[object] | None:
+def per_layer(config: HFConfig, key: str) -> list[object] | None:
     values = config.get(key)
     if values and not (isinstance(values, list) and len(values) >= layer_count(config)):
         raise ConfigError(f"{key} is {values!r:.60}, but should list each of the {layer_count(config)} layers.")
     return values[: layer_count(config)] if values else None
 
 
-def read_windows(config: Config, slides: Callable[[int], bool] = lambda layer: True) -> Fields:
+def read_windows(config: HFConfig, slides: Callable[[int], bool] = lambda layer: True) -> Fields:
     """`slides` says which layers have the window if the config has no layer_types."""
     if (window := config.get("sliding_window")) is None:
         return {}

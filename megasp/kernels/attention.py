@@ -40,7 +40,7 @@ def attention(
     return _Attention.apply(q, k, v, mask_tiles, dropout, backend)
 
 
-def equal_groups(x: Tensor, kv_head_of: Sequence[int], dim: int) -> Tensor:
+def repeat_kv_if_uneven(x: Tensor, kv_head_of: Sequence[int], dim: int) -> Tensor:
     """Make the GQA groups of the keys or values `x` equal in size, as kernels assume.
 
     `kv_head_of` is each query head's KV head, and `dim` is the axis of heads. If the groups are unequal, each query
@@ -51,8 +51,8 @@ def equal_groups(x: Tensor, kv_head_of: Sequence[int], dim: int) -> Tensor:
     return torch.cat([x.narrow(dim, head - kv_head_of[0], 1) for head in kv_head_of], dim)
 
 
-def sum_groups(grad: Tensor, kv_head_of: Sequence[int], dim: int) -> Tensor:
-    """The backward pass of `equal_groups`."""
+def repeat_kv_backward(grad: Tensor, kv_head_of: Sequence[int], dim: int) -> Tensor:
+    """The backward pass of `repeat_kv_if_uneven`."""
     sizes = list(Counter(kv_head_of).values())
     if len(set(sizes)) == 1:
         return grad
@@ -87,17 +87,17 @@ class AttentionAccumulator:
         self.lse = self.out.new_full(q.shape[:-1], -torch.inf)
         self.states: list[Any] = []  # Each block's dropout state, for the backward pass.
 
-    def add(self, k: Tensor, v: Tensor, work: Sequence[Tile], alone: bool = False) -> None:
+    def add(self, k: Tensor, v: Tensor, work: Sequence[Tile], skip_merge: bool = False) -> None:
         """Attend over the tiles `work` of `k` and `v`, and merge the result into `out`.
 
-        `alone` promises that no query is in two tiles or in an earlier call, which saves the merge.
+        `skip_merge` promises that no query is in two tiles or in an earlier call, which saves the merge.
         """
         for block, qkv in _blocks(self.kernel, work, self._q, k, v):
             out, lse, state = self.kernel.forward(block, qkv)
             self.states.append(state)
             total = _block_view(self.out, block, block.queries)
             total_lse = _block_view(self.lse, block, block.queries)
-            if alone:
+            if skip_merge:
                 total.copy_(out)
                 total_lse.copy_(lse)
             else:  # Weighted by the difference of the log-sum-exps, so that nothing overflows.
@@ -135,7 +135,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask_tiles: Sequence[Tile], dropout: float, backend: AttentionBackend
     ) -> Tensor:
         total = AttentionAccumulator(q, dropout, backend)
-        total.add(k, v, mask_tiles, alone=True)
+        total.add(k, v, mask_tiles, skip_merge=True)
         out = total.out.to(q.dtype)
         ctx.save_for_backward(k, v, q, out, total.lse)
         ctx.mask_tiles, ctx.kernel, ctx.states = mask_tiles, total.kernel, total.states

@@ -1,4 +1,4 @@
-"""Regions with their backward passes written out, for runs without `torch.compile`.
+"""The fusible ops with their backward passes written out, for runs without `torch.compile`.
 
 Each computes what its namesake in `fusible_ops` does, in fewer passes over memory and with less saved.
 """
@@ -111,7 +111,7 @@ def _turn(qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, sign: int) -> Te
 
 
 class _Rotate(torch.autograd.Function):
-    """Turns all heads but the values'. The gradient turns back."""
+    """Applies RoPE to q and k. Backward applies the inverse rotation."""
 
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor) -> Tensor:

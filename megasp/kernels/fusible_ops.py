@@ -1,4 +1,4 @@
-"""The regions between one matrix product and the next, each of which `torch.compile` can fuse whole.
+"""The ops between one GEMM and the next. `torch.compile` can fuse each function whole.
 
 Shapes: s tokens, b samples, h hidden size, n heads, d head size.
 """

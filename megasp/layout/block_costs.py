@@ -76,7 +76,7 @@ class RankShape(NamedTuple):
     seq_length: int  # Of a whole sample.
     hidden_size: int
     element_bytes: int
-    tokens: int  # That pass through its parallel linears.
+    num_tokens: int  # That pass through its parallel linears.
     local_tokens: int  # That it holds between blocks. Sequence parallelism makes them fewer.
 
     @property
@@ -89,7 +89,7 @@ class RankShape(NamedTuple):
         tp = self.stage.tp
         if tp == 1:
             return ()
-        size = self.tokens * self.hidden_size * self.element_bytes * (tp - 1) / tp
+        size = self.num_tokens * self.hidden_size * self.element_bytes * (tp - 1) / tp
         return (
             Traffic("tp", backward=False, bytes=forward * size, messages=forward * (tp - 1)),
             Traffic("tp", backward=True, bytes=backward * size, messages=backward * (tp - 1)),

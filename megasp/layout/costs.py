@@ -28,9 +28,9 @@ class Cost(NamedTuple):
 
     forward: int
     backward: int  # The input's gradient.
-    weights: int  # The weights' gradients.
-    saved: int = 1  # From the forward pass to the backward pass.
-    deferred: int = 1  # From there to the weight gradients, if those are deferred.
+    wgrad: int  # The weights' gradients.
+    saved_bytes: int = 1  # From the forward pass to the backward pass.
+    deferred_bytes: int = 1  # From there to the weight gradients, if those are deferred.
     delay: int = 0  # From the end of a pass until its result is on another stage.
 
 
@@ -57,7 +57,7 @@ class Workload:
     def _macs_by_kind(self) -> list[float]:
         """For each token. A layer that states no cost gets the least, so that ratios stay finite."""
         (work,) = self.work(ONE_RANK)
-        return [max(1, (layer.gemm_macs + layer.attention_macs) / work.shape.tokens) for layer in work.layers]
+        return [max(1, (layer.gemm_macs + layer.attention_macs) / work.shape.num_tokens) for layer in work.layers]
 
     @property
     def head_macs(self) -> int:
@@ -110,7 +110,7 @@ class Workload:
         contents = self.contents(stage)
         ranks = self.work(stage)
         fullest = max(work.mean_saved_bytes for work in ranks)
-        recomputed = stage.recompute.layers_per_run if any(contents.layers) else 0
+        recomputed = stage.recompute.layers_per_group if any(contents.layers) else 0
         loss_rows = stage.head.fraction if stage.head and stage.last else 0
         peaks = []
         for work in ranks:
@@ -131,8 +131,8 @@ class Workload:
 
     def _cost(self, stage: Stage, chunk: Chunk, work: RankWork) -> Cost:
         shape = work.shape
-        runs = stage.recompute.checkpointed_runs(chunk.layers)
-        first_kept = sum(map(len, runs))
+        groups = stage.recompute.checkpointed_groups(chunk.layers)
+        first_kept = sum(map(len, groups))
         layers = self.model.counts_of(chunk.layers)
         recomputed = self.model.counts_of(chunk.layers[:first_kept])
         kept = self.model.counts_of(chunk.layers[first_kept:])
@@ -140,19 +140,19 @@ class Workload:
         gemms = total(layers, work.gemm_macs)
         attention = total(layers, work.attention_macs)
         recomputation = total(recomputed, work.gemm_macs) + total(recomputed, work.attention_macs)
-        head_forward, head_backward, head_weights = chunk.head_costs(shape.tokens * work.head_weights)
+        head_forward, head_backward, head_weights = chunk.head_costs(shape.num_tokens * work.head_weights)
         macs = (
             gemms + attention + head_forward,
             gemms + ATTENTION_BACKWARD * attention + recomputation + head_backward,
             gemms + head_weights,
         )
-        forward, backward, weights = (max(1, round(count / work.device.speed)) for count in macs)
+        forward, backward, wgrad = (max(1, round(count / work.device.speed)) for count in macs)
 
         saved = work.saved_bytes(kept, selective=stage.recompute.kind == "selective")
-        saved += (len(runs) + 1) * work.activation_bytes  # Each checkpointed run's input, and the chunk's output.
+        saved += (len(groups) + 1) * work.activation_bytes  # Each checkpointed run's input, and the chunk's output.
         deferred = round(total(layers, work.gemm_operands)) * shape.element_bytes
         if chunk.head and not chunk.last:  # It keeps its logits until the softmax's statistics come back.
-            logits = shape.tokens * round(chunk.head.fraction * work.vocab_rows) * shape.element_bytes
+            logits = shape.num_tokens * round(chunk.head.fraction * work.vocab_rows) * shape.element_bytes
             saved += logits * (2 if self.model.head.softcap else 1) + work.activation_bytes
-            deferred += logits + shape.tokens * shape.hidden_size * shape.element_bytes
-        return Cost(forward, backward, weights, saved, deferred)
+            deferred += logits + shape.num_tokens * shape.hidden_size * shape.element_bytes
+        return Cost(forward, backward, wgrad, saved, deferred)

@@ -3,15 +3,20 @@
 The owner receives the element's summed gradient, counts it in the norm, keeps its optimizer state and saves it. That
 is ZeRO-1, or Megatron's distributed optimizer, extended to weights that several TP ranks or stages hold.
 
-A rank keeps each group of its parameters in one flat buffer, laid out alike on its DP and CP replicas. Gradients reach
+A rank keeps its trainable parameters in one flat buffer, laid out alike on its DP and CP replicas. Gradients reach
 their owner in two steps, and new weights go back the same way:
 
-1. Between replicas. Each bucket of the buffer is reduce-scattered, so a rank is left with the sums for one slice of it.
-   The boxes in its slices are its *parts*.
-2. Between buffers. Norms, KV heads that straddle two TP ranks and tied embeddings are in several buffers. The first
-   buffer to hold an element is its primary one, and the others' parts are added onto the primary's.
+1. Between replicas. Each bucket of the buffer is reduce-scattered, so a rank is left with the sums for its shard.
+2. Across TP ranks and stages. Norms, KV heads that straddle two TP ranks and tied embeddings are in several buffers.
+   The lowest TP rank that holds an element (for a tied head, on the embedding's stage) has the primary copy, and the
+   other copies' gradients are added onto it.
 
-So an element's owner is the replica whose slice of the primary buffer holds it. `optim/buffers.py` moves the data.
+So an element's owner is the replica whose shard has the primary copy. `optim/buffers.py` moves the data.
+
+    box       one range for each axis of a logical tensor
+    piece     a logical tensor's name and a box of it
+    segment   a piece and its offset in a flat buffer
+    shard     one replica's equal part of each bucket
 """
 
 from bisect import bisect_right
@@ -27,22 +32,22 @@ from megasp.layout.split import Ranges, split
 from megasp.layout.stages import Layout, Stage
 
 BUCKET_SIZE = 2**24  # Elements. Larger messages are no faster on any link.
-MAX_IN_FLIGHT = 2 * BUCKET_SIZE  # Gradient elements that gloo reduces at once, unless two buckets are more.
+MAX_IN_FLIGHT = 2 * BUCKET_SIZE  # Cap on the gradient elements that gloo reduces. Two buckets are always allowed.
 _MIN_BUCKETS = 16
 _SMALLEST_BUCKET = 2**18
-_ALIGNMENT = 64  # Elements. Parameters and slices start on multiples of it, for vector loads.
+_ALIGNMENT = 64  # Elements. Parameters and shards start on multiples of it, for vector loads.
 
 
-class ParamGroup(Enum):
-    """Parameters with one set of replicas and one treatment. Each group has a flat buffer of its own."""
+class BufferKind(Enum):
+    """Parameters with one set of replicas and one treatment. Each kind has a flat buffer of its own."""
 
-    DENSE = auto()  # Weights, gradients and the owners' optimizer state.
+    TRAINABLE = auto()  # Weights, gradients and the owners' optimizer state.
     FROZEN = auto()  # Weights alone. Owners only save them.
 
     @staticmethod
-    def of(param: ParamSpec) -> "ParamGroup":
-        """The group that `param` is in."""
-        return ParamGroup.FROZEN if param.frozen else ParamGroup.DENSE
+    def of(param: ParamSpec) -> "BufferKind":
+        """The kind of buffer that `param` is in."""
+        return BufferKind.FROZEN if param.frozen else BufferKind.TRAINABLE
 
 
 class Role(Enum):
@@ -73,7 +78,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class BufferPlan:
-    """The flat buffer of one group of parameters, on one TP rank of one stage."""
+    """The flat buffer of one kind of parameters, on one TP rank of one stage."""
 
     slots: dict[str, Slot]  # By `ParamSpec.tensor_name`.
     segments: list[Segment]
@@ -85,42 +90,42 @@ class BufferPlan:
         """In elements, with padding."""
         return self.buckets[-1].stop
 
-    def slices(self, bucket: range) -> Ranges:
-        """Each replica's slice, counted from the bucket's start."""
+    def shards(self, bucket: range) -> Ranges:
+        """Each replica's shard, counted from the bucket's start."""
         return split(len(bucket), self.replicas)
 
-    def parts(self, names: set[str] | None = None) -> list[list[Segment]]:
-        """Each replica's parts, of the parameters `names` or of all."""
-        parts: list[list[Segment]] = [[] for _ in range(self.replicas)]
+    def shard_segments(self, names: set[str] | None = None) -> list[list[Segment]]:
+        """The segments in each replica's shards, of the parameters `names` or of all."""
+        by_replica: list[list[Segment]] = [[] for _ in range(self.replicas)]
         starts = [bucket.start for bucket in self.buckets]
         for name, box, offset, role in self.segments:
             if names is not None and name not in names:
                 continue
             bucket = self.buckets[bisect_right(starts, offset) - 1]
-            slice_size = len(bucket) // self.replicas
+            shard_size = len(bucket) // self.replicas
             position, end = offset, offset + numel(box)
             while position < end:
-                replica = (position - bucket.start) // slice_size
-                stop = min(end, bucket.start + (replica + 1) * slice_size)
-                for part in flat_boxes(box, range(position - offset, stop - offset)):
-                    parts[replica].append(Segment(name, part, position, role))
-                    position += numel(part)
-        return parts
+                replica = (position - bucket.start) // shard_size
+                stop = min(end, bucket.start + (replica + 1) * shard_size)
+                for inner in flat_boxes(box, range(position - offset, stop - offset)):
+                    by_replica[replica].append(Segment(name, inner, position, role))
+                    position += numel(inner)
+        return by_replica
 
 
 @dataclass(frozen=True)
 class Ownership:
-    """One rank's side of the rule, for one group. The routes' transfers index `parts`."""
+    """One rank's side of the rule, for one kind of buffer. The routes' transfers index `shard_segments`."""
 
     buffer: BufferPlan
-    parts: list[Segment]
+    shard_segments: list[Segment]
     grad_route: Route  # Adds partial gradients onto their owners.
     weight_route: Route  # Copies the owners' weights to the other buffers.
 
     @property
     def owned(self) -> list[Segment]:
-        """The parts whose optimizer state this rank keeps."""
-        return [part for part in self.parts if part.role is Role.PRIMARY]
+        """The segments whose optimizer state this rank keeps."""
+        return [segment for segment in self.shard_segments if segment.role is Role.PRIMARY]
 
 
 def default_bucket_size(weights: int) -> int:
@@ -129,10 +134,14 @@ def default_bucket_size(weights: int) -> int:
 
 
 def plan_buffer(
-    model: ModelSpec, stage: Stage, tp_rank: int, bucket_size: int | None = None, group: ParamGroup = ParamGroup.DENSE
+    model: ModelSpec,
+    stage: Stage,
+    tp_rank: int,
+    bucket_size: int | None = None,
+    kind: BufferKind = BufferKind.TRAINABLE,
 ) -> BufferPlan:
     """Lay a TP rank's parameters end to end in the order of use, and cut buckets between them."""
-    params = [(chunk, param) for chunk, param in stage_params(model, stage) if ParamGroup.of(param) is group]
+    params = [(chunk, param) for chunk, param in stage_params(model, stage) if BufferKind.of(param) is kind]
     shapes = local_shapes((param for _, param in params), stage, tp_rank)
     bucket_size = bucket_size or default_bucket_size(sum(numel(param.box(stage, tp_rank)) for _, param in params))
     slots: dict[str, Slot] = {}
@@ -155,39 +164,39 @@ def plan_buffer(
 
 
 def plan_ownership(
-    model: ModelSpec, layout: Layout, rank: int, bucket_size: int | None = None, group: ParamGroup = ParamGroup.DENSE
+    model: ModelSpec, layout: Layout, rank: int, bucket_size: int | None = None, kind: BufferKind = BufferKind.TRAINABLE
 ) -> Ownership:
     """Work out what `rank` owns, and what it exchanges with the other buffers that hold the same elements."""
     stage, dp_rank, cp_rank, tp_rank = layout.place(rank)
     vocab_stages = {other for other in layout.stages if other.first or other.head}
     related = vocab_stages if model.head.tied and stage in vocab_stages else {stage}
     plans = {
-        (other, other_tp_rank): plan_buffer(model, other, other_tp_rank, bucket_size, group)
+        (other, other_tp_rank): plan_buffer(model, other, other_tp_rank, bucket_size, kind)
         for other in related
         for other_tp_rank in range(other.tp)
     }
-    shared = {part.name for plan in plans.values() for part in plan.segments if part.role is not Role.PRIMARY}
-    parts_by_peer = {
-        other.ranks[replica * other.tp + other_tp_rank]: parts
+    shared = {segment.name for plan in plans.values() for segment in plan.segments if segment.role is not Role.PRIMARY}
+    segments_by_peer = {
+        other.ranks[replica * other.tp + other_tp_rank]: segments
         for (other, other_tp_rank), plan in plans.items()
-        for replica, parts in enumerate(plan.parts(shared))
+        for replica, segments in enumerate(plan.shard_segments(shared))
     }
     buffer = plans[stage, tp_rank]
-    own_parts = buffer.parts()[dp_rank * stage.cp + cp_rank]
+    own = buffer.shard_segments()[dp_rank * stage.cp + cp_rank]
 
     def between(own_roles: Sequence[Role], peer_roles: Sequence[Role]) -> list[Transfer]:
-        chosen = [index for index, part in enumerate(own_parts) if part.role in own_roles]
-        own_pieces = [Piece(own_parts[index].name, own_parts[index].box) for index in chosen]
+        chosen = [index for index, segment in enumerate(own) if segment.role in own_roles]
+        own_pieces = [Piece(own[index].name, own[index].box) for index in chosen]
         peer_pieces = {
-            peer: [Piece(part.name, part.box) for part in parts if part.role in peer_roles]
-            for peer, parts in parts_by_peer.items()
+            peer: [Piece(segment.name, segment.box) for segment in segments if segment.role in peer_roles]
+            for peer, segments in segments_by_peer.items()
         }
         return [transfer._replace(piece=chosen[transfer.piece]) for transfer in transfers(own_pieces, peer_pieces)]
 
     primary, partial, secondary = [Role.PRIMARY], [Role.PARTIAL], [Role.PARTIAL, Role.DUPLICATE]
     grad_route = Route(sends=between(partial, primary), receives=between(primary, partial))
     weight_route = Route(sends=between(primary, secondary), receives=between(secondary, primary))
-    return Ownership(buffer, own_parts, grad_route, weight_route)
+    return Ownership(buffer, own, grad_route, weight_route)
 
 
 def _roles(model: ModelSpec, param: ParamSpec, stage: Stage, tp_rank: int) -> Iterator[tuple[Box, Role]]:

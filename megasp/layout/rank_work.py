@@ -78,8 +78,8 @@ class RankWork:
     @cached_property
     def head_tokens(self) -> int:
         """Tokens that the head takes at a time."""
-        calls = math.ceil(self.shape.tokens / head_chunk_tokens(self.model.hidden_size, self.device.on_gpu))
-        return math.ceil(self.shape.tokens / calls)
+        calls = math.ceil(self.shape.num_tokens / head_chunk_tokens(self.model.hidden_size, self.device.on_gpu))
+        return math.ceil(self.shape.num_tokens / calls)
 
     @cached_property
     def activation_bytes(self) -> int:
@@ -108,7 +108,7 @@ class RankWork:
         return self._params[contents]
 
     def state_bytes(self, params: ParamCount) -> int:
-        """Weights and fp32 gradients, and this replica's ZeRO shard of the masters and moments."""
+        """Weights and fp32 gradients, and this replica's ZeRO shard of the master weights and moments."""
         element_bytes = self.shape.element_bytes
         fp32_copies = 2 if element_bytes == 4 else 3  # Adam's two moments, and in a 16-bit run the master.
         optimizer_bytes = params.trained * 4 * fp32_copies // self.shape.stage.replicas
@@ -122,7 +122,7 @@ class RankWork:
         """
         shape = self.shape
         params = self.params(contents)
-        gathered = shape.tokens * shape.hidden_size
+        gathered = shape.num_tokens * shape.hidden_size
         largest_saved, largest_scratch = self._largest(contents.layers)
         scratch = largest_scratch + gathered + recomputed_layers * largest_saved
         if loss_rows:
@@ -185,9 +185,11 @@ def distinct_work(model: ModelSpec, stage: Stage, seq_length: int, samples: int,
         axes = map(dict.fromkeys, axes)
     lengths = stage.lengths(seq_length)
     work = []
-    for device, (count, cp_rank, tp_rank) in dict.fromkeys(zip(cycle(stage.devices), product(*axes))):
+    # Ranks with the same device, sample count and shares do the same work. Keep one of each.
+    distinct_ranks = dict.fromkeys(zip(cycle(stage.devices), product(*axes)))
+    for device, (count, cp_rank, tp_rank) in distinct_ranks:
         length = lengths[cp_rank]
-        local_length = len(stage.tokens(length)[tp_rank]) if stage.sequence_parallel else length
+        local_length = len(stage.sp_ranges(length)[tp_rank]) if stage.sequence_parallel else length
         shape = RankShape(
             stage=stage,
             tp_rank=tp_rank,
@@ -196,7 +198,7 @@ def distinct_work(model: ModelSpec, stage: Stage, seq_length: int, samples: int,
             seq_length=seq_length,
             hidden_size=model.hidden_size,
             element_bytes=element_bytes,
-            tokens=count * length,
+            num_tokens=count * length,
             local_tokens=count * local_length,
         )
         work.append(RankWork(model, shape, device))

@@ -13,7 +13,7 @@ from megasp.layout.parameters import head_rows
 from megasp.layout.request import Request
 from megasp.layout.specs import ModelSpec
 from megasp.layout.split import Ranges, ranges_of, split
-from megasp.layout.stages import Chunk, Device, HeadShare, Layout, Recompute, Shares, Stage
+from megasp.layout.stages import Chunk, Device, Layout, OutputLayerSplit, Recompute, Shares, Stage
 
 
 def resolve_ranks(
@@ -64,7 +64,7 @@ def _stage(spec: StageSpec, index: int, ranks: range, config: ParallelConfig, de
     granularity = "selective" if config.recompute_activations else config.recompute_granularity
     recompute = Recompute(
         kind=spec.recompute or granularity or "none",
-        block=config.recompute_method == "block",
+        method=config.recompute_method or "uniform",
         layers=config.recompute_num_layers or 1,
     )
     own_devices = tuple(devices.get(name) or Device(name) for name in spec.device or ())
@@ -106,7 +106,7 @@ def with_layers(layout: Layout, stage_of: Sequence[int], counts: Sequence[int], 
     first_with_head = len(counts) - len(head)
     by_stage: list[list[Chunk]] = [[] for _ in layout.stages]
     for number, layers in enumerate(ranges_of(counts)):
-        share = HeadShare(head, number - first_with_head) if number >= first_with_head else None
+        share = OutputLayerSplit(head, number - first_with_head) if number >= first_with_head else None
         chunk = Chunk(number, stage_of[number], layers, last=number == len(counts) - 1, head=share)
         by_stage[chunk.stage].append(chunk)
     return Layout(tuple(replace(stage, chunks=tuple(by_stage[stage.index])) for stage in layout.stages))
@@ -206,7 +206,7 @@ def _check_stage(stage: Stage, model: ModelSpec, seq_length: int) -> None:
             check_shares(stage, "tp", what, split(count, stage.tp_shares))
     check_shares(stage, "cp", "tokens in a sample", ranges_of(stage.lengths(seq_length)))
     for length in stage.lengths(seq_length):
-        check_shares(stage, "tp", "tokens of a context rank", stage.tokens(length))
+        check_shares(stage, "tp", "tokens of a CP rank", stage.sp_ranges(length))
     for block in blocks:
         block.check(stage)
 

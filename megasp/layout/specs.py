@@ -9,12 +9,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import add
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from megasp.errors import ConfigError
 from megasp.layout.block_costs import BlockCost, Gemm, RankShape, Traffic
 from megasp.layout.boxes import Box, whole
 from megasp.layout.split import split
 from megasp.layout.stages import Stage
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from megasp.model.context import BuildContext
 
 GEMM_ALIGNMENT = 128  # The widest alignment that GEMM kernels gain from.
 
@@ -59,7 +65,7 @@ class ParamSpec:
     shape: tuple[int, ...]
     init: Init = "normal"
     sharding: Sharding | None = None
-    axis: int = 0  # That is sharded.
+    axis: int = 0  # The sharded axis.
     partial_grad: bool = False
     fused_into: str | None = None  # Parameters with one such name are stacked by rows, for a single GEMM.
     frozen: bool = False  # It is saved, but has no gradient or optimizer state. It stays in fp32 in a 16-bit run.
@@ -97,7 +103,10 @@ def local_shapes(params: Iterable[ParamSpec], stage: Stage, tp_rank: int) -> dic
 
 
 class BlockSpec(ABC):
-    """A part of a model. Subclasses are frozen dataclasses, so that equal layers are costed once."""
+    """A submodule of a model, such as an MLP, a norm or a layer.
+
+    Subclasses are frozen dataclasses, so that equal layers are costed once.
+    """
 
     loss_terms: tuple[str, ...] = ()  # The names that its module passes to `ForwardContext.add_loss`.
 
@@ -106,8 +115,8 @@ class BlockSpec(ABC):
         """Its parameters in the order of use, with names relative to the block."""
 
     @abstractmethod
-    def build(self, context: Any) -> Any:
-        """Its `nn.Module` for one rank, from a `BuildContext`.
+    def build(self, context: "BuildContext") -> "nn.Module":
+        """Its module for one rank.
 
         The module is called with the activation and a `ForwardContext`. Its input and output are [tokens, samples,
         hidden size], with only this rank's tokens under context or sequence parallelism.
@@ -121,6 +130,10 @@ class BlockSpec(ABC):
 
     def check(self, stage: Stage) -> None:  # noqa: B027 (Most blocks run anywhere.)
         """Raise `ConfigError` if the block cannot run on `stage`."""
+
+    def with_block(self, name: str, block: "BlockSpec") -> "BlockSpec":
+        """For a layer: the same one with another block in its sublayer `name`."""
+        raise ConfigError(f"A {type(self).__name__} has no sublayer {name!r}. Replace the whole layer.")
 
     def local_matrices(self, stage: Stage, tp_rank: int) -> list[tuple[ParamSpec, tuple[int, ...]]]:
         """The tensors that count in an estimate, each with one of its parameters and its shape on a TP rank.
@@ -155,10 +168,10 @@ def _linear_cost(weight: ParamSpec, local_shape: tuple[int, ...], rank: RankShap
         tokens = rank.local_tokens
         width = outputs if inputs == rank.hidden_size else inputs
     elif weight.axis == 0:  # Column-parallel. With sequence parallelism, backward gathers the input again.
-        tokens, width = rank.tokens, outputs
+        tokens, width = rank.num_tokens, outputs
         traffic = rank.tp_traffic(forward=1, backward=2 if rank.stage.sequence_parallel else 1)
     else:  # Row-parallel.
-        tokens, width = rank.tokens, inputs
+        tokens, width = rank.num_tokens, inputs
         traffic = rank.tp_traffic(forward=1, backward=1)
     gemm = Gemm(tokens, inputs, outputs)
     return BlockCost(gemms=(gemm,), saved=tokens * width, scratch=tokens * width, traffic=traffic)
@@ -190,6 +203,10 @@ class ModelSpec:
     layer_prefix: str = "layers"
     final_norm_prefix: str = "final_norm."
     build_stage: Callable[[Any], Any] | None = None  # In place of the `Decoder` that runs the blocks in turn.
+
+    def with_block(self, name: str, block: BlockSpec) -> "ModelSpec":
+        """The same model with another block in each layer's sublayer `name`, such as "attention" or "mlp"."""
+        return replace(self, layers=tuple(layer.with_block(name, block) for layer in self.layers))
 
     def layer_params(self, number: int) -> list[ParamSpec]:
         """One layer's parameters, under their full names."""

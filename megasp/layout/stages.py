@@ -22,7 +22,7 @@ from megasp.layout.split import Ranges, rows_of, split, zigzag
 Shares = tuple[float, ...]
 
 
-class HeadShare(NamedTuple):
+class OutputLayerSplit(NamedTuple):
     """One chunk's rows of the output head. The model's last chunks share it by vocabulary, each on its own stage."""
 
     shares: Shares = (1,)  # Of all those chunks.
@@ -46,7 +46,7 @@ class Chunk(NamedTuple):
     stage: int
     layers: range
     last: bool
-    head: HeadShare | None
+    head: OutputLayerSplit | None
 
     @property
     def has_final_norm(self) -> bool:
@@ -64,23 +64,24 @@ class Recompute(NamedTuple):
     """A stage's activation recomputation, as Megatron's --recompute-* flags describe it."""
 
     kind: RecomputeKind = "none"
-    block: bool = False  # With `full`: only a chunk's first `layers` layers, in place of all in runs of that many.
+    # With `full`: all layers in groups of `layers`, or only a chunk's first `layers` layers.
+    method: Literal["uniform", "block"] = "uniform"
     layers: int = 1
 
     @property
-    def layers_per_run(self) -> int:
+    def layers_per_group(self) -> int:
         """How many layers are recomputed together, and so have their activations alive at once."""
         if self.kind != "full":
             return 0
-        return 1 if self.block else self.layers
+        return 1 if self.method == "block" else self.layers
 
-    def checkpointed_runs(self, layers: range) -> list[range]:
-        """The runs of a chunk's `layers` that are checkpointed, and so keep only their input. They come first."""
+    def checkpointed_groups(self, layers: range) -> list[range]:
+        """The groups of a chunk's `layers` that are checkpointed, and so keep only their input. They come first."""
         if self.kind != "full":
             return []
-        if self.block:
+        if self.method == "block":
             layers = layers[: self.layers]
-        size = self.layers_per_run
+        size = self.layers_per_group
         return [layers[first : first + size] for first in range(0, len(layers), size)]
 
 
@@ -129,7 +130,7 @@ class Stage:
         return any(chunk.last for chunk in self.chunks)
 
     @property
-    def head(self) -> HeadShare | None:
+    def head(self) -> OutputLayerSplit | None:
         """Its share of the output head, if it has one."""
         return self.chunks[-1].head if self.chunks else None
 
@@ -170,13 +171,13 @@ class Stage:
         """The ranges of the sequence that each CP rank holds."""
         if self.cp_mode == "ring":
             return zigzag(seq_length, self.cp_shares or self.cp)
-        return tuple((run,) for run in split(seq_length, self.cp_shares or self.cp))
+        return tuple((span,) for span in split(seq_length, self.cp_shares or self.cp))
 
     def lengths(self, seq_length: int) -> list[int]:
         """How many tokens each CP rank holds."""
-        return [sum(map(len, runs)) for runs in self.positions(seq_length)]
+        return [sum(map(len, spans)) for spans in self.positions(seq_length)]
 
-    def tokens(self, length: int) -> Ranges:
+    def sp_ranges(self, length: int) -> Ranges:
         """Each TP rank's part of a CP rank's `length` tokens."""
         return split(length, self.tp_shares or self.tp)
 
@@ -191,7 +192,7 @@ class Stage:
         """
         positions_by_rank = []  # Within one DP replica.
         for cp_positions in self.positions(seq_length):
-            for rows in self.tokens(sum(map(len, cp_positions))):
+            for rows in self.sp_ranges(sum(map(len, cp_positions))):
                 positions_by_rank.append(rows_of(cp_positions, rows))
         boxes: list[list[Box]] = []
         for own_samples, own_positions in product(self.samples(samples), positions_by_rank):

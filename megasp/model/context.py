@@ -49,7 +49,8 @@ class BuildContext:
         """This rank's shard of a parameter that the block has declared."""
         if self.prefix + name not in self.parameters:
             raise ConfigError(
-                f"A block asks for the parameter {self.prefix + name}, which its spec's params() does not declare."
+                f"A block asks for the parameter {self.prefix + name}, which is not among its tensors. Declare it in "
+                "the spec's params(), or ask for its `fused_into` name."
                 + did_you_mean(self.prefix + name, self.parameters)
             )
         return self.parameters[self.prefix + name]
@@ -108,10 +109,10 @@ class ForwardContext:
         stage = build.stage
         self.batch = batch
         self.cache = cache
-        self.tokens: Ranges = stage.tokens(len(batch.ids))  # Each TP rank's, under sequence parallelism.
+        self.sp_ranges: Ranges = stage.sp_ranges(len(batch.ids))  # Each TP rank's, under sequence parallelism.
         self.loss_terms: dict[str, Tensor] = {}
         self._build = build
-        self._local_tokens = self.tokens[build.tp_group.rank] if stage.sequence_parallel else range(len(batch.ids))
+        self._local_tokens = self.sp_ranges[build.tp_group.rank] if stage.sequence_parallel else range(len(batch.ids))
         self._selective = stage.recompute.kind == "selective"
         self._rotations: dict[RopeSpec, Rotation] = {}
 

@@ -10,7 +10,7 @@ from megasp.layout.parameters import head_aliases_embedding, head_rows
 from megasp.layout.specs import vocab_sharding
 from megasp.layout.stages import Chunk
 from megasp.model.context import BuildContext, ForwardContext, KVCache
-from megasp.mpu.output_head import HeadShard
+from megasp.mpu.output_head import OutputLayerShard
 from megasp.pipeline.stage import Batch, ChunkOutput
 
 
@@ -21,19 +21,19 @@ class StageBase(nn.Module):
         super().__init__()
         self.context = context
 
-    def head_shard(self, length: int) -> HeadShard:
+    def output_layer_shard(self, length: int) -> OutputLayerShard:
         context, model, stage = self.context, self.context.model, self.context.stage
         weight = context.parameter(model.embedding_name if head_aliases_embedding(model, stage) else model.head.name)
         bias = context.parameter(model.head.bias_name) if model.head.bias_name else None
         context.wait_for_weights([weight] if bias is None else [weight, bias])
         rows = head_rows(model, stage)
-        return HeadShard(
+        return OutputLayerShard(
             spec=model.head,
             weight=weight,
             bias=bias,
             first_id=vocab_sharding(len(rows), rows.start).indices(stage, context.tp_group.rank).start,
             group=context.tp_group,
-            tokens=stage.tokens(length) if stage.sequence_parallel else None,
+            sp_ranges=stage.sp_ranges(length) if stage.sequence_parallel else None,
             kernels=context.kernels,
         )
 
@@ -62,11 +62,11 @@ class Decoder(StageBase):
         if x is None:
             build.wait_for_weights(build.parameters[param.tensor_name] for param in build.model.embedding.params())
             x = self.embedding(batch.ids, context)
-        runs = build.stage.recompute.checkpointed_runs(chunk.layers) if torch.is_grad_enabled() else []
-        for run in runs:  # Attention dropout draws from torch's generator, whose state `checkpoint` restores.
-            x = checkpoint(self._run_layers, run, x, context, use_reentrant=False)
+        groups = build.stage.recompute.checkpointed_groups(chunk.layers) if torch.is_grad_enabled() else []
+        for group in groups:  # Attention dropout draws from torch's generator, whose state `checkpoint` restores.
+            x = checkpoint(self._run_layers, group, x, context, use_reentrant=False)
         assert x is not None
-        for number in chunk.layers[sum(map(len, runs)) :]:
+        for number in chunk.layers[sum(map(len, groups)) :]:
             x = self._run_layers([number], x, context)
         if chunk.has_final_norm:
             build.wait_for_weights(build.parameters[param.tensor_name] for param in build.model.final_norm_params())

@@ -45,7 +45,7 @@ class Sampler:
             x = self.module(chunk, None, batch, cache).activation
         if cache:
             cache.length += len(ids)
-        return self.module.head_shard(len(ids)).logits(x[-1:] if cache else x)
+        return self.module.output_layer_shard(len(ids)).logits(x[-1:] if cache else x)
 
     def generate(self, prompt: Sequence[int], sampling: SamplingConfig, vocab_size: int) -> Iterator[int]:
         """Yield ids below `vocab_size`, until there are enough or the model has no more positions."""

@@ -93,8 +93,8 @@ def _rope_scaling(config: ModelConfig) -> RopeScaling | None:
             return Llama3Scaling(
                 factor=config.rope_scaling_factor,
                 original_context=config.rope_original_context,
-                low_turns=config.rope_low_freq_factor,
-                high_turns=config.rope_high_freq_factor,
+                low_freq_factor=config.rope_low_freq_factor,
+                high_freq_factor=config.rope_high_freq_factor,
             )
         case "yarn":
             return YarnScaling(
@@ -102,7 +102,7 @@ def _rope_scaling(config: ModelConfig) -> RopeScaling | None:
                 original_context=config.yarn_original_max_position_embeddings,
                 beta_fast=config.yarn_beta_fast,
                 beta_slow=config.yarn_beta_slow,
-                whole_pairs=config.yarn_correction_range_round_to_int is not False,
+                truncate=config.yarn_correction_range_round_to_int is not False,
             )
         case "longrope":
             short, long = tuple(config.longrope_short_factors), tuple(config.longrope_long_factors)

@@ -56,7 +56,7 @@ class ColumnLinear(ColumnParallelLinear):
 
     def forward(self, x: Tensor, context: "ForwardContext") -> Tensor:  # type: ignore[override]
         with _saving(x):
-            return super().forward(x, context.tokens)
+            return super().forward(x, context.sp_ranges)
 
 
 class RowLinear(RowParallelLinear):
@@ -87,5 +87,5 @@ class RowLinear(RowParallelLinear):
 
     def forward(self, x: Tensor, context: "ForwardContext") -> Tensor:  # type: ignore[override]
         with _saving(x):
-            y = super().forward(x, context.tokens)
+            y = super().forward(x, context.sp_ranges)
         return y + self.bias if self._adds_bias and self.bias is not None else y

@@ -70,12 +70,12 @@ class Llama3Scaling:
 
     factor: float
     original_context: int
-    low_turns: float
-    high_turns: float
+    low_freq_factor: float
+    high_freq_factor: float
 
     def stretch(self, rope: RopeSpec, pair: int, seq_length: int) -> float:
         turns = self.original_context * rope.frequency(pair) / (2 * math.pi)
-        return _blend(self.factor, kept=(turns - self.low_turns) / (self.high_turns - self.low_turns))
+        return _blend(self.factor, kept=(turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor))
 
 
 @dataclass(frozen=True)
@@ -86,14 +86,14 @@ class YarnScaling:
     original_context: int
     beta_fast: float
     beta_slow: float
-    whole_pairs: bool  # Round the ramp's ends outwards.
+    truncate: bool  # Round the ramp's ends outwards.
 
     def stretch(self, rope: RopeSpec, pair: int, seq_length: int) -> float:
         def pair_that_makes(turns: float) -> float:
             return rope.size * math.log(self.original_context / (2 * math.pi * turns)) / (2 * math.log(rope.base))
 
         start, end = pair_that_makes(self.beta_fast), pair_that_makes(self.beta_slow)
-        if self.whole_pairs:
+        if self.truncate:
             start, end = math.floor(start), math.ceil(end)
         start, end = max(start, 0), min(end, rope.size - 1)  # Published models were trained with these bounds.
         return _blend(self.factor, kept=1 - (pair - start) / (end - start or 0.001))

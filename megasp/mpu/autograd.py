@@ -1,10 +1,10 @@
 """The autograd functions behind the parallel layers.
 
-`tokens` is each rank's range of the sequence under sequence parallelism. Without it, `tokens` is None,
+`sp_ranges` is each rank's range of the sequence under sequence parallelism. Without it, `sp_ranges` is None,
 and every rank holds the whole activation and its whole gradient.
 
-In backward, every collective overlaps with a GEMM. In forward, there is no other GEMM to overlap with, so with `ring`
-a linear cuts its own into one piece for each rank's tokens, and passes those round a ring.
+In backward, every collective overlaps with a GEMM. In forward, there is no other GEMM to overlap with, so with
+`ring_overlap` a linear cuts its own into one piece for each rank's tokens, and passes those round a ring.
 """
 
 from collections.abc import Callable
@@ -18,23 +18,23 @@ from torch import Tensor
 from megasp.kernels.gemm import LinearGemms, add_rows
 from megasp.layout.split import Ranges
 from megasp.mpu.group import Group, Pending, ready, rows
-from megasp.mpu.weight_gradients import notify_gradient, run_postponed, weight_gradient
+from megasp.mpu.weight_gradients import notify_gradient, run_overlapped_wgrad, weight_gradient
 
 
-def gather_tokens(x: Tensor, group: Group, tokens: Ranges | None, blocking: bool = False) -> Pending[Tensor]:
-    return ready(x) if tokens is None else group.all_gather(x, tokens, blocking=blocking)
+def all_gather_sequence(x: Tensor, group: Group, sp_ranges: Ranges | None, blocking: bool = False) -> Pending[Tensor]:
+    return ready(x) if sp_ranges is None else group.all_gather(x, sp_ranges, blocking=blocking)
 
 
-def sum_tokens(x: Tensor, group: Group, tokens: Ranges | None, blocking: bool = False) -> Pending[Tensor]:
-    return group.all_reduce(x, blocking) if tokens is None else group.reduce_scatter(x, tokens, blocking=blocking)
+def reduce_over_tp(x: Tensor, group: Group, sp_ranges: Ranges | None, blocking: bool = False) -> Pending[Tensor]:
+    return group.all_reduce(x, blocking) if sp_ranges is None else group.reduce_scatter(x, sp_ranges, blocking=blocking)
 
 
 def _matrix(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-class _Multiply:
-    """One product of a linear, to `width` features, for any tokens. `gemm` takes matrices, in and out."""
+class _Gemm:
+    """One GEMM of a linear, to `width` features, for any tokens. `gemm` takes matrices, in and out."""
 
     def __init__(self, gemm: Callable[[Tensor, Tensor | None], Tensor], width: int) -> None:
         self._gemm, self.width = gemm, width
@@ -46,19 +46,19 @@ class _Multiply:
         return torch.ops.aten._unsafe_view.default(matrix, (*x.shape[:-1], self.width))
 
 
-def _forward(gemms: LinearGemms, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> _Multiply:
+def _forward(gemms: LinearGemms, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> _Gemm:
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    return _Multiply(lambda x, out: gemms.forward(x, weight, bias, out), weight.shape[0])
+    return _Gemm(lambda x, out: gemms.forward(x, weight, bias, out), weight.shape[0])
 
 
-def _backward(gemms: LinearGemms, weight: Tensor, dtype: torch.dtype) -> _Multiply:
+def _backward(gemms: LinearGemms, weight: Tensor, dtype: torch.dtype) -> _Gemm:
     weight = weight.to(dtype)
-    return _Multiply(lambda grad, out: gemms.backward(grad, weight, out), weight.shape[1])
+    return _Gemm(lambda grad, out: gemms.backward(grad, weight, out), weight.shape[1])
 
 
-def _ring_order(group: Group, tokens: Ranges) -> list[range]:
+def _ring_order(group: Group, sp_ranges: Ranges) -> list[range]:
     """This rank's tokens, then those of each rank before it."""
-    return [tokens[group.rank - step] for step in range(group.size)]
+    return [sp_ranges[group.rank - step] for step in range(group.size)]
 
 
 def _pass_on(x: Tensor, arrival: Tensor, group: Group) -> Pending[Tensor]:
@@ -67,11 +67,11 @@ def _pass_on(x: Tensor, arrival: Tensor, group: Group) -> Pending[Tensor]:
 
 
 def _gather_in_ring(
-    x: Tensor, multiply: _Multiply, group: Group, tokens: Ranges, meanwhile: Callable[[], None] = lambda: None
+    x: Tensor, multiply: _Gemm, group: Group, sp_ranges: Ranges, meanwhile: Callable[[], None] = lambda: None
 ) -> tuple[Tensor, Tensor]:
-    """Return all of `x`, and its product. Each rank's tokens are multiplied while the next rank's arrive."""
-    spans = _ring_order(group, tokens)
-    whole, out = (x.new_empty(tokens[-1].stop, *x.shape[1:-1], width) for width in (x.shape[-1], multiply.width))
+    """Return all of `x`, and the GEMM's output. Each rank's tokens are multiplied while the next rank's arrive."""
+    spans = _ring_order(group, sp_ranges)
+    whole, out = (x.new_empty(sp_ranges[-1].stop, *x.shape[1:-1], width) for width in (x.shape[-1], multiply.width))
     x = rows(whole, spans[0]).copy_(x)
     for span, following in pairwise(spans):
         arriving = _pass_on(x, rows(whole, following), group)
@@ -82,9 +82,9 @@ def _gather_in_ring(
     return whole, out
 
 
-def _sum_in_ring(x: Tensor, multiply: _Multiply, group: Group, tokens: Ranges) -> Tensor:
-    """The ranks' sum of the product. Each rank's sum goes round and ends at home, behind the next term's product."""
-    spans = _ring_order(group, tokens)
+def _sum_in_ring(x: Tensor, multiply: _Gemm, group: Group, sp_ranges: Ranges) -> Tensor:
+    """A GEMM and a ring reduce-scatter of its output. Each partial sum is sent on while the next GEMM runs."""
+    spans = _ring_order(group, sp_ranges)
     total = multiply(rows(x, spans[1]))
     for span in (*spans[2:], spans[0]):
         arriving = _pass_on(total, total.new_empty(len(span), *total.shape[1:]), group)
@@ -96,13 +96,13 @@ class LinearCall(NamedTuple):
     """How one call of a linear runs."""
 
     group: Group
-    tokens: Ranges | None
-    ring: bool
+    sp_ranges: Ranges | None
+    ring_overlap: bool  # As --tp-comm-overlap.
     gemms: LinearGemms
     saves_cast: bool  # Backward may get the input as the forward GEMM read it, in place of `x` itself.
 
 
-def _multiply_and_save(ctx: Any, x: Tensor, multiply: _Multiply, call: LinearCall) -> Tensor:
+def _multiply_and_save(ctx: Any, x: Tensor, multiply: _Gemm, call: LinearCall) -> Tensor:
     """For an input that is whole on this rank, so that one cast can serve the forward GEMM and the weight gradient."""
     wanted = call.saves_cast and ctx.needs_input_grad[0]
     ctx.cast = call.gemms.cast_input(_matrix(x)) if wanted else None
@@ -120,66 +120,70 @@ def _saved_input(ctx: Any) -> Any:
     return cast
 
 
-class ColumnLinear(torch.autograd.Function):
+class ColumnLinearFunction(torch.autograd.Function):
     """[s/t, b, in] -> [s, b, out/t]. Only the sequence shard is saved, and backward gathers it again."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: LinearCall) -> Tensor:
         ctx.weight, ctx.call = weight, call
         multiply = _forward(call.gemms, weight, bias, x.dtype)
-        if call.tokens is None:
+        if call.sp_ranges is None:
             return _multiply_and_save(ctx, x, multiply, call)
         ctx.save_for_backward(x)
-        if call.ring:
-            return _gather_in_ring(x, multiply, call.group, call.tokens)[1]
-        return multiply(call.group.all_gather(x, call.tokens, blocking=True).wait())
+        if call.ring_overlap:
+            return _gather_in_ring(x, multiply, call.group, call.sp_ranges)[1]
+        return multiply(call.group.all_gather(x, call.sp_ranges, blocking=True).wait())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Each collective runs behind the product that follows it.
-        group, tokens, _, gemms, _ = ctx.call
-        gathering = None if tokens is None else group.all_gather(ctx.saved_tensors[0], tokens)
+        # Each collective overlaps with the GEMM that follows it.
+        group, sp_ranges, _, gemms, _ = ctx.call
+        gathering = None if sp_ranges is None else group.all_gather(ctx.saved_tensors[0], sp_ranges)
         cast = gemms.cast_grad(_matrix(grad))
         partial = _backward(gemms, ctx.weight, grad.dtype)(grad, cast=cast)
         x = _saved_input(ctx) if gathering is None else _matrix(gathering.wait())
-        summing = sum_tokens(partial, group, tokens)
+        summing = reduce_over_tp(partial, group, sp_ranges)
         weight_grad = weight_gradient(ctx.weight, cast, x, gemms)
         bias_grad = _matrix(grad).sum(0) if ctx.needs_input_grad[2] else None
         return summing.wait(), weight_grad, bias_grad, None
 
 
-class RowLinear(torch.autograd.Function):
+class RowLinearFunction(torch.autograd.Function):
     """[s, b, in/t] -> [s/t, b, out]."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, call: LinearCall) -> Tensor:
         ctx.weight, ctx.call, ctx.cast = weight, call, None
         multiply = _forward(call.gemms, weight, None, x.dtype)
-        if call.tokens and call.ring:
+        if call.sp_ranges and call.ring_overlap:
             ctx.save_for_backward(x)
-            return _sum_in_ring(x, multiply, call.group, call.tokens)
+            return _sum_in_ring(x, multiply, call.group, call.sp_ranges)
         partial = _multiply_and_save(ctx, x, multiply, call)
-        return sum_tokens(partial, call.group, call.tokens, blocking=True).wait()
+        return reduce_over_tp(partial, call.group, call.sp_ranges, blocking=True).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Both of its own products need the gather. So that runs behind the weight gradient of the row-parallel linear
-        # before it, and this one's waits for the next gather in turn.
-        (group, tokens, ring, gemms, _), weight = ctx.call, ctx.weight
+        # dgrad and wgrad both need the gathered gradient. So the all-gather overlaps with the pending wgrad of the
+        # row-parallel linear that ran backward last, and this wgrad is left for the next all-gather.
+        (group, sp_ranges, ring_overlap, gemms, _), weight = ctx.call, ctx.weight
         multiply = _backward(gemms, weight, grad.dtype)
-        if tokens and ring:
-            grad, input_grad = _gather_in_ring(grad, multiply, group, tokens, lambda: run_postponed(weight))
+        if sp_ranges and ring_overlap:
+            grad, input_grad = _gather_in_ring(grad, multiply, group, sp_ranges, lambda: run_overlapped_wgrad(weight))
             cast = _matrix(grad)
         else:
-            gathering = gather_tokens(grad, group, tokens)
-            run_postponed(weight)
+            gathering = all_gather_sequence(grad, group, sp_ranges)
+            run_overlapped_wgrad(weight)
             grad = gathering.wait()
             cast = gemms.cast_grad(_matrix(grad))
             input_grad = multiply(grad, cast=cast)
-        return input_grad, weight_gradient(weight, cast, _saved_input(ctx), gemms, postpone=bool(tokens)), None
+        return (
+            input_grad,
+            weight_gradient(weight, cast, _saved_input(ctx), gemms, overlap_next_gather=bool(sp_ranges)),
+            None,
+        )
 
 
-class Lookup(torch.autograd.Function):
+class VocabParallelLookup(torch.autograd.Function):
     """[s, b] -> [s/t, b, h], from a table whose rows start at id `first`."""
 
     @staticmethod
@@ -189,7 +193,7 @@ class Lookup(torch.autograd.Function):
         weight: Tensor,
         first: int,
         group: Group,
-        tokens: Ranges | None,
+        sp_ranges: Ranges | None,
         padding_id: int | None = None,
     ) -> Tensor:
         # Other ranks' ids add zeros. They are spread over the rows, because a GPU adds one row's terms in series.
@@ -197,14 +201,16 @@ class Lookup(torch.autograd.Function):
         elsewhere = (index + first != ids).unsqueeze(-1)
         no_gradient = elsewhere if padding_id is None else elsewhere | (ids == padding_id).unsqueeze(-1)
         ctx.save_for_backward(index, no_gradient)
-        ctx.weight, ctx.group, ctx.tokens = weight, group, tokens
-        return sum_tokens(F.embedding(index, weight).masked_fill_(elsewhere, 0), group, tokens, blocking=True).wait()
+        ctx.weight, ctx.group, ctx.sp_ranges = weight, group, sp_ranges
+        return reduce_over_tp(
+            F.embedding(index, weight).masked_fill_(elsewhere, 0), group, sp_ranges, blocking=True
+        ).wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         index, no_gradient = ctx.saved_tensors
-        gathering = gather_tokens(grad, ctx.group, ctx.tokens)
-        run_postponed(ctx.weight)
+        gathering = all_gather_sequence(grad, ctx.group, ctx.sp_ranges)
+        run_overlapped_wgrad(ctx.weight)
         grad = gathering.wait().masked_fill(no_gradient, 0)
         fused = hasattr(ctx.weight, "main_grad")
         total = ctx.weight.main_grad if fused else torch.zeros_like(ctx.weight)
@@ -226,7 +232,7 @@ class AllReduce(torch.autograd.Function):
         return ctx.group.all_reduce(grad.clone(), blocking=True).wait(), None
 
 
-class SumGradient(torch.autograd.Function):
+class CopyToTPRegion(torch.autograd.Function):
     """The identity, for a replicated tensor that each rank applies to different data."""
 
     @staticmethod

@@ -31,12 +31,12 @@ class ParallelContext:
 
     layout: Layout
     device: torch.device
-    communication: WaitTimer  # Time spent waiting for ranks of the same pipeline stage.
-    waiting: WaitTimer  # Time spent waiting for other stages.
+    intra_stage_wait: WaitTimer  # Time spent waiting for ranks of the same pipeline stage.
+    pipeline_wait: WaitTimer  # Time spent waiting for other stages.
     world: Group = _SINGLE_RANK  # Also carries the transfers between stages.
     tp: Group = _SINGLE_RANK
     cp: Group = _SINGLE_RANK
-    replicas: Group = _SINGLE_RANK  # DP x CP: the ranks that hold the same weights.
+    dp_cp: Group = _SINGLE_RANK  # The ranks that hold the same weights.
 
     @property
     def place(self) -> RankCoordinates:
@@ -46,7 +46,7 @@ class ParallelContext:
 
 def single_process_context(layout: Layout, device: torch.device) -> ParallelContext:
     """The context of a single process, with no process groups."""
-    return ParallelContext(layout, device, communication=WaitTimer(device), waiting=WaitTimer(device))
+    return ParallelContext(layout, device, intra_stage_wait=WaitTimer(device), pipeline_wait=WaitTimer(device))
 
 
 def launched_world_size() -> int:
@@ -144,20 +144,20 @@ def connect(
         if layout.world_size == 1:
             return single_process_context(layout, device)
         join(device, timeout=timeout)
-    communication, waiting = WaitTimer(device), WaitTimer(device)
-    world = Group(dist.group.WORLD, waiting if len(layout.stages) > 1 else communication)
+    intra_stage_wait, pipeline_wait = WaitTimer(device), WaitTimer(device)
+    world = Group(dist.group.WORLD, pipeline_wait if len(layout.stages) > 1 else intra_stage_wait)
     world.barrier(device)
 
     def own_group(partition: Iterable[Sequence[int]]) -> Group:
         shared = [ranks for ranks in partition if len(ranks) > 1]  # A rank on its own needs no process group.
-        return Group(make_group(shared, device, timeout, on_nccl=on_nccl).handle, communication)
+        return Group(make_group(shared, device, timeout, on_nccl=on_nccl).handle, intra_stage_wait)
 
     tp = own_group(layout.groups("tp"))
     cp = own_group(layout.groups("cp"))
-    replicas = own_group(layout.groups("cp", "dp"))
+    dp_cp = own_group(layout.groups("cp", "dp"))
     tp.overlap = _overlap_rule(tp, device)._replace(forced=layout.place(world.rank).stage.tp_overlap)
     cp.overlap = _overlap_rule(cp, device)
-    return ParallelContext(layout, device, communication, waiting, world=world, tp=tp, cp=cp, replicas=replicas)
+    return ParallelContext(layout, device, intra_stage_wait, pipeline_wait, world=world, tp=tp, cp=cp, dp_cp=dp_cp)
 
 
 def _overlap_rule(group: Group, device: torch.device) -> OverlapRule:

@@ -11,10 +11,11 @@ from megasp.kernels.fusible_ops import Softmax
 from megasp.mpu.group import Group
 from megasp.mpu.parallel_state import tensor_group
 
-STATISTICS = 3  # For each token: the logits' log-sum-exp, the target's logit, and how many ranks hold the target.
+# For each token: the logits' log-sum-exp, the target's logit, and how many ranks hold the target.
+NUM_SOFTMAX_STATS = 3
 
 
-class Scores(NamedTuple):
+class SoftmaxState(NamedTuple):
     """What a rank's part of the softmax leaves for its gradient."""
 
     logits: Tensor  # As `Softmax.begin` left them.
@@ -23,20 +24,20 @@ class Scores(NamedTuple):
     here: Tensor  # The target is at `column` on this rank.
     local_lse: Tensor
 
-    def gradient(self, statistics: Tensor, grad: Tensor | float, softmax: Softmax) -> Tensor:
-        """The logits' gradient, in their own memory, from the losses' and the whole vocabulary's `statistics`."""
-        share = (self.local_lse - statistics[..., 0]).exp_()  # This rank's, of the probability.
-        # p - 1 at the target comes from the loss: in 16 bits it would cancel to nothing.
-        miss = losses_of(statistics, self.target).neg_().expm1_()
+    def gradient(self, softmax_stats: Tensor, grad: Tensor | float, softmax: Softmax) -> Tensor:
+        """The logits' gradient, in their own memory, from the losses' and the whole vocabulary's `softmax_stats`."""
+        share = (self.local_lse - softmax_stats[..., 0]).exp_()  # This rank's, of the probability.
+        # The target's gradient is p - 1. Compute it as expm1(-loss), since subtracting in 16 bits would lose it.
+        p_minus_one = losses_of(softmax_stats, self.target).neg_().expm1_()
         grad = (grad * torch.ones_like(share)).where(self.target >= 0, 0.0)
         softmax.finish(self.logits, self.local_lse, grad * share)
-        at_target, index = (grad * miss).to(self.logits.dtype).unsqueeze(-1), self.column.unsqueeze(-1)
+        at_target, index = (grad * p_minus_one).to(self.logits.dtype).unsqueeze(-1), self.column.unsqueeze(-1)
         return self.logits.scatter_(-1, index, at_target.where(self.here.unsqueeze(-1), self.logits.gather(-1, index)))
 
 
-def score(
+def softmax_forward(
     logits: Tensor, target: Tensor, first: int, group: Group, softmax: Softmax, earlier: Tensor | None = None
-) -> tuple[Tensor, Scores]:
+) -> tuple[Tensor, SoftmaxState]:
     """The statistics [..., 3] of the group's logits and of `earlier` ones, by a softmax in place and one exchange."""
     index = (target - first).clamp(0, logits.shape[-1] - 1)
     here = index + first == target
@@ -45,14 +46,14 @@ def score(
     parts = group.stack(torch.stack([local_lse, picked, here], dim=-1))
     if earlier is not None:
         parts = torch.cat([parts, earlier[None]])
-    statistics = parts[0]
+    softmax_stats = parts[0]
     if len(parts) > 1:
-        statistics = torch.cat([parts[..., :1].logsumexp(0), parts[..., 1:].sum(0)], dim=-1)
-    return statistics, Scores(logits, target, index, here, local_lse)
+        softmax_stats = torch.cat([parts[..., :1].logsumexp(0), parts[..., 1:].sum(0)], dim=-1)
+    return softmax_stats, SoftmaxState(logits, target, index, here, local_lse)
 
 
-def losses_of(statistics: Tensor, target: Tensor) -> Tensor:
-    lse, picked, found = statistics.unbind(-1)
+def losses_of(softmax_stats: Tensor, target: Tensor) -> Tensor:
+    lse, picked, found = softmax_stats.unbind(-1)
     return (lse - picked).where(found > 0, torch.nan).where(target >= 0, 0.0)
 
 
@@ -61,14 +62,14 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, target: Tensor, first: int, group: Group) -> Tensor:
         # A copy to work in. It is finite, because a user's mask may hide all of a rank's logits for a token.
         logits = logits.clamp(min=torch.finfo(logits.dtype).min).contiguous()
-        statistics, scores = score(logits, target.clone(), first, group, eager_ops.softmax)
-        ctx.save_for_backward(statistics, *scores)
-        return losses_of(statistics, target)
+        softmax_stats, state = softmax_forward(logits, target.clone(), first, group, eager_ops.softmax)
+        ctx.save_for_backward(softmax_stats, *state)
+        return losses_of(softmax_stats, target)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        statistics, *scores = ctx.saved_tensors
-        return Scores(*scores).gradient(statistics, grad, eager_ops.softmax), None, None, None
+        softmax_stats, *state = ctx.saved_tensors
+        return SoftmaxState(*state).gradient(softmax_stats, grad, eager_ops.softmax), None, None, None
 
 
 def vocab_parallel_cross_entropy(

@@ -20,7 +20,14 @@ from megasp.kernels.rng import normal_box
 from megasp.layout.boxes import shape_of, whole
 from megasp.layout.specs import GEMM_ALIGNMENT
 from megasp.layout.split import Ranges, ranges_of, split
-from megasp.mpu.autograd import ColumnLinear, GatherFeatures, LinearCall, Lookup, RowLinear, SumGradient
+from megasp.mpu.autograd import (
+    ColumnLinearFunction,
+    CopyToTPRegion,
+    GatherFeatures,
+    LinearCall,
+    RowLinearFunction,
+    VocabParallelLookup,
+)
 from megasp.mpu.group import Group
 from megasp.mpu.parallel_state import tensor_group
 
@@ -143,7 +150,7 @@ class ColumnParallelLinear(_ShardedWeight):
         """`tokens` is each rank's range of the sequence. Giving it saves asking the ranks for their lengths."""
         x = _autocast(x)
         ranges = self._token_ranges(tokens, len(x), sharded=True)
-        y = ColumnLinear.apply(x, self.weight, self.bias, self._linear_call(x, ranges))
+        y = ColumnLinearFunction.apply(x, self.weight, self.bias, self._linear_call(x, ranges))
         return GatherFeatures.apply(y, self._group, self._shards) if self.gather_output else y
 
 
@@ -186,11 +193,11 @@ class RowParallelLinear(_ShardedWeight):
         """`tokens` is each rank's range of the output. By default, the first ranks take the remainder."""
         x = _autocast(x)
         ranges = self._token_ranges(tokens, len(x))
-        y = RowLinear.apply(x, self.weight, self._linear_call(x, ranges))
+        y = RowLinearFunction.apply(x, self.weight, self._linear_call(x, ranges))
         if self.bias is None or self.skip_bias_add:
             return y
         # Under sequence parallelism each rank sees only its own tokens, so the bias's gradient is all-reduced.
-        bias = self.bias if ranges is None else SumGradient.apply(self.bias, self._group)
+        bias = self.bias if ranges is None else CopyToTPRegion.apply(self.bias, self._group)
         return y + bias.to(y.dtype)
 
 
@@ -226,4 +233,6 @@ class VocabParallelEmbedding(_ShardedWeight):
 
     def forward(self, ids: Tensor, tokens: Sequence[range] | None = None) -> Tensor:
         """`tokens` is each rank's range of the output. By default, the first ranks take the remainder."""
-        return Lookup.apply(ids, self.weight, self.shard.start, self._group, self._token_ranges(tokens, len(ids)))
+        return VocabParallelLookup.apply(
+            ids, self.weight, self.shard.start, self._group, self._token_ranges(tokens, len(ids))
+        )

@@ -14,8 +14,8 @@ from megasp.kernels.provider import Kernels
 from megasp.layout.rank_work import head_chunk_tokens
 from megasp.layout.specs import HeadSpec
 from megasp.layout.split import Ranges, split
-from megasp.mpu.autograd import gather_tokens, sum_tokens
-from megasp.mpu.cross_entropy import STATISTICS, Scores, losses_of, score
+from megasp.mpu.autograd import all_gather_sequence, reduce_over_tp
+from megasp.mpu.cross_entropy import NUM_SOFTMAX_STATS, SoftmaxState, losses_of, softmax_forward
 from megasp.mpu.group import Group, rows
 from megasp.mpu.weight_gradients import notify_gradient, weight_gradient
 
@@ -24,11 +24,11 @@ _ROW_ALIGNMENT = 64  # Elements. Tensor cores need 16-bit rows to start aligned,
 
 class HeadLosses(NamedTuple):
     losses: Tensor  # [s, b]
-    statistics: Tensor  # [s, b, 3], over the whole vocabulary.
+    softmax_stats: Tensor  # [s, b, 3], over the whole vocabulary.
     input_grad: Tensor | None  # [s/t, b, h], from this stage's rows.
 
 
-class HeadShard(NamedTuple):
+class OutputLayerShard(NamedTuple):
     """A TP rank's rows of the head. Their gradients are added to `main_grad`, outside autograd."""
 
     spec: HeadSpec
@@ -36,48 +36,48 @@ class HeadShard(NamedTuple):
     bias: Tensor | None
     first_id: int  # Of its first row.
     group: Group
-    tokens: Ranges | None  # Each TP rank's, under sequence parallelism.
+    sp_ranges: Ranges | None  # Each TP rank's, under sequence parallelism.
     kernels: Kernels
 
-    def losses(self, x: Tensor, labels: Tensor, scale: float, earlier: Tensor | None = None) -> HeadLosses:
-        """For the last rows, or all. If `x` needs a gradient, this is also backward for `scale` times the losses' sum.
+    def loss_and_backward(self, x: Tensor, labels: Tensor, scale: float, earlier: Tensor | None = None) -> HeadLosses:
+        """On the stage that computes the loss. If `x` needs a gradient, also run backward for `scale` times its sum.
 
         `x` is [s/t, b, h], and `earlier` has the statistics of the stages before.
         """
         training, gemms = x.requires_grad, self.kernels.head_gemms
-        gathered = gather_tokens(x.detach(), self.group, self.tokens, blocking=True).wait()
-        inputs, statistics = gathered.flatten(0, 1), []
+        gathered = all_gather_sequence(x.detach(), self.group, self.sp_ranges, blocking=True).wait()
+        inputs, softmax_stats = gathered.flatten(0, 1), []
         # A gathered copy is ours to overwrite.
-        input_grad = torch.empty_like(inputs) if training and self.tokens is None else inputs
+        input_grad = torch.empty_like(inputs) if training and self.sp_ranges is None else inputs
         for span in self._token_spans(inputs):
             logits, tanh = self._logits(rows(inputs, span))
-            own, scores = self._score(logits, span, labels, earlier)
-            statistics.append(own)
+            own, state = self._softmax_forward(logits, span, labels, earlier)
+            softmax_stats.append(own)
             if training:
-                scores.gradient(own, scale, self.kernels.softmax)
+                state.gradient(own, scale, self.kernels.softmax)
                 self.backward_to_gemm(logits, tanh)
                 gemms.add_weight_gradient(self.weight.main_grad, logits, rows(inputs, span))  # type: ignore[attr-defined]
                 gemms.backward(logits, self.weight.detach(), rows(input_grad, span))
-            del logits, tanh, scores  # Before the next span makes its own.
-        final = torch.cat(statistics).view(*labels.shape, STATISTICS)
+            del logits, tanh, state  # Before the next span makes its own.
+        final = torch.cat(softmax_stats).view(*labels.shape, NUM_SOFTMAX_STATS)
         if not training:
             return HeadLosses(losses_of(final, labels), final, None)
         notify_gradient(self.weight)
         if self.bias is not None:
             notify_gradient(self.bias)
-        summing = sum_tokens(input_grad.view_as(gathered), self.group, self.tokens)
+        summing = reduce_over_tp(input_grad.view_as(gathered), self.group, self.sp_ranges)
         return HeadLosses(losses_of(final, labels), final, summing.wait())
 
-    def begin(self, x: Tensor, labels: Tensor, earlier: Tensor | None) -> tuple[Tensor, "SavedLogits"]:
-        """For rows that another stage's follow: the statistics so far, and what backward needs."""
-        inputs = gather_tokens(x.detach(), self.group, self.tokens, blocking=True).wait().flatten(0, 1)
+    def forward_partial(self, x: Tensor, labels: Tensor, earlier: Tensor | None) -> tuple[Tensor, "SavedLogits"]:
+        """On an earlier stage that holds part of the vocabulary: the statistics so far, and what backward needs."""
+        inputs = all_gather_sequence(x.detach(), self.group, self.sp_ranges, blocking=True).wait().flatten(0, 1)
         logits, tanh = self._logits(inputs)
         spans = self._token_spans(inputs)
-        statistics, scores = zip(
-            *(self._score(rows(logits, span), span, labels, earlier) for span in spans), strict=True
+        softmax_stats, states = zip(
+            *(self._softmax_forward(rows(logits, span), span, labels, earlier) for span in spans), strict=True
         )
-        saved = SavedLogits(self, x.detach(), logits, tanh, list(zip(spans, scores, strict=True)))
-        return torch.cat(statistics).view(*labels.shape, STATISTICS), saved
+        saved = SavedLogits(self, x.detach(), logits, tanh, list(zip(spans, states, strict=True)))
+        return torch.cat(softmax_stats).view(*labels.shape, NUM_SOFTMAX_STATS), saved
 
     def logits(self, x: Tensor) -> Tensor:
         """[..., h] -> [..., this rank's vocabulary], with no gradient. It is for sampling."""
@@ -112,30 +112,34 @@ class HeadShard(NamedTuple):
             return torch.mul(tanh, softcap, out=logits), tanh
         return logits if self.spec.scale == 1 else logits.mul_(self.spec.scale), None
 
-    def _score(self, logits: Tensor, span: range, labels: Tensor, earlier: Tensor | None) -> tuple[Tensor, Scores]:
+    def _softmax_forward(
+        self, logits: Tensor, span: range, labels: Tensor, earlier: Tensor | None
+    ) -> tuple[Tensor, SoftmaxState]:
         before = None if earlier is None else rows(earlier.flatten(0, 1), span)
-        return score(logits, rows(labels.flatten(), span), self.first_id, self.group, self.kernels.softmax, before)
+        return softmax_forward(
+            logits, rows(labels.flatten(), span), self.first_id, self.group, self.kernels.softmax, before
+        )
 
 
 class SavedLogits(NamedTuple):
     """A stage's logits, which wait for the final statistics."""
 
-    shard: HeadShard
+    shard: OutputLayerShard
     x: Tensor
     logits: Tensor
     tanh: Tensor | None
-    spans: list[tuple[range, Scores]]
+    spans: list[tuple[range, SoftmaxState]]
 
-    def backward(self, statistics: Tensor, scale: float) -> Tensor:
+    def backward(self, softmax_stats: Tensor, scale: float) -> Tensor:
         """These rows' term of the input's gradient. The weight's may be deferred, as a layer's may."""
         shard, kernels = self.shard, self.shard.kernels
-        gathering = gather_tokens(self.x, shard.group, shard.tokens)
-        for span, scores in self.spans:
-            scores.gradient(rows(statistics.flatten(0, 1), span), scale, kernels.softmax)
+        gathering = all_gather_sequence(self.x, shard.group, shard.sp_ranges)
+        for span, state in self.spans:
+            state.gradient(rows(softmax_stats.flatten(0, 1), span), scale, kernels.softmax)
         shard.backward_to_gemm(self.logits, self.tanh)
         partial = kernels.head_gemms.backward(self.logits, shard.weight.detach())
         gathered = gathering.wait()
-        summing = sum_tokens(partial.view_as(gathered), shard.group, shard.tokens)
+        summing = reduce_over_tp(partial.view_as(gathered), shard.group, shard.sp_ranges)
         weight_gradient(shard.weight, self.logits, gathered.flatten(0, 1), kernels.head_gemms)
         if shard.bias is not None:
             notify_gradient(shard.bias)

@@ -107,7 +107,7 @@ def _reject_engine_only_keys(file: LayoutFile, path: object) -> None:
 
 
 def set_sequence_size(size: int | None) -> None:
-    """Make `megasp.sequence` shard over this many ranks, or with None over the context group."""
+    """Make `megasp.sequence` shard over this many ranks, or with None over the CP group."""
     _rebuild_groups(_current().request, size)
 
 
@@ -157,8 +157,8 @@ def _rebuild_groups(request: _Request | None, size: int | None) -> None:
         "data and context": axis(layout.groups("cp", "dp")),
         "pipeline": axis(layout.pipeline_groups())._replace(rank=own_stage.index, size=len(layout.stages)),
         "sequence": axis(sequence_groups),
-        "shards": axis(shards),
-        "shards on the host": axis(shards, "gloo" if needs_gloo else None),
+        "ulysses": axis(shards),
+        "ulysses_gloo": axis(shards, "gloo" if needs_gloo else None),
     }
     state.request, state.sequence_size = request, size
 

@@ -27,10 +27,10 @@ def gather_and_decide(
     store: dist.Store,
     index: int,
     count: int,
-    card: Any,
+    report: Any,
     decide: Callable[[list[Any]], Any],
     timeout: timedelta,
-    apart: bool = False,
+    scatter: bool = False,
 ) -> tuple[Any, dist.Store]:
     """Gather a value from each process, call `decide` on them on process 0, and send the result to all.
 
@@ -42,9 +42,9 @@ def gather_and_decide(
 
     Args:
         index: This process's number, out of `count`.
-        card: This process's JSON value.
+        report: This process's JSON value.
         decide: Takes all processes' values, in order, and returns a JSON value.
-        apart: If set, `decide` returns a list, and each process gets only its own item.
+        scatter: If set, `decide` returns a list, and each process gets only its own item.
     """
     name = uuid.uuid4().hex
     if index > 0:
@@ -52,30 +52,30 @@ def gather_and_decide(
         try:
             store.wait([f"megasp/answer/{name}"], timeout)
             attempt_store = dist.PrefixStore(store.get(f"megasp/answer/{name}").decode(), store)
-            attempt_store.set(f"card/{index}", json.dumps(card))
-            attempt_store.wait([f"verdict/{index}"], 2 * timeout)
-            verdict = json.loads(attempt_store.get(f"verdict/{index}"))
-            attempt_store.add("heard", 1)
+            attempt_store.set(f"report/{index}", json.dumps(report))
+            attempt_store.wait([f"reply/{index}"], 2 * timeout)
+            reply = json.loads(attempt_store.get(f"reply/{index}"))
+            attempt_store.add("acks", 1)
         except RuntimeError:
             raise ConfigError("The first node did not answer at start-up. See its log for the cause.") from None
     else:
         attempt_store = dist.PrefixStore(name, store)
         try:
             others = _collect_reports(store, attempt_store, name, count, timeout)
-            result = decide([json.loads(json.dumps(card)), *others])  # Its own value goes through JSON like the rest.
-            results = result if apart else [result] * count
-            verdicts = [{"result": item} for item in results]
+            result = decide([json.loads(json.dumps(report)), *others])  # Its own value goes through JSON like the rest.
+            results = result if scatter else [result] * count
+            replies = [{"result": item} for item in results]
         except ConfigError as error:
-            verdicts = [{"error": str(error)}] * count
-        verdict = verdicts[0]
-        for other, theirs in enumerate(verdicts[1:], start=1):
-            attempt_store.set(f"verdict/{other}", json.dumps(theirs))
+            replies = [{"error": str(error)}] * count
+        reply = replies[0]
+        for other, theirs in enumerate(replies[1:], start=1):
+            attempt_store.set(f"reply/{other}", json.dumps(theirs))
         deadline = time.monotonic() + 5
-        while "error" in verdict and attempt_store.add("heard", 0) < count - 1 and time.monotonic() < deadline:
+        while "error" in reply and attempt_store.add("acks", 0) < count - 1 and time.monotonic() < deadline:
             time.sleep(0.01)  # Let the others read the error first: the store may end with this node.
-    if "error" in verdict:
-        raise ConfigError(verdict["error"])
-    return verdict["result"], attempt_store
+    if "error" in reply:
+        raise ConfigError(reply["error"])
+    return reply["result"], attempt_store
 
 
 def _collect_reports(
@@ -84,7 +84,7 @@ def _collect_reports(
     """On process 0, answer the other processes' greetings until all have sent their values, and return those."""
     missing = list(range(1, count))
     deadline = time.monotonic() + timeout.total_seconds()
-    while missing := [index for index in missing if not attempt_store.check([f"card/{index}"])]:
+    while missing := [index for index in missing if not attempt_store.check([f"report/{index}"])]:
         if time.monotonic() > deadline:
             raise ConfigError(
                 f"{len(missing)} of {count} processes did not arrive, the first of them torchrun's rank {missing[0]}. "
@@ -95,4 +95,4 @@ def _collect_reports(
                 their_name = store.get(f"megasp/hello/{index}").decode()
                 store.set(f"megasp/answer/{their_name}", name)
         time.sleep(0.01)
-    return [json.loads(attempt_store.get(f"card/{index}")) for index in range(1, count)]
+    return [json.loads(attempt_store.get(f"report/{index}")) for index in range(1, count)]

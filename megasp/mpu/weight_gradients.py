@@ -21,7 +21,7 @@ class WeightGradStore:
     def __init__(self) -> None:
         self._in_pass = False
         self._deferred: list[WeightGradJob] | None = None
-        self._postponed: WeightGradJob | None = None
+        self._overlapped: WeightGradJob | None = None
 
     @contextmanager
     def backward_pass(self, deferred: list[WeightGradJob] | None) -> Iterator[None]:
@@ -29,22 +29,22 @@ class WeightGradStore:
         self._in_pass, self._deferred = True, deferred
         try:
             yield
-            self.run_postponed()
+            self.run_overlapped_wgrad()
         finally:
-            self._in_pass, self._deferred, self._postponed = False, None, None
+            self._in_pass, self._deferred, self._overlapped = False, None, None
 
-    def submit(self, job: WeightGradJob, postpone: bool = False) -> None:
-        """With `postpone`, it waits for the pass's next all-gather, which calls `run_postponed` to overlap with it."""
+    def submit(self, job: WeightGradJob, overlap_next_gather: bool = False) -> None:
+        """With `overlap_next_gather`, it runs during the pass's next all-gather, by `run_overlapped_wgrad`."""
         if self._deferred is not None:
             self._deferred.append(job)
-        elif postpone and self._in_pass:
-            self.run_postponed()
-            self._postponed = job
+        elif overlap_next_gather and self._in_pass:
+            self.run_overlapped_wgrad()
+            self._overlapped = job
         else:
             job()
 
-    def run_postponed(self) -> None:
-        job, self._postponed = self._postponed, None
+    def run_overlapped_wgrad(self) -> None:
+        job, self._overlapped = self._overlapped, None
         if job:
             job()
 
@@ -52,7 +52,9 @@ class WeightGradStore:
 _AT_ONCE = WeightGradStore()  # For weights outside the engine. It is never in a pass, so it holds nothing.
 
 
-def weight_gradient(weight: Tensor, grad: Any, x: Any, gemms: LinearGemms, postpone: bool = False) -> Tensor | None:
+def weight_gradient(
+    weight: Tensor, grad: Any, x: Any, gemms: LinearGemms, overlap_next_gather: bool = False
+) -> Tensor | None:
     """Add `grad.T @ x` to `weight.main_grad`, or return it for autograd if there is none.
 
     `grad` and `x` are matrices with a row for each token, or their casts by `gemms`.
@@ -67,13 +69,13 @@ def weight_gradient(weight: Tensor, grad: Any, x: Any, gemms: LinearGemms, postp
         gemms.add_weight_gradient(weight.main_grad, grad, x)
         notify_gradient(weight)
 
-    getattr(weight, "weight_grad_store", _AT_ONCE).submit(job, postpone)
+    getattr(weight, "weight_grad_store", _AT_ONCE).submit(job, overlap_next_gather)
     return None
 
 
-def run_postponed(weight: Tensor) -> None:
+def run_overlapped_wgrad(weight: Tensor) -> None:
     """Run the GEMM that waits in the store that `weight` shares with its stage's other weights."""
-    getattr(weight, "weight_grad_store", _AT_ONCE).run_postponed()
+    getattr(weight, "weight_grad_store", _AT_ONCE).run_overlapped_wgrad()
 
 
 def notify_gradient(weight: Tensor) -> None:

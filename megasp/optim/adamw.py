@@ -21,7 +21,7 @@ class AdamW:
     ) -> None:
         self._config, self._buffer, self._kernel = config, buffer, kernel
         owned = buffer.ownership.owned
-        self.pieces = [Piece(part.name, part.box) for part in owned]
+        self.pieces = [Piece(segment.name, segment.box) for segment in owned]
         self.grads = views(buffer.grads, owned)
         self._weights = views(buffer.weights, owned)
         self._has_masters = buffer.weights.dtype != buffer.grads.dtype
@@ -33,10 +33,11 @@ class AdamW:
         # The pieces' indices, by whether --decoupled-lr and weight decay apply.
         self._indices: dict[tuple[bool, bool], list[int]] = defaultdict(list)
         for index, (name, _) in enumerate(self.pieces):
-            self._indices[name in (model.embedding_name, model.head.name), model.params[name].decays].append(index)
+            uses_decoupled_lr = name in (model.embedding_name, model.head.name)
+            self._indices[uses_decoupled_lr, model.params[name].decays].append(index)
 
     def load(self, sources: dict[str, WeightSource]) -> None:
-        """Fill the named kinds of state. Each rank reads only what it owns, and `publish` sends it the rest."""
+        """Fill the named kinds of state. Each rank reads only what it owns, and `sync_weights` sends it the rest."""
         for kind, source in sources.items():
             for piece, tensor in zip(self.pieces, self.state[kind], strict=True):
                 tensor.copy_(source(*piece))
@@ -57,8 +58,8 @@ class AdamW:
         counts = [grad.numel() - grad.count_nonzero() for grad in self.grads]
         return torch.stack(counts or [self._buffer.grads.new_zeros(())]).sum(dtype=torch.float64)
 
-    def step(self, update: int, lr: float, scale: Tensor, norm: Tensor, decoupled_lr: float | None = None) -> None:
-        """Make update number `update` from the gradients times `scale`, whose global norm is `norm`.
+    def step(self, step_count: int, lr: float, scale: Tensor, norm: Tensor, decoupled_lr: float | None = None) -> None:
+        """Update the weights from the gradients times `scale`, whose global norm is `norm`.
 
         If the norm is not finite, nothing changes. The device decides that, so the host does not wait.
         """
@@ -71,11 +72,11 @@ class AdamW:
             by_settings[own_lr, config.weight_decay if decays else 0.0] += indices
         for (own_lr, decay), indices in by_settings.items():
             tensors = [[kind[index] for index in indices] for kind in (self.grads, *self.state.values())]
-            self._kernel(tensors, Update(update, own_lr, decay, config, scale, ~norm.isfinite()))
-        self.publish()
+            self._kernel(tensors, Update(step_count, own_lr, decay, config, scale, ~norm.isfinite()))
+        self.sync_weights()
 
-    def publish(self) -> None:
-        """Start sending the masters to all who hold the weights."""
+    def sync_weights(self) -> None:
+        """Cast the master weights to the model's type, and start sending those to all who hold them."""
         if self._has_masters and self._weights:
             torch._foreach_copy_(self._weights, self.state["weight"])
         self._buffer.start_param_sync()

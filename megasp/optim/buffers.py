@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megasp.kernels.gemm import accumulation_dtype
-from megasp.layout.boxes import Piece, Route, WeightSource, numel, shape_of
+from megasp.layout.boxes import Piece, WeightSource, numel, shape_of
 from megasp.layout.ownership import MAX_IN_FLIGHT, BufferPlan, Ownership, Segment, Slot
 from megasp.mpu.context import ParallelContext
 from megasp.mpu.group import Pending, rows
@@ -32,7 +32,7 @@ def _view(flat: Tensor, slot: Slot) -> Tensor:
 
 
 class WeightBuffer:
-    """One group's weights on one rank. That is all there is to frozen parameters, or to a run that only evaluates."""
+    """The weights of one `BufferKind` on one rank. Frozen parameters, and runs that only evaluate, need no more."""
 
     def __init__(self, plan: BufferPlan, device: torch.device, dtype: torch.dtype) -> None:
         self.plan = plan
@@ -46,9 +46,10 @@ class WeightBuffer:
         for segment, held in zip(self.plan.segments, views(self.weights, self.plan.segments), strict=True):
             held.copy_(source(segment.name, segment.box))
 
-    def pieces(self, parts: Sequence[Segment]) -> list[tuple[Piece, Tensor]]:
-        """These parts' weights, as a checkpoint takes them."""
-        return [(Piece(p.name, p.box), view) for p, view in zip(parts, views(self.weights, parts), strict=True)]
+    def pieces(self, segments: Sequence[Segment]) -> list[tuple[Piece, Tensor]]:
+        """These segments' weights, as a checkpoint takes them."""
+        pieces = [Piece(segment.name, segment.box) for segment in segments]
+        return list(zip(pieces, views(self.weights, segments), strict=True))
 
 
 class GradBuffer(WeightBuffer):
@@ -76,41 +77,41 @@ class GradBuffer(WeightBuffer):
             parameter.main_grad = _view(self.grads, self.plan.slots[name])  # type: ignore[attr-defined]
             parameter.weight_grad_store = self.weight_grad_store  # type: ignore[attr-defined]
             parameter.on_gradient = partial(self._count_gradient, name)  # type: ignore[attr-defined]
-        self._awaited: dict[str, int] = {}  # By parameter, the gradients that this step may still add.
-        self._incomplete = [0] * len(starts)  # By bucket, its parameters that await any.
-        self._unsent = 0  # The first so many buckets.
+        self._grads_pending: dict[str, int] = {}  # By parameter, the gradients that this step may still add.
+        self._params_pending = [0] * len(starts)  # By bucket, its parameters that await any.
+        self._unreduced_buckets = 0  # Buckets [0, this) have not started their reduce-scatter.
         self._reducing: deque[tuple[Pending[Tensor], int]] = deque()  # With the buckets' sizes.
         self._gathering: deque[Pending[Tensor]] = deque()  # The last buckets, in order.
-        self._weight_parts = views(self.weights, ownership.parts)
-        self._grad_parts = views(self.grads, ownership.parts)
+        self._shard_weights = views(self.weights, ownership.shard_segments)
+        self._shard_grads = views(self.grads, ownership.shard_segments)
 
     def start_step(self, micro_batches: int) -> None:
         self.grads.zero_()
-        self._awaited = {name: slot.uses * micro_batches for name, slot in self.plan.slots.items()}
-        self._incomplete = [0] * len(self.plan.buckets)
+        self._grads_pending = {name: slot.uses * micro_batches for name, slot in self.plan.slots.items()}
+        self._params_pending = [0] * len(self.plan.buckets)
         for bucket in self._bucket_of.values():
-            self._incomplete[bucket] += 1
-        self._unsent = len(self.plan.buckets) if self.plan.size else 0
+            self._params_pending[bucket] += 1
+        self._unreduced_buckets = len(self.plan.buckets) if self.plan.size else 0
 
     def finish_chunk(self, chunk: int) -> None:
         """The chunk's last backward pass has ended, so its parameters get no more gradients in this step."""
-        for name in [name for name in self._awaited if self.plan.slots[name].chunk == chunk]:
+        for name in [name for name in self._grads_pending if self.plan.slots[name].chunk == chunk]:
             self._complete(name)
 
     def finish_grad_sync(self) -> None:
         """Leave each element's whole gradient with its owner."""
-        assert not self._unsent
+        assert not self._unreduced_buckets
         while self._reducing:
             self._reducing.popleft()[0].wait()
-        self._move(self.ownership.grad_route, self._grad_parts, add=True)
+        self._reduce_partial_grads()
 
     def start_param_sync(self) -> None:
         """Start copying each element from its owner to all its holders."""
-        self._move(self.ownership.weight_route, self._weight_parts, add=False)
-        replicas = self._context.replicas
+        self._copy_weights_to_other_holders()
+        dp_cp = self._context.dp_cp
         for bucket in self.plan.buckets if self.plan.size else ():
-            weights, slices = rows(self.weights, bucket), self.plan.slices(bucket)
-            self._gathering.append(replicas.all_gather(rows(weights, slices[replicas.rank]), slices, out=weights))
+            weights, shards = rows(self.weights, bucket), self.plan.shards(bucket)
+            self._gathering.append(dp_cp.all_gather(rows(weights, shards[dp_cp.rank]), shards, out=weights))
 
     def finish_param_sync(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Wait for the new weights of `parameters`, or for all."""
@@ -124,34 +125,40 @@ class GradBuffer(WeightBuffer):
             self._gathering.popleft().wait()
 
     def _count_gradient(self, name: str) -> None:
-        if name not in self._awaited:
+        if name not in self._grads_pending:
             raise RuntimeError(
                 f"{name} got a gradient after its bucket was complete. A parallel linear may run only once in a "
                 "forward pass, and nothing else may read its weight. Use `BuildContext.parameter` for a shared weight."
             )
-        self._awaited[name] -= 1
-        if not self._awaited[name]:
+        self._grads_pending[name] -= 1
+        if not self._grads_pending[name]:
             self._complete(name)
 
     def _complete(self, name: str) -> None:
-        del self._awaited[name]
-        self._incomplete[self._bucket_of[name]] -= 1
-        while self._unsent and not self._incomplete[self._unsent - 1]:
-            self._unsent -= 1
-            self._start_reduce_scatter(self.plan.buckets[self._unsent])
+        del self._grads_pending[name]
+        self._params_pending[self._bucket_of[name]] -= 1
+        while self._unreduced_buckets and not self._params_pending[self._unreduced_buckets - 1]:
+            self._unreduced_buckets -= 1
+            self._start_reduce_scatter(self.plan.buckets[self._unreduced_buckets])
 
     def _start_reduce_scatter(self, bucket: range) -> None:
-        grads, slices, replicas = rows(self.grads, bucket), self.plan.slices(bucket), self._context.replicas
+        grads, shards, dp_cp = rows(self.grads, bucket), self.plan.shards(bucket), self._context.dp_cp
         # A collective sums in place. Sends and receives need a buffer for what arrives, so those are limited.
-        while not replicas.uses_collective(slices) and self._would_overfill(len(bucket)):
+        while not dp_cp.uses_collective(shards) and self._would_overfill(len(bucket)):
             self._reducing.popleft()[0].wait()
-        self._reducing.append((replicas.reduce_scatter(grads, slices, in_place=True), len(bucket)))
+        self._reducing.append((dp_cp.reduce_scatter(grads, shards, in_place=True), len(bucket)))
 
     def _would_overfill(self, size: int) -> bool:
         return len(self._reducing) > 1 and size + sum(own for _, own in self._reducing) > MAX_IN_FLIGHT
 
-    def _move(self, route: Route, parts: list[Tensor], add: bool) -> None:
-        self._context.world.exchange(messages(route.sends, parts), messages(route.receives, parts), add).wait()
+    def _reduce_partial_grads(self) -> None:
+        """Sum across TP ranks and stages, as Megatron's all-reduces of layernorm and embedding gradients do."""
+        route, grads = self.ownership.grad_route, self._shard_grads
+        self._context.world.exchange(messages(route.sends, grads), messages(route.receives, grads), add=True).wait()
+
+    def _copy_weights_to_other_holders(self) -> None:
+        route, weights = self.ownership.weight_route, self._shard_weights
+        self._context.world.exchange(messages(route.sends, weights), messages(route.receives, weights)).wait()
 
 
 def _move_to_main_grad(parameter: Tensor) -> None:

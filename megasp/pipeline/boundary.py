@@ -13,7 +13,7 @@ from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.boxes import Piece, transfers
 from megasp.layout.stages import Stage
 from megasp.mpu.context import ParallelContext
-from megasp.mpu.cross_entropy import STATISTICS
+from megasp.mpu.cross_entropy import NUM_SOFTMAX_STATS
 from megasp.mpu.group import Message, Pending, rows
 from megasp.mpu.resharding import messages
 
@@ -22,7 +22,7 @@ class StageTensors(NamedTuple):
     """What one chunk hands to another."""
 
     x: Tensor  # The activation or its gradient.
-    statistics: Tensor | None = None  # The softmax's, between chunks that share the head. TP ranks hold them whole.
+    softmax_stats: Tensor | None = None  # Between chunks that share the head. TP ranks hold them whole.
 
 
 class Boundary:
@@ -40,22 +40,22 @@ class Boundary:
         self._transfers = transfers([Piece("", box) for box in own_boxes], peer_pieces)
         self._box_lengths = [len(positions) for positions, _ in own_boxes]
         self._samples = len(own_boxes[0][1])
-        self._tokens_by_tp_rank = stage.tokens(stage.lengths(seq_length)[context.place.cp_rank])
+        self._tokens_by_tp_rank = stage.sp_ranges(stage.lengths(seq_length)[context.place.cp_rank])
         self._replicated = not stage.sequence_parallel  # Every TP rank then holds all of its CP rank's tokens.
 
     def send(self, tensors: StageTensors) -> Pending[None]:
         """Start sending a pass's result to the other stage."""
         world = self._context.world
         sends = [world.exchange(self._messages(tensors.x, self._replicated), [])]
-        if tensors.statistics is not None:
-            sends.append(world.exchange(self._messages(tensors.statistics, replicated=True), []))
+        if tensors.softmax_stats is not None:
+            sends.append(world.exchange(self._messages(tensors.softmax_stats, replicated=True), []))
         return Pending(sends, lambda: None)
 
-    def receive(self, with_statistics: bool) -> Pending[StageTensors]:
+    def receive(self, with_softmax_stats: bool) -> Pending[StageTensors]:
         """Post the receives for a result of the other stage."""
         receives = [self._receive(self._hidden_size, self._dtype, self._replicated)]
-        if with_statistics:
-            receives.append(self._receive(STATISTICS, accumulation_dtype(self._dtype), replicated=True))
+        if with_softmax_stats:
+            receives.append(self._receive(NUM_SOFTMAX_STATS, accumulation_dtype(self._dtype), replicated=True))
         return Pending([], lambda: StageTensors(*(pending.wait() for pending in receives)))
 
     def _receive(self, width: int, dtype: torch.dtype, replicated: bool) -> Pending[Tensor]:

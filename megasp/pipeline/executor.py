@@ -31,7 +31,8 @@ class Executor:
         self.chunks = context.layout.chunks
         self.loss_terms = workload.model.loss_terms
         stage = context.place.stage
-        neighbours = {c.stage for c in self.chunks for own in stage.chunks if abs(c.number - own.number) == 1}
+        adjacent_chunks = {own.number + offset for own in stage.chunks for offset in (-1, 1)}
+        neighbours = {chunk.stage for chunk in self.chunks if chunk.number in adjacent_chunks}
         shape = (workload.seq_length, workload.samples, workload.model.hidden_size)
         self.boundaries = {
             other: Boundary(context, context.layout.stages[other], shape, dtype) for other in neighbours - {stage.index}
@@ -42,21 +43,21 @@ class Executor:
         actions: Sequence[Action],
         next_batch: Callable[[], Batch],
         grads: GradBuffer | None = None,
-        loss_scale: float = 1.0,
+        loss_multiplier: float = 1.0,
     ) -> Tensor:
-        """Add the gradients of `loss_scale` times the summed loss to `grads`, which evaluation leaves out.
+        """Add the gradients of `loss_multiplier` times the summed loss to `grads`, which evaluation leaves out.
 
         Returns this rank's share of [language-model loss, scored tokens, *loss terms], in float64. All are sums over
         tokens, and the ranks' shares add up to the whole batch's.
         """
-        step = _Step(self, actions, next_batch, grads, loss_scale)
+        step = _Step(self, actions, next_batch, grads, loss_multiplier)
         sending: deque[Pending[None]] = deque()
         for action in actions:
             match action:
                 case Compute():
                     step.compute(action)
                 case Receive(result_of, stage):
-                    step.results[result_of] = self.boundaries[stage].receive(self.carries_statistics(result_of))
+                    step.results[result_of] = self.boundaries[stage].receive(self.carries_softmax_stats(result_of))
                 case Send(result_of, stage):
                     with record_function(f"send to stage {stage}"):
                         sending.append(self.boundaries[stage].send(step.results.pop(result_of).wait()))
@@ -66,9 +67,9 @@ class Executor:
             pending.wait()
         return step.totals
 
-    def carries_statistics(self, compute: Compute) -> bool:
+    def carries_softmax_stats(self, compute: Compute) -> bool:
         """Whether the pass's result goes from one chunk with rows of the output head to another."""
-        earlier = compute.chunk - (compute.kind == "backward")
+        earlier = compute.chunk - 1 if compute.kind == "backward" else compute.chunk
         return self.chunks[earlier].head is not None
 
 
@@ -91,9 +92,14 @@ class _Step:
         actions: Sequence[Action],
         next_batch: Callable[[], Batch],
         grads: GradBuffer | None,
-        loss_scale: float,
+        loss_multiplier: float,
     ) -> None:
-        self._executor, self._next_batch, self._grads, self._loss_scale = executor, next_batch, grads, loss_scale
+        self._executor, self._next_batch, self._grads, self._loss_multiplier = (
+            executor,
+            next_batch,
+            grads,
+            loss_multiplier,
+        )
         self._stage = executor.context.place.stage
         self._first_tp_rank = executor.context.tp.rank == 0
         self.totals = torch.zeros(2 + len(executor.loss_terms), dtype=torch.float64, device=executor.context.device)
@@ -102,7 +108,7 @@ class _Step:
         self._graphs: dict[tuple[int, int], _Graph] = {}
         passes = [action for action in actions if isinstance(action, Compute)]
         self._deferred: dict[tuple[int, int], list[WeightGradJob]] = {
-            (action.micro_batch, action.chunk): [] for action in passes if action.kind == "weights"
+            (action.micro_batch, action.chunk): [] for action in passes if action.kind == "wgrad"
         }
         self._last_pass = {action.chunk: action for action in passes}
 
@@ -124,7 +130,7 @@ class _Step:
         module, chunk = self._executor.module, self._executor.chunks[action.chunk]
         batch = self._batch(action.micro_batch, chunk)
         x = arrived.x.requires_grad_(self._grads is not None) if arrived else None
-        statistics = arrived.statistics if arrived else None
+        softmax_stats = arrived.softmax_stats if arrived else None
         out, loss_terms = module(chunk, x, batch)
         # Without sequence parallelism, all TP ranks have computed the same terms.
         if self._stage.sequence_parallel or self._first_tp_rank:
@@ -132,16 +138,20 @@ class _Step:
                 self.totals[2 + self._executor.loss_terms.index(name)].add_(term.detach())
         from_loss = logits = None
         if chunk.last:
-            head = module.head_shard(len(batch.labels))
-            losses, statistics, grad = head.losses(out, batch.labels, self._loss_scale, statistics)
-            from_loss = None if grad is None else StageTensors(grad, statistics)
+            head = module.output_layer_shard(len(batch.labels))
+            losses, softmax_stats, grad = head.loss_and_backward(
+                out, batch.labels, self._loss_multiplier, softmax_stats
+            )
+            from_loss = None if grad is None else StageTensors(grad, softmax_stats)
             if self._first_tp_rank:
                 scored = (batch.labels >= 0).sum(dtype=torch.float64)
                 self.totals[:2].add_(torch.stack([losses.sum(dtype=torch.float64), scored]))
         else:
             if chunk.head:
-                statistics, logits = module.head_shard(len(batch.labels)).begin(out, batch.labels, statistics)
-            self.results[action] = ready(StageTensors(out.detach(), statistics))
+                softmax_stats, logits = module.output_layer_shard(len(batch.labels)).forward_partial(
+                    out, batch.labels, softmax_stats
+                )
+            self.results[action] = ready(StageTensors(out.detach(), softmax_stats))
         if self._grads:
             self._graphs[action.micro_batch, action.chunk] = _Graph(x, out, [*loss_terms.values()], from_loss, logits)
 
@@ -151,19 +161,19 @@ class _Step:
         arrived = arrived or from_loss
         assert arrived is not None
         assert self._grads is not None
-        grad, statistics = arrived
+        grad, softmax_stats = arrived
         with self._grads.weight_grad_store.backward_pass(self._deferred.get(key)):
             if logits:
-                assert statistics is not None
-                grad = logits.backward(statistics, self._loss_scale).add_(grad)
+                assert softmax_stats is not None
+                grad = logits.backward(softmax_stats, self._loss_multiplier).add_(grad)
                 del logits
             loss_terms = [term for term in loss_terms if term.requires_grad]
-            term_grads = [torch.full_like(term, self._loss_scale) for term in loss_terms]
+            term_grads = [torch.full_like(term, self._loss_multiplier) for term in loss_terms]
             torch.autograd.backward([out, *loss_terms], [grad, *term_grads])
         if x is not None:
             assert x.grad is not None
-            statistics = statistics if self._executor.carries_statistics(action) else None
-            self.results[action] = ready(StageTensors(x.grad, statistics))
+            softmax_stats = softmax_stats if self._executor.carries_softmax_stats(action) else None
+            self.results[action] = ready(StageTensors(x.grad, softmax_stats))
 
     def _weight_gradients(self, action: Compute) -> None:
         jobs = self._deferred.pop((action.micro_batch, action.chunk))[::-1]

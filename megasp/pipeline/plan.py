@@ -108,7 +108,7 @@ class Pipeline:
         for stage in stages:
             # With several chunks, every stage holds as many micro-batches as 1F1B's first.
             depth = len(stages) if len(stage.chunks) > 1 else len(stages) - stage.index
-            saved = sum(costs[chunk.number].saved for chunk in stage.chunks)
+            saved = sum(costs[chunk.number].saved_bytes for chunk in stage.chunks)
             fullest = max(fullest, state[stage.index] + min(micro_batches, depth) * saved)
         limits: list[float] = []
         for stage in stages:
@@ -134,9 +134,9 @@ def actions(pipeline: Pipeline, stage: int, micro_batches: int, training: bool) 
 
 
 def plan_pipeline(
-    request: Request, config: ParallelConfig, ranks: Layout, workload: Workload, micro_batches: int
+    request: Request, config: ParallelConfig, bare_layout: Layout, workload: Workload, micro_batches: int
 ) -> Pipeline:
-    """Give the stages of `ranks` their layers and the output head, and choose a schedule if the user named none.
+    """Give the stages of `bare_layout` their layers and the output head, and choose a schedule if the user named none.
 
     The default is `zbv` where sharing the head pays, else `zero-bubble` where that is faster, and else `1f1b`.
     """
@@ -144,12 +144,12 @@ def plan_pipeline(
     layers = len(workload.model.layers)
     named = _named_schedule(request, config)
     rules = layer_split_rules(specs, named or "1f1b", config, layers)
-    empty = Pipeline(ranks, named or "zero-bubble", workload, default_schedule=not named)
-    start = _balanced_counts(empty, rules)
-    check_work(with_layers(ranks, rules.stages, start, rules.head), workload.model, workload.seq_length)
-    best = _fastest_split(empty, rules, start, micro_batches, SearchBudget(_SEARCH_PASSES))
+    unsplit = Pipeline(bare_layout, named or "zero-bubble", workload, default_schedule=not named)
+    start = _balanced_counts(unsplit, rules)
+    check_work(with_layers(bare_layout, rules.stages, start, rules.head), workload.model, workload.seq_length)
+    best = _fastest_split(unsplit, rules, start, micro_batches, SearchBudget(_SEARCH_PASSES))
     check_work(best.layout, workload.model, workload.seq_length)  # A stage may have gained another kind of layer.
-    _warn_of_schedule(named, config, len(ranks.stages), micro_batches)
+    _warn_of_schedule(named, config, len(bare_layout.stages), micro_batches)
     if not named:
         plain = replace(best, schedule="1f1b")
         if plain.timeline(micro_batches).time <= best.timeline(micro_batches).time:
@@ -159,8 +159,8 @@ def plan_pipeline(
         return best
     if not named:  # Under zbv, every stage has a chunk at the model's end, where the head is.
         rules = layer_split_rules(specs, "zbv", config, layers)
-        empty = replace(empty, schedule="zbv")
-    return _try_head_sharing(best, empty, rules, micro_batches)
+        unsplit = replace(unsplit, schedule="zbv")
+    return _try_head_sharing(best, unsplit, rules, micro_batches)
 
 
 def _named_schedule(request: Request, config: ParallelConfig) -> ScheduleName | None:
@@ -189,24 +189,24 @@ def _head_in_layers(workload: Workload) -> float:
     return workload.head_macs / workload.layer_macs
 
 
-def _balanced_counts(empty: Pipeline, rules: LayerSplitRules) -> Counts:
+def _balanced_counts(unsplit: Pipeline, rules: LayerSplitRules) -> Counts:
     """The split that evens out the stages' work, where a search starts."""
-    workload = empty.workload
-    counts = rules.balanced(len(workload.model.layers), _stage_speeds(empty.layout), _head_in_layers(workload))
+    workload = unsplit.workload
+    counts = rules.balanced(len(workload.model.layers), _stage_speeds(unsplit.layout), _head_in_layers(workload))
     return rules.adjusted_for_costs(counts, workload.relative_layer_costs)
 
 
 def _fastest_split(
-    empty: Pipeline,
+    unsplit: Pipeline,
     rules: LayerSplitRules,
     start: Counts,
     micro_batches: int,
     budget: SearchBudget,
     balance_head: bool = False,
 ) -> Pipeline:
-    """Search for the layers of the stages of `empty`. With `balance_head`, the head's shares follow each split."""
-    workload = empty.workload
-    speeds = _stage_speeds(empty.layout)
+    """Search for the layers of the stages of `unsplit`. With `balance_head`, the head's shares follow each split."""
+    workload = unsplit.workload
+    speeds = _stage_speeds(unsplit.layout)
 
     def pipeline_with(counts: Counts) -> Pipeline:
         shares = rules.head
@@ -214,7 +214,7 @@ def _fastest_split(
             layer_costs = workload.relative_layer_costs
             chunk_costs = [sum(layer_costs[layers.start : layers.stop]) for layers in ranges_of(counts)]
             shares = rules.balanced_head_shares(chunk_costs, speeds, _head_in_layers(workload))
-        return replace(empty, layout=with_layers(empty.layout, rules.stages, counts, shares))
+        return replace(unsplit, layout=with_layers(unsplit.layout, rules.stages, counts, shares))
 
     def rate(counts: Counts) -> Rating:
         pipeline = pipeline_with(counts)
@@ -225,21 +225,21 @@ def _fastest_split(
     return pipeline_with(hill_climb(rules, start, rate, budget))
 
 
-def _try_head_sharing(best: Pipeline, empty: Pipeline, rules: LayerSplitRules, micro_batches: int) -> Pipeline:
+def _try_head_sharing(best: Pipeline, unsplit: Pipeline, rules: LayerSplitRules, micro_batches: int) -> Pipeline:
     """The head divides far more finely than layers do. Share it among stages if that is clearly faster than `best`."""
-    workload = empty.workload
+    workload = unsplit.workload
     unshared = best.timeline(micro_batches)
     if max(unshared.busy) < _MIN_HEAD_SHARING_SPEEDUP * fmean(unshared.busy):
         return best
     unshared_peak = max(best.peak_bytes(micro_batches))
     time_to_beat = unshared.time / _MIN_HEAD_SHARING_SPEEDUP
     budget = SearchBudget(_SEARCH_PASSES // 2)
-    stages = len(empty.layout.stages)
+    stages = len(unsplit.layout.stages)
     for head_stages in sorted({min(2**power, stages) for power in range(1, stages.bit_length() + 1)}):  # 2, 4, ... all
         shared_rules = rules.with_head_shares((1,) * head_stages)
         try:
-            start = _balanced_counts(empty, shared_rules)
-            shared = _fastest_split(empty, shared_rules, start, micro_batches, budget, balance_head=True)
+            start = _balanced_counts(unsplit, shared_rules)
+            shared = _fastest_split(unsplit, shared_rules, start, micro_batches, budget, balance_head=True)
             check_work(shared.layout, workload.model, workload.seq_length)
         except ConfigError:  # There are too few layers or rows to go round.
             continue

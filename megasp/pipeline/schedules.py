@@ -15,17 +15,17 @@ from megasp.config.layout_file import ScheduleName
 class Compute(NamedTuple):
     """One pass of one micro-batch through one model chunk.
 
-    A `backward` includes the weight gradients, unless the stage's actions have a separate `weights` for them.
+    A `backward` includes the weight gradients, unless the stage's actions have a separate `wgrad` for them.
     """
 
-    kind: Literal["forward", "backward", "weights"]
+    kind: Literal["forward", "backward", "wgrad"]
     micro_batch: int
     chunk: int
 
     def source(self, chunks: int) -> "Compute | None":
         """The pass whose result is this one's input, in a model of `chunks` chunks. None if there is none."""
         chunk = self.chunk + (1 if self.kind == "backward" else -1)
-        return Compute(self.kind, self.micro_batch, chunk) if self.kind != "weights" and 0 <= chunk < chunks else None
+        return Compute(self.kind, self.micro_batch, chunk) if self.kind != "wgrad" and 0 <= chunk < chunks else None
 
 
 class Send(NamedTuple):

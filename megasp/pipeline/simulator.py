@@ -84,9 +84,13 @@ class Timeline:
         actions: list[Action] = []
         for _, action in sorted(timed, key=lambda pair: pair[0]):
             # Weight gradients that directly follow their backward pass stay in it, to overlap with its collectives.
-            stays_in_backward = action[0] == "weights" and actions[-1] == ("backward", *action[1:])
-            if not stays_in_backward:
-                actions.append(action)
+            if (
+                isinstance(action, Compute)
+                and action.kind == "wgrad"
+                and actions[-1] == action._replace(kind="backward")
+            ):
+                continue
+            actions.append(action)
         return actions
 
 
@@ -112,7 +116,7 @@ def simulate(
     def run_oldest_deferred(timeline: StageTimeline) -> None:
         compute = timeline.deferred.popleft()
         cost = costs[compute.chunk]
-        timeline.run(compute, ready=0, time=cost.weights, memory=-cost.deferred)
+        timeline.run(compute, ready=0, time=cost.wgrad, memory=-cost.deferred_bytes)
         timeline.passes_in_flight -= 1
 
     def try_run(timeline: StageTimeline, compute: Compute, limits: DeferralLimits | None) -> bool:
@@ -127,11 +131,11 @@ def simulate(
             if end is None:
                 return False
             ready = end if stage_of[source] == stage_of[chunk] else end + costs[source].delay
-        growth = cost.saved if forward else (cost.deferred if limits else 0) - cost.saved
+        growth = cost.saved_bytes if forward else (cost.deferred_bytes if limits else 0) - cost.saved_bytes
         while limits and timeline.deferred:  # First run those that fill a bubble, or that a limit forces.
             full = timeline.passes_in_flight + forward > limits.passes or timeline.memory + growth > limits.memory
             bubble = ready - timeline.now
-            if not full and bubble < max(1, limits.min_bubble * costs[timeline.deferred[0].chunk].weights):
+            if not full and bubble < max(1, limits.min_bubble * costs[timeline.deferred[0].chunk].wgrad):
                 break
             run_oldest_deferred(timeline)
         if forward:
@@ -139,9 +143,9 @@ def simulate(
             timeline.passes_in_flight += 1
         elif limits and timeline.memory + growth <= limits.memory:
             timeline.run(compute, ready, cost.backward, growth)
-            timeline.deferred.append(Compute("weights", compute.micro_batch, compute.chunk))
+            timeline.deferred.append(Compute("wgrad", compute.micro_batch, compute.chunk))
         else:
-            timeline.run(compute, ready, cost.backward + cost.weights, -cost.saved)
+            timeline.run(compute, ready, cost.backward + cost.wgrad, -cost.saved_bytes)
             timeline.passes_in_flight -= 1
         return True
 

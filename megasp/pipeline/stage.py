@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from megasp.layout.stages import Chunk
-from megasp.mpu.output_head import HeadShard
+from megasp.mpu.output_head import OutputLayerShard
 
 
 class Batch(NamedTuple):
@@ -31,5 +31,5 @@ class StageModule(Protocol):
     def __call__(self, chunk: Chunk, x: Tensor | None, batch: Batch) -> ChunkOutput:
         """Run `chunk` up to the output head. `x` is the activation of the chunk before, or None for the first."""
 
-    def head_shard(self, length: int) -> HeadShard:
+    def output_layer_shard(self, length: int) -> OutputLayerShard:
         """This rank's rows of the output head, for a CP rank that has `length` tokens of each sample."""

@@ -17,9 +17,9 @@ _TYPE_COLOURS = ("#7b68ae", "#c9a227", "#5f9ea0", "#b5654d", "#8c8c8c", "#d16ba5
 _PASS_COLOURS = {
     "forward": ("#3b7dd8", "#9cc1f2"),
     "backward": ("#2e9e5b", "#9bd9b3"),
-    "weights": ("#e8892b", "#f6c896"),
+    "wgrad": ("#e8892b", "#f6c896"),
 }
-_PASS_NAMES = {"forward": "forward", "backward": "backward", "weights": "weight gradients, deferred"}
+_PASS_NAMES = {"forward": "forward", "backward": "backward", "wgrad": "weight gradients, deferred"}
 
 
 def check_format(path: Path) -> None:
@@ -76,8 +76,8 @@ def _draw_timeline(axes: Axes, plan: Plan) -> None:
         for compute, end in stage_timeline.ends.items():
             cost = costs[compute.chunk]
             length = getattr(cost, compute.kind)
-            if compute.kind == "backward" and compute._replace(kind="weights") not in stage_timeline.ends:
-                length += cost.weights  # They were not deferred.
+            if compute.kind == "backward" and compute._replace(kind="wgrad") not in stage_timeline.ends:
+                length += cost.wgrad  # They were not deferred.
             bars.append(((end - length) / TICKS_PER_SECOND, length / TICKS_PER_SECOND))
             faces.append(_PASS_COLOURS[compute.kind][compute.chunk // stages % 2])
             if length > timeline.time / 70:

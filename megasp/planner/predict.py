@@ -90,15 +90,17 @@ def _costs_in_ticks(pipeline: Pipeline, times: Sequence[StageTimes]) -> list[Cos
         neighbours = {other.stage for other in chunks[max(chunk.number - 1, 0) : chunk.number + 2]} - {chunk.stage}
         delay = max((_boundary_seconds(own, times[stage]) for stage in neighbours), default=0.0)
         seconds = own.chunk_seconds(chunk, layout.stages[chunk.stage].recompute)
-        forward, backward, weights = (max(1, round(TICKS_PER_SECOND * part)) for part in seconds)
-        costs.append(Cost(forward, backward, weights, cost.saved, cost.deferred, round(TICKS_PER_SECOND * delay)))
+        forward, backward, wgrad = (max(1, round(TICKS_PER_SECOND * part)) for part in seconds)
+        costs.append(
+            Cost(forward, backward, wgrad, cost.saved_bytes, cost.deferred_bytes, round(TICKS_PER_SECOND * delay))
+        )
     return costs
 
 
 def _boundary_seconds(a: StageTimes, b: StageTimes) -> float:
     """For one activation between two stages. Each TP rank moves its own tokens."""
     shapes = [work.shape for work in a.ranks + b.ranks]
-    size = max(shape.tokens * shape.hidden_size * shape.element_bytes / shape.stage.tp for shape in shapes)
+    size = max(shape.num_tokens * shape.hidden_size * shape.element_bytes / shape.stage.tp for shape in shapes)
     return link_between(a, b).seconds(size)
 
 

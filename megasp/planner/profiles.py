@@ -47,7 +47,7 @@ class Rates(Keys):
     def head_gemm_seconds(self, work: RankWork) -> float:
         """The time of all three of the output head's GEMMs, which take a few tokens at a time."""
         gemm = Gemm(work.head_tokens, work.shape.hidden_size, work.vocab_rows)
-        return 3 * self.gemm_seconds(gemm, work.shape.element_bytes) * work.shape.tokens / work.head_tokens
+        return 3 * self.gemm_seconds(gemm, work.shape.element_bytes) * work.shape.num_tokens / work.head_tokens
 
 
 class ModelShape(Keys):

@@ -21,13 +21,13 @@ class LayerSeconds(NamedTuple):
 
     forward: float
     backward: float  # The input's gradient.
-    weights: float  # The weights' gradients.
+    wgrad: float  # The weights' gradients.
     selective: float  # What selective recomputation adds to the backward pass.
 
     @property
     def all_passes(self) -> float:
         """Without recomputation."""
-        return self.forward + self.backward + self.weights
+        return self.forward + self.backward + self.wgrad
 
 
 class StageTimes:
@@ -56,13 +56,13 @@ class StageTimes:
         if recompute.kind == "selective":
             recomputation = layers.selective
         elif recompute.kind == "full":
-            checkpointed = chunk.layers[: sum(map(len, recompute.checkpointed_runs(chunk.layers)))]
+            checkpointed = chunk.layers[: sum(map(len, recompute.checkpointed_groups(chunk.layers)))]
             recomputation = self._sum(self._model.counts_of(checkpointed)).forward
         head_forward, head_backward, head_weights = chunk.head_costs(self.head_seconds / 3)
         return (
             layers.forward + head_forward,
             layers.backward + recomputation + head_backward,
-            layers.weights + head_weights,
+            layers.wgrad + head_weights,
         )
 
     def optimizer_seconds(self, contents: StageContents) -> float:
@@ -117,13 +117,13 @@ class StageTimes:
         return LayerSeconds(
             forward=gemms + attention + _POINTWISE_FORWARD * pointwise + forward_traffic,
             backward=gemms + attention_backward + (1 - _POINTWISE_FORWARD) * pointwise + backward_traffic,
-            weights=gemms,
+            wgrad=gemms,
             selective=_SELECTIVE_SHARE * _POINTWISE_FORWARD * pointwise if cost.recomputable else 0.0,
         )
 
     def _head_seconds(self, work: RankWork) -> float:
         rates = self._type(work).rates
-        softmax = work.shape.tokens * work.vocab_rows / rates.logits
+        softmax = work.shape.num_tokens * work.vocab_rows / rates.logits
         traffic = self._exposed_seconds(work.shape.tp_traffic(forward=2, backward=2), attention_seconds=0)
         return rates.head_gemm_seconds(work) + softmax + traffic
 

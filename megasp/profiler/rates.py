@@ -62,7 +62,7 @@ def measure_rates(sample: SampleStage, seconds: float) -> Rates:
         saved_bytes += count * cost.saved * element_bytes
     by_subtraction = {
         "pointwise_bytes": max(saved_bytes, 1) / _remainder(layer_seconds, explained),
-        "logits": work.shape.tokens * work.vocab_rows / _remainder(times["head"], rates.head_gemm_seconds(work)),
+        "logits": work.shape.num_tokens * work.vocab_rows / _remainder(times["head"], rates.head_gemm_seconds(work)),
     }
     return rates.model_copy(update=by_subtraction)
 

@@ -14,9 +14,9 @@ from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.rng import token_keys
 from megasp.kernels.tiles import AttentionMask
 from megasp.layout.costs import ONE_RANK, Workload
-from megasp.layout.ownership import ParamGroup, plan_buffer, plan_ownership
+from megasp.layout.ownership import BufferKind, plan_buffer, plan_ownership
 from megasp.layout.specs import GEMM_ALIGNMENT, ModelSpec
-from megasp.layout.stages import Chunk, Device, HeadShare, Layout, Stage
+from megasp.layout.stages import Chunk, Device, Layout, OutputLayerSplit, Stage
 from megasp.model.context import BuildContext
 from megasp.model.decoder import build_stage
 from megasp.model.init import initial_weights
@@ -65,8 +65,8 @@ class SampleStage:
         self._buffer = GradBuffer(plan_ownership(model, layout, rank=0), context, self.dtype)
         self._optimizer = AdamW(options.optimizer, model, self._buffer, self.kernels.adamw)
         self._optimizer.load({"weight": weights})
-        self._optimizer.publish()
-        frozen_plan = plan_buffer(model, self.stage, tp_rank=0, group=ParamGroup.FROZEN)
+        self._optimizer.sync_weights()
+        frozen_plan = plan_buffer(model, self.stage, tp_rank=0, kind=BufferKind.FROZEN)
         frozen = WeightBuffer(frozen_plan, device, accumulation_dtype(self.dtype))
         frozen.read(weights)
         parameters = self._buffer.parameters | frozen.parameters
@@ -109,8 +109,8 @@ class SampleStage:
     def head(self) -> None:
         """The final norm, the output head and the loss, forward and backward."""
         out, _ = self._module(self._head_chunk, self._x, self._batch)
-        head = self._module.head_shard(self.workload.seq_length)
-        out.backward(head.losses(out, self._batch.labels, 1.0).input_grad)
+        head = self._module.output_layer_shard(self.workload.seq_length)
+        out.backward(head.loss_and_backward(out, self._batch.labels, 1.0).input_grad)
 
     def update(self) -> None:
         """Zero the gradients, take their norm, and step the optimizer at a learning rate of 0."""
@@ -171,5 +171,5 @@ def _stage(model: ModelSpec, device: torch.device) -> Stage:
         for number, layer in enumerate(layers, start=1)
     ]
     end = len(model.layers)
-    chunks.append(Chunk(len(chunks) + 1, stage=1, layers=range(end, end), last=True, head=HeadShare()))
+    chunks.append(Chunk(len(chunks) + 1, stage=1, layers=range(end, end), last=True, head=OutputLayerSplit()))
     return replace(ONE_RANK, index=1, chunks=tuple(chunks), devices=(Device(on_gpu=device.type == "cuda"),))

@@ -1,4 +1,7 @@
-"""Sequence parallelism for a model of your own. It needs nothing else of megasp set up.
+"""Context parallelism (Ulysses and ring attention), which XTuner and DeepSpeed call sequence parallelism.
+
+It works on a model of your own, with nothing else of megasp set up. Megatron's `--sequence-parallel` is another thing,
+and is in `mpu/autograd.py`.
 
 The names and signatures are XTuner's, and DeepSpeed's for `DistributedAttention`. No size has to be divisible by the
 group's. The public API is `__all__`, described in docs/sequence.md. The modules are:

@@ -34,7 +34,7 @@ def pre_process_for_sequence_parallel_attn(
     """
     group = group_of(sp_group)
     qkv = query_states, key_states, value_states
-    ulysses = _make_ulysses(group, qkv, head_dim=scatter_dim, token_dim=gather_dim)
+    ulysses = _make_ulysses(group, qkv, head_axis=scatter_dim, token_axis=gather_dim)
     if ulysses.tokens[0] != split(ulysses.tokens[0][-1].stop, group.size):
         raise ConfigError(
             f"The ranks hold {[len(span) for span in ulysses.tokens[0]]} tokens, which the step after attention could "
@@ -74,7 +74,7 @@ def sequence_parallel_wrapper(local_attn: Callable[..., Tensor]) -> Callable[...
         before, qkv, after = args[:first], args[first : first + 3], args[first + 3 :]
         if len(qkv) < 3 or not all(isinstance(x, Tensor) for x in qkv):
             raise ConfigError("A wrapped attention must take the queries, keys and values as its first arguments.")
-        ulysses = _make_ulysses(group, qkv, head_dim=2, token_dim=1)
+        ulysses = _make_ulysses(group, qkv, head_axis=2, token_axis=1)
         return _attend(ulysses, lambda q, k, v: local_attn(*before, q, k, v, *after, **kwargs), qkv, overlap=False)
 
     return attention
@@ -127,8 +127,8 @@ class DistributedAttention(nn.Module):
         ulysses = _make_ulysses(
             self._group or group_of(None),
             (query, key, value),
-            head_dim=self._scatter_idx,
-            token_dim=1 - batch_dim_idx if gathers_batch_axis else self._gather_idx,
+            head_axis=self._scatter_idx,
+            token_axis=1 - batch_dim_idx if gathers_batch_axis else self._gather_idx,
             must_agree=(self._overlap, batch_dim_idx),
         )
         if batch_dim_idx not in (0, 1):
@@ -137,12 +137,12 @@ class DistributedAttention(nn.Module):
             )
         if rotary_pos_emb is not None:
             _check_rope_tables(rotary_pos_emb, ulysses.tokens[0][-1].stop)
-        if ulysses.head_dim == batch_dim_idx:
+        if ulysses.head_axis == batch_dim_idx:
             raise ConfigError(f"scatter_idx and batch_dim_idx are both {batch_dim_idx}. Name the axis of heads.")
 
         def local(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if rotary_pos_emb is not None:
-                axes = ulysses.token_dim, batch_dim_idx, ulysses.head_dim
+                axes = ulysses.token_axis, batch_dim_idx, ulysses.head_axis
                 cos, sin = (table.movedim((0, 1, 2), axes) for table in rotary_pos_emb)
                 q, k = _apply_rope(q, cos, sin), _apply_rope(k, cos, sin)
             return self.local_attn(q, k, v, *args, **kwargs)
@@ -151,20 +151,20 @@ class DistributedAttention(nn.Module):
 
 
 def _make_ulysses(
-    group: Group, qkv: tuple[Tensor, ...], head_dim: int, token_dim: int, must_agree: tuple[object, ...] = ()
+    group: Group, qkv: tuple[Tensor, ...], head_axis: int, token_axis: int, must_agree: tuple[object, ...] = ()
 ) -> Ulysses:
-    """Check shapes across the ranks, and describe their all-to-all. `head_dim` and `token_dim` are axes."""
-    tokens = shard_ranges(group, qkv, token_dim, must_agree=("attention", head_dim, *must_agree))
-    axes = {scatter_gather_axes(x, head_dim, token_dim) for x in qkv}
-    head_dim, token_dim = min(axes)
-    heads, kv_heads, value_heads = (x.shape[head_dim] for x in qkv)
+    """Check shapes across the ranks, and describe their all-to-all."""
+    tokens = shard_ranges(group, qkv, token_axis, must_agree=("attention", head_axis, *must_agree))
+    axes = {scatter_gather_axes(x, head_axis, token_axis) for x in qkv}
+    head_axis, token_axis = min(axes)
+    heads, kv_heads, value_heads = (x.shape[head_axis] for x in qkv)
     if len(axes) > 1 or kv_heads != value_heads or not kv_heads or heads % kv_heads:
         raise ConfigError(
-            f"Queries, keys and values have shapes {[tuple(x.shape) for x in qkv]}. On axis {head_dim}, keys and "
+            f"Queries, keys and values have shapes {[tuple(x.shape) for x in qkv]}. On axis {head_axis}, keys and "
             "values need the same number of heads, and it must divide the queries'. Check the axis of heads."
         )
     kv_head_of = [head * kv_heads // heads for head in range(heads)]
-    return Ulysses(group, head_dim, token_dim, tokens, kv_head_of)
+    return Ulysses(group, head_axis, token_axis, tokens, kv_head_of)
 
 
 def _attend(ulysses: Ulysses, local: Callable[..., Tensor], qkv: tuple[Tensor, ...], overlap: bool) -> Tensor:
@@ -176,7 +176,7 @@ def _attend(ulysses: Ulysses, local: Callable[..., Tensor], qkv: tuple[Tensor, .
         out = local(q, k, v)
         expected = (*q.shape[:-1], v.shape[-1])
         shape = tuple(out.shape) if isinstance(out, Tensor) else type(out).__name__
-        merged = ulysses.head_dim == q.ndim - 2 and shape == (*expected[:-2], expected[-2] * expected[-1])
+        merged = ulysses.head_axis == q.ndim - 2 and shape == (*expected[:-2], expected[-2] * expected[-1])
         if shape != expected and not merged:
             raise ConfigError(
                 f"The local attention returned {shape}, but must return one tensor with the queries' axes, "

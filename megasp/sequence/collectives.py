@@ -14,7 +14,7 @@ from megasp.errors import ConfigError
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.split import Ranges, split
 from megasp.mpu.group import Group
-from megasp.sequence.exchange import AllToAll, Sharding
+from megasp.sequence.exchange import AllToAll, AllToAllSplit
 from megasp.sequence.parallel_state import group_of
 from megasp.sequence.shapes import eager, normalize_axis, scatter_gather_axes, shard_ranges
 
@@ -101,7 +101,7 @@ def all_to_all(
     if group.size == 1:
         return input
     scattered = split(input.shape[scatter_dim], group.size)
-    exchange = AllToAll(group, scatter_dim, gather_dim, [Sharding(gathered, chunks=[scattered])])
+    exchange = AllToAll(group, scatter_dim, gather_dim, [AllToAllSplit(gathered, chunks=[scattered])])
     (handle,) = exchange.send_shards(input)
     return exchange.receive_chunk(0, handle)[0]
 

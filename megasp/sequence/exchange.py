@@ -22,7 +22,7 @@ from megasp.mpu.group import Group, Pending, ready
 Tensors = Sequence[Tensor]
 
 
-class Sharding(NamedTuple):
+class AllToAllSplit(NamedTuple):
     """How one tensor is divided among the ranks, on both sides of the all-to-all.
 
     Ranks may share a range of the scattered axis, such as a KV head. Their chunks are summed on the way back.
@@ -42,7 +42,7 @@ class Sharding(NamedTuple):
 
 
 class AllToAll:
-    """One all-to-all of several tensors, each with its own `Sharding`.
+    """One all-to-all of several tensors, each with its own `AllToAllSplit`.
 
     Call `send_shards` and then `receive_chunk` for each chunk. For the other direction, call `send_chunk` for each
     chunk and then `receive_shards`.
@@ -50,14 +50,14 @@ class AllToAll:
     On the wire, the gathered axis comes first. A chunk is then the ranks' messages concatenated, and needs no copy.
     """
 
-    def __init__(self, group: Group, scatter_dim: int, gather_dim: int, shardings: Sequence[Sharding]) -> None:
+    def __init__(self, group: Group, scatter_dim: int, gather_dim: int, axis_splits: Sequence[AllToAllSplit]) -> None:
         self._group = group
         self._scatter_dim, self._gather_dim = scatter_dim, gather_dim
-        self._shardings = shardings
-        self._chunks = range(len(shardings[0].chunks))
+        self._axis_splits = axis_splits
+        self._chunks = range(len(axis_splits[0].chunks))
         self._pending: dict[int, list[Pending[Tensor]]] = {}  # By chunk, then by tensor.
         # For each tensor, the blocks of its shard that are being received, with their ranges of the scattered axis.
-        self._blocks: list[list[tuple[range, Tensor]]] = [[] for _ in shardings]
+        self._blocks: list[list[tuple[range, Tensor]]] = [[] for _ in axis_splits]
 
     def send_shards(self, *shards: Tensor) -> Tensors:
         """Start sending all chunks. Returns a handle for each: an empty tensor that links the steps for autograd."""
@@ -84,7 +84,7 @@ class AllToAll:
     def _send_shards(self, shards: Tensors) -> Tensors:
         for chunk in self._chunks:
             self._pending[chunk] = [
-                self._scatter(x, sharding, chunk) for x, sharding in zip(shards, self._shardings, strict=True)
+                self._scatter(x, axis_split, chunk) for x, axis_split in zip(shards, self._axis_splits, strict=True)
             ]
         return [shards[0].new_empty(0) for _ in self._chunks]
 
@@ -100,25 +100,25 @@ class AllToAll:
 
     def _receive_shards(self, _: Tensors) -> Tensors:
         self.wait_all()
-        arrived, self._blocks = self._blocks, [[] for _ in self._shardings]
-        return [self._join(blocks, sharding) for blocks, sharding in zip(arrived, self._shardings, strict=True)]
+        arrived, self._blocks = self._blocks, [[] for _ in self._axis_splits]
+        return [self._join(blocks, axis_split) for blocks, axis_split in zip(arrived, self._axis_splits, strict=True)]
 
-    def _scatter(self, shard: Tensor, sharding: Sharding, chunk: int) -> Pending[Tensor]:
+    def _scatter(self, shard: Tensor, axis_split: AllToAllSplit, chunk: int) -> Pending[Tensor]:
         """Start sending each rank its range of `shard`. The result is this rank's chunk, gathered axis first."""
-        spans = sharding.chunks[chunk]
+        spans = axis_split.chunks[chunk]
         blocks = [shard.narrow(self._scatter_dim, span.start, len(span)).movedim(self._gather_dim, 0) for span in spans]
         others = blocks[self._group.rank].shape[1:]
-        part = shard.new_empty(sharding.gathered[-1].stop, *others)
+        part = shard.new_empty(axis_split.gathered[-1].stop, *others)
         if not any(spans):
             return ready(part)
-        received = [len(span) * others.numel() for span in sharding.gathered]
+        received = [len(span) * others.numel() for span in axis_split.gathered]
         return self._group.all_to_all(_flatten(blocks), [block.numel() for block in blocks], part, received)
 
     def _gather(self, index: int, part: Tensor, chunk: int) -> Pending[Tensor]:
         """Start sending each rank its range of a chunk of tensor `index`, and record the receive buffers."""
-        sharding = self._shardings[index]
-        spans = sharding.chunks[chunk]
-        own_length = len(sharding.gathered[self._group.rank])
+        axis_split = self._axis_splits[index]
+        spans = axis_split.chunks[chunk]
+        own_length = len(axis_split.gathered[self._group.rank])
         shapes = [self._wire_shape(part, len(span), own_length) for span in spans]
         received = [shape.numel() for shape in shapes]
         buffer = part.new_empty(sum(received))
@@ -127,14 +127,14 @@ class AllToAll:
         if not any(spans):
             return ready(buffer)
         outgoing = part.movedim(self._gather_dim, 0).contiguous()
-        sent = [len(span) * outgoing.shape[1:].numel() for span in sharding.gathered]
+        sent = [len(span) * outgoing.shape[1:].numel() for span in axis_split.gathered]
         return self._group.all_to_all(outgoing, sent, buffer, received)
 
-    def _join(self, blocks: list[tuple[range, Tensor]], sharding: Sharding) -> Tensor:
+    def _join(self, blocks: list[tuple[range, Tensor]], axis_split: AllToAllSplit) -> Tensor:
         shape = list(blocks[0][1].shape)
-        shape[self._scatter_dim] = sharding.size
+        shape[self._scatter_dim] = axis_split.size
         shard = blocks[0][1].new_empty(shape)
-        if not sharding.has_shared_ranges:
+        if not axis_split.has_shared_ranges:
             ordered = sorted(blocks, key=lambda pair: pair[0].start)
             return torch.cat([block for _, block in ordered], self._scatter_dim, out=shard)
         shard.zero_()

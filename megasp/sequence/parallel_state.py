@@ -23,7 +23,7 @@ def init_sequence_parallel(sequence_parallel_size: int = 1) -> None:
     """Make groups of this many consecutive ranks. Call it on every rank. A second call must give the same size.
 
     Under torchrun, this starts `torch.distributed` if that is not done: NCCL where there is a GPU, else gloo.
-    Beside `mpu.initialize_model_parallel`, the size is that of a context group, or of all ranks of a data replica.
+    Beside `mpu.initialize_model_parallel`, the size is that of a CP group, or of all ranks of a data replica.
     """
     size, world_size = sequence_parallel_size, launched_world_size()
     if sequence_size() not in (None, size):
@@ -60,7 +60,7 @@ def is_sequence_parallel_enabled() -> bool:
 
 def get_sequence_parallel_group() -> dist.ProcessGroup | None:
     """The ranks that share this rank's sequences. None before the set-up, and in a job of one rank without `mpu`."""
-    return group_if_any("shards")
+    return group_if_any("ulysses")
 
 
 def get_sequence_parallel_world_size() -> int:
@@ -100,5 +100,5 @@ def group_of(sp_group: dist.ProcessGroup | None) -> Group:
 def all_gather_metadata(group: Group, metadata: Any, device: torch.device) -> list[Any]:
     """Every rank's JSON `metadata`. In the library's own group it goes over gloo, which avoids a GPU sync."""
     if group.size > 1 and group.handle is get_sequence_parallel_group():
-        return Group(group_if_any("shards on the host")).all_gather_json(metadata, torch.device("cpu"))
+        return Group(group_if_any("ulysses_gloo")).all_gather_json(metadata, torch.device("cpu"))
     return group.all_gather_json(metadata, device)

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 
 from megasp.config.device import AttentionBackend
-from megasp.kernels.attention import AttentionAccumulator, AttentionGradAccumulator, equal_groups, sum_groups
+from megasp.kernels.attention import (
+    AttentionAccumulator,
+    AttentionGradAccumulator,
+    repeat_kv_backward,
+    repeat_kv_if_uneven,
+)
 from megasp.kernels.tiles import AttentionMask, Tile, tiles
 from megasp.layout.split import Ranges
 from megasp.mpu.group import Group, Pending
@@ -35,7 +40,7 @@ class Ring(NamedTuple):
         kv = torch.stack([k, v])
         for step in range(size):
             pending = self.shift(kv, step) if step + 1 < size else None
-            k, v = equal_groups(kv, self.kv_head_of, dim=3)
+            k, v = repeat_kv_if_uneven(kv, self.kv_head_of, dim=3)
             yield k, v, tiles(self.positions[rank], self.positions[(rank - step) % size], self.mask)
             kv = pending.wait() if pending else kv
 
@@ -52,7 +57,7 @@ class _RingAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, dropout: float) -> Tensor:
         total = AttentionAccumulator(q, dropout, ring.backend)
         for step, (k_block, v_block, block_tiles) in enumerate(ring.kv_blocks(k, v)):
-            total.add(k_block, v_block, block_tiles, alone=step == 0 and len(block_tiles) == 1)
+            total.add(k_block, v_block, block_tiles, skip_merge=step == 0 and len(block_tiles) == 1)
         out = total.out.to(q.dtype)
         ctx.save_for_backward(q, k, v, out, total.lse)
         ctx.ring, ctx.kernel, ctx.states = ring, total.kernel, total.states
@@ -63,7 +68,7 @@ class _RingAttention(torch.autograd.Function):
         q, k, v, out, lse = ctx.saved_tensors
         ring = ctx.ring
         total = AttentionGradAccumulator(ctx.kernel, ctx.states, q, out, lse, grad.contiguous())
-        kv_grads = (sum_groups(total.add(*block), ring.kv_head_of, dim=3) for block in ring.kv_blocks(k, v))
+        kv_grads = (repeat_kv_backward(total.add(*block), ring.kv_head_of, dim=3) for block in ring.kv_blocks(k, v))
         own_grad = next(kv_grads)
         # The running sum of a block's gradients follows it round the ring, one step later, and ends on its owner.
         pending = None

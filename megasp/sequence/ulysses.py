@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from megasp.errors import ConfigError
-from megasp.kernels.attention import equal_groups
+from megasp.kernels.attention import repeat_kv_if_uneven
 from megasp.kernels.tiles import AttentionMask
 from megasp.layout.split import Ranges, split
 from megasp.mpu.group import Group
-from megasp.sequence.exchange import AllToAll, Sharding
+from megasp.sequence.exchange import AllToAll, AllToAllSplit
 
 
 class Ulysses(NamedTuple):
     """Ulysses attention over the ranks of `group`. Neither tokens nor heads have to divide evenly."""
 
     group: Group
-    head_dim: int  # The axis of heads, not the size of a head.
-    token_dim: int  # The axis of tokens.
+    head_axis: int
+    token_axis: int
     tokens: Sequence[Ranges]  # For the queries, the keys and the values: each rank's range of the sequence.
     kv_head_of: Sequence[int]  # Each query head's KV head.
     shares: Sequence[float] = ()  # Each rank's share of the query heads. Empty if they are equal.
@@ -34,9 +34,9 @@ class Ulysses(NamedTuple):
         With `overlap`, it runs on half of those heads at a time, overlapped with the all-to-all of the other half.
         """
         if self.group.size == 1:
-            return local(q, *(equal_groups(x, self.kv_head_of, self.head_dim) for x in (k, v)))
+            return local(q, *(repeat_kv_if_uneven(x, self.kv_head_of, self.head_axis) for x in (k, v)))
         chunks = self.head_chunks(overlap)
-        output_exchange = AllToAll(self.group, self.head_dim, self.token_dim, [Sharding(self.tokens[0], chunks)])
+        output_exchange = AllToAll(self.group, self.head_axis, self.token_axis, [AllToAllSplit(self.tokens[0], chunks)])
         with closing(self.scatter(chunks, q, k, v)) as inputs:
             try:
                 handles = [output_exchange.send_chunk(chunk, local(*qkv)) for chunk, qkv in enumerate(inputs)]
@@ -55,7 +55,7 @@ class Ulysses(NamedTuple):
         """Each rank's query heads: in two chunks with `overlap` if every rank has two heads, or else in one."""
         if len(self.kv_head_of) < self.group.size:
             raise ConfigError(
-                f"Axis {self.head_dim} has {len(self.kv_head_of)} query heads, too few for {self.group.size} ranks to "
+                f"Axis {self.head_axis} has {len(self.kv_head_of)} query heads, too few for {self.group.size} ranks to "
                 "share. Check the axis, or use a smaller group."
             )
         heads = split(len(self.kv_head_of), self.shares or self.group.size)
@@ -74,19 +74,20 @@ class Ulysses(NamedTuple):
         kv_chunks = [tuple(self._kv_heads(heads) for heads in chunk) for chunk in chunks]
         if len(chunks) == 2:  # A KV head that both chunks use is sent with the first.
             kv_chunks[1] = tuple(range(first.stop, second.stop) for first, second in zip(*kv_chunks, strict=True))
-        shardings = [
-            Sharding(tokens, heads) for tokens, heads in zip(self.tokens, (chunks, kv_chunks, kv_chunks), strict=True)
+        axis_splits = [
+            AllToAllSplit(tokens, heads)
+            for tokens, heads in zip(self.tokens, (chunks, kv_chunks, kv_chunks), strict=True)
         ]
-        exchange = AllToAll(self.group, self.head_dim, self.token_dim, shardings)
+        exchange = AllToAll(self.group, self.head_axis, self.token_axis, axis_splits)
         earlier: list[Tensor] = []
         for chunk, handle in enumerate(exchange.send_shards(q, k, v)):
             q, *kv = exchange.receive_chunk(chunk, handle)
             if not kv_chunks[chunk][self.group.rank]:  # The empty ones stay in the graph, or backward would skip them.
-                kv = [torch.cat(pair, self.head_dim) for pair in zip(earlier, kv, strict=True)]
+                kv = [torch.cat(pair, self.head_axis) for pair in zip(earlier, kv, strict=True)]
             earlier = kv
             kv_head_of = [self.kv_head_of[head] for head in chunks[chunk][self.group.rank]]
             try:
-                yield q, *(equal_groups(x, kv_head_of, self.head_dim) for x in kv)
+                yield q, *(repeat_kv_if_uneven(x, kv_head_of, self.head_axis) for x in kv)
             except GeneratorExit:
                 exchange.wait_all()
                 raise

@@ -37,12 +37,12 @@ class MicroBatches:
     def __init__(self, job: Job, context: ParallelContext) -> None:
         self._config, self._seed, self._device = job.options.data, job.options.run.seed, context.device
         self._size = job.micro_batch_samples
-        self._has_dropout = job.model.hidden_dropout > 0 or not job.model.is_builtin
+        self._has_dropout = job.model_config.hidden_dropout > 0 or not job.model_config.is_builtin
         stage, dp_rank, cp_rank, _ = context.place
         self._own_samples = stage.samples(self._size)[dp_rank]
         self._own_tokens = stage.positions(self._config.seq_length)[cp_rank]
         # megasp's own layers read neither ids nor labels, so most middle stages never touch the data.
-        self._reads = stage.reads_tokens or self._config.packed or not job.model.is_builtin
+        self._reads = stage.reads_tokens or self._config.packed or not job.model_config.is_builtin
         self._reader = ThreadPoolExecutor(1, "megasp reader")
         self._next: tuple[_Cursor, Future[Batch]] | None = None
         self.error: str | None = None

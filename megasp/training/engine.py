@@ -14,7 +14,7 @@ from megasp.data.dataset import Dataset
 from megasp.errors import DataError
 from megasp.kernels.rng import stream
 from megasp.layout.boxes import Piece, WeightSource
-from megasp.layout.ownership import ParamGroup, plan_ownership
+from megasp.layout.ownership import BufferKind, plan_ownership
 from megasp.optim.adamw import AdamW
 from megasp.optim.buffers import GradBuffer, WeightBuffer
 from megasp.optim.loss_scale import LossScale
@@ -31,8 +31,8 @@ class Step(NamedTuple):
     loss_scale: float
     rescaled: bool  # It was skipped to lower the loss scale, which is no sign of divergence.
     loss_terms: dict[str, float]
-    statistics: dict[str, float]  # Those that flags ask for.
-    flags: frozenset[str]  # The `SharedFlags` that were raised.
+    metrics: dict[str, float]  # Those that flags ask for.
+    signals: frozenset[str]  # The `SharedSignals` that were raised.
 
     @property
     def skipped(self) -> bool:
@@ -40,9 +40,9 @@ class Step(NamedTuple):
 
 
 class Engine(Evaluator):
-    """An `Evaluator` with gradients and an optimizer. `_step` is the whole of a training step."""
+    """An `Evaluator` with gradients and an optimizer. `_forward_backward_update` is the whole of a training step."""
 
-    def _load_dense(
+    def _load_trainable(
         self, sources: dict[str, WeightSource], dtype: torch.dtype, bucket_size: int | None
     ) -> WeightBuffer:
         job, context = self._job, self._context
@@ -51,46 +51,48 @@ class Engine(Evaluator):
         self.optimizer = AdamW(job.options.optimizer, job.spec, self.buffers, self._kernels.adamw)
         self._loss_scale = LossScale(job.options.device)
         self._wait_for_weights = self.buffers.finish_param_sync
-        with self._reading_together():
+        with self._load_errors_on_all_ranks():
             self.optimizer.load(sources)
-        self.optimizer.publish()
+        self.optimizer.sync_weights()
         return self.buffers
 
     def state(self) -> dict[str, list[tuple[Piece, Tensor]]]:
         """What this rank adds to a checkpoint, by kind. The tensors are views that follow the training."""
         job, state = self._job, self.optimizer.pieces_by_kind()
         if self._frozen:
-            ownership = plan_ownership(job.spec, job.layout, self._context.world.rank, group=ParamGroup.FROZEN)
+            ownership = plan_ownership(job.spec, job.layout, self._context.world.rank, kind=BufferKind.FROZEN)
             state["weight"] += self._frozen.pieces(ownership.owned)
         return state
 
-    def advance(self, progress: Progress) -> tuple[Step, Progress]:
+    def train_step(self, progress: Progress) -> tuple[Step, Progress]:
         """Take the run's next step. The host waits for the device once, to read the results."""
         job, scaling = self._job, self._loss_scale
         assert job.train is not None
         assert job.lr_scheduler is not None
         lr = job.lr_scheduler(progress.updated_samples)
-        results = self._step(job.train, progress, lr, job.lr_scheduler.decoupled(progress.updated_samples))
-        local_statistics = self._statistics()
-        if local_statistics:
-            summed = self._context.world.all_reduce(torch.stack([*local_statistics.values()])).wait()
+        results = self._forward_backward_update(
+            job.train, progress, lr, job.lr_scheduler.decoupled(progress.updated_samples)
+        )
+        local_metrics = self._metrics()
+        if local_metrics:
+            summed = self._context.world.all_reduce(torch.stack([*local_metrics.values()])).wait()
             results = torch.cat([results, summed])
 
         values = iter(results.tolist())
         loss, grad_norm = next(values), next(values)
         loss_terms = {name: next(values) for name in job.spec.loss_terms}
-        flags = self._raised_flags([next(values) for _ in self.shared_flags.conditions])
-        statistics = {name: next(values) for name in local_statistics}
-        if "params_norm" in statistics:
-            statistics["params_norm"] **= 0.5
+        signals = self._raised_signals([next(values) for _ in self.shared_signals.conditions])
+        metrics = {name: next(values) for name in local_metrics}
+        if "params_norm" in metrics:
+            metrics["params_norm"] **= 0.5
 
-        # No scale mends a loss that is itself not finite.
+        # A loss that is not finite is divergence, not an fp16 overflow.
         rescaled = not math.isfinite(grad_norm) and math.isfinite(loss) and scaling.can_fall(progress.loss_scale)
-        step = Step(loss, grad_norm, lr, scaling.value(progress.loss_scale), rescaled, loss_terms, statistics, flags)
+        step = Step(loss, grad_norm, lr, scaling.value(progress.loss_scale), rescaled, loss_terms, metrics, signals)
         progress = progress.model_copy(update={"loss_scale": scaling.after(progress.loss_scale, step.skipped)})
         return step, progress.after_step(job.batch_size(progress), step.skipped)
 
-    def step(
+    def step_on_batch(
         self,
         dataset: Dataset,
         progress: Progress,
@@ -98,50 +100,55 @@ class Engine(Evaluator):
         decoupled_lr: float | None = None,
         samples: int | None = None,
     ) -> Tensor:
-        """Train on the next global batch, or `samples`. Returns [loss, gradient norm], without waiting for them."""
-        results = self._step(dataset, progress, lr, decoupled_lr, samples)
+        """A step outside the run's schedules, for `--verify` and the benchmark, on a global batch or `samples`.
+
+        Returns [loss, gradient norm], without waiting for them.
+        """
+        results = self._forward_backward_update(dataset, progress, lr, decoupled_lr, samples)
         if self.batches.error:
             raise DataError(self.batches.error)
         return results[:2]
 
-    def _step(
+    def _forward_backward_update(
         self, dataset: Dataset, progress: Progress, lr: float, decoupled_lr: float | None, samples: int | None = None
     ) -> Tensor:
-        """Returns [loss, gradient norm, *loss terms, *the sums of the shared flags]."""
+        """Returns [loss, gradient norm, *loss terms, *the sums of the shared signals]."""
         job, first = self._job, progress.consumed_samples
         indices = range(first, first + (samples or job.batch_size(progress)))
         micro_batches = self.batches.start(dataset, indices, dropout=True)
         # The loss is a mean over the scored tokens, whose count no rank knows yet. So divide by all tokens now, and
         # correct that in the update.
-        divisor = len(indices) * job.options.data.seq_length / self._loss_scale.value(progress.loss_scale)
+        all_tokens = len(indices) * job.options.data.seq_length
+        loss_multiplier = self._loss_scale.value(progress.loss_scale) / all_tokens
 
         self._set_training(True)
         self.buffers.start_step(micro_batches)
-        schedule = actions(job.pipeline, self._stage.index, micro_batches, True)
+        stage_actions = actions(job.pipeline, self._stage.index, micro_batches, True)
         with self._seeded_attention_dropout(first):
-            totals = self._executor.run(schedule, self.batches.take, self.buffers, 1 / divisor)
+            totals = self._executor.run(stage_actions, self.batches.take, self.buffers, loss_multiplier)
 
         with record_function("sum gradients"):
             self.buffers.finish_grad_sync()
             squared_norm = self.optimizer.squared_grad_norm()
             if self.batches.error:  # Then no rank updates.
                 squared_norm.fill_(math.inf)
-            local = torch.cat([squared_norm[None], totals, self.shared_flags.local(totals)])
+            local = torch.cat([squared_norm[None], totals, self.shared_signals.local(totals)])
             sums = self._context.world.all_reduce(local).wait()
 
+        squared_norm, loss, scored = sums[:3]
+        loss_terms, signals = sums[3:].split([len(job.spec.loss_terms), len(self.shared_signals.conditions)])
         with record_function("update"):
-            squared_norm, loss, scored = sums[:3]
             scored = scored.clamp(min=1)
-            norm = squared_norm.sqrt() * divisor / scored
-            self.optimizer.step(progress.updates + 1, lr, divisor / scored, norm, decoupled_lr)
+            grad_correction = (loss_multiplier * scored).reciprocal()
+            norm = squared_norm.sqrt() * grad_correction
+            self.optimizer.step(progress.updates + 1, lr, grad_correction, norm, decoupled_lr)
             self._kernels.after_update()
-        loss_terms, flags = sums[3 : 1 + len(totals)], sums[1 + len(totals) :]
-        return torch.cat([(loss / scored)[None], norm[None], loss_terms / scored, flags])
+        return torch.cat([(loss / scored)[None], norm[None], loss_terms / scored, signals])
 
     @contextmanager
     def _seeded_attention_dropout(self, first_sample: int) -> Iterator[None]:
-        """It draws from torch's generator. Seeded for each step, that needs no saving. The caller's state is kept."""
-        if not self._job.model.attention_dropout:
+        """Reseed torch's generator for each step, so that checkpoints need no RNG state. The caller's is restored."""
+        if not self._job.model_config.attention_dropout:
             yield
             return
         device, rank = self._context.device, self._context.world.rank
@@ -149,11 +156,11 @@ class Engine(Evaluator):
             torch.manual_seed(stream(self._job.options.run.seed, "attention", first_sample, rank).integers(2**63))
             yield
 
-    def _statistics(self) -> dict[str, Tensor]:
+    def _metrics(self) -> dict[str, Tensor]:
         """This rank's terms of the sums that flags ask for."""
-        run, statistics = self._job.options.run, {}
+        run, metrics = self._job.options.run, {}
         if run.log_num_zeros_in_grad:
-            statistics["num_zeros"] = self.optimizer.count_zeros()
+            metrics["num_zeros"] = self.optimizer.count_zeros()
         if run.log_params_norm:
-            statistics["params_norm"] = self.optimizer.squared_weight_norm()
-        return statistics
+            metrics["params_norm"] = self.optimizer.squared_weight_norm()
+        return metrics

@@ -7,7 +7,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from megasp.config.console import ERRORS
-from megasp.training.evaluator import Evaluator, Score
+from megasp.training.evaluator import EvalResult, Evaluator
 from megasp.training.exits import stop_request
 from megasp.training.job import Job
 from megasp.training.run_data import EvalSet
@@ -17,12 +17,12 @@ _QUIET_SECONDS = 5  # A validation between steps shows no bar if it is done by t
 
 
 class Evaluation:
-    """Scores sets, and hands each result to `on_score`."""
+    """Scores sets, and hands each result to `on_result`."""
 
     def __init__(
-        self, job: Job, evaluator: Evaluator, on_score: Callable[[EvalSet, Score], None], shows_bar: bool
+        self, job: Job, evaluator: Evaluator, on_result: Callable[[EvalSet, EvalResult], None], shows_bar: bool
     ) -> None:
-        self._run, self._evaluator, self._on_score, self._shows_bar = job.options.run, evaluator, on_score, shows_bar
+        self._run, self._evaluator, self._on_result, self._shows_bar = job.options.run, evaluator, on_result, shows_bar
         size = job.micro_batch_samples
         micro_batches = max(job.global_batch_size // size, _MIN_MICRO_BATCHES_PER_STAGE * len(job.layout.stages))
         self._samples_per_pass = micro_batches * size
@@ -36,24 +36,24 @@ class Evaluation:
         """Returns the stop request that cut it short, if one did. A partial result is never reported."""
         for eval_set in sets:
             total = self.score(eval_set, earlier, may_stop=True)
-            if request := stop_request(total.flags):
+            if request := stop_request(total.signals):
                 return request
-            self._on_score(eval_set, total)
+            self._on_result(eval_set, total)
         return None
 
-    def score(self, eval_set: EvalSet, earlier: int = 0, may_stop: bool = False) -> Score:
-        """After so many `earlier` evaluations. The result has flags only if a stop request has cut it short."""
+    def score(self, eval_set: EvalSet, earlier: int = 0, may_stop: bool = False) -> EvalResult:
+        """After so many `earlier` evaluations. The result has signals only if a stop request has cut it short."""
         count = eval_set.samples
         indices = range(len(eval_set.dataset)) if count is None else range(earlier * count, (earlier + 1) * count)
-        total = Score()
+        total = EvalResult()
         with self._bar(eval_set.title, len(indices)) as bar:
             for first in range(0, len(indices), self._samples_per_pass):
                 part = indices[first : first + self._samples_per_pass]
-                score = self._evaluator.score(eval_set.dataset, part)
-                total = Score(total.summed_loss + score.summed_loss, total.tokens + score.tokens)
+                result = self._evaluator.score(eval_set.dataset, part)
+                total = EvalResult(total.summed_loss + result.summed_loss, total.tokens + result.tokens)
                 bar.update(len(part))
-                if may_stop and stop_request(score.flags) and part.stop < indices.stop:
-                    return total._replace(flags=score.flags)
+                if may_stop and stop_request(result.signals) and part.stop < indices.stop:
+                    return total._replace(signals=result.signals)
         return total
 
     def _bar(self, title: str, samples: int) -> "tqdm[NoReturn]":

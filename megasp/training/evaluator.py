@@ -11,7 +11,7 @@ from megasp.data.dataset import Dataset
 from megasp.errors import DamagedCheckpointError, DataError
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.boxes import WeightSource
-from megasp.layout.ownership import ParamGroup, plan_buffer
+from megasp.layout.ownership import BufferKind, plan_buffer
 from megasp.model.context import BuildContext
 from megasp.model.decoder import build_stage
 from megasp.mpu.context import ParallelContext
@@ -21,16 +21,16 @@ from megasp.pipeline.plan import actions
 from megasp.training.batches import MicroBatches
 from megasp.training.job import Job
 from megasp.training.providers import choose_kernels, describe_kernels
-from megasp.training.shared_flags import SharedFlags
+from megasp.training.shared_signals import SharedSignals
 from megasp.training.start import state_sources
 
 _UNREADABLE = "a sample cannot be read"
 
 
-class Score(NamedTuple):
+class EvalResult(NamedTuple):
     summed_loss: float = 0.0
     tokens: int = 0  # That were scored.
-    flags: frozenset[str] = frozenset()  # The `SharedFlags` that were raised.
+    signals: frozenset[str] = frozenset()  # The `SharedSignals` that were raised.
 
     @property
     def loss(self) -> float:
@@ -38,25 +38,25 @@ class Score(NamedTuple):
 
 
 class Evaluator:
-    """Runs forward passes. It holds the weights alone: no gradients, masters or moments."""
+    """Runs forward passes. It holds the weights alone: no gradients, master weights or moments."""
 
     def __init__(self, job: Job, context: ParallelContext, dtype: torch.dtype, bucket_size: int | None = None) -> None:
         self._job, self._context, self._stage = job, context, context.place.stage
         self.batches = MicroBatches(job, context)
-        self.shared_flags = SharedFlags()
-        self.shared_flags.conditions[_UNREADABLE] = lambda: self.batches.error
+        self.shared_signals = SharedSignals()
+        self.shared_signals.conditions[_UNREADABLE] = lambda: self.batches.error
         self._kernels = choose_kernels(job.options.device, job.spec, context, dtype)
         self._wait_for_weights: Callable[[Iterable[Tensor]], None] = lambda _: None
 
         sources = state_sources(job.spec, job.start, job.options.run.seed)
         self._frozen = None
         if any(param.frozen for param in job.spec.params.values()):
-            self._frozen = self._read(ParamGroup.FROZEN, sources["weight"], accumulation_dtype(dtype))
-        dense = self._load_dense(sources, dtype, bucket_size)
+            self._frozen = self._read(BufferKind.FROZEN, sources["weight"], accumulation_dtype(dtype))
+        trainable = self._load_trainable(sources, dtype, bucket_size)
         build = BuildContext(
             model=job.spec,
             stage=self._stage,
-            parameters=dense.parameters | (self._frozen.parameters if self._frozen else {}),
+            parameters=trainable.parameters | (self._frozen.parameters if self._frozen else {}),
             device=context.device,
             dtype=dtype,
             kernels=self._kernels,
@@ -77,36 +77,36 @@ class Evaluator:
         return self.score(dataset, indices).loss
 
     @torch.no_grad()
-    def score(self, dataset: Dataset, indices: range) -> Score:
+    def score(self, dataset: Dataset, indices: range) -> EvalResult:
         """One pass through the pipeline with these samples."""
         micro_batches = self.batches.start(dataset, indices, dropout=False)
         self._set_training(False)
-        schedule = actions(self._job.pipeline, self._stage.index, micro_batches, False)
-        totals = self._executor.run(schedule, self.batches.take)[:2]
+        stage_actions = actions(self._job.pipeline, self._stage.index, micro_batches, False)
+        totals = self._executor.run(stage_actions, self.batches.take)[:2]
         self._kernels.after_evaluation()
-        sums = self._context.world.all_reduce(torch.cat([totals, self.shared_flags.local(totals)])).wait()
-        loss, scored, *flags = sums.tolist()
-        return Score(loss, round(scored), self._raised_flags(flags))
+        sums = self._context.world.all_reduce(torch.cat([totals, self.shared_signals.local(totals)])).wait()
+        loss, scored, *signals = sums.tolist()
+        return EvalResult(loss, round(scored), self._raised_signals(signals))
 
     def _set_training(self, training: bool) -> None:
         if self.module.training != training:  # Otherwise it would walk all modules in each step.
             self.module.train(training)
 
-    def _load_dense(
+    def _load_trainable(
         self, sources: dict[str, WeightSource], dtype: torch.dtype, bucket_size: int | None
     ) -> WeightBuffer:
-        return self._read(ParamGroup.DENSE, sources["weight"], dtype)
+        return self._read(BufferKind.TRAINABLE, sources["weight"], dtype)
 
-    def _read(self, group: ParamGroup, source: WeightSource, dtype: torch.dtype) -> WeightBuffer:
+    def _read(self, kind: BufferKind, source: WeightSource, dtype: torch.dtype) -> WeightBuffer:
         """With no owners to send it weights, each rank reads all that it holds."""
-        plan = plan_buffer(self._job.spec, self._stage, self._context.place.tp_rank, group=group)
+        plan = plan_buffer(self._job.spec, self._stage, self._context.place.tp_rank, kind=kind)
         buffer = WeightBuffer(plan, self._context.device, dtype)
-        with self._reading_together():
+        with self._load_errors_on_all_ranks():
             buffer.read(source)
         return buffer
 
     @contextmanager
-    def _reading_together(self) -> Iterator[None]:
+    def _load_errors_on_all_ranks(self) -> Iterator[None]:
         """If any rank finds the checkpoint damaged, all raise that, and so all can go on with another."""
         fault = None
         try:
@@ -118,11 +118,11 @@ class Evaluator:
             if round(self._context.world.all_reduce(failed).wait().item()):
                 raise DamagedCheckpointError(self._first_message(fault))
 
-    def _raised_flags(self, sums: list[float]) -> frozenset[str]:
-        flags = self.shared_flags.raised(sums)
-        if _UNREADABLE in flags:
+    def _raised_signals(self, sums: list[float]) -> frozenset[str]:
+        signals = self.shared_signals.raised(sums)
+        if _UNREADABLE in signals:
             raise DataError(self._first_message(self.batches.error))
-        return flags
+        return signals
 
     def _first_message(self, message: str | None) -> str:
         """That of the first rank that has one. All ranks must call this."""

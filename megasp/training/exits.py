@@ -13,7 +13,7 @@ from megasp.config.options import ExitConfig
 from megasp.errors import ConfigError
 from megasp.training.job import Job
 from megasp.training.launcher import launcher_is_gone, outliving_launcher
-from megasp.training.shared_flags import SharedFlags
+from megasp.training.shared_signals import SharedSignals
 
 _SIGNAL, _FILE, _DURATION = "--exit-signal-handler", "--stop-file", "--exit-duration-in-mins"
 LAUNCHER = "the loss of torchrun"
@@ -21,7 +21,7 @@ LAUNCHER = "the loss of torchrun"
 
 @contextmanager
 def stop_requests(config: ExitConfig, started: float) -> Iterator[dict[str, Callable[[], object]]]:
-    """The conditions for `SharedFlags` on which the run stops. Each is named after the option that asks for it."""
+    """The conditions for `SharedSignals` on which the run stops. Each is named after the option that asks for it."""
     number = signal.Signals[config.exit_signal or "SIGTERM"]
     signals: list[int] = []  # No Event, whose lock a second signal could find taken.
     conditions: dict[str, Callable[[], object]] = {}
@@ -54,16 +54,16 @@ def _remove_stop_file(path: Path) -> None:
 
 
 @contextmanager
-def saving_without_launcher(job: Job, shared_flags: SharedFlags) -> Iterator[None]:
+def saving_without_launcher(job: Job, shared_signals: SharedSignals) -> Iterator[None]:
     """In a run that saves, the loss of any node's torchrun is a stop request, not the end of its ranks."""
     if not job.options.checkpoint.save:
         yield
         return
-    shared_flags.conditions[LAUNCHER] = launcher_is_gone
+    shared_signals.conditions[LAUNCHER] = launcher_is_gone
     with outliving_launcher():
         yield
 
 
-def stop_request(flags: frozenset[str]) -> str | None:
-    """Which of the raised `flags` asks the run to stop, if any does."""
-    return next((name for name in (_SIGNAL, _FILE, _DURATION, LAUNCHER) if name in flags), None)
+def stop_request(signals: frozenset[str]) -> str | None:
+    """Which of the raised `signals` asks the run to stop, if any does."""
+    return next((name for name in (_SIGNAL, _FILE, _DURATION, LAUNCHER) if name in signals), None)

@@ -9,10 +9,12 @@ from megasp.checkpoint.native import latest_iteration, saves
 from megasp.config.model import ModelImpl
 from megasp.errors import ConfigError, DamagedCheckpointError
 
-Damaged = tuple[Path, ...]  # Saves, the newest first.
+DamagedCheckpoints = tuple[Path, ...]  # Saves, the newest first.
 
 
-def open_newest_intact(name: str, impl: ModelImpl, damaged: Damaged) -> tuple[Checkpoint, Damaged]:
+def open_newest_intact(
+    name: str, impl: ModelImpl, damaged: DamagedCheckpoints
+) -> tuple[Checkpoint, DamagedCheckpoints]:
     """The latest save, or the newest before it that is not known to be damaged."""
     while True:
         folder = _earlier_save(damaged[-1]) if damaged else None
@@ -27,7 +29,7 @@ def _earlier_save(folder: Path) -> Path | None:
     return next(reversed(folders[: folders.index(folder)]), None) if folder in folders else None
 
 
-def skip_damaged(folder: Path | None, error: DamagedCheckpointError, damaged: Damaged) -> Damaged:
+def skip_damaged(folder: Path | None, error: DamagedCheckpointError, damaged: DamagedCheckpoints) -> DamagedCheckpoints:
     """Add the save `folder` to `damaged` and say so, or refuse if there is none to fall back on."""
     if folder is None:  # The user named this very save.
         raise error

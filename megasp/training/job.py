@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from megasp.checkpoint.checkpoint import Checkpoint, Progress
-from megasp.checkpoint.index import Schedule
+from megasp.checkpoint.index import LRSchedule
 from megasp.config.base import validate
 from megasp.config.model import ModelConfig
 from megasp.config.optimizer import LRConfig
@@ -29,17 +29,17 @@ from megasp.optim.lr_scheduler import LRScheduler
 from megasp.pipeline.plan import Pipeline, plan_pipeline
 from megasp.training.batch_sizes import BatchSizes
 from megasp.training.checks import check_flags, check_micro_batches, check_profile
-from megasp.training.fallback import Damaged
+from megasp.training.fallback import DamagedCheckpoints
 from megasp.training.model_flags import resolve_model
 from megasp.training.providers import check_fp8_stages
 from megasp.training.run_data import RunData, UserData, open_data
 from megasp.training.run_length import RunLength
-from megasp.training.start import check_order, check_tokenizer, find_start, resolve_schedule
+from megasp.training.start import check_order, check_tokenizer, find_start, resolve_lr_schedule
 
 
 @dataclass(frozen=True)
 class Job:
-    """Its parts stand alone. The model and the data know nothing of the layout."""
+    """A validated run: its model, layout, data and starting checkpoint. The model and the data ignore the layout."""
 
     # What the user gave.
     options: Options
@@ -48,21 +48,21 @@ class Job:
     request: Request
 
     # The model, and where it runs.
-    model: ModelConfig
+    model_config: ModelConfig
     tokenizer: Tokenizer | None  # A user's own data needs none.
     pipeline: Pipeline
 
     # What it is trained on.
     data: RunData
     length: RunLength
-    schedule: Schedule | None  # None with --skip-train, like `lr_scheduler`.
+    lr_schedule: LRSchedule | None  # None with --skip-train, like `lr_scheduler`.
     lr_scheduler: LRScheduler | None
 
     # Where it starts.
-    start: Checkpoint | None
+    start: Checkpoint | None  # The checkpoint that it loads.
     progress: Progress
-    damaged: Damaged  # The saves that are newer than `start`, but damaged.
-    started: float  # By `time.monotonic`.
+    damaged: DamagedCheckpoints  # The checkpoints that are newer than `start`, but damaged.
+    start_time: float  # By `time.monotonic`.
 
     @property
     def spec(self) -> ModelSpec:
@@ -87,17 +87,17 @@ class Job:
 
     @property
     def global_batch_size(self) -> int:
-        """Of a schedule of sizes, the last."""
+        """The final global batch size, if it follows a schedule."""
         return self.length.batch_sizes.last
 
     def batch_size(self, progress: Progress) -> int:
         """Samples in the step that follows `progress`."""
         return self.length.batch_sizes.at(progress.consumed_samples)
 
-    def without(self, damaged: Damaged) -> "Job":
-        """The same run, resumed from the save before those."""
+    def without(self, damaged: DamagedCheckpoints) -> "Job":
+        """The same run, resumed from the checkpoint before those."""
         job = prepare_job(self.options, self.model_flags, self.layout.world_size, self.user_data, damaged)
-        return replace(job, started=self.started)
+        return replace(job, start_time=self.start_time)
 
 
 def job_from(argv: Sequence[str]) -> Job:
@@ -111,10 +111,10 @@ def prepare_job(
     model_flags: dict[str, Any],
     world_size: int | None,
     user_data: UserData | None = None,
-    damaged: Damaged = (),
+    damaged: DamagedCheckpoints = (),
 ) -> Job:
     """`world_size` None takes the size from the layout."""
-    started = time.monotonic()
+    start_time = time.monotonic()
     request = requested_layout(options.parallel)
     check_flags(options)
     start, damaged = find_start(options.checkpoint, not options.run.skip_train, damaged)
@@ -123,46 +123,46 @@ def prepare_job(
     tokenizer = _tokenizer(options, start, needed=user_data is None or options.data.names_data)
     model = _model(options, model_flags, start, tokenizer)
 
-    ranks, samples = resolve_batch(request, options.parallel, world_size, options.run.micro_batch_size)
+    bare_layout, samples = resolve_batch(request, options.parallel, world_size, options.run.micro_batch_size)
     batch_sizes = _batch_sizes(options, progress, samples)
     check_micro_batches(max(size for _, size in batch_sizes.phases), samples)
     if model.transformers_config is not None:
         from megasp.transformers_model.checks import check_run  # It needs `transformers`.
 
-        check_run(model, options, ranks)
+        check_run(model, options, bare_layout)
     workload = Workload(model_spec(model), options.data.seq_length, samples, options.device.element_bytes)
-    pipeline = plan_pipeline(request, options.parallel, ranks, workload, -(-batch_sizes.last // samples))
+    pipeline = plan_pipeline(request, options.parallel, bare_layout, workload, -(-batch_sizes.last // samples))
     check_fp8_stages(options.device, pipeline.layout)
 
     data, length = open_data(options, user_data, tokenizer, model.vocab_size, batch_sizes, progress)
-    check_profile(options.timing, ranks.world_size, range(progress.iteration, length.iterations))
-    schedule = lr_scheduler = None
+    check_profile(options.timing, bare_layout.world_size, range(progress.iteration, length.iterations))
+    lr_schedule = lr_scheduler = None
     if data.train:
         keys = {"order_key": data.train.order_key, "tokens_key": data.train.tokens_key}
         check_order(progress, **keys)
         progress = progress.model_copy(update=keys)
         flags = options.learning_rate.model_dump(exclude_defaults=True)
-        given = Schedule(flags=flags, global_batch_size=batch_sizes.last, run_samples=length.samples)
-        schedule = resolve_schedule(given, start, options.checkpoint)
-        options = options.model_copy(update={"learning_rate": validate(LRConfig, schedule.flags)})
-        lr_scheduler = LRScheduler(options.learning_rate, schedule.global_batch_size, schedule.run_samples)
+        given = LRSchedule(flags=flags, global_batch_size=batch_sizes.last, run_samples=length.samples)
+        lr_schedule = resolve_lr_schedule(given, start, options.checkpoint)
+        options = options.model_copy(update={"learning_rate": validate(LRConfig, lr_schedule.flags)})
+        lr_scheduler = LRScheduler(options.learning_rate, lr_schedule.global_batch_size, lr_schedule.run_samples)
 
     return Job(
         options=options,
         model_flags=model_flags,
         user_data=user_data,
         request=request,
-        model=model,
+        model_config=model,
         tokenizer=tokenizer,
         pipeline=pipeline,
         data=data,
         length=length,
-        schedule=schedule,
+        lr_schedule=lr_schedule,
         lr_scheduler=lr_scheduler,
         start=start,
         progress=progress,
         damaged=damaged,
-        started=started,
+        start_time=start_time,
     )
 
 

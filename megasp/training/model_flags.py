@@ -39,7 +39,7 @@ def resolve_model(given: dict[str, Any], start: "Checkpoint | None", inherit: bo
 
     if model.num_query_groups != model.num_attention_heads and not (grouped or inherit):
         raise ConfigError("--num-query-groups goes with --group-query-attention. Add that, or drop both.")
-    for name, needed in model.idle_fields().items():
+    for name, needed in model.unused_fields().items():
         field = ModelConfig.model_fields[name]
         if field.description and given.get(name, field.default) != field.default:
             raise ConfigError(f"{flag(name)} has no effect without {needed}. Add that, or drop the flag.")
@@ -72,7 +72,7 @@ def _check_fit(model: ModelConfig, start: "Checkpoint", given: dict[str, Any], i
     may_add = "spec" in given and start.progress is None and model.num_layers == start.model.num_layers
     fits = not reshaped and model.kv_channels == start.model.kv_channels and (may_add or not (added or dropped))
 
-    ours, theirs = model.function(), start.model.function()
+    ours, theirs = model.architecture_fields(), start.model.architecture_fields()
     differing = [name for name in ours if name in theirs and ours[name] != theirs[name]]
     differing = [name for name in differing if not (name in given and (fits or name == "spec"))]
     if differing:

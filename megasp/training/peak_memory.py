@@ -7,7 +7,7 @@ import torch
 
 from megasp.mpu.context import ParallelContext
 from megasp.training.memory import peak_bytes
-from megasp.training.shared_flags import SharedFlags
+from megasp.training.shared_signals import SharedSignals
 
 _GROWN = "a rank's peak memory has grown"
 _GROWTH = 1.01
@@ -26,11 +26,11 @@ class PeakMemory:
         self._context = context
         self.bytes = 0
 
-    def join(self, shared_flags: SharedFlags) -> None:
-        shared_flags.conditions[_GROWN] = lambda: peak_bytes(self._context.device) > self.bytes * _GROWTH
+    def join(self, shared_signals: SharedSignals) -> None:
+        shared_signals.conditions[_GROWN] = lambda: peak_bytes(self._context.device) > self.bytes * _GROWTH
 
-    def after_step(self, flags: frozenset[str]) -> None:
-        if _GROWN in flags:
+    def after_step(self, signals: frozenset[str]) -> None:
+        if _GROWN in signals:
             self.bytes = max(self.by_rank())
 
     def by_rank(self) -> list[int]:

@@ -40,14 +40,14 @@ _REFUSAL_TIMEOUT = timedelta(seconds=60)
 
 
 @contextmanager
-def joined(job: Job) -> Iterator[ParallelContext]:
+def distributed_context(job: Job) -> Iterator[ParallelContext]:
     """This rank's groups. They are released after a clean end, and the world's too unless the user made it."""
     users_world = dist.is_initialized()
     context = rendezvous(job)
     yield context
     context.world.barrier(context.device)
     if users_world:
-        destroy_groups([context.tp, context.cp, context.replicas])
+        destroy_groups([context.tp, context.cp, context.dp_cp])
     elif dist.is_initialized():
         dist.destroy_process_group()
 
@@ -55,7 +55,7 @@ def joined(job: Job) -> Iterator[ParallelContext]:
 def rendezvous(job: Job) -> ParallelContext:
     """Join the other processes. Each reports its device and its settings to the first, which assigns the ranks."""
     layout, timeout = job.layout, job.options.device.timeout
-    with refusing_together():
+    with broadcast_startup_errors():
         process, device = _describe_process(job)
     report = {"process": process, "settings": _settings(job)}
 
@@ -64,7 +64,7 @@ def rendezvous(job: Job) -> ParallelContext:
         return _assignments(job, [Process(*report["process"]) for report in reports])
 
     assignment, store = gather_and_decide(
-        *launcher_store(timeout), layout.world_size, report, decide, timeout, apart=True
+        *launcher_store(timeout), layout.world_size, report, decide, timeout, scatter=True
     )
     rank = assignment["rank"]
     on_nccl = {n for first, stop in assignment["on_nccl"] for n in range(first, stop)}
@@ -103,14 +103,14 @@ def _tp_across_nodes(layout: Layout, ranks: Sequence[Process]) -> str | None:
         return None
     others = f", like {len(split) - 1} more," if len(split) > 1 else ""
     return (
-        f"The tensor group of ranks {span(range(split[0][0], split[0][-1] + 1))}{others} spans several nodes, so "
+        f"The TP group of ranks {span(range(split[0][0], split[0][-1] + 1))}{others} spans several nodes, so "
         "each layer's collectives cross the network. Choose tp sizes that pack into the nodes, or name each "
         "stage's `device`."
     )
 
 
 @contextmanager
-def refusing_together() -> Iterator[None]:
+def broadcast_startup_errors() -> Iterator[None]:
     """Tell the other nodes of a refusal before the rendezvous, or they would wait there."""
     try:
         yield
@@ -156,7 +156,7 @@ def _describe_process(job: Job) -> tuple[Process, torch.device]:
 
 def _settings(job: Job) -> dict[str, str]:
     """What all ranks must agree on, by the name that a user knows it by."""
-    sections = [job.model.model_dump(mode="json"), *job.options.model_dump(mode="json").values()]
+    sections = [job.model_config.model_dump(mode="json"), *job.options.model_dump(mode="json").values()]
     settings = {flag(name): str(value) for section in sections for name, value in section.items() if name not in _LOCAL}
     for key, value in job.request.file.model_dump(exclude={"predicted"}).items():
         parts = {f"[{index}]": stage for index, stage in enumerate(value)} if key == "stages" else {"": value}

@@ -13,7 +13,7 @@ from megasp.config.console import say
 from megasp.mpu.context import ParallelContext
 from megasp.training.append_only_file import AppendOnlyFile
 from megasp.training.engine import Step
-from megasp.training.evaluator import Evaluator, Score
+from megasp.training.evaluator import EvalResult, Evaluator
 from megasp.training.job import Job
 from megasp.training.loggers import Loggers
 from megasp.training.peak_memory import PeakMemory, allocator_curves
@@ -53,7 +53,7 @@ class Reporter:
             self._job = job
             self.say(summary(job))
         self.say(engine.describe())
-        self._peak.join(engine.shared_flags)
+        self._peak.join(engine.shared_signals)
         if not self._writes:
             return
         record, folder = run_record(job), job.options.checkpoint.save
@@ -73,7 +73,7 @@ class Reporter:
     def step(self, progress: Progress, step: Step, seconds: float) -> dict[str, Any]:
         """Log the step if that is due, and return its row."""
         job = self._job
-        self._peak.after_step(step.flags)
+        self._peak.after_step(step.signals)
         self._steps.append((step, seconds, progress.batch_size))
         if self._loggers and progress.iteration % job.options.loggers.tensorboard_log_interval == 0:
             self._loggers.add(progress, self._curves(progress, step, seconds))
@@ -112,8 +112,8 @@ class Reporter:
             **{name: f"{fmean(own.loss_terms[name] for own in steps):.6E}" for name in step.loss_terms},
             "loss scale": f"{step.loss_scale:.1f}",
             "grad norm": f"{step.grad_norm:.3f}",
-            **({"num zeros": f"{step.statistics['num_zeros']:.0f}"} if "num_zeros" in step.statistics else {}),
-            **({"params norm": f"{step.statistics['params_norm']:.3f}"} if "params_norm" in step.statistics else {}),
+            **({"num zeros": f"{step.metrics['num_zeros']:.0f}"} if "num_zeros" in step.metrics else {}),
+            **({"params norm": f"{step.metrics['params_norm']:.3f}"} if "params_norm" in step.metrics else {}),
             "number of skipped iterations": f"{sum(step.skipped for step in steps):3d}",
             "number of nan iterations": f"{len(steps) - len(losses):3d}",
             "tokens per second": f"{speed:.0f}",
@@ -140,22 +140,22 @@ class Reporter:
             "epochs": epochs,
             "max_memory_bytes": self._peak.bytes,
             **step.loss_terms,
-            **step.statistics,
+            **step.metrics,
             **self._throughput(seconds, samples),
             **({"loss_scale": step.loss_scale} if self._job.options.device.fp16 else {}),
         }
 
-    def evaluation(self, progress: Progress, eval_set: EvalSet, score: Score) -> dict[str, Any]:
+    def evaluation(self, progress: Progress, eval_set: EvalSet, result: EvalResult) -> dict[str, Any]:
         """Log the result, and return its row."""
-        split, title, path, loss = eval_set.split, eval_set.title, eval_set.path, score.loss
+        split, title, path, loss = eval_set.split, eval_set.title, eval_set.path, result.loss
         perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
         self.say(
             f" {title} loss at iteration {progress.iteration} | lm loss value: {loss:.6E} |"
-            f" lm loss PPL: {perplexity:.6E} | tokens: {score.tokens} |" + (f" set: {path} |" if path else "")
+            f" lm loss PPL: {perplexity:.6E} | tokens: {result.tokens} |" + (f" set: {path} |" if path else "")
         )
         if self._loggers:
             self._loggers.add(progress, {f"lm loss {title}": loss, f"lm loss {title} ppl": perplexity})
-        figures = {f"{split}_loss": loss, f"{split}_tokens": score.tokens, f"{split}_ppl": perplexity}
+        figures = {f"{split}_loss": loss, f"{split}_tokens": result.tokens, f"{split}_ppl": perplexity}
         row = {"iteration": progress.iteration, **figures, **({"set": path} if path else {})}
         self._record(row)
         return row
@@ -185,7 +185,7 @@ class Reporter:
             "consumed-tokens": tokens,
             "epochs": epochs,
             "peak-memory-bytes": self._peak.bytes,
-            **{name.replace("_", "-"): value for name, value in step.statistics.items()},
+            **{name.replace("_", "-"): value for name, value in step.metrics.items()},
         }
         if self._job.options.loggers.log_memory_to_tensorboard:
             curves |= allocator_curves(self._context.device)

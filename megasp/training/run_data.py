@@ -47,7 +47,10 @@ def open_data(
     batch_sizes: BatchSizes,
     progress: Progress,
 ) -> tuple[RunData, RunLength]:
-    """They come together: an epoch's size may decide the run's length, and that decides the order of token files."""
+    """The datasets and the run's length, which depend on each other.
+
+    An epoch's size may decide the length, and that decides the order of the samples in token files.
+    """
     run, config = options.run, options.data
     files = TokenFiles(config, tokenizer, vocab_size, run.seed) if tokenizer and config.names_data else None
     _check_splits(options, user, files)

@@ -26,7 +26,7 @@ def run_record(job: Job) -> dict[str, Any]:
         "host": socket.gethostname(),
         "iteration": job.progress.iteration,
         "loaded": str(job.start.folder) if job.start else None,
-        "flags": {"model": job.model.model_dump(mode="json"), **job.options.model_dump(mode="json")},
+        "flags": {"model": job.model_config.model_dump(mode="json"), **job.options.model_dump(mode="json")},
         "layout": {
             "world_size": job.layout.world_size,
             "pipeline_schedule": job.pipeline.schedule,
@@ -50,7 +50,7 @@ def versions() -> dict[str, str]:
 
 def describe_run(job: Job) -> str:
     """For the log: the versions, and the settings that are not at their defaults."""
-    sections: list[Section] = [job.model, *(section for _, section in job.options)]
+    sections: list[Section] = [job.model_config, *(section for _, section in job.options)]
     changed = {
         name: value
         for section in sections

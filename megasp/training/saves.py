@@ -11,7 +11,7 @@ from megasp.checkpoint.saver import Saver
 from megasp.errors import DivergenceError
 from megasp.training.engine import Step
 from megasp.training.job import Job
-from megasp.training.shared_flags import SharedFlags
+from megasp.training.shared_signals import SharedSignals
 
 _MAX_SKIPS = 10  # In a row.
 _WRITING = "a save is still being written"
@@ -27,7 +27,7 @@ class Saves:
     `on_save` is called once a save is on disk: on the main thread, and at the same step on all ranks.
     """
 
-    def __init__(self, job: Job, saver: Saver, shared_flags: SharedFlags, on_save: Callable[[Path], None]) -> None:
+    def __init__(self, job: Job, saver: Saver, shared_signals: SharedSignals, on_save: Callable[[Path], None]) -> None:
         self._job, self._config, self._saver, self._on_save = job, job.options.checkpoint, saver, on_save
         self._saved = self._progress = job.progress
         resumed_from = job.start.folder.parent.resolve() if job.start and job.start.progress else None
@@ -37,14 +37,14 @@ class Saves:
         self._due = False
         self._loss_is_finite = True
         if self._config.async_save:
-            shared_flags.conditions[_WRITING] = lambda: saver.is_writing
+            shared_signals.conditions[_WRITING] = lambda: saver.is_writing
 
     def after_step(self, step: Step, progress: Progress) -> None:
         """Raises `DivergenceError` after too many skipped steps, once the good work before them is saved."""
         self._progress, self._loss_is_finite = progress, math.isfinite(step.loss)
         self._skips = self._skips + (not step.rescaled) if step.skipped else 0
         self._due |= due(progress, self._config.save_interval)
-        if _WRITING not in step.flags:
+        if _WRITING not in step.signals:
             self.wait()
         weights_are_good = self._loss_is_finite and progress.updates > 0
         ends_badly = progress.iteration == self._job.length.iterations and self._skips > 1 and not weights_are_good

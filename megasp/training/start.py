@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megasp.checkpoint.checkpoint import Checkpoint, Progress
 from megasp.checkpoint.formats import holds_checkpoint, open_checkpoint
-from megasp.checkpoint.index import Schedule
+from megasp.checkpoint.index import LRSchedule
 from megasp.checkpoint.native import INDEX, NativeCheckpoint, latest_iteration, saves
 from megasp.config.base import flag, validate
 from megasp.config.optimizer import LRConfig
@@ -16,12 +16,12 @@ from megasp.errors import ConfigError
 from megasp.layout.boxes import WeightSource
 from megasp.layout.specs import ModelSpec
 from megasp.model.init import initial_weights
-from megasp.training.fallback import Damaged, open_newest_intact
+from megasp.training.fallback import DamagedCheckpoints, open_newest_intact
 
 
 def find_start(
-    config: CheckpointConfig, training: bool = True, damaged: Damaged = ()
-) -> tuple[Checkpoint | None, Damaged]:
+    config: CheckpointConfig, training: bool = True, damaged: DamagedCheckpoints = ()
+) -> tuple[Checkpoint | None, DamagedCheckpoints]:
     """The checkpoint to start from, and the saves that a resume passes over, which begin with `damaged`.
 
     It has `progress` and moments only if the run resumes.
@@ -57,7 +57,9 @@ def find_start(
     return (_resumed(config, start) if start and start.progress and training else start), damaged
 
 
-def _check_save(config: CheckpointConfig, start: Checkpoint | None, training: bool, damaged: Damaged) -> None:
+def _check_save(
+    config: CheckpointConfig, start: Checkpoint | None, training: bool, damaged: DamagedCheckpoints
+) -> None:
     """A run may write only among saves that it continues."""
     if not (config.save and (saved := latest_iteration(config.save))):
         return
@@ -112,8 +114,8 @@ def state_sources(spec: ModelSpec, start: Checkpoint | None, seed: int) -> dict[
     return start.sources | {"weight": lambda name, box: (stored if name in shapes else initial)(name, box)}
 
 
-def _check_later_saves(latest: Path, by_flag: bool, damaged: Damaged) -> None:
-    """Those beyond the run's start, after someone has gone back or a crash has kept the pointer from moving."""
+def _check_later_saves(latest: Path, by_flag: bool, damaged: DamagedCheckpoints) -> None:
+    """Those beyond the run's start, after someone has gone back or a crash has kept the tracker file from moving."""
     folders = list(saves(latest.parent).values())
     later = folders[folders.index(latest) + 1 :] if latest in folders else folders
     later = [folder for folder in later if folder.name not in [save.name for save in damaged]]
@@ -149,7 +151,7 @@ def check_order(progress: Progress, order_key: str, tokens_key: str) -> None:
         )
 
 
-def resolve_schedule(given: Schedule, start: Checkpoint | None, config: CheckpointConfig) -> Schedule:
+def resolve_lr_schedule(given: LRSchedule, start: Checkpoint | None, config: CheckpointConfig) -> LRSchedule:
     """The learning-rate schedule. As in Megatron, a resume changes it only when told to."""
     saved = start.schedule if isinstance(start, NativeCheckpoint) else None
     if config.use_checkpoint_opt_param_scheduler and start and start.progress and not saved:

@@ -50,7 +50,7 @@ def memory_needs(job: Job, stage: Stage) -> list[MemoryNeed]:
     ]
 
 
-def shortfall(job: Job) -> str | None:
+def memory_warning(job: Job) -> str | None:
     """Why a stage does not fit the `memory_gb` of its devices, if one does not."""
     for stage in job.layout.stages:
         for peak, nccl, device in memory_needs(job, stage):
@@ -105,13 +105,13 @@ def summary(job: Job) -> str:
 
 
 def _implementation(job: Job) -> list[str]:
-    if (config := job.model.transformers_config) is not None:
+    if (config := job.model_config.transformers_config) is not None:
         return [f"the model runs on the {config.get('model_type')} layers of transformers (--model-impl transformers)"]
-    return [f"the model's blocks are those of {' '.join(job.model.spec)}"] if job.model.spec else []
+    return [f"the model's blocks are those of {' '.join(job.model_config.spec)}"] if job.model_config.spec else []
 
 
 def _row(job: Job, stage: Stage) -> tuple[str, ...]:
-    heads = [len(part) for part in split(job.model.num_attention_heads, stage.tp_shares or stage.tp)]
+    heads = [len(part) for part in split(job.model_config.num_attention_heads, stage.tp_shares or stage.tp)]
     return (
         str(stage.index),
         span(stage.ranks),

@@ -33,7 +33,7 @@ class Timing:
     @contextmanager
     def step(self, iteration: int) -> Iterator[None]:
         """`iteration` steps are done. The body must end by waiting for the device."""
-        config, timers = self._job.options.timing, (self._context.communication, self._context.waiting)
+        config, timers = self._job.options.timing, (self._context.intra_stage_wait, self._context.pipeline_wait)
         traced = config.profile and self._context.world.rank in config.profile_ranks
         if traced and not self._profiler and iteration in range(config.profile_step_start, config.profile_step_end):
             self._profiler, self._traced_from = torch.profiler.profile(), iteration + 1
@@ -102,7 +102,8 @@ def describe(shares: list[dict[str, float]], pipeline: Pipeline) -> str:
         "communication": f"communication inside stage {index}. {shorter}",
         "waiting": f"the pipeline's bubble or links: even the busiest stage waits. {fuller}",
     }
-    # Compute is the work itself, so it is the answer only when neither loss is large.
-    loss = max(("communication", "waiting"), key=slowest.__getitem__)
-    cause = loss if slowest[loss] > 0.25 and (len(shares) > 1 or loss == "communication") else "compute"
+    # Compute is the work itself, so it is the answer only when neither overhead is large.
+    overheads = ("communication", "waiting") if len(shares) > 1 else ("communication",)
+    overhead = max(overheads, key=slowest.__getitem__)
+    cause = overhead if slowest[overhead] > 0.25 else "compute"
     return f"{table([('stage', *slowest), *rows])}\nthe bottleneck is {verdicts[cause]}"

@@ -20,16 +20,16 @@ from megasp.mpu.tree import Tree, make_tree
 from megasp.training.callbacks import Callbacks
 from megasp.training.engine import Engine
 from megasp.training.evaluation import Evaluation
-from megasp.training.evaluator import Evaluator, Score
+from megasp.training.evaluator import EvalResult, Evaluator
 from megasp.training.exits import LAUNCHER, saving_without_launcher, stop_request, stop_requests
 from megasp.training.garbage_collection import GarbageCollection
 from megasp.training.job import Job, prepare_job
 from megasp.training.loading import load_engine, set_damaged_aside
-from megasp.training.rendezvous import joined, refusing_together
+from megasp.training.rendezvous import broadcast_startup_errors, distributed_context
 from megasp.training.report import Reporter
 from megasp.training.run_data import EvalSet, UserData
 from megasp.training.saves import Saves, due
-from megasp.training.summary import shortfall
+from megasp.training.summary import memory_warning
 from megasp.training.timing import Timing
 
 _COMMAND_ONLY = ("-h", "--help", "--version", "--dry-run", "--verify")
@@ -42,7 +42,7 @@ class Trainer:
     results. Use it in a `with` block, or call `close`.
 
     Args:
-        flags: The training command's words, as a list or as one string.
+        flags: The training command's arguments, as a list or as one string.
         train_data: Anything with `len` and indexing. An item has `input_ids`, and may have `labels`, which are aligned
             with them as in `transformers`, with -100 where a token is not scored.
         valid_data: The same, to score every --eval-interval steps and at the end.
@@ -60,10 +60,10 @@ class Trainer:
         callbacks: Iterable[Any] = (),
         spec: SpecFunction | None = None,
     ) -> None:
-        with refusing_together():
+        with broadcast_startup_errors():
             self._callbacks = Callbacks(self, callbacks)
             job = _job_from_python(flags, UserData(train_data, valid_data), spec)
-        self._open(job, joined(job), nullcontext())
+        self._open(job, distributed_context(job), nullcontext())
 
     @classmethod
     def _for_command(cls, job: Job, context: ParallelContext, failures: AbstractContextManager[None]) -> "Trainer":
@@ -76,7 +76,7 @@ class Trainer:
     def _open(
         self, job: Job, ranks: AbstractContextManager[ParallelContext], failures: AbstractContextManager[None]
     ) -> None:
-        if fault := shortfall(job):  # It is an estimate, so a run that was asked for gets its try.
+        if fault := memory_warning(job):  # It is an estimate, so a run that was asked for gets its try.
             warnings.warn(fault, stacklevel=1)
         self._stop_request: str | None = None
         self._saves: Saves | None = None
@@ -89,29 +89,33 @@ class Trainer:
             # The loggers may take minutes to upload, so they close after a failure has been reported.
             closed_late = resources.enter_context(ExitStack())
             resources.enter_context(failures)
-            requests = resources.enter_context(stop_requests(job.options.exits, job.started))
+            requests = resources.enter_context(stop_requests(job.options.exits, job.start_time))
             self._timing = Timing(job, context)
             self._report = closed_late.enter_context(Reporter(job, context, self._timing))
 
             job, engine = load_engine(job, context) if job.train else (job, Evaluator(job, context, job.dtype))
             self._job, self._progress, self._engine = job, job.progress, engine
-            engine.shared_flags.conditions |= requests
+            engine.shared_signals.conditions |= requests
             resources.callback(engine.batches.close)
             if isinstance(engine, Engine):
                 self._open_training(engine, writers, resources)
             self._report.begin(job, engine)
-            self._evaluation = Evaluation(job, engine, self._on_score, shows_bar=self.rank == 0)
+            self._evaluation = Evaluation(job, engine, self._on_result, shows_bar=self.rank == 0)
             self._resources: ExitStack | None = resources.pop_all()
 
     def _open_training(self, engine: Engine, writers: Tree, resources: ExitStack) -> None:
         job, config = self._job, self._job.options.checkpoint
-        saver = Saver(config, job.model, job.tokenizer, job.schedule, engine.state(), writers, self._report.saved)
+        saver = Saver(
+            config, job.model_config, job.tokenizer, job.lr_schedule, engine.state(), writers, self._report.saved
+        )
         resources.callback(saver.close)
-        resources.enter_context(saving_without_launcher(job, engine.shared_flags))
+        resources.enter_context(saving_without_launcher(job, engine.shared_signals))
         self._garbage = resources.enter_context(closing(GarbageCollection(job.options.run)))
         if self.rank == 0:  # It has the lock on --save by now, so it changes no other run's files.
             set_damaged_aside(job)
-        self._saves = saves = Saves(job, saver, engine.shared_flags, lambda path: self._callbacks.call("on_save", path))
+        self._saves = saves = Saves(
+            job, saver, engine.shared_signals, lambda path: self._callbacks.call("on_save", path)
+        )
 
         @resources.push
         def finish_pending_work(error: type[BaseException] | None, *_: object) -> None:
@@ -142,7 +146,7 @@ class Trainer:
             raise ConfigError(f"The run has ended, at iteration {self.iteration}. Make it longer, or test `finished`.")
         with self._saving_on_data_error():
             with self._timing.step(self.iteration):
-                step, self._progress = engine.advance(self._progress)
+                step, self._progress = engine.train_step(self._progress)
             self._garbage.after_step(self.iteration)
             # A script may act on its rows, so there all ranks get the same times.
             seconds = self._timing.seconds if job.user_data is None else self._timing.slowest_seconds()
@@ -151,7 +155,7 @@ class Trainer:
             self._callbacks.call("on_step", row)
             saves.save_if_due()
             if not self._at_end:
-                self._request_stop(stop_request(step.flags))
+                self._request_stop(stop_request(step.signals))
                 exits = due(self._progress, options.exits.exit_interval)
                 if exits:
                     saves.save()
@@ -192,13 +196,13 @@ class Trainer:
     def evaluate(self, data: Any) -> dict[str, Any]:
         """Score all of `data`, which is like `train_data`. Returns its mean `loss`, and the `tokens` that count."""
         self._check_open()
-        dataset = UserDataset(data, "data", self._job.options.data, self._job.model.vocab_size)
+        dataset = UserDataset(data, "data", self._job.options.data, self._job.model_config.vocab_size)
         eval_set = EvalSet(dataset, None, "eval", "evaluation")
-        score = self._evaluation.score(eval_set)
-        if not score.tokens:
+        result = self._evaluation.score(eval_set)
+        if not result.tokens:
             raise DataError("No token of the data is scored. Give items of two tokens or more, and labels but -100.")
-        self._on_score(eval_set, score)
-        return {"loss": score.loss, "tokens": score.tokens}
+        self._on_result(eval_set, result)
+        return {"loss": result.loss, "tokens": result.tokens}
 
     def save(self) -> Path:
         """Save the run as it stands under --save, and return the checkpoint's folder once it is on disk."""
@@ -242,8 +246,8 @@ class Trainer:
     def _request_stop(self, request: str | None) -> None:
         self._stop_request = self._stop_request or request
 
-    def _on_score(self, eval_set: EvalSet, score: Score) -> None:
-        self._callbacks.call("on_evaluation", self._report.evaluation(self._progress, eval_set, score))
+    def _on_result(self, eval_set: EvalSet, result: EvalResult) -> None:
+        self._callbacks.call("on_evaluation", self._report.evaluation(self._progress, eval_set, result))
 
     @contextmanager
     def _saving_on_data_error(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""`--verify`: three steps of a shrunken model on the run's ranks, layout and kernels, against one process.
+"""`--verify`: three steps of a miniature model on the run's ranks, layout and kernels, against one process.
 
 That process runs the same blocks in float64, with autograd through plain kernels, and PyTorch's AdamW. Each step is
 checked from the weights that it really started with, so rounding does not pile up, and the update's limit stays tight
@@ -29,7 +29,7 @@ from megasp.pipeline.stage import Batch
 from megasp.training.batches import collate
 from megasp.training.engine import Engine
 from megasp.training.job import Job
-from megasp.training.shrunken_job import shrunken_job
+from megasp.training.miniature_job import miniature_job
 
 Weights = dict[str, Tensor]
 
@@ -50,8 +50,8 @@ class _Error(NamedTuple):
 def verify(job: Job, context: ParallelContext) -> None:
     samples = _samples(job)
     _keep_overlap(job, context)
-    job = shrunken_job(job)
-    world, model = context.world, job.model
+    job = miniature_job(job)
+    world, model = context.world, job.model_config
     engine = Engine(job, replace(context, layout=job.layout), job.dtype, _BUCKET_SIZE)
     kernels = engine.describe()
     errors = world.all_gather_json(list(_compare(job, engine, context, samples)), context.device)
@@ -77,10 +77,10 @@ def verify(job: Job, context: ParallelContext) -> None:
 
 def _keep_overlap(job: Job, context: ParallelContext) -> None:
     """Small sizes never repay overlapping in pieces. So force that on the groups where the run's own sizes may."""
-    workload, model, tp = job.pipeline.workload, job.model, context.tp.size
+    workload, model, tp = job.pipeline.workload, job.model_config, context.tp.size
     ranks = workload.work(context.place.stage)
     layers = [layer for rank in ranks for layer in rank.layers]
-    tokens = max(rank.shape.tokens for rank in ranks)
+    tokens = max(rank.shape.num_tokens for rank in ranks)
     largest_gemm = max((gemm.rows * gemm.inputs * gemm.outputs for layer in layers for gemm in layer.gemms), default=0)
     flops_and_elements_sent = (
         (context.tp, 2 * largest_gemm / tp, tokens * model.hidden_size / tp),
@@ -130,7 +130,7 @@ def _compare(job: Job, engine: Engine, context: ParallelContext, samples: int) -
     decoupled_lr = None if job.options.learning_rate.decoupled_lr is None else _DECOUPLED_LR
     reference = _Reference(job, masters, decoupled_lr) if context.world.rank == 0 else None
     for step in range(_STEPS):
-        loss, norm = engine.step(job.train, progress, _LR, decoupled_lr, samples).tolist()
+        loss, norm = engine.step_on_batch(job.train, progress, _LR, decoupled_lr, samples).tolist()
         progress = progress.after_step(samples, skipped=False)
         engine.buffers.finish_param_sync()
         grads, masters = assembled(optimizer.grads), assembled(optimizer.state["weight"])
@@ -197,7 +197,7 @@ class _Reference:
             master.copy_(masters[name])
 
     def _build(self) -> StageBase:
-        """With the weights as the engine has them: the masters, rounded to the run's type."""
+        """With the weights as the engine has them: the master weights, rounded to the run's type."""
         job, device = self._job, next(iter(self._masters.values())).device
         assert job.start is not None
         frozen = job.start.sources["weight"]
@@ -220,7 +220,7 @@ class _Reference:
         losses = []
         for batch in batches:
             x, loss_terms = module(chunk, None, batch)
-            head = module.head_shard(len(x))
+            head = module.output_layer_shard(len(x))
             logits = F.linear(x, head.weight, head.bias) * head.spec.scale
             if softcap := head.spec.softcap:
                 logits = softcap * (logits / softcap).tanh()

@@ -8,6 +8,6 @@ A logical parameter's name is its key in the model's `state_dict`. `transformers
 """
 
 from megasp.transformers_model.checks import check_run
-from megasp.transformers_model.config import shrunken
+from megasp.transformers_model.config import miniature_config
 
-__all__ = ["check_run", "shrunken"]
+__all__ = ["check_run", "miniature_config"]

@@ -8,9 +8,10 @@ from megasp.config.base import first_changed
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
 from megasp.errors import ConfigError
+from megasp.families.family import HFConfig
 from megasp.layout.stages import Layout
 from megasp.model.registry import model_spec
-from megasp.transformers_model.library import Settings, dropout_rates, for_training, longrope_context
+from megasp.transformers_model.library import dropout_rates, for_training, longrope_context
 from megasp.transformers_model.spec import miniature_comparison
 from megasp.transformers_model.structure import structure_of
 
@@ -37,7 +38,7 @@ def check_run(model: ModelConfig, options: Options, layout: Layout) -> None:
         warnings.warn(f"The routers' auxiliary loss is not added to the loss, since {_BECAUSE}.", stacklevel=1)
 
 
-def _check_dropout(model: ModelConfig, settings: Settings) -> None:
+def _check_dropout(model: ModelConfig, settings: HFConfig) -> None:
     if model.hidden_dropout:
         raise ConfigError(
             f"--hidden-dropout is {model.hidden_dropout:g}, but {_BECAUSE}, whose masks would depend on the layout. "
@@ -59,7 +60,7 @@ def _check_kernel_flags(options: Options) -> None:
         )
 
 
-def _check_packing(settings: Settings, options: Options) -> None:
+def _check_packing(settings: HFConfig, options: Options) -> None:
     flags = "--reset-attention-mask and --reset-position-ids"
     if not (options.data.reset_attention_mask and options.data.reset_position_ids):
         raise ConfigError(f"Give both {flags}, or neither: {_BECAUSE}, which find documents by their positions.")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megasp.families.family import HFConfig
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.provider import Kernels
 from megasp.layout.costs import ONE_RANK
@@ -19,7 +20,7 @@ from megasp.model.context import BuildContext
 from megasp.model.decoder import build_stage
 from megasp.pipeline.stage import Batch
 from megasp.transformers_model.backends import TOLERANCE, choose_backends, relative_error
-from megasp.transformers_model.library import Settings, Unsupported, describe, quiet
+from megasp.transformers_model.library import Unsupported, describe, quiet
 from megasp.transformers_model.miniature import SEQ_LENGTH, random_model, sample_ids
 from megasp.transformers_model.structure import Structure
 
@@ -115,7 +116,7 @@ class Comparison:
         for chunk in layout.chunks:
             x = modules[chunk.stage](chunk, x, batch).activation
         assert x is not None
-        head = modules[-1].head_shard(SEQ_LENGTH)
+        head = modules[-1].output_layer_shard(SEQ_LENGTH)
         logits = nn.functional.linear(x.transpose(0, 1), head.weight, head.bias).float() * spec.head.scale
         return spec.head.softcap * torch.tanh(logits / spec.head.softcap) if spec.head.softcap else logits
 
@@ -125,7 +126,7 @@ def _gradient(tensor: Any) -> Tensor:
 
 
 @contextmanager
-def _refusing(settings: Settings, reason: str) -> Iterator[None]:
+def _refusing(settings: HFConfig, reason: str) -> Iterator[None]:
     """Turn any exception of the model's into a refusal."""
     try:
         with quiet():

@@ -7,9 +7,9 @@ from megasp.config.base import validate
 from megasp.config.data import MOST_POSITIONS
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
+from megasp.families.family import HFConfig
 from megasp.transformers_model.library import (
     Backends,
-    Settings,
     build_model,
     dropout_rates,
     settings_of,
@@ -21,7 +21,7 @@ from megasp.transformers_model.structure import structure_of
 _POSITION_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
-def model_config(settings: Settings) -> ModelConfig:
+def model_config(settings: HFConfig) -> ModelConfig:
     """From the content of a config.json."""
     settings = storable(settings)
     structure, model = structure_of(settings), build_model(settings, Backends(), "meta")
@@ -43,7 +43,7 @@ def model_config(settings: Settings) -> ModelConfig:
     return validate(ModelConfig, fields, lambda place: f"The config's {place[0]}" if place else "The config")
 
 
-def shrunken(model: ModelConfig, layers: int) -> ModelConfig:
+def miniature_config(model: ModelConfig, layers: int) -> ModelConfig:
     """For --verify: the model's first `layers` layers at a small width, with a small vocabulary and no dropout."""
     assert model.transformers_config is not None
     small = with_layer_count(structure_of(model.transformers_config).miniature, model.num_layers, layers)
@@ -53,7 +53,7 @@ def shrunken(model: ModelConfig, layers: int) -> ModelConfig:
     raise ConfigError(f"--verify cannot cut this {small['model_type']} model to {layers} layers. Drop the flag.")
 
 
-def with_layer_count(settings: Settings, count: int, layers: int) -> Settings:
+def with_layer_count(settings: HFConfig, count: int, layers: int) -> HFConfig:
     """The complete `settings` of a model of `count` layers, with only the first `layers`."""
 
     def cut(key: str, value: Any) -> Any:

@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from megasp.kernels.provider import Kernels
-from megasp.mpu.autograd import ColumnLinear, LinearCall, Lookup
+from megasp.mpu.autograd import ColumnLinearFunction, LinearCall, VocabParallelLookup
 from megasp.mpu.group import Group
 from megasp.transformers_model.placeholders import replace_forward
 
@@ -16,19 +16,19 @@ from megasp.transformers_model.placeholders import replace_forward
 def fuse_weight_gradient(module: nn.Module, kernels: Kernels) -> None:
     """For a module that runs once in a forward pass. One that is not quite a plain linear or look-up is left alone."""
     if type(module) is nn.Linear:
-        call = LinearCall(Group(), tokens=None, ring=False, gemms=kernels.gemms(), saves_cast=False)
+        call = LinearCall(Group(), sp_ranges=None, ring_overlap=False, gemms=kernels.gemms(), saves_cast=False)
         replace_forward(module, partial(_linear, module, call))
     elif isinstance(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq:
         module.__class__ = _with_fused_lookup(type(module))
 
 
 def _linear(module: nn.Linear, call: LinearCall, x: Tensor) -> Tensor:
-    return ColumnLinear.apply(x, module.weight, module.bias, call)
+    return ColumnLinearFunction.apply(x, module.weight, module.bias, call)
 
 
 class _FusedEmbedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        return Lookup.apply(input, self.weight, 0, Group(), None, self.padding_idx)
+        return VocabParallelLookup.apply(input, self.weight, 0, Group(), None, self.padding_idx)
 
 
 def _with_fused_lookup(kind: type[nn.Embedding]) -> type[nn.Embedding]:

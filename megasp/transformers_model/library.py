@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megasp.errors import ConfigError
-
-Settings = dict[str, Any]  # The content of a config.json.
+from megasp.families.family import HFConfig
 
 _DROPOUT = re.compile(r"^(?!classifier|summary).*(dropout|pdrop|layerdrop|drop_path)")  # Not that of other heads.
 _ATTENTION_DROPOUT = re.compile(r"(attention|attn)_(probs_)?(dropout|pdrop)")
@@ -34,7 +33,7 @@ class Backends(NamedTuple):
 class Unsupported(ConfigError):
     """A model that cannot be trained stage by stage."""
 
-    def __init__(self, settings: Settings, reason: str) -> None:
+    def __init__(self, settings: HFConfig, reason: str) -> None:
         super().__init__(
             f"megasp cannot run this {settings.get('model_type')} model on the layers of transformers: {reason}. "
             "Write its blocks as a --spec, or choose another model."
@@ -77,7 +76,7 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def parse_config(settings: Settings) -> Any:
+def parse_config(settings: HFConfig) -> Any:
     """The `PreTrainedConfig` of the causal language model. Of a multimodal model, that may be the text part alone."""
     transformers, model_type = library(), settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
@@ -105,7 +104,7 @@ def parse_config(settings: Settings) -> Any:
     return config
 
 
-def settings_of(config: Any) -> Settings:
+def settings_of(config: Any) -> HFConfig:
     """Every key of a `PreTrainedConfig`, including those at their defaults."""
     return json.loads(config.to_json_string(use_diff=False))
 
@@ -117,12 +116,12 @@ def size_of(config: Any, *keys: str) -> int | None:
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
-def storable(settings: Settings) -> Settings:
+def storable(settings: HFConfig) -> HFConfig:
     """JSON has no infinity, so write one as `transformers` 5 does."""
     return library().PreTrainedConfig._encode_special_floats(settings)
 
 
-def map_settings(settings: Settings, change: Callable[[str, Any], Any]) -> Settings:
+def map_settings(settings: HFConfig, change: Callable[[str, Any], Any]) -> HFConfig:
     """Replace each value by `change(key, value)`, in nested configs too."""
     return {
         key: map_settings(value, change) if isinstance(value, dict) else change(key, value)
@@ -130,7 +129,7 @@ def map_settings(settings: Settings, change: Callable[[str, Any], Any]) -> Setti
     }
 
 
-def dropout_rates(settings: Settings) -> tuple[list[float], list[float]]:
+def dropout_rates(settings: HFConfig) -> tuple[list[float], list[float]]:
     """The values of all the keys for hidden dropout, and of those for attention dropout."""
     hidden: list[float] = []
     attention: list[float] = []
@@ -143,7 +142,7 @@ def dropout_rates(settings: Settings) -> tuple[list[float], list[float]]:
     return hidden, attention
 
 
-def for_training(settings: Settings, attention_dropout: float = 0.0) -> Settings:
+def for_training(settings: HFConfig, attention_dropout: float = 0.0) -> HFConfig:
     """Complete `settings`, with no hidden dropout, cache or extra outputs."""
 
     def change(key: str, value: Any) -> Any:
@@ -155,7 +154,7 @@ def for_training(settings: Settings, attention_dropout: float = 0.0) -> Settings
     return map_settings(settings_of(parse_config(settings)), change)
 
 
-def build_model(settings: Settings, backends: Backends, device: str, dtype: torch.dtype = torch.float32) -> Any:
+def build_model(settings: HFConfig, backends: Backends, device: str, dtype: torch.dtype = torch.float32) -> Any:
     """A `PreTrainedModel` in training mode. On the meta device, it takes no memory."""
     config = parse_config(settings)
     with quiet(), torch.device(device):
@@ -178,7 +177,7 @@ def cache_arguments(outputs: Any) -> dict[str, Any]:
     return {key: value for key, value in outputs.items() if isinstance(value, library().Cache)}
 
 
-def longrope_context(settings: Settings) -> float:
+def longrope_context(settings: HFConfig) -> float:
     """The length beyond which LongRoPE changes its factors, for a whole batch. Infinite for other models."""
     values: dict[str, Any] = {}
     map_settings(settings, values.setdefault)

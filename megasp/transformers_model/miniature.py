@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megasp.transformers_model.library import Backends, Settings, Unsupported, build_model, describe, quiet
+from megasp.families.family import HFConfig
+from megasp.transformers_model.library import Backends, Unsupported, build_model, describe, quiet
 
 VOCAB_SIZE = 512
 SEQ_LENGTH = 23  # A prime, so that no other axis is likely to have this size.
@@ -40,7 +41,7 @@ _EXPERT_GROUPS = ("n_group", "num_expert_group")
 _TOKEN_ID = re.compile(r"token_(id|index)s?$|^(pad|bos|eos)_index$")
 
 
-def miniature(settings: Settings) -> Settings:
+def miniature(settings: HFConfig) -> HFConfig:
     """The smallest version of the complete `settings` that `transformers` runs."""
     names = build_model(settings, Backends(), "meta").state_dict().keys()
     faults = []
@@ -57,7 +58,7 @@ def miniature(settings: Settings) -> Settings:
     raise Unsupported(settings, f"it does not run at a small size, so it cannot be checked{detail}")
 
 
-def random_model(settings: Settings, backends: Backends, dtype: torch.dtype = torch.float32) -> Any:
+def random_model(settings: HFConfig, backends: Backends, dtype: torch.dtype = torch.float32) -> Any:
     """A miniature's model, with weights far enough from their initial values for every one of them to matter."""
     model, generator = build_model(settings, backends, "cpu", dtype), torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -76,7 +77,7 @@ def sample_ids(model: Any) -> Tensor:
     return ids
 
 
-def _candidates(settings: Settings) -> Iterator[Settings]:
+def _candidates(settings: HFConfig) -> Iterator[HFConfig]:
     tried = []
     for heads, fewer_experts in product(_FEWEST_HEADS, (True, False)):
         if (candidate := _shrink(settings, heads, fewer_experts)) not in tried:
@@ -84,7 +85,7 @@ def _candidates(settings: Settings) -> Iterator[Settings]:
             yield candidate
 
 
-def _shrink(settings: Settings, fewest_heads: int, fewer_experts: bool, outer_divisor: Fraction | int = 1) -> Settings:
+def _shrink(settings: HFConfig, fewest_heads: int, fewer_experts: bool, outer_divisor: Fraction | int = 1) -> HFConfig:
     divisor = _divisor(settings, fewest_heads) or outer_divisor
     expert_groups = _first_integer(settings, _EXPERT_GROUPS) or 1
 
@@ -112,7 +113,7 @@ def _shrink(settings: Settings, fewest_heads: int, fewer_experts: bool, outer_di
     return {key: shrink(key, value) for key, value in settings.items()}
 
 
-def _divisor(settings: Settings, fewest_heads: int) -> Fraction | int | None:
+def _divisor(settings: HFConfig, fewest_heads: int) -> Fraction | int | None:
     """Of the widths and the numbers of heads. None for a nested config that has neither."""
     if heads := _first_integer(settings, _HEADS):
         counts = (count for count in range(fewest_heads, 4 * fewest_heads) if not heads % count)
@@ -121,5 +122,5 @@ def _divisor(settings: Settings, fewest_heads: int) -> Fraction | int | None:
     return hidden_size and max(hidden_size // (32 * fewest_heads), 1)
 
 
-def _first_integer(settings: Settings, keys: tuple[str, ...]) -> int | None:
+def _first_integer(settings: HFConfig, keys: tuple[str, ...]) -> int | None:
     return next((settings[key] for key in keys if isinstance(settings.get(key), int)), None)

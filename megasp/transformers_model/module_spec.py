@@ -36,10 +36,10 @@ class ModuleSpec(BlockSpec):
         total = BlockCost()
         for param in self.own_params:
             if len(param.shape) == 2 and not param.frozen:
-                gemm = Gemm(rank.tokens, inputs=param.shape[1], outputs=param.shape[0])
+                gemm = Gemm(rank.num_tokens, inputs=param.shape[1], outputs=param.shape[0])
                 width = gemm.outputs if gemm.inputs == rank.hidden_size else gemm.inputs
             elif len(param.shape) == 3 and "expert" in param.name:  # It saves its copies of the tokens too.
-                gemm = Gemm(rank.tokens * self.experts_chosen, inputs=param.shape[2], outputs=param.shape[1])
+                gemm = Gemm(rank.num_tokens * self.experts_chosen, inputs=param.shape[2], outputs=param.shape[1])
                 width = gemm.inputs + gemm.outputs
             else:
                 continue
@@ -55,7 +55,7 @@ class ModuleSpec(BlockSpec):
         return BlockCost(saved=copies * rank.activation)
 
     def _attention(self, rank: RankShape) -> BlockCost:
-        queries = rank.tokens * self.attention_heads
+        queries = rank.num_tokens * self.attention_heads
         if not self.keeps_scores:
             return BlockCost(attention_macs=2 * queries * self.head_size * mean_keys_seen(rank.seq_length, None))
         scores = queries * rank.seq_length

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megasp.transformers_model.library import Backends, Settings, build_model, quiet
+from megasp.families.family import HFConfig
+from megasp.transformers_model.library import Backends, build_model, quiet
 from megasp.transformers_model.structure import Structure
 
 
-def placeholder_model(settings: Settings, backends: Backends, device: torch.device, dtype: torch.dtype) -> Any:
+def placeholder_model(settings: HFConfig, backends: Backends, device: torch.device, dtype: torch.dtype) -> Any:
     """Every tensor of its `state_dict` is one zero, expanded. Derived buffers, such as RoPE's tables, are real."""
     model = build_model(settings, backends, "meta", dtype)
     stored = model.state_dict(keep_vars=True)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from megasp.config.model import ModelConfig
+from megasp.families.family import HFConfig
 from megasp.layout.specs import HeadSpec, ModelSpec, ParamSpec
 from megasp.transformers_model.backends import choose_backends
 from megasp.transformers_model.comparison import Comparison
-from megasp.transformers_model.library import Backends, Settings, Unsupported, describe, for_training, quiet, size_of
+from megasp.transformers_model.library import Backends, Unsupported, describe, for_training, quiet, size_of
 from megasp.transformers_model.module_spec import ModuleSpec
 from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward
 from megasp.transformers_model.stage import TransformersStage
@@ -41,7 +42,7 @@ def _check_miniature(structure: Structure) -> None:
     comparison.check_stages()
 
 
-def _spec(settings: Settings, structure: Structure, heads: int = 0, head_size: int = 0) -> ModelSpec:
+def _spec(settings: HFConfig, structure: Structure, heads: int = 0, head_size: int = 0) -> ModelSpec:
     """For the model or its miniature. The heads only enter attention's cost."""
     model = placeholder_model(settings, Backends(), torch.device("cpu"), torch.float32)
     head = model.get_submodule(structure.head)
@@ -90,7 +91,7 @@ def _spec(settings: Settings, structure: Structure, heads: int = 0, head_size: i
     )
 
 
-def _logit_transform(model: Any, structure: Structure, settings: Settings) -> tuple[float, float | None]:
+def _logit_transform(model: Any, structure: Structure, settings: HFConfig) -> tuple[float, float | None]:
     """The scale and the cap that the placeholder `model` applies after its head, found by feeding it known values.
 
     They may depend on the widths, so the miniature cannot tell.

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megasp.errors import ConfigError
+from megasp.families.family import HFConfig
 from megasp.layout.specs import ParamSpec
 from megasp.layout.stages import Chunk
 from megasp.model.context import BuildContext, KVCache
@@ -25,7 +26,7 @@ from megasp.model.decoder import StageBase
 from megasp.pipeline.stage import Batch, ChunkOutput
 from megasp.transformers_model.backends import cache_works
 from megasp.transformers_model.fused_gradients import fuse_weight_gradient
-from megasp.transformers_model.library import Backends, Settings, cache_arguments, longrope_context
+from megasp.transformers_model.library import Backends, cache_arguments, longrope_context
 from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward, set_tensor
 from megasp.transformers_model.structure import Structure, layer_input
 
@@ -59,7 +60,7 @@ class _Weights:
 class TransformersStage(StageBase):
     """A `StageModule`. Inside it, activations are [b, s, h], as `transformers` has them."""
 
-    def __init__(self, context: BuildContext, settings: Settings, structure: Structure, backends: Backends) -> None:
+    def __init__(self, context: BuildContext, settings: HFConfig, structure: Structure, backends: Backends) -> None:
         super().__init__(context)
         spec, stage = context.model, context.stage
         self._structure = structure
@@ -127,10 +128,10 @@ class TransformersStage(StageBase):
         return x.new_zeros(len(x), 1, self.context.model.vocab_size)
 
     def _run_chunk(self, chunk: Chunk, x: Tensor, calls: _LayerCalls) -> Tensor:
-        runs = self.context.stage.recompute.checkpointed_runs(chunk.layers) if torch.is_grad_enabled() else []
-        for run in runs:
-            x = checkpoint(partial(self._run_layers, run, calls), x, use_reentrant=False)
-        return self._run_layers(chunk.layers[sum(map(len, runs)) :], calls, x)
+        groups = self.context.stage.recompute.checkpointed_groups(chunk.layers) if torch.is_grad_enabled() else []
+        for group in groups:
+            x = checkpoint(partial(self._run_layers, group, calls), x, use_reentrant=False)
+        return self._run_layers(chunk.layers[sum(map(len, groups)) :], calls, x)
 
     def _run_layers(self, numbers: Sequence[int], calls: _LayerCalls, x: Tensor) -> Tensor:
         for number in numbers:

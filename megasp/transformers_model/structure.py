@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megasp.transformers_model.library import Backends, Settings, Unsupported, describe, for_training, quiet
+from megasp.families.family import HFConfig
+from megasp.transformers_model.library import Backends, Unsupported, describe, for_training, quiet
 from megasp.transformers_model.miniature import SEQ_LENGTH, miniature, random_model, sample_ids
 
 
@@ -21,7 +22,7 @@ from megasp.transformers_model.miniature import SEQ_LENGTH, miniature, random_mo
 class Structure:
     """Modules are named by their paths, and tensors by their keys in the `state_dict`."""
 
-    miniature: Settings
+    miniature: HFConfig
     layers: str  # The `ModuleList`.
     embedding: str
     head: str
@@ -34,7 +35,7 @@ class Structure:
     called_once: frozenset[str]  # Linears and embeddings that run once, and whose weight nothing else reads.
 
 
-def structure_of(settings: Settings) -> Structure:
+def structure_of(settings: HFConfig) -> Structure:
     """Raises `Unsupported` unless the model is an embedding, a list of layers that run in turn, and a linear head."""
     return _structure_of(json.dumps(settings, sort_keys=True))
 
@@ -101,7 +102,7 @@ class _Recorder(TorchDispatchMode):
         self.ends[path], self.outputs[path] = self.events, output
 
 
-def _trace(small: Settings) -> Structure:
+def _trace(small: HFConfig) -> Structure:
     model = random_model(small, Backends())
     ids, recorder = sample_ids(model), _Recorder(model)
     with recorder:
@@ -144,7 +145,7 @@ def _kind(name: str, layers: str) -> str:
     return re.sub(rf"(?<!{re.escape(layers)})\.\d+(?=\.)", "", name)
 
 
-def _ends_of(model: Any, recorder: _Recorder, small: Settings) -> tuple[str, str]:
+def _ends_of(model: Any, recorder: _Recorder, small: HFConfig) -> tuple[str, str]:
     """The paths of the embedding and the head."""
     paths = {module: path for path, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -155,7 +156,7 @@ def _ends_of(model: Any, recorder: _Recorder, small: Settings) -> tuple[str, str
     return paths[embedding], paths[head]
 
 
-def _layer_list(model: Any, recorder: _Recorder, small: Settings) -> str:
+def _layer_list(model: Any, recorder: _Recorder, small: HFConfig) -> str:
     """Of the lists of modules that have run, the one with the most parameters."""
     sizes = Counter[str]()
     for path, module in model.named_modules():
@@ -166,7 +167,7 @@ def _layer_list(model: Any, recorder: _Recorder, small: Settings) -> str:
     return sizes.most_common(1)[0][0]
 
 
-def _check_layers(paths: list[str], recorder: _Recorder, shape: tuple[int, ...], small: Settings) -> None:
+def _check_layers(paths: list[str], recorder: _Recorder, shape: tuple[int, ...], small: HFConfig) -> None:
     starts = [recorder.starts[path] for path in paths]
     if any(len(own) != 1 for own in starts) or starts != sorted(starts):
         raise Unsupported(small, "its layers do not run once each, in order")
@@ -181,7 +182,7 @@ def _check_layers(paths: list[str], recorder: _Recorder, shape: tuple[int, ...],
         previous = output
 
 
-def _check_sharing(aliases: dict[str, str], layers: str, head: str, embedding: str, small: Settings) -> None:
+def _check_sharing(aliases: dict[str, str], layers: str, head: str, embedding: str, small: HFConfig) -> None:
     def layer_of(name: str) -> str | None:
         return name.removeprefix(f"{layers}.").partition(".")[0] if name.startswith(f"{layers}.") else None
 

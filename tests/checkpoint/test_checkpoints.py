@@ -87,7 +87,9 @@ def test_a_run_continues_on_other_layouts(tmp_path, model):
 
 def _save_again(argv, target):
     job, context, engine = start_engine(argv, torch.bfloat16, bucket_size=500)
-    native.save(target, job.model, None, job.progress, engine.optimizer.pieces_by_kind(), context.world, context.device)
+    native.save(
+        target, job.model_config, None, job.progress, engine.optimizer.pieces_by_kind(), context.world, context.device
+    )
 
 
 def test_masters_and_moments_are_bit_equal_after_a_change_of_layout(tmp_path, saved):
@@ -183,26 +185,26 @@ def test_earlier_work_is_never_overwritten(tmp_path, saved, capsys):
 def test_saves_beyond_the_pointer_are_named_at_the_start(saved, capsys):
     argv, folder = saved
     argv += saving_in(folder)
-    (folder / native.POINTER).write_text("2\n")
+    (folder / native.TRACKER_FILE).write_text("2\n")
     with pytest.warns(UserWarning, match="replace the later saves, up to iter_0000003"):
         assert planned(argv).progress.iteration == 2
     (folder / "iter_0000900/mp_rank_00").mkdir(parents=True)
     assert "iter_0000900 may be in the way" in refusal(capsys, "train", argv)
     (folder / "iter_0000002").rename(folder / "release")
-    (folder / native.POINTER).write_text("")
+    (folder / native.TRACKER_FILE).write_text("")
     assert "no such save" in refusal(capsys, "train", argv)
 
 
 def test_a_second_run_cannot_save_in_the_same_folder(tmp_path, capsys):
     argv = words(GPT, "--mock-data --train-iters 1") + saving_in(tmp_path / "run")
-    refusals, advance = [], Engine.advance
+    refusals, train_step = [], Engine.train_step
 
     def step(engine, progress):
-        with mock.patch.object(Engine, "advance", advance):
+        with mock.patch.object(Engine, "train_step", train_step):
             refusals.append(refusal(capsys, "train", argv))
-        return advance(engine, progress)
+        return train_step(engine, progress)
 
-    with mock.patch.object(Engine, "advance", step):
+    with mock.patch.object(Engine, "train_step", step):
         assert main("train", argv) == 0
     assert f"Another run is saving in {tmp_path}/run: process {os.getpid()} on {socket.gethostname()}." in refusals[0]
 
@@ -222,18 +224,18 @@ def test_a_model_that_does_not_fit_is_refused(tmp_path, saved, capsys):
 def test_an_asynchronous_save_holds_its_own_step_while_training_goes_on(tmp_path):
     argv = words(GPT, "--mock-data --train-iters 4 --save-interval 2 --save")
     assert main("train", [*argv, str(tmp_path / "blocking")]) == 0
-    later, advance = threading.Event(), Engine.advance
+    later, train_step = threading.Event(), Engine.train_step
 
     def step(engine, progress):
         if progress.iteration == 3:
             later.set()
-        return advance(engine, progress)
+        return train_step(engine, progress)
 
     def slow_save(*arguments):
         assert later.wait(60)
         return native.save(*arguments)
 
-    with mock.patch.object(Engine, "advance", step), mock.patch.object(saver, "save", slow_save):
+    with mock.patch.object(Engine, "train_step", step), mock.patch.object(saver, "save", slow_save):
         assert main("train", [*argv, str(tmp_path / "async"), "--async-save"]) == 0
     for name in ("iter_0000002", "iter_0000004"):
         assert_close(stored(tmp_path / "async" / name), stored(tmp_path / "blocking" / name), rtol=0, atol=0)
@@ -373,7 +375,7 @@ def test_only_a_resume_falls_back_and_only_its_own_folder_changes(tmp_path, save
     _flip(folder / "iter_0000002/weight-00000-000.safetensors", -1)
     assert "no earlier save to fall back on" in refusal(capsys, "train", argv, saving_in(folder))
     assert sorted(path.name for path in folder.glob("iter_*")) == ["iter_0000002", "iter_0000003"]
-    assert (folder / native.POINTER).read_text() == "3"
+    assert (folder / native.TRACKER_FILE).read_text() == "3"
     _edit_index(folder / "iter_0000003", lambda index: index.update(version=index_module.VERSION + 1))
     assert "Upgrade megasp" in refusal(capsys, "train", argv, saving_in(folder))
     shutil.rmtree(folder / "iter_0000003")

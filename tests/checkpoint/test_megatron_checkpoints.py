@@ -62,7 +62,7 @@ def convert(source, target, *flags):
 
 
 def export(folder, flags, *options):
-    model = planned(words(flags)).model
+    model = planned(words(flags)).model_config
     source = save_weights(folder / "ours", model, reference.random_weights(model))
     return convert(source, folder / "export", "--saver megatron --dtype fp32", *options)
 
@@ -279,7 +279,7 @@ def test_what_we_lack_is_refused_by_name(tmp_path, capsys, change, message):
     ids=lambda value: value[-12:],
 )
 def test_what_megatron_cannot_run_is_refused(tmp_path, capsys, model, flags, message):
-    model = planned(words(model, "--mock-data")).model
+    model = planned(words(model, "--mock-data")).model_config
     save_weights(tmp_path / "ours", model, reference.random_weights(model))
     assert message in refusal(capsys, "convert", flags, "--load-dir", tmp_path / "ours", "--save-dir", tmp_path / "out")
     assert not any(tmp_path.glob("out/*"))

@@ -17,7 +17,7 @@ import reference
 from support import GPT, ROOT, planned, refusal, save_weights, stored, words, write_documents
 
 from megasp.checkpoint import convert
-from megasp.checkpoint.temporary_folder import draft_of
+from megasp.checkpoint.temporary_folder import temporary_folder_for
 from megasp.cli.main import main
 from megasp.data.cache import cached
 from megasp.data.indexed import IndexedDataset, IndexedWriter
@@ -93,7 +93,7 @@ def test_the_temporary_files_of_a_live_command_are_left_alone(tmp_path, capsys):
 
 @pytest.fixture
 def conversion(tmp_path):
-    model = planned(words(GPT, "--mock-data")).model
+    model = planned(words(GPT, "--mock-data")).model_config
     source = save_weights(tmp_path / "source", model, reference.random_weights(model))
     return words("--saver megasp --load-dir", source, "--save-dir", tmp_path / "out")
 
@@ -131,7 +131,7 @@ def test_a_killed_conversion_does_not_block_the_next(tmp_path, conversion, moves
 
 
 def test_a_live_conversion_and_other_files_are_left_alone(tmp_path, capsys, conversion):
-    with draft_of(tmp_path / "out") as temporary:
+    with temporary_folder_for(tmp_path / "out") as temporary:
         assert "Another command is writing" in refusal(capsys, "convert", conversion)
         (temporary / "notes.tmp").mkdir()
     assert "is not empty" in refusal(capsys, "convert", conversion)

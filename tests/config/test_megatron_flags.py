@@ -1,4 +1,4 @@
-"""Megatron's flags: their standing in the docs, and the commands of its example scripts."""
+"""Megatron's flags: their status in the docs, and the commands of its example scripts."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from megasp.config.megatron_flags import ALWAYS, LACKING, NOTED, OFF
 from megasp.config.train_flags import make_parser, parse
 from megasp.training.batch_sizes import BatchSizes
 
-STANDINGS = {
+STATUSES = {
     (name, row[0])
     for row in re.findall(r"^\| ([a-z ]+) \| .* \| (`--.*) \|$", (ROOT / "docs/megatron.md").read_text(), re.MULTILINE)
     for name in re.findall("`(.+?)`", row[1])
@@ -51,23 +51,23 @@ QWEN3 = f"""{SHARED} --bf16 --no-masked-softmax-fusion --disable-bias-linear --u
 FP8 = "--fp8-format hybrid --fp8-amax-history-len 1024 --fp8-amax-compute-algo max --fp8-param-gather"
 
 
-def listed(standing):
-    return {name for name, own in STANDINGS if own == standing}
+def listed(status):
+    return {name for name, own in STATUSES if own == status}
 
 
 def names_in(table):
     return {word.partition("=")[0] for flags in table.values() for word in flags.split()}
 
 
-def test_the_docs_give_each_flags_standing(capsys):
+def test_the_docs_give_each_flags_status(capsys):
     actions = make_parser()._option_string_actions
-    assert listed("always so") == names_in(ALWAYS)
-    assert listed("noted") == names_in(NOTED) | {"--tiktoken-pattern"}
+    assert listed("always on") == names_in(ALWAYS)
+    assert listed("ignored") == names_in(NOTED) | {"--tiktoken-pattern"}
     assert listed("refused") == names_in(LACKING)
-    assert listed("only off") == names_in({"": OFF})
+    assert listed("default only") == names_in({"": OFF})
     assert listed("implemented") <= set(actions) - names_in(ALWAYS) - names_in(NOTED)
-    assert set(re.findall(r"--[\w-]+", f"{GPT3} {LLAMA3} {FP8}")) <= set(dict(STANDINGS)) - listed("refused")
-    refused = [name.replace("*", "x") for name in sorted(listed("refused") - listed("only off"))]
+    assert set(re.findall(r"--[\w-]+", f"{GPT3} {LLAMA3} {FP8}")) <= set(dict(STATUSES)) - listed("refused")
+    refused = [name.replace("*", "x") for name in sorted(listed("refused") - listed("default only"))]
     message = refusal(capsys, "train", refused)
     assert f"does not support {', '.join(refused)}." in message
     assert all(feature in message for feature in LACKING)

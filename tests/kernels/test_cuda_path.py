@@ -26,7 +26,7 @@ from megasp.layout.split import zigzag
 from megasp.mpu import autograd
 from megasp.mpu.context import single_process_context
 from megasp.mpu.group import Group
-from megasp.mpu.output_head import HeadShard
+from megasp.mpu.output_head import OutputLayerShard
 from megasp.training.batches import MicroBatches
 from megasp.training.engine import Engine
 
@@ -115,7 +115,7 @@ def _step_as_if_on_a_gpu(argv):
         mock.patch("torch.backends.cuda.is_flash_attention_available", lambda: True),
         watch,
     ):
-        assert engine.step(job.train, job.progress, 0.1).is_meta
+        assert engine.step_on_batch(job.train, job.progress, 0.1).is_meta
     return watch.used, watch.strays
 
 
@@ -136,9 +136,9 @@ def test_a_step_makes_no_tensor_on_another_device_and_reads_no_value(flags, oper
 def _head_of_a_gpu_and_a_cpu(x, weight, labels):
     group = Group(torch.distributed.group.WORLD)
     with mock.patch.object(torch.Tensor, "is_cuda", group.rank == 0):
-        return HeadShard(HeadSpec(), weight.chunk(2)[group.rank], None, 4 * group.rank, group, None, Kernels()).losses(
-            x, labels, 1
-        )[0]
+        return OutputLayerShard(
+            HeadSpec(), weight.chunk(2)[group.rank], None, 4 * group.rank, group, None, Kernels()
+        ).loss_and_backward(x, labels, 1)[0]
 
 
 def test_a_gpu_and_a_cpu_that_share_the_head_cut_the_same_pieces():
@@ -164,7 +164,7 @@ def test_the_heads_gemms_meet_no_memory_that_was_never_written(on_gpu):
         mock.patch.object(torch.Tensor, "new_empty", lambda x, *shape: x.new_full(shape, torch.nan)),
         mock.patch.multiple(LinearGemms, backward=watched, add_weight_gradient=lambda *_: None),
     ):
-        result = HeadShard(HeadSpec(), weight, None, 0, Group(), None, Kernels()).losses(
+        result = OutputLayerShard(HeadSpec(), weight, None, 0, Group(), None, Kernels()).loss_and_backward(
             x, torch.randint(127, (64, 1)), 1
         )
     assert seen[0].shape[1] == 127 + on_gpu
@@ -175,7 +175,7 @@ def test_the_heads_gemms_meet_no_memory_that_was_never_written(on_gpu):
 def test_other_ranks_ids_do_not_pile_up_on_one_row():
     weight = torch.zeros(8, 2, requires_grad=True)
     with mock.patch.object(autograd, "add_rows", wraps=autograd.add_rows) as add:
-        autograd.Lookup.apply(torch.arange(32)[:, None], weight, 8, Group(), None).sum().backward()
+        autograd.VocabParallelLookup.apply(torch.arange(32)[:, None], weight, 8, Group(), None).sum().backward()
     assert add.call_args.args[1].bincount().max() == 4
     assert_close(weight.grad, torch.ones(8, 2))
 
@@ -206,7 +206,7 @@ def _count_graphs(argv):
         job, _, engine = start_engine(argv, torch.bfloat16)
     progress = job.progress
     for _ in range(3):
-        _, progress = engine.advance(progress)
+        _, progress = engine.train_step(progress)
         engine.evaluate(job.train, range(5))
         counts.append(counters["stats"]["unique_graphs"])
     return counts, dict(counters["graph_break"])

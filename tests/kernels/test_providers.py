@@ -212,7 +212,7 @@ def _fp8_losses():
             job, _, engine = start_engine(argv, torch.bfloat16)
         progress = job.progress
         for _ in range(3):
-            step, progress = engine.advance(progress)
+            step, progress = engine.train_step(progress)
             if validate:  # On inputs that are larger than any in training.
                 gain = engine.module.layers["0"].attention_norm.weight.data.mul_(1024)
                 engine.evaluate(job.train, range(2))
@@ -226,7 +226,7 @@ def _casts_in_a_step(flags):
     argv = words(LLAMA, ALIGNED, "--mock-data --bf16 --no-compile --fp8-format hybrid --global-batch-size 6", flags)
     with mock.patch.object(providers, "_on_gpu", lambda _: True):
         job, _, engine = start_engine(argv, torch.bfloat16)
-    return engine.advance(job.progress)[0], fake_libraries._Quantizer.calls
+    return engine.train_step(job.progress)[0], fake_libraries._Quantizer.calls
 
 
 def test_fp8_casts_each_operand_once_and_recomputation_changes_nothing():

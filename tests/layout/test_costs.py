@@ -46,7 +46,7 @@ def one_layer(flags):
     dropout_keys = torch.tensor(token_keys(0, 0, seq_length))[:, None].repeat(1, samples, 1)
     batch = Batch(ids, ids, torch.arange(seq_length)[:, None], seq_length, dropout_keys)
     forward_context = ForwardContext(engine.module.context, batch)
-    own_tokens = context.place.stage.tokens(seq_length)[context.tp.rank]
+    own_tokens = context.place.stage.sp_ranges(seq_length)[context.tp.rank]
     x = torch.randn(len(own_tokens), samples, 128, requires_grad=True)
     return job, context, engine, lambda: engine.module.layers["0"](x, forward_context)
 
@@ -120,7 +120,7 @@ def _gemm_flops(argv):
     job, _, engine = start_engine(argv, torch.float64)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        engine.step(job.train, job.progress, 0.0)
+        engine.step_on_batch(job.train, job.progress, 0.0)
     return sum(flops for operator, flops in counter.get_flop_counts()["Global"].items() if "mm" in str(operator))
 
 
@@ -137,7 +137,7 @@ def _host_reads(argv):
     job, _, engine = start_engine(argv, torch.bfloat16)
     reads = dict.fromkeys(["item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__"], mock.DEFAULT)
     with Operators() as operators, mock.patch.multiple(torch.Tensor, **reads) as spies:
-        engine.step(job.train, job.progress, 1e-3)
+        engine.step_on_batch(job.train, job.progress, 1e-3)
     assert operators.counts["aten::_fused_adamw_"]
     assert not any(spy.called for spy in spies.values())
     return operators.counts.keys() & {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select"}

@@ -60,8 +60,8 @@ def test_it_matches_one_process_and_resumes_on_another_layout(tmp_path):
 def test_over_pretrained_weights_it_starts_as_swiglu_and_its_loss_term_has_its_gradient(tmp_path):
     argv = words(LLAMA, "--num-layers 1 --train-iters 1 --clip-grad 0") + random_data(tmp_path)
     job = planned(argv)
-    weights = reference.random_weights(job.model)
-    argv += words(SPEC, "--finetune --load", save_weights(tmp_path / "start", job.model, weights))
+    weights = reference.random_weights(job.model_config)
+    argv += words(SPEC, "--finetune --load", save_weights(tmp_path / "start", job.model_config, weights))
     with pytest.warns(UserWarning, match="lacks layers.0.mlp.slope"), megasp.Trainer(argv) as trainer:
         row = trainer.step()
 
@@ -70,7 +70,7 @@ def test_over_pretrained_weights_it_starts_as_swiglu_and_its_loss_term_has_its_g
     ids, labels = (torch.tensor([job.train[n][field].tolist() for n in range(7)]) for field in (0, 1))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(reference._ACTIVATIONS, "silu", lambda gate: gate * torch.sigmoid(slope * gate))
-        logits = reference.logits(job.model, weights, ids, dropout=outputs.setdefault)
+        logits = reference.logits(job.model_config, weights, ids, dropout=outputs.setdefault)
     loss, penalty = F.cross_entropy(logits.mT, labels), 0.01 * outputs["layers.0.mlp"].square().mean()
     (loss + penalty).backward()
     norm = torch.nn.utils.get_total_norm([slope.grad, *(weight.grad for weight in weights.values())])

@@ -28,9 +28,9 @@ def build():
     FOLDER.mkdir(exist_ok=True)
     options = ["-std=gnu++17", "-O2", "-Wall", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"]
     options += [f"-isystem{folder}" for folder in _HEADERS]
-    draft = FOLDER / f"draft-{os.getpid()}"
-    subprocess.run([os.environ.get("CXX", "g++"), *options, _SOURCE, "-o", draft, "-ldl", "-pthread"], check=True)
-    draft.replace(STUB)
+    temporary = FOLDER / f"draft-{os.getpid()}"
+    subprocess.run([os.environ.get("CXX", "g++"), *options, _SOURCE, "-o", temporary, "-ldl", "-pthread"], check=True)
+    temporary.replace(STUB)
     if not (nvml := FOLDER / "libnvidia-ml.so.1").is_symlink():
         nvml.symlink_to(STUB.name)
 

@@ -56,10 +56,10 @@ def _totals():
 def _rank(argv, compiling, environment):
     argv = argv if int(os.environ["RANK"]) in compiling else [*argv, "--no-compile"]
     os.environ.update(environment, LOCAL_RANK=os.environ["RANK"])
-    steps, advance = [], engine.Engine.advance
+    steps, train_step = [], engine.Engine.train_step
 
     def counted(*arguments):
-        before, result = _totals(), advance(*arguments)
+        before, result = _totals(), train_step(*arguments)
         steps.append({name: b - a for name, a, b in zip(device.COUNTS, before, _totals(), strict=True)})
         return result
 
@@ -68,7 +68,7 @@ def _rank(argv, compiling, environment):
         return lambda _, box: torch.empty(shape_of(box))
 
     with (
-        mock.patch.object(engine.Engine, "advance", counted),
+        mock.patch.object(engine.Engine, "train_step", counted),
         mock.patch.object(engine, "initial_weights", undrawn),
     ):
         status, log = outcome(argv)

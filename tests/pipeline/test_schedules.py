@@ -92,14 +92,14 @@ def assert_complete(lists, stage_of, micro_batches, kinds=("forward", "backward"
             else:
                 assert action.result_of in here
         mine = [chunk for chunk in range(chunks) if stage_of[chunk] == stage]
-        passes = {action for action in own if isinstance(action, Compute) and action.kind != "weights"}
+        passes = {action for action in own if isinstance(action, Compute) and action.kind != "wgrad"}
         assert passes == set(product(kinds, range(micro_batches), mine))
 
 
 def max_in_flight(own):
     """Passes whose activations a stage holds at once: from the forward pass to the weight gradients."""
-    late = {action[1:] for action in own if action[0] == "weights"}
-    ends = {("weights" if a[1:] in late else "backward", *a[1:]) for a in own if a[0] == "backward"}
+    late = {action[1:] for action in own if action[0] == "wgrad"}
+    ends = {("wgrad" if a[1:] in late else "backward", *a[1:]) for a in own if a[0] == "backward"}
     return max(accumulate((action[0] == "forward") - (action in ends) for action in own))
 
 

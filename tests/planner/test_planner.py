@@ -99,7 +99,7 @@ def test_a_transformers_model_is_planned_from_its_folder_without_tp_or_cp(tmp_pa
     assert main("plan", flags + cluster + words("--plans 20 --output", tmp_path / "layout.yaml")) == 0
     assert set(re.findall(r"^\d +\d cpu +(\d) +(\d)", capsys.readouterr().out, re.MULTILINE)) == {("1", "1")}
     job = planned(flags + words(RUNNABLE, "--vocab-size 256 --hetero-config", tmp_path / "layout.yaml"))
-    assert job.model.transformers_config["model_type"] == "phi"
+    assert job.model_config.transformers_config["model_type"] == "phi"
     with_tp = words("--micro-batch-size 1") + layout_flags(tmp_path, "[{tp: 2}]")
     assert "take only tp 1" in refusal(capsys, "plan", flags, cluster, with_tp)
 
@@ -116,7 +116,7 @@ def test_a_version_1_profile_predicts_what_it_did_in_its_own_release(tmp_path, c
 
 def _tensor_peak(argv):
     job, _, engine = start_engine(argv, torch.float32)
-    added = added_bytes(lambda: engine.step(job.train, job.progress, 0.0), CPU)
+    added = added_bytes(lambda: engine.step_on_batch(job.train, job.progress, 0.0), CPU)
     kept = [engine.buffers.weights, engine.buffers.grads, *(t for ts in engine.optimizer.state.values() for t in ts)]
     return added + sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in kept}.values())
 

@@ -80,7 +80,7 @@ def _losses_by_position(argv):
     batch = engine.batches.take()
     runs = context.place.stage.positions(batch.seq_length)[context.cp.rank]
     x = engine.module(job.layout.chunks[0], None, batch).activation.detach()
-    losses = engine.module.head_shard(len(batch.labels)).losses(x, batch.labels, 1.0).losses
+    losses = engine.module.output_layer_shard(len(batch.labels)).loss_and_backward(x, batch.labels, 1.0).losses
     return dict(zip((position for run in runs for position in run), losses, strict=True))
 
 
@@ -91,14 +91,14 @@ def test_each_positions_loss_is_the_references_and_other_documents_leave_it_alon
         flags = f"{PACKED} --context-parallel-size 3 --cp-comm-type {mode} --train-iters 1 --global-batch-size 2"
         argv = words(LLAMA, flags, "--split 1 --data-path", write_documents(tmp_path / name, documents))
         job = planned(argv)
-        weights = reference.random_weights(job.model)
-        argv += words("--finetune --load", save_weights(tmp_path / f"{name}-start", job.model, weights))
+        weights = reference.random_weights(job.model_config)
+        argv += words("--finetune --load", save_weights(tmp_path / f"{name}-start", job.model_config, weights))
         found = {key: loss for rank in run_ranks(3, _losses_by_position, argv) for key, loss in rank.items()}
         got = torch.stack([found[position] for position in range(11)], dim=1)
         ids, labels = (
             torch.tensor(np.stack(column)) for column in zip(job.train[0][:2], job.train[1][:2], strict=True)
         )
-        logits = reference.logits(job.model, weights, ids, data=job.options.data)
+        logits = reference.logits(job.model_config, weights, ids, data=job.options.data)
         assert_close(got, torch.nn.functional.cross_entropy(logits.mT, labels, reduction="none"))
         return got
 

@@ -90,7 +90,7 @@ def test_a_tensor_group_that_must_span_nodes_gets_a_warning(tmp_path, stages, se
     job = planned(words(GPT, "--mock-data") + layout_flags(tmp_path, stages))
     processes = [process._replace(name=second if process.node else "GPU") for process in cluster((None, 2), (None, 2))]
     first, *others = _assignments(job, processes)
-    assert f"tensor group of ranks {ranks} spans several nodes" in first["warning"]
+    assert f"TP group of ranks {ranks} spans several nodes" in first["warning"]
     assert others == [{"rank": rank, "on_nccl": [(0, 4)]} for rank in (1, 2, 3)]  # None grows with the job.
 
 

@@ -33,8 +33,8 @@ def names(folder):
 
 
 def before_step(number, action):
-    advance = Engine.advance
-    Engine.advance = lambda engine, at: (at.iteration + 1 == number and action(), advance(engine, at))[1]
+    train_step = Engine.train_step
+    Engine.train_step = lambda engine, at: (at.iteration + 1 == number and action(), train_step(engine, at))[1]
 
 
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):

@@ -20,14 +20,14 @@ from megasp.training.engine import Engine
     ],
 )
 def test_what_the_first_step_leaves_is_frozen_and_manual_collections_follow_the_flags(flags, collections):
-    states, collected, advance = [], [], Engine.advance
+    states, collected, train_step = [], [], Engine.train_step
 
     def watched(*arguments):
         states.append((gc.get_freeze_count() > 10_000, gc.isenabled()))
-        return advance(*arguments)
+        return train_step(*arguments)
 
     with (
-        mock.patch.object(Engine, "advance", watched),
+        mock.patch.object(Engine, "train_step", watched),
         mock.patch.object(gc, "collect", lambda: collected.append(len(states))),
     ):
         assert main("train", words(GPT, "--mock-data --train-iters 5 --eval-iters 1 --eval-interval 3", flags)) == 0

@@ -187,7 +187,7 @@ def _norm_of_ones(argv):
 
 def test_the_norm_counts_each_element_once(tmp_path):
     argv = words(MODELS["tied llama"], "--mock-data") + layout_flags(tmp_path, "[{tp: 3, dp: 2}, {tp: 2}]")
-    count = sum(weight.numel() for weight in reference.random_weights(planned(argv).model).values())
+    count = sum(weight.numel() for weight in reference.random_weights(planned(argv).model_config).values())
     assert run_ranks(8, _norm_of_ones, argv) == [pytest.approx(count, rel=1e-12)] * 8
 
 
@@ -201,7 +201,7 @@ def test_initial_weights_depend_on_the_seed_alone(tmp_path):
         argv = words(LLAMA, UNTIED, flags) + layout_flags(tmp_path, stages)
         job = planned(argv)
         held = run_ranks(job.layout.world_size, _initial_weights, argv)
-        return assemble(reference.random_weights(job.model), held, copies=True)
+        return assemble(reference.random_weights(job.model_config), held, copies=True)
 
     weights = initial("[{}]")
     for stages in ("[{tp: 3}]", "[{dp: 2}, {tp: 2}]", HETEROGENEOUS):
@@ -225,9 +225,9 @@ def test_validation_of_five_samples_on_two_replicas_has_no_dropout(tmp_path, sta
     flags = words(GPT, SP, "--eval-iters 1 --hidden-dropout 0.5 --attention-dropout 0.5")
     argv = flags + random_data(tmp_path) + layout_flags(tmp_path, stages)
     job = planned(argv)
-    weights = reference.random_weights(job.model)
-    argv += words("--load", save_weights(tmp_path / "start", job.model, weights))
-    expected = reference.mean_loss(job.model, weights, job.data.valid[0].dataset, range(3, 8)).item()
+    weights = reference.random_weights(job.model_config)
+    argv += words("--load", save_weights(tmp_path / "start", job.model_config, weights))
+    expected = reference.mean_loss(job.model_config, weights, job.data.valid[0].dataset, range(3, 8)).item()
     assert run_ranks(6, _evaluate, argv) == [pytest.approx(expected, rel=1e-10)] * 6
 
 

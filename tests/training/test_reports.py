@@ -36,8 +36,8 @@ def test_norms_zeros_tokens_and_epochs_are_those_of_a_plain_model(tmp_path):
     argv = words(GPT, UNTIED, flags, "--disable-bias-linear --global-batch-size 2") + random_data(tmp_path)
     argv += layout_flags(tmp_path, "[{tp: 2}, {}]")
     job = planned(argv)
-    weights = reference.random_weights(job.model)
-    argv += words("--finetune --load", save_weights(tmp_path / "start", job.model, weights))
+    weights = reference.random_weights(job.model_config)
+    argv += words("--finetune --load", save_weights(tmp_path / "start", job.model_config, weights))
     train(argv + words("--metrics-file", tmp_path / "metrics", "--tensorboard-dir", tmp_path / "board"))
     steps = [
         (sum(int((g == 0).sum()) for g in grads.values()), math.hypot(*(w.norm().item() for w in after.values())))
@@ -58,13 +58,13 @@ def test_norms_zeros_tokens_and_epochs_are_those_of_a_plain_model(tmp_path):
 
 
 def _train_while_the_last_rank_grows(argv):
-    advance, peak = Engine.advance, [0]
+    train_step, peak = Engine.train_step, [0]
 
     def step(engine, progress):
         peak[0] = 1000 + dist.get_rank() * (500, 501, 900)[progress.iteration]
-        return advance(engine, progress)
+        return train_step(engine, progress)
 
-    with mock.patch.object(Engine, "advance", step), mock.patch.object(peak_memory, "peak_bytes", lambda _: peak[0]):
+    with mock.patch.object(Engine, "train_step", step), mock.patch.object(peak_memory, "peak_bytes", lambda _: peak[0]):
         return main("train", argv)
 
 
@@ -93,14 +93,14 @@ def test_each_start_is_recorded_and_tensorboard_drops_the_steps_that_it_repeats(
 
 
 def _fill_the_disk_for_two_steps(_, path):
-    advance = Engine.advance
+    train_step = Engine.train_step
 
     def step(engine, progress):
         room = path.stat().st_size + 50 if progress.iteration in (2, 3) else resource.RLIM_INFINITY
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
-        return advance(engine, progress)
+        return train_step(engine, progress)
 
-    Engine.advance = step
+    Engine.train_step = step
 
 
 def test_a_full_disk_under_the_reports_loses_only_their_entries(tmp_path):

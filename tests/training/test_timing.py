@@ -38,7 +38,7 @@ HETEROGENEOUS_1024 = [{"tp": 8, "dp": 16}] * 4 + [{"tp": 4, "cp": 2, "dp": 16}] 
 
 def _events(argv):
     job, context, engine = start_engine(argv, bucket_size=700)
-    events, replicas = [], context.replicas
+    events, replicas = [], context.dp_cp
     reduce_scatter, all_gather = replicas.reduce_scatter, replicas.all_gather
     replicas.reduce_scatter = lambda *a, **k: events.append("sum") or reduce_scatter(*a, **k)
     replicas.all_gather = lambda *a, **k: Pending([all_gather(*a, **k)], lambda: events.append("weights"))
@@ -47,7 +47,7 @@ def _events(argv):
         layer.register_forward_hook(lambda *a: a[2].register_hook(lambda _: events.append("backward")) and None)
     for _ in range(2):
         events.clear()
-        engine.step(job.train, job.progress, 0.0)
+        engine.step_on_batch(job.train, job.progress, 0.0)
     engine.buffers.finish_param_sync()
     return [event for event, before in zip(events, [None, *events], strict=False) if event != before]
 
@@ -108,7 +108,7 @@ def _backward_transfers(argv):
     group.prefers_collectives = True
     group.all_gather, group.reduce_scatter = watched(group.all_gather), watched(group.reduce_scatter)
     with mock.patch.multiple(LinearGemms, **{name: counted(name) for name in ("backward", "add_weight_gradient")}):
-        engine.step(job.train, job.progress, 0.0, samples=2)
+        engine.step_on_batch(job.train, job.progress, 0.0, samples=2)
     return overlapped
 
 
@@ -133,7 +133,7 @@ def test_another_thread_reads_the_next_steps_first_micro_batch():
         return read(self, dataset, numbers, first, dropout)
 
     with mock.patch.object(MicroBatches, "_read", watched):
-        engine.step(job.train, job.progress, 0.0)
+        engine.step_on_batch(job.train, job.progress, 0.0)
         engine.batches.start(job.train, range(7, 14), dropout=True)
         engine.batches._next[1].result()
     assert reads == [(first, False) for first in (0, 2, 4, 6, 7)]
@@ -143,7 +143,7 @@ def test_throughput_counts_the_flops_of_a_plain_model(tmp_path, capsys):
     argv = words(LLAMA, UNTIED, "--mock-data --log-throughput --peak-tflops 0.001 --metrics-file", tmp_path / "m")
     assert main("train", argv) == 0
     assert "| throughput per GPU (TFLOP/s/GPU): " in capsys.readouterr().out
-    model = planned(argv).model
+    model = planned(argv).model_config
     weights = {name: weight.requires_grad_() for name, weight in reference.random_weights(model).items()}
     with FlopCounterMode(display=False) as counter:
         reference.logits(model, weights, torch.zeros(7, 11, dtype=torch.int64)).sum().backward()
@@ -212,9 +212,9 @@ def _one_of_1024(argv):
     dist.init_process_group("fake", store=FakeStore(), rank=777, world_size=1024)
     context = connect(job.layout, CPU)
     boundaries = [Boundary(context, job.layout.stages[other], (8192, 16, 8192), torch.bfloat16) for other in (5, 7)]
-    plan_ownership(job.model, job.layout, 777)
+    plan_ownership(job.model_config, job.layout, 777)
     peers = [sorted({transfer.peer for transfer in boundary._transfers}) for boundary in boundaries]
-    return (context.tp.size, context.cp.size, context.replicas.size), peers, time.process_time() - started
+    return (context.tp.size, context.cp.size, context.dp_cp.size), peers, time.process_time() - started
 
 
 def test_one_of_1024_ranks_sets_up_on_the_fake_backend(tmp_path):

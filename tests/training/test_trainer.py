@@ -82,14 +82,16 @@ def _script(argv):
 def test_all_ranks_get_the_plain_models_results(tmp_path, stages):
     layout = layout_flags(tmp_path, stages)
     job = planned(words(LLAMA, "--mock-data") + layout)
-    weights = reference.random_weights(job.model)
+    weights = reference.random_weights(job.model_config)
     argv = THREE_STEPS + layout + words("--sequence-parallel --async-save --save-interval 1 --save", tmp_path / "run")
-    argv += words("--load", save_weights(tmp_path / "start", job.model, weights), "--metrics-file", tmp_path / "rows")
+    argv += words(
+        "--load", save_weights(tmp_path / "start", job.model_config, weights), "--metrics-file", tmp_path / "rows"
+    )
     results = run_ranks(job.layout.world_size, _script, argv)
     assert all(result == results[0] for result in results)
     before, rows, events = results[0]
-    assert before == plain_loss(job.model, weights, items(40, seed=1))
-    assert rows[0]["loss"] == plain_loss(job.model, weights, items(7))["loss"]
+    assert before == plain_loss(job.model_config, weights, items(40, seed=1))
+    assert rows[0]["loss"] == plain_loss(job.model_config, weights, items(7))["loss"]
     assert rows == [row for row in map(json.loads, (tmp_path / "rows").read_text().splitlines()) if "loss" in row]
     assert [event for event in events if "iter_" in event] == [f"iter_000000{n}" for n in (1, 2, 3)]
 

@@ -235,13 +235,18 @@ def test_megatrons_defaults():
     flags = """--num-layers 2 --hidden-size 4096 --num-attention-heads 32 --max-position-embeddings 8 --seq-length 8
     --micro-batch-size 3 --train-samples 100 --lr 1 --mock-data --tokenizer-type NullTokenizer --vocab-size 9"""
     job = planned(words(flags, "--world-size 2"))
-    assert (job.model.ffn_hidden_size, job.model.kv_channels, job.global_batch_size, job.length.iterations) == (
+    assert (
+        job.model_config.ffn_hidden_size,
+        job.model_config.kv_channels,
+        job.global_batch_size,
+        job.length.iterations,
+    ) == (
         16384,
         128,
         6,
         16,
     )
-    assert planned(words(flags, "--swiglu")).model.ffn_hidden_size == 10880
+    assert planned(words(flags, "--swiglu")).model_config.ffn_hidden_size == 10880
 
 
 @pytest.mark.parametrize(

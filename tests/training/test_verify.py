@@ -86,11 +86,11 @@ def _paths_as_on_nccl(argv):
     ):
         status, text = outcome(argv)
     assert status == 0, text
-    return ring.called, len(engines[0].buffers.ownership.buffer.buckets), engines[0]._job.model.kv_channels
+    return ring.called, len(engines[0].buffers.ownership.buffer.buckets), engines[0]._job.model_config.kv_channels
 
 
 @pytest.mark.parametrize(("length", "ring"), [(16384, True), (1024, False)])
-def test_the_shrunken_run_takes_the_real_ones_paths(length, ring):
+def test_the_miniature_run_takes_the_real_ones_paths(length, ring):
     sizes = f"--seq-length {length} --max-position-embeddings 16384 --kv-channels 64 --num-layers 1"
     sizes += " --hidden-size 4096 --ffn-hidden-size 14336"
     argv = words(LLAMA, sizes, "--mock-data --verify --sequence-parallel --tensor-model-parallel-size 2")

@@ -69,8 +69,8 @@ class AttentionSpec(BlockSpec):
     def cost(self, rank: RankShape) -> BlockCost:
         stage = rank.stage
         heads = len(self.queries.slices(stage, rank.tp_rank))
-        q_elements = rank.tokens * heads * self.head_size
-        k_elements = rank.tokens * len(self.keys.indices(stage, rank.tp_rank))
+        q_elements = rank.num_tokens * heads * self.head_size
+        k_elements = rank.num_tokens * len(self.keys.indices(stage, rank.tp_rank))
         attended = q_elements
         if stage.cp_mode == "ulysses":  # It trades its tokens for whole heads.
             own_heads = split(heads, stage.cp_shares or stage.cp)[rank.cp_rank]
@@ -93,7 +93,7 @@ class AttentionSpec(BlockSpec):
                 "heads to share out. Lower cp, or use ring attention: `cp_mode: ring`, or --cp-comm-type p2p."
             )
         for heads in split(self.heads, stage.tp_shares or stage.tp):
-            check_shares(stage, "cp", "heads of a tensor rank", split(len(heads), stage.cp_shares or stage.cp))
+            check_shares(stage, "cp", "heads of a TP rank", split(len(heads), stage.cp_shares or stage.cp))
 
     def build(self, context: BuildContext) -> "Attention":
         return Attention(self, context)
@@ -157,7 +157,9 @@ class Attention(nn.Module):
             return ring.attend(q, k, v, dropout)
         # On one CP rank, Ulysses is plain attention.
         tokens = ranges_of(stage.lengths(seq_length)) if stage.cp > 1 else ()
-        ulysses = Ulysses(group, 2, 0, [tokens] * 3, self._kv_head_of, stage.cp_shares)
+        ulysses = Ulysses(
+            group, head_axis=2, token_axis=0, tokens=[tokens] * 3, kv_head_of=self._kv_head_of, shares=stage.cp_shares
+        )
         overlap = stage.cp > 1 and ulysses.overlap_pays(q, mask)
         return ulysses.attend(partial(self._kernels.attention, mask=mask, dropout=dropout), q, k, v, overlap)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from megasp.layout.specs import BlockSpec, ParamSpec, vocab_sharding
 from megasp.model.context import BuildContext, ForwardContext
-from megasp.mpu.autograd import Lookup
+from megasp.mpu.autograd import VocabParallelLookup
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,11 @@ class EmbeddingSpec(BlockSpec):
     dropout: float = 0.0
 
     def params(self) -> list[ParamSpec]:
-        tokens = ParamSpec(
-            "embedding.weight", (self.vocab_size, self.hidden_size), sharding=vocab_sharding(self.vocab_size)
-        )
-        return (
-            [tokens, ParamSpec("positions.weight", (self.positions, self.hidden_size))] if self.positions else [tokens]
-        )
+        shape = (self.vocab_size, self.hidden_size)
+        params = [ParamSpec("embedding.weight", shape, sharding=vocab_sharding(self.vocab_size))]
+        if self.positions:
+            params.append(ParamSpec("positions.weight", (self.positions, self.hidden_size)))
+        return params
 
     def build(self, context: BuildContext) -> "Embedding":
         return Embedding(self, context)
@@ -49,8 +48,8 @@ class Embedding(nn.Module):
             self._multiplier = torch.tensor(spec.multiplier, dtype=context.dtype, device="cpu").item()
 
     def forward(self, ids: Tensor, context: ForwardContext) -> Tensor:
-        tokens = context.tokens if self._sequence_parallel else None
-        x = Lookup.apply(ids, self.weight, self._first_id, self._group, tokens, self._padding_id)  # [s/t, b, h]
+        sp_ranges = context.sp_ranges if self._sequence_parallel else None
+        x = VocabParallelLookup.apply(ids, self.weight, self._first_id, self._group, sp_ranges, self._padding_id)
         if self._multiplier != 1:
             x = x * self._multiplier
         if self.positions is not None:

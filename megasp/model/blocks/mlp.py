@@ -37,10 +37,14 @@ class MLPSpec(BlockSpec):
     def params(self) -> list[ParamSpec]:
         inputs = ("gate", "up") if self.gated else ("up",)
         shape = (self.ffn_size, self.hidden_size)
-        params = [ParamSpec(f"{name}.weight", shape, "normal", self.columns, fused_into="up.weight") for name in inputs]
+        fused = "_".join(inputs)
+        params = [
+            ParamSpec(f"{name}.weight", shape, "normal", self.columns, fused_into=f"{fused}.weight") for name in inputs
+        ]
         if self.bias:
             params += [
-                ParamSpec(f"{name}.bias", shape[:1], "zeros", self.columns, fused_into="up.bias") for name in inputs
+                ParamSpec(f"{name}.bias", shape[:1], "zeros", self.columns, fused_into=f"{fused}.bias")
+                for name in inputs
             ]
         params.append(ParamSpec("down.weight", shape[::-1], "residual", self.columns, axis=1))
         if self.bias:
@@ -48,7 +52,7 @@ class MLPSpec(BlockSpec):
         return params
 
     def cost(self, rank: RankShape) -> BlockCost:
-        activated = rank.tokens * len(self.columns.indices(rank.stage, rank.tp_rank))
+        activated = rank.num_tokens * len(self.columns.indices(rank.stage, rank.tp_rank))
         return super().cost(rank) + BlockCost(recomputable=activated)
 
     def build(self, context: BuildContext) -> "MLP":
@@ -58,7 +62,7 @@ class MLPSpec(BlockSpec):
 class MLP(nn.Module):
     def __init__(self, spec: MLPSpec, context: BuildContext) -> None:
         super().__init__()
-        self.up = context.column_linear("up")  # If it is gated, its rows are [gate; up].
+        self.fc1 = context.column_linear("gate_up" if spec.gated else "up")
         self.down = context.row_linear("down", add_bias=False)
         self.output_bias = self.down.bias
         self._activation = _ACTIVATIONS[spec.activation]
@@ -68,7 +72,7 @@ class MLP(nn.Module):
             self._activation = partial(context.kernels.fuse(_geglu), tanh=spec.activation == "gelu_tanh")
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        x = self.up(x, context)  # [s, b, ffn/t]
+        x = self.fc1(x, context)  # [s, b, ffn/t]
         return self.down(context.recomputable(self._activation, x), context)  # [s/t, b, h]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 
-class SharedFlags:
-    """The flags are appended to the loss's all-reduce, so they cost no collective of their own.
+class SharedSignals:
+    """The signals are appended to the loss's all-reduce, so they cost no collective of their own.
 
     All ranks must add the same `conditions` in the same order.
     """
@@ -15,13 +15,13 @@ class SharedFlags:
         self.conditions: dict[str, Callable[[], object]] = {}
 
     def local(self, like: Tensor) -> Tensor:
-        """This rank's flags, as zeros and ones of the type of `like`. Filling them in avoids an upload and its wait."""
-        flags = like.new_zeros(len(self.conditions))
+        """This rank's signals, as zeros and ones of the type of `like`. Filling them avoids an upload and its wait."""
+        signals = like.new_zeros(len(self.conditions))
         for index, condition in enumerate(self.conditions.values()):
             if condition():
-                flags[index].fill_(1)
-        return flags
+                signals[index].fill_(1)
+        return signals
 
     def raised(self, sums: Sequence[float]) -> frozenset[str]:
-        """The names of those that any rank has raised, from the sums of all ranks' flags."""
+        """The names of those that any rank has raised, from the sums of all ranks' signals."""
         return frozenset(name for name, count in zip(self.conditions, sums, strict=True) if round(count))

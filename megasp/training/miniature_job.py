@@ -25,20 +25,20 @@ from megasp.training.run_data import RunData
 _LOSS_SCALE = 1024.0  # Fixed, so that no step is skipped.
 
 
-def shrunken_job(job: Job) -> Job:
+def miniature_job(job: Job) -> Job:
     """It has up to two layers in a chunk, and small widths."""
     chunks, options = job.layout.chunks, job.options
     layers = [min(len(chunk.layers), 2) for chunk in chunks]
     head = next(chunk.head.shares for chunk in chunks if chunk.head)
     layout = with_layers(job.layout, [chunk.stage for chunk in chunks], layers, head)
     for length in (64 * 2**power for power in count()):  # The first at which every rank has some of the work.
-        model = _narrowed(job.model, sum(layers), length)
+        model = _miniature_config(job.model_config, sum(layers), length)
         spec = model_spec(model)
         try:
             check_work(layout, spec, length)
             break
         except ConfigError:
-            if length > max(job.options.data.seq_length, job.model.vocab_size, job.model.ffn_hidden_size):
+            if length > max(job.options.data.seq_length, job.model_config.vocab_size, job.model_config.ffn_hidden_size):
                 raise
     data = options.data.model_copy(update={"seq_length": length})
     device = options.device.model_copy(update={"loss_scale": _LOSS_SCALE if options.device.fp16 else None})
@@ -57,12 +57,12 @@ def shrunken_job(job: Job) -> Job:
     )
 
 
-def _narrowed(model: ModelConfig, layers: int, length: int) -> ModelConfig:
+def _miniature_config(model: ModelConfig, layers: int, length: int) -> ModelConfig:
     """Widths are fixed where the layout allows, even for a smaller model: the error limits hold for those."""
     if model.transformers_config is not None:
-        from megasp.transformers_model import shrunken  # It needs `transformers`.
+        from megasp.transformers_model import miniature_config  # It needs `transformers`.
 
-        return shrunken(model, layers)
+        return miniature_config(model, layers)
     values: dict[str, Any] = {
         "num_layers": layers,
         "hidden_size": 128,
