@@ -15,16 +15,15 @@ pytestmark = needs_gpu
 EAGER = "--no-compile"  # Compiling takes most of a case's time, so few do.
 FP8 = "--bf16 --fp8-format hybrid"
 LONG = "--seq-length 2048 --max-position-embeddings 2048 --kv-channels 128"
+LONGEST = "--seq-length 32768 --max-position-embeddings 32768 --kv-channels 128"
 LIBRARIES = {"--apex": "amp_C", "--transformer-impl": "transformer_engine", "--fp8-format": "transformer_engine"}
 
 
 def run(argv):
     """With a GPU for each rank, on NCCL."""
     argv = words("--mock-data", *argv, "--device", DEVICE)
-    for (
-        flag,
-        library,
-    ) in LIBRARIES.items():  # Only an absent one skips. One that is there must import, as must our side.
+    # Only an absent library skips. One that is there must import, as must our side.
+    for flag, library in LIBRARIES.items():
         if flag in argv and not (DEVICE == "cuda" and find_spec(library)):
             pytest.skip(f"{flag} needs {library} and a GPU")
     ranks = planned(argv).layout.world_size
@@ -50,6 +49,7 @@ def run(argv):
         (f"{LLAMA} {RICH} {EAGER} --bf16 --kv-channels 100", "[{cp: 2}]"),
         (f"{LLAMA} {RICH} {EAGER} --bf16 --window-size 9,0", "[{cp: 2}]"),
         (f"{LLAMA} {RICH} {EAGER} --bf16", "[{cp: 2, cp_mode: ulysses}]"),
+        (f"{LLAMA} {LONGEST} {EAGER} --bf16", "[{cp: 2, cp_mode: ulysses}]"),
         (f"{GPT} {RICH} {EAGER} --bf16 --apex", "[{tp: 2}]"),
         (f"{GPT} {RICH} {EAGER} --bf16 --transformer-impl transformer_engine", "[{tp: 2}]"),
         (f"{LLAMA} {RICH} {EAGER} {FP8}", "[{tp: 2, tp_shares: [2, 1]}, {fp8: false}]"),
@@ -64,6 +64,7 @@ def run(argv):
         "padded heads",
         "ring",
         "ulysses",
+        "ulysses overlapped",
         "apex",
         "te",
         "fp8",

@@ -67,6 +67,8 @@ def install(kernels: Kernels, config: DeviceConfig, linears: int, device: torch.
     kernels.gemms = gemms
     kernels.after_update = partial(finish, _Scales.advance)
     kernels.after_evaluation = partial(finish, _Scales.discard_amax)
+    if delayed:
+        kernels.after_overflow = backward.reset
     label = f"FP8 ({config.fp8_format}, {config.fp8_recipe})"
     kernels.names |= dict.fromkeys(("GEMMs", "weight gradients"), label)
 
@@ -104,6 +106,11 @@ class _Scales:
         self._update_scale(self._state.scale, amax)
         history.copy_(history.roll(-1, 0))
         self.discard_amax()
+
+    def reset(self) -> None:
+        """Start again from the next tensors. Those of a step that overflowed say nothing of their size."""
+        self._uninitialized = set(range(len(self._quantizers)))
+        self._state.amax_history.zero_()
 
     def discard_amax(self) -> None:
         """Drop what casts have seen since the last step, so that validation does not steer training."""

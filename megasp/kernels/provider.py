@@ -49,6 +49,7 @@ class Kernels:
         self.adamw: adam.AdamKernel = adam.adamw
         self.after_update: Callable[[], None] = lambda: None
         self.after_evaluation: Callable[[], None] = lambda: None
+        self.after_overflow: Callable[[], None] = lambda: None  # After a step that was skipped.
 
     def fuse(self, op: Op) -> Op:
         """`op` as one compiled graph, if this rank compiles. It must be a module's function, and not communicate."""

@@ -164,7 +164,7 @@ def _overlap_rule(group: Group, device: torch.device) -> OverlapRule:
     """The overlap rule for the group's slowest GPU and link. All of its ranks must call this."""
     if device.type != "cuda" or not group.prefers_collectives:
         return OverlapRule()
-    own = [estimated_flops(device), has_nvlink(device), os.environ.get("GROUP_RANK")]
+    own = [estimated_flops(device), has_nvlink(device), f"{platform.node()} {os.environ.get('GROUP_RANK')}"]
     rates, nvlinks, nodes = zip(*group.all_gather_json(own, device), strict=True)
     fast = all(nvlinks) and len(set(nodes)) == 1
     return OverlapRule(min(rates), NVLINK_BYTES_PER_SECOND if fast else PCIE_BYTES_PER_SECOND)

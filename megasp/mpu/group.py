@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -65,9 +66,11 @@ class Group:
         self.handle = handle
         self._timer: Timer = wait_timer.running if wait_timer else nullcontext
         self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
+        backends = "" if handle is None else dist.get_backend_config(handle)
+        on_nccl = "cuda:nccl" in backends and torch.cuda.is_available()  # A user's world may have gloo beside it.
         # gloo's own reduce-scatter takes two to four times as long as sends and receives.
-        self.prefers_collectives = handle is not None and "cpu:gloo" not in dist.get_backend_config(handle)
-        self._gloo_for_cuda = handle is not None and "cuda:gloo" in dist.get_backend_config(handle)
+        self.prefers_collectives = handle is not None and (on_nccl or "cpu:gloo" not in backends)
+        self._gloo_for_cuda = "cuda:gloo" in backends
         self.overlap = OverlapRule()
 
     def __deepcopy__(self, _: object) -> "Group":
@@ -211,12 +214,18 @@ class Group:
         return []
 
     def _p2p_op(self, function: Callable[..., Any], x: Tensor, peer: int) -> dist.P2POp:
-        if x.is_cuda and self.prefers_collectives:
+        if x.is_cuda and self.prefers_collectives and _has_native_allocator():
             # PyTorch marks a sent or received tensor as used by NCCL's stream. Its memory is then reused only once the
             # GPU has caught up with the host, many layers later. An alias that the allocator does not own escapes the
             # mark. That is safe because `Pending` keeps the tensor until the compute stream has waited.
             x = from_dlpack(to_dlpack(x))
         return dist.P2POp(function, x, group=self.handle, group_peer=peer)
+
+
+@cache
+def _has_native_allocator() -> bool:
+    """Only that one ignores memory that it does not own. The cudaMallocAsync backend fails on it."""
+    return torch.cuda.get_allocator_backend() == "native"
 
 
 def _host_buffer(like: Tensor, size: int) -> Tensor:

@@ -24,6 +24,7 @@ from megasp.layout.display import table
 from megasp.model.decoder import StageBase
 from megasp.model.one_process import build_whole_model, unstacked
 from megasp.mpu.context import ParallelContext
+from megasp.mpu.group import Group
 from megasp.optim.buffers import views
 from megasp.pipeline.stage import Batch
 from megasp.training.batches import collate
@@ -34,6 +35,7 @@ from megasp.training.miniature_job import miniature_job
 Weights = dict[str, Tensor]
 
 _STEPS = 3
+_STALL_CYCLES = 2 * 10**8  # About 0.1 s.
 _LR, _DECOUPLED_LR = 1e-3, 2e-3
 _LIMITS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1, "fp8": 0.5}  # Correct 16-bit runs use up to 40%.
 _UPDATE_LIMIT = 1e-3  # A master near 1 is rounded by 6e-8, in a step of about `_LR`.
@@ -47,14 +49,17 @@ class _Error(NamedTuple):
     where: str
 
 
+Overlaps = list[tuple[Group, list[bool]]]  # For each group, the values of `OverlapRule.forced` to try.
+
+
 def verify(job: Job, context: ParallelContext) -> None:
     samples = _samples(job)
-    _keep_overlap(job, context)
+    overlaps = _overlap_choices(job, context)
     job = miniature_job(job)
     world, model = context.world, job.model_config
     engine = Engine(job, replace(context, layout=job.layout), job.dtype, _BUCKET_SIZE)
     kernels = engine.describe()
-    errors = world.all_gather_json(list(_compare(job, engine, context, samples)), context.device)
+    errors = world.all_gather_json(list(_compare(job, engine, context, samples, overlaps)), context.device)
     found = sorted((_Error(*error) for own in errors for error in own), key=lambda error: error.size)
     worst = {error.what: error for error in found}
     limits = _limits(job.options.device)
@@ -75,24 +80,19 @@ def verify(job: Job, context: ParallelContext) -> None:
         print("verified: this layout and these kernels match one process", flush=True)
 
 
-def _keep_overlap(job: Job, context: ParallelContext) -> None:
-    """Small sizes never repay overlapping in pieces. So force that on the groups where the run's own sizes may."""
+def _overlap_choices(job: Job, context: ParallelContext) -> Overlaps:
+    """Small sizes never repay overlapping in pieces. So the steps try in turn the forms that the run would take."""
     workload, model, tp = job.pipeline.workload, job.model_config, context.tp.size
     ranks = workload.work(context.place.stage)
     layers = [layer for rank in ranks for layer in rank.layers]
     tokens = max(rank.shape.num_tokens for rank in ranks)
-    largest_gemm = max((gemm.rows * gemm.inputs * gemm.outputs for layer in layers for gemm in layer.gemms), default=0)
-    flops_and_elements_sent = (
-        (context.tp, 2 * largest_gemm / tp, tokens * model.hidden_size / tp),
-        (
-            context.cp,
-            max(layer.attention_macs for layer in layers),
-            tokens * model.num_attention_heads * model.kv_channels / tp,
-        ),
-    )
-    for group, flops, elements in flops_and_elements_sent:
-        if group.size > 1:
-            group.overlap = group.overlap._replace(forced=group.overlaps(flops, elements * workload.element_bytes))
+    activation_bytes = tokens * model.hidden_size / tp * workload.element_bytes
+    query_bytes = tokens * model.num_attention_heads * model.kv_channels / tp * workload.element_bytes
+    gemm_macs = [gemm.rows * gemm.inputs * gemm.outputs for layer in layers for gemm in layer.gemms]
+    tp_choices = {context.tp.overlaps(2 * macs / tp, activation_bytes) for macs in gemm_macs}
+    cp_choices = {context.cp.overlaps(layer.attention_macs, query_bytes) for layer in layers}
+    choices = [(context.tp, sorted(tp_choices)), (context.cp, sorted(cp_choices))]
+    return [(group, forms) for group, forms in choices if group.size > 1 and forms]
 
 
 def _limits(config: DeviceConfig) -> dict[str, float]:
@@ -111,7 +111,7 @@ def _box(tensor: Tensor, box: Box) -> Tensor:
     return tensor[within(box, whole(tensor.shape))]
 
 
-def _compare(job: Job, engine: Engine, context: ParallelContext, samples: int) -> Iterator[_Error]:
+def _compare(job: Job, engine: Engine, context: ParallelContext, samples: int, overlaps: Overlaps) -> Iterator[_Error]:
     """Every rank checks its copies of the weights, and rank 0 also runs the reference."""
     assert job.train is not None
     shapes = {name: torch.Size(param.shape) for name, param in job.spec.params.items() if not param.frozen}
@@ -130,6 +130,12 @@ def _compare(job: Job, engine: Engine, context: ParallelContext, samples: int) -
     decoupled_lr = None if job.options.learning_rate.decoupled_lr is None else _DECOUPLED_LR
     reference = _Reference(job, masters, decoupled_lr) if context.world.rank == 0 else None
     for step in range(_STEPS):
+        for group, forms in overlaps:
+            group.overlap = group.overlap._replace(forced=forms[step % len(forms)])
+        if context.device.type == "cuda" and step:
+            # Tiny kernels end before the next is issued, which would hide a missing wait between streams. So hold the
+            # GPU back, for a different time on neighbouring ranks, and let the host run ahead as it does in training.
+            torch.cuda._sleep(_STALL_CYCLES * (1 + context.world.rank % 3))
         loss, norm = engine.step_on_batch(job.train, progress, _LR, decoupled_lr, samples).tolist()
         progress = progress.after_step(samples, skipped=False)
         engine.buffers.finish_param_sync()

@@ -239,6 +239,26 @@ def test_fp8_casts_each_operand_once_and_recomputation_changes_nothing():
     assert [other for other, _ in others] == [step] * 2
 
 
+def _first_good_step(flags):
+    _stand_in()
+    with mock.patch.object(providers, "_on_gpu", lambda _: True):
+        argv = words(LLAMA, ALIGNED, "--mock-data --fp16 --no-compile --num-layers 1 --train-iters 40", flags)
+        job, _, engine = start_engine(argv, torch.float16)
+    progress = job.progress
+    while not progress.updates:
+        step, progress = engine.train_step(progress.model_copy(update={"consumed_samples": 0}))
+    assert progress.iteration > 5
+    return step.grad_norm
+
+
+def test_fp8_scales_forget_the_steps_that_lower_the_loss_scale():
+    (fp8,), (fp16,) = (
+        run_ranks(1, _first_good_step, flags)
+        for flags in ("--fp8-format e4m3", "--transformer-impl transformer_engine")
+    )
+    assert fp8 == pytest.approx(fp16, rel=0.02)
+
+
 def _packed_without_a_kernel():
     fake_libraries.install_transformer_engine(packs=False)
     with pytest.warns(UserWarning, match="no fused kernel"):

@@ -14,7 +14,7 @@ from ranks import run_ranks
 from support import planned, words
 
 from megasp.layout.boxes import shape_of
-from megasp.training import engine
+from megasp.training import engine, start
 
 LLAMA = """--group-query-attention --position-embedding-type rope --max-position-embeddings 32768 --swiglu
 --normalization RMSNorm --disable-bias-linear --untie-embeddings-and-output-weights --hidden-dropout 0
@@ -69,7 +69,7 @@ def _rank(argv, compiling, environment):
 
     with (
         mock.patch.object(engine.Engine, "train_step", counted),
-        mock.patch.object(engine, "initial_weights", undrawn),
+        mock.patch.object(start, "initial_weights", undrawn),
     ):
         status, log = outcome(argv)
     assert status == 0, log

@@ -83,17 +83,23 @@ def _paths_as_on_nccl(argv):
         mock.patch("megasp.training.rendezvous.rendezvous", rendezvous),
         mock.patch.object(verify, "Engine", engine),
         mock.patch.object(autograd, "_pass_on", wraps=autograd._pass_on) as ring,
+        mock.patch.object(autograd, "all_gather_sequence", wraps=autograd.all_gather_sequence) as gather,
     ):
         status, text = outcome(argv)
     assert status == 0, text
-    return ring.called, len(engines[0].buffers.ownership.buffer.buckets), engines[0]._job.model_config.kv_channels
+    plain = gather.call_count > 3 * 2  # The embedding gathers too, for two micro-batches in each of three steps.
+    return (
+        (ring.called, plain),
+        len(engines[0].buffers.ownership.buffer.buckets),
+        engines[0]._job.model_config.kv_channels,
+    )
 
 
-@pytest.mark.parametrize(("length", "ring"), [(16384, True), (1024, False)])
-def test_the_miniature_run_takes_the_real_ones_paths(length, ring):
+@pytest.mark.parametrize(("length", "ring_and_plain"), [(16384, (True, True)), (1024, (False, True))])
+def test_the_miniature_run_takes_the_real_ones_paths(length, ring_and_plain):
     sizes = f"--seq-length {length} --max-position-embeddings 16384 --kv-channels 64 --num-layers 1"
     sizes += " --hidden-size 4096 --ffn-hidden-size 14336"
     argv = words(LLAMA, sizes, "--mock-data --verify --sequence-parallel --tensor-model-parallel-size 2")
-    for took_ring, buckets, head_size in run_ranks(2, _paths_as_on_nccl, argv):
-        assert (took_ring, head_size) == (ring, 64)
+    for forms, buckets, head_size in run_ranks(2, _paths_as_on_nccl, argv):
+        assert (forms, head_size) == (ring_and_plain, 64)
         assert buckets > 1
