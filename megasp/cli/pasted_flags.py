@@ -22,7 +22,7 @@ def parse_training_flags(argv: Sequence[str]) -> tuple[Options, ModelConfig, Mod
     required = []  # By training, but of no matter here.
     if not given & set(map(flag, WHOLE_DATA + SPLIT_PATHS)):
         required += ["--mock-data"]
-    if not given & {"--train-iters", "--train-samples"}:
+    if not given & {"--train-iters", "--train-samples", "--train-epochs"}:
         required += ["--train-iters", "1"]
     options, model_flags = parse([*argv, *required])
     start = _defining_checkpoint(options.checkpoint, model_flags)

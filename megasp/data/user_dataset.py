@@ -13,6 +13,7 @@ from megasp.data.dataset import EMPTY, UNSCORED, Sample
 from megasp.errors import ConfigError, DataError
 
 _FINGERPRINT_ITEMS = 64
+_SCORING_MASKS = ("completion_mask", "assistant_masks")  # As TRL and `apply_chat_template` write them.
 
 
 class UserDataset:
@@ -62,6 +63,11 @@ class UserDataset:
             raise DataError("has no `input_ids`. Tokenize the data, so that each item is like {'input_ids': [5, 9]}.")
         labels = _integers(item, "labels", len(ids))
         labels = ids if labels is None else labels
+        for key in _SCORING_MASKS:
+            if (mask := _integers(item, key, len(ids))) is not None:
+                labels = np.where(mask, labels, UNSCORED)
+        if _field(item, "loss_mask") is not None:
+            raise DataError("has a `loss_mask`, which may or may not be shifted. Drop it, and put -100 in `labels`.")
         kept = _unpadded(_integers(item, "attention_mask", len(ids)), len(ids))
         starts = self._document_starts(_integers(item, "position_ids", len(ids)), kept)
         ids, labels = ids[kept], labels[kept]
@@ -99,9 +105,13 @@ class UserDataset:
             )
 
 
+def _field(item: Any, key: str) -> Any:
+    return item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
+
+
 def _integers(item: Any, key: str, length: int | None = None) -> NDArray[np.int64] | None:
     """One field of a mapping or an object, which may be a list, an array or a tensor."""
-    value = item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
+    value = _field(item, key)
     if value is None:
         return None
     array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)

@@ -25,11 +25,12 @@ def native_family(config: HFConfig, path: Path | str) -> Family:
 def text_config(config: HFConfig, path: Path | str) -> HFConfig:
     """The config itself or, of a multimodal model's, that of its text model alone."""
     family = native_family(config, path)
-    if config["model_type"] == family.model_type:
+    if config["model_type"] == family.model_type or family.multimodal is None:
         return config
     if not isinstance(text := config.get("text_config") or {}, dict):
         raise ConfigError(f"{path}: text_config should be an object. Repair the file or fetch it again.")
     shared = {key: config[key] for key in (*_SHARED_WITH_TEXT, "quantization_config") if config.get(key) is not None}
+    text = {key: value for key, value in text.items() if key not in family.multimodal.unread_keys}
     return text | shared | {"model_type": family.model_type, "architectures": [family.architecture]}
 
 

@@ -15,6 +15,7 @@ class Multimodal(NamedTuple):
 
     model_type: str
     renames: Mapping[str, str]  # Prefixes of its tensors' names, and what the text model alone has in their place.
+    unread_keys: tuple[str, ...] = ()  # Of `text_config`, those that only the text model alone applies.
 
 
 class Family:

@@ -14,7 +14,9 @@ class Gemma3(LlamaLike):
     model_type = "gemma3_text"
     architecture = "Gemma3ForCausalLM"
     multimodal = Multimodal(
-        "gemma3", {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."}
+        "gemma3",
+        {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."},
+        unread_keys=("final_logit_softcapping",),
     )
     bias_keys = {"attention_bias": LlamaLike.bias_keys["attention_bias"]}
     modules = {

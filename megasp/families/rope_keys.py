@@ -94,6 +94,9 @@ def read_rope_by_layer_type(config: HFConfig, full_base: float, sliding_base: fl
     parts = [config.get("rope_scaling"), by_type, *(by_type.values() if isinstance(by_type, dict) else ())]
     if not all(part is None or isinstance(part, dict) for part in parts):
         raise ConfigError("rope_parameters should hold an object for full_attention and one for sliding_attention.")
+    if "type" in config.get("rope_scaling", {}) and "rope_type" not in config["rope_scaling"]:
+        raise ConfigError("rope_scaling has `type`, which transformers may ignore in this family. Name it `rope_type`.")
+    config = {key: value for key, value in config.items() if key != CONTEXT}  # Only the inner one is read here.
     full = {"rope_theta": full_base} | (by_type.get("full_attention") or {}) | config.get("rope_scaling", {})
     sliding = {"rope_theta": sliding_base} | (by_type.get("sliding_attention") or {})
     both = []

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from megasp.errors import ConfigError
 from megasp.layout.parameters import head_aliases_embedding, head_rows
 from megasp.layout.specs import vocab_sharding
 from megasp.layout.stages import Chunk
@@ -55,6 +56,13 @@ class Decoder(StageBase):
         self._layer_weights = {
             n: [context.parameters[param.tensor_name] for param in model.layer_params(n)] for n in stage.layers
         }
+        declared = set(map(id, context.parameters.values()))
+        for name, tensor in self.state_dict(keep_vars=True).items():
+            if id(tensor) not in declared:
+                raise ConfigError(
+                    f"A block has created {name} itself, so it would be neither trained nor saved. Declare it in the "
+                    "spec's params(), and take it from the BuildContext. Register a constant with persistent=False."
+                )
 
     def forward(self, chunk: Chunk, x: Tensor | None, batch: Batch, cache: KVCache | None = None) -> ChunkOutput:
         build = self.context

@@ -28,7 +28,14 @@ def register_spec(spec: SpecFunction | Sequence[str]) -> list[str]:
     else:
         name, function = list(spec), _import(spec)
     _SPEC_FUNCTIONS[tuple(name)] = function
+    _cached_spec.cache_clear()  # The function may read variables that have changed since an earlier run.
     return name
+
+
+def check_spec_is_given(config: ModelConfig, given: bool) -> None:
+    """A run must name a checkpoint's spec itself. An earlier run's function of that name may be another closure."""
+    if config.spec and not given and tuple(config.spec) not in spec_functions_of_families():
+        raise _spec_not_given(config)
 
 
 def model_spec(config: ModelConfig) -> ModelSpec:
@@ -41,11 +48,15 @@ def model_spec(config: ModelConfig) -> ModelSpec:
         name = tuple(config.spec)
         function = _SPEC_FUNCTIONS.get(name) or spec_functions_of_families().get(name)
     if function is None:
-        raise ConfigError(
-            f"The model has blocks of its own, from {' '.join(config.spec or ())}. No code that a checkpoint names is "
-            "imported, so give --spec MODULE FUNCTION."
-        )
+        raise _spec_not_given(config)
     return _cached_spec(function, config.model_dump_json())
+
+
+def _spec_not_given(config: ModelConfig) -> ConfigError:
+    return ConfigError(
+        f"The model has blocks of its own, from {' '.join(config.spec or ())}. No code that a checkpoint names is "
+        "imported, so give --spec MODULE FUNCTION."
+    )
 
 
 @lru_cache(maxsize=8)

@@ -23,6 +23,10 @@ def check_spec(spec: object, config: ModelConfig) -> None:
         raise ConfigError(f"A layer's spec is not hashable ({error}). Make it a dataclass with frozen=True.") from None
     for block in blocks:
         _check_block(block)
+    if spec.embedding_name not in spec.params:
+        raise ConfigError(f"The embedding declares no {spec.embedding_name}. Set the spec's embedding_name.")
+    if spec.params[spec.embedding_name].frozen:
+        raise ConfigError(f"{spec.embedding_name} is frozen, but only a block's own parameters can be. Drop `frozen`.")
     if clash := set(spec.loss_terms) & {"loss", "iteration", "lr", "grad_norm"}:
         raise ConfigError(f"The loss term {min(clash)!r} has the name of one of the engine's metrics. Rename it.")
 

@@ -20,6 +20,7 @@ from megasp.optim.buffers import GradBuffer, WeightBuffer
 from megasp.optim.loss_scale import LossScale
 from megasp.pipeline.plan import actions
 from megasp.training.evaluator import Evaluator
+from megasp.training.shared_errors import errors_on_all_ranks
 
 
 class Step(NamedTuple):
@@ -51,7 +52,7 @@ class Engine(Evaluator):
         self.optimizer = AdamW(job.options.optimizer, job.spec, self.buffers, self._kernels.adamw)
         self._loss_scale = LossScale(job.options.device)
         self._wait_for_weights = self.buffers.finish_param_sync
-        with self._load_errors_on_all_ranks():
+        with errors_on_all_ranks(self._context):
             self.optimizer.load(sources)
         self.optimizer.sync_weights()
         return self.buffers
@@ -89,6 +90,8 @@ class Engine(Evaluator):
         # A loss that is not finite is divergence, not an fp16 overflow.
         rescaled = not math.isfinite(grad_norm) and math.isfinite(loss) and scaling.can_fall(progress.loss_scale)
         step = Step(loss, grad_norm, lr, scaling.value(progress.loss_scale), rescaled, loss_terms, metrics, signals)
+        if step.skipped:
+            self._kernels.after_overflow()
         progress = progress.model_copy(update={"loss_scale": scaling.after(progress.loss_scale, step.skipped)})
         return step, progress.after_step(job.batch_size(progress), step.skipped)
 
@@ -124,7 +127,7 @@ class Engine(Evaluator):
         self._set_training(True)
         self.buffers.start_step(micro_batches)
         stage_actions = actions(job.pipeline, self._stage.index, micro_batches, True)
-        with self._seeded_attention_dropout(first):
+        with self._seeded_generator(first):
             totals = self._executor.run(stage_actions, self.batches.take, self.buffers, loss_multiplier)
 
         with record_function("sum gradients"):
@@ -146,9 +149,10 @@ class Engine(Evaluator):
         return torch.cat([(loss / scored)[None], norm[None], loss_terms / scored, signals])
 
     @contextmanager
-    def _seeded_attention_dropout(self, first_sample: int) -> Iterator[None]:
+    def _seeded_generator(self, first_sample: int) -> Iterator[None]:
         """Reseed torch's generator for each step, so that checkpoints need no RNG state. The caller's is restored."""
-        if not self._job.model_config.attention_dropout:
+        model = self._job.model_config
+        if not (model.attention_dropout or model.spec):  # Nothing else draws from it.
             yield
             return
         device, rank = self._context.device, self._context.world.rank

@@ -1,14 +1,13 @@
 """One rank's part of the model, loaded and ready for forward passes."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megasp.data.dataset import Dataset
-from megasp.errors import DamagedCheckpointError, DataError
+from megasp.errors import DataError
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.boxes import WeightSource
 from megasp.layout.ownership import BufferKind, plan_buffer
@@ -21,6 +20,7 @@ from megasp.pipeline.plan import actions
 from megasp.training.batches import MicroBatches
 from megasp.training.job import Job
 from megasp.training.providers import choose_kernels, describe_kernels
+from megasp.training.shared_errors import errors_on_all_ranks
 from megasp.training.shared_signals import SharedSignals
 from megasp.training.start import state_sources
 
@@ -65,7 +65,8 @@ class Evaluator:
             seed=job.options.run.seed,
             wait_for_weights=self._wait_for_weights,
         )
-        self.module = build_stage(build).train()
+        with errors_on_all_ranks(context):
+            self.module = build_stage(build).train()
         self._executor = Executor(self.module, context, job.pipeline.workload, dtype)
 
     def describe(self) -> str:
@@ -101,29 +102,13 @@ class Evaluator:
         """With no owners to send it weights, each rank reads all that it holds."""
         plan = plan_buffer(self._job.spec, self._stage, self._context.place.tp_rank, kind=kind)
         buffer = WeightBuffer(plan, self._context.device, dtype)
-        with self._load_errors_on_all_ranks():
+        with errors_on_all_ranks(self._context):
             buffer.read(source)
         return buffer
-
-    @contextmanager
-    def _load_errors_on_all_ranks(self) -> Iterator[None]:
-        """If any rank finds the checkpoint damaged, all raise that, and so all can go on with another."""
-        fault = None
-        try:
-            yield
-        except DamagedCheckpointError as error:
-            fault = error.fault
-        if self._job.start:
-            failed = torch.tensor([float(fault is not None)], device=self._context.device)
-            if round(self._context.world.all_reduce(failed).wait().item()):
-                raise DamagedCheckpointError(self._first_message(fault))
 
     def _raised_signals(self, sums: list[float]) -> frozenset[str]:
         signals = self.shared_signals.raised(sums)
         if _UNREADABLE in signals:
-            raise DataError(self._first_message(self.batches.error))
+            errors = self._context.world.all_gather_json(self.batches.error, self._context.device)
+            raise DataError(next(filter(None, errors)))
         return signals
-
-    def _first_message(self, message: str | None) -> str:
-        """That of the first rank that has one. All ranks must call this."""
-        return next(filter(None, self._context.world.all_gather_json(message, self._context.device)))

@@ -50,7 +50,7 @@ def miniature_job(job: Job) -> Job:
     return replace(
         job,
         options=options.model_copy(update={"data": data, "device": device}),
-        model=model,
+        model_config=model,
         pipeline=replace(job.pipeline, layout=layout, workload=workload),
         start=start,
         data=RunData(_RandomDocuments(data, model.vocab_size)),

@@ -2,18 +2,30 @@
 
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from megasp.config.base import flag, validate
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
-from megasp.model.registry import model_spec, register_spec
+from megasp.families.config_files import import_config
+from megasp.model.registry import check_spec_is_given, model_spec, register_spec
 
 if TYPE_CHECKING:
     from megasp.checkpoint.checkpoint import Checkpoint
 
 _WITHOUT_FLAGS = {"embedding_dropout", "embedding_padding_id"}  # So a checkpoint's values always hold.
 _OPEN_IN_TRANSFORMERS = ("hidden_dropout", "attention_dropout", "init_method_std")
+# The fields that `transformers_model/config.py` fills in. The others keep defaults that say nothing of such a model.
+_READ_FROM_TRANSFORMERS = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "kv_channels",
+    "vocab_size",
+    "max_position_embeddings",
+    "untie_embeddings_and_output_weights",
+)
 _NAMES_SHOWN = 3
 
 
@@ -28,6 +40,7 @@ def resolve_model(given: dict[str, Any], start: "Checkpoint | None", inherit: bo
         given["spec"] = register_spec(given["spec"])
     if start and start.model.transformers_config is not None:
         _check_transformers_flags(given, start)
+        given = {name: value for name, value in given.items() if name in _OPEN_IN_TRANSFORMERS}
         inherit = True
 
     base: dict[str, Any] = {"vocab_size": tokenizer_size} if tokenizer_size else {}
@@ -36,6 +49,7 @@ def resolve_model(given: dict[str, Any], start: "Checkpoint | None", inherit: bo
     if grouped:
         base.setdefault("num_query_groups", 1)
     model = validate(ModelConfig, base | given)
+    check_spec_is_given(model, "spec" in given)
 
     if model.num_query_groups != model.num_attention_heads and not (grouped or inherit):
         raise ConfigError("--num-query-groups goes with --group-query-attention. Add that, or drop both.")
@@ -55,11 +69,16 @@ def resolve_model(given: dict[str, Any], start: "Checkpoint | None", inherit: bo
 
 def _check_transformers_flags(given: dict[str, Any], start: "Checkpoint") -> None:
     """Its own config defines such a model, so a flag may only repeat what that says."""
+    assert start.model.transformers_config is not None
+    known = start.model.model_dump(include=set(_READ_FROM_TRANSFORMERS))
+    with suppress(ConfigError), warnings.catch_warnings():  # Only of a native family is more known.
+        warnings.simplefilter("ignore")
+        known = import_config(start.model.transformers_config, start.folder).model_dump()
     for name, value in given.items():
-        if name not in _OPEN_IN_TRANSFORMERS and value != getattr(start.model, name):
+        if name not in _OPEN_IN_TRANSFORMERS and (name not in known or value != known[name]):
             raise ConfigError(
-                f"{start.folder} runs on the layers of transformers, which its config.json defines, so {name} cannot "
-                f"be {value}. Drop the model flags, or edit that file."
+                f"{start.folder} runs on the layers of transformers, which its config.json defines, so no flag can "
+                f"set {name} to {value}. Drop the model flags, or edit that file."
             )
 
 

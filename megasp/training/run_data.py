@@ -1,5 +1,6 @@
 """The datasets of a run, from the data flags or from a `Trainer`'s arguments."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,6 +66,12 @@ def open_data(
             epoch = UserDataset(user.train, "train_data", config, vocab_size)
         # Batches of several sizes cannot all end with an epoch.
         epochs = Epochs(epoch, 1 if run.step_batch_size_schedule else batch_sizes.last, run.seed)
+        if not run.step_batch_size_schedule and progress.consumed_samples % batch_sizes.last:
+            warnings.warn(
+                f"The {progress.consumed_samples} samples so far are no multiple of the new batch size, "
+                f"{batch_sizes.last}. So batches span two epochs, and the last one runs past the end.",
+                stacklevel=1,
+            )
     length = run_length(run, batch_sizes, progress, len(epochs) if epochs else 0)
     train: Dataset | None = epochs
     if files and not (epochs or run.skip_train):
@@ -100,6 +107,8 @@ def _check_splits(options: Options, user: UserData | None, files: TokenFiles | N
     """Each split has at most one source, and the run has the splits that it needs."""
     config, training = options.data, not options.run.skip_train
     sources = files.sources if files else {}
+    if user and not files and "split" in config.model_fields_set:
+        warnings.warn("--split divides only token files, so it has no effect. Give valid_data.", stacklevel=1)
     is_split = bool(config.data_path or config.data_args_path or config.mock_data)
     if user and user.train is not None and "training" in sources:
         raise ConfigError(f"train_data and {sources['training'].option} both give training data. Keep one.")

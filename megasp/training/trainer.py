@@ -29,10 +29,12 @@ from megasp.training.rendezvous import broadcast_startup_errors, distributed_con
 from megasp.training.report import Reporter
 from megasp.training.run_data import EvalSet, UserData
 from megasp.training.saves import Saves, due
+from megasp.training.shared_errors import errors_on_all_ranks
 from megasp.training.summary import memory_warning
 from megasp.training.timing import Timing
 
 _COMMAND_ONLY = ("-h", "--help", "--version", "--dry-run", "--verify")
+_SCORING_ADVICE = "Give items of two tokens or more, with some labels other than -100."
 
 
 class Trainer:
@@ -80,6 +82,8 @@ class Trainer:
             warnings.warn(fault, stacklevel=1)
         self._stop_request: str | None = None
         self._saves: Saves | None = None
+        self._final_validation_done = False
+        self._in_on_evaluation = False
         with ExitStack() as resources:
             context = resources.enter_context(ranks)
             self._rank = context.world.rank
@@ -98,17 +102,17 @@ class Trainer:
             engine.shared_signals.conditions |= requests
             resources.callback(engine.batches.close)
             if isinstance(engine, Engine):
-                self._open_training(engine, writers, resources)
+                self._open_training(engine, context, writers, resources)
             self._report.begin(job, engine)
             self._evaluation = Evaluation(job, engine, self._on_result, shows_bar=self.rank == 0)
             self._resources: ExitStack | None = resources.pop_all()
 
-    def _open_training(self, engine: Engine, writers: Tree, resources: ExitStack) -> None:
+    def _open_training(self, engine: Engine, context: ParallelContext, writers: Tree, resources: ExitStack) -> None:
         job, config = self._job, self._job.options.checkpoint
-        saver = Saver(
-            config, job.model_config, job.tokenizer, job.lr_schedule, engine.state(), writers, self._report.saved
-        )
-        resources.callback(saver.close)
+        with errors_on_all_ranks(context):  # Only rank 0 takes the lock on --save.
+            state, on_saved = engine.state(), self._report.saved
+            saver = Saver(config, job.model_config, job.tokenizer, job.lr_schedule, state, writers, on_saved)
+            resources.callback(saver.close)
         resources.enter_context(saving_without_launcher(job, engine.shared_signals))
         self._garbage = resources.enter_context(closing(GarbageCollection(job.options.run)))
         if self.rank == 0:  # It has the lock on --save by now, so it changes no other run's files.
@@ -151,6 +155,8 @@ class Trainer:
             # A script may act on its rows, so there all ranks get the same times.
             seconds = self._timing.seconds if job.user_data is None else self._timing.slowest_seconds()
             row = self._report.step(self._progress, step, seconds)
+            if job.user_data and not (step.loss or step.grad_norm):
+                warnings.warn(f"A step has scored no token. {_SCORING_ADVICE}", stacklevel=1)
             saves.after_step(step, self._progress)
             self._callbacks.call("on_step", row)
             saves.save_if_due()
@@ -165,6 +171,8 @@ class Trainer:
                 self._request_stop("--exit-interval" if exits else None)
             if self.finished:
                 saves.save()
+            if self._at_end and due(self._progress, options.run.eval_interval):
+                self._final_validation()
         return row
 
     def train(self) -> None:
@@ -176,9 +184,10 @@ class Trainer:
         while not self.finished:
             self.step()
         with self._saving_on_data_error():
+            if not self._final_validation_done:
+                self._final_validation()
             if not self._stop_request:
-                request = self._evaluation.validate(job.data.valid, self.iteration)
-                self._request_stop(request or self._evaluation.run(job.data.test))
+                self._request_stop(self._evaluation.run(job.data.test))
         if self._saves:
             self._saves.finish()
         if self.iteration > job.progress.iteration and not self._progress.updates:
@@ -200,7 +209,7 @@ class Trainer:
         eval_set = EvalSet(dataset, None, "eval", "evaluation")
         result = self._evaluation.score(eval_set)
         if not result.tokens:
-            raise DataError("No token of the data is scored. Give items of two tokens or more, and labels but -100.")
+            raise DataError(f"No token of the data is scored. {_SCORING_ADVICE}")
         self._on_result(eval_set, result)
         return {"loss": result.loss, "tokens": result.tokens}
 
@@ -246,8 +255,24 @@ class Trainer:
     def _request_stop(self, request: str | None) -> None:
         self._stop_request = self._stop_request or request
 
+    def _final_validation(self) -> None:
+        if not self._stop_request:
+            request = self._evaluation.validate(self._job.data.valid, self.iteration)
+            self._final_validation_done = request is None
+            self._request_stop(request)
+
     def _on_result(self, eval_set: EvalSet, result: EvalResult) -> None:
-        self._callbacks.call("on_evaluation", self._report.evaluation(self._progress, eval_set, result))
+        if not result.tokens and isinstance(eval_set.dataset, UserDataset):  # Its loss would look perfect.
+            warnings.warn(f"No token of valid_data is scored, so it has no loss. {_SCORING_ADVICE}", stacklevel=1)
+            return
+        row = self._report.evaluation(self._progress, eval_set, result)
+        if self._in_on_evaluation:  # A callback has called `evaluate`.
+            return
+        self._in_on_evaluation = True
+        try:
+            self._callbacks.call("on_evaluation", row)
+        finally:
+            self._in_on_evaluation = False
 
     @contextmanager
     def _saving_on_data_error(self) -> Iterator[None]:

@@ -25,7 +25,8 @@ def check_run(model: ModelConfig, options: Options, layout: Layout) -> None:
     """
     if model.transformers_config is None:
         return
-    _check_dropout(model, model.transformers_config)
+    if not options.run.skip_train:
+        _check_dropout(model, model.transformers_config)
     _check_kernel_flags(options)
     for stage in layout.stages:
         model_spec(model).embedding.check(stage)
@@ -41,7 +42,7 @@ def check_run(model: ModelConfig, options: Options, layout: Layout) -> None:
 def _check_dropout(model: ModelConfig, settings: HFConfig) -> None:
     if model.hidden_dropout:
         raise ConfigError(
-            f"--hidden-dropout is {model.hidden_dropout:g}, but {_BECAUSE}, whose masks would depend on the layout. "
+            f"The hidden dropout is {model.hidden_dropout:g}, but {_BECAUSE}, whose masks would depend on the layout. "
             "Give --hidden-dropout 0."
         )
     if model.attention_dropout and not dropout_rates(for_training(settings))[1]:

@@ -45,7 +45,7 @@ FAMILIES = {
     "gemma3 capped": ("gemma3_text", _GEMMA | {"final_logit_softcapping": 1.5, "attention_bias": True}),
     "granite": ("granite", _LLAMA | _GRANITE),
     "olmo2": ("olmo2", _LLAMA),
-    "olmo3": ("olmo3", _LLAMA | _WINDOWS | {"rope_scaling": _YARN}),
+    "olmo3": ("olmo3", _LLAMA | _WINDOWS | {"rope_scaling": _YARN, "original_max_position_embeddings": 8}),
     "phi3": ("phi3", _PHI | {"sliding_window": 5}),
     "phi3 long": ("phi3", _PHI | {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 6}),
     "smollm3": ("smollm3", _LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": None}),
@@ -145,7 +145,9 @@ def test_the_text_part_of_a_gemma3_folder(tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 8, "patch_size": 4}
     config = transformers.Gemma3Config(
-        text_config=_GEMMA | {"vocab_size": VOCAB}, vision_config=vision, mm_tokens_per_image=4
+        text_config=_GEMMA | {"vocab_size": VOCAB, "final_logit_softcapping": 1.5},
+        vision_config=vision,
+        mm_tokens_per_image=4,
     )
     model = transformers.Gemma3ForConditionalGeneration(config).eval().requires_grad_(False)
     for parameter in model.parameters():
@@ -172,6 +174,7 @@ def test_the_published_form_of_gpt2(tmp_path):
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_scaling": {"type": "proportional", "factor": 4}}, "rope_type is 'proportional'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "one set of settings for all layers"),
+        ({"model_type": "olmo3", "rope_scaling": {"type": "linear", "factor": 2}}, "Name it `rope_type`"),
         ({"is_causal": False}, "is_causal is False"),
         ({"transformers_weights": "../other.safetensors"}, "no file inside the model's folder"),
         ({"num_hidden_layers": None}, "num_hidden_layers is required"),

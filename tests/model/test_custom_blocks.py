@@ -1,5 +1,6 @@
 """A user's blocks, through --spec: `examples/custom_block.py`, and specs with mistakes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import pytest
@@ -26,6 +27,7 @@ import megasp
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.cli.main import main
 from megasp.model import BlockSpec, ParamSpec, Sharding, gpt_spec
+from megasp.model.blocks.embedding import EmbeddingSpec
 
 SPEC = "--spec examples.custom_block spec"
 HETEROGENEOUS = (
@@ -82,7 +84,12 @@ def test_the_planner_costs_it(tmp_path):
     flops = [planned(words(LLAMA, "--mock-data", flags)).pipeline.workload.flops_per_token for flags in ("", SPEC)]
     assert flops[0] == flops[1]  # It has SwiGLU's GEMMs.
     model = "--num-layers 8 --hidden-size 4096 --num-attention-heads 32 --seq-length 2048 --vocab-size 32000 --bf16"
-    flags = words(model, SPEC, "--max-position-embeddings 2048 --global-batch-size 64 --output", tmp_path / "plan.yaml")
+    flags = words(
+        model,
+        SPEC,
+        "--max-position-embeddings 2048 --global-batch-size 64 --train-epochs 1 --output",
+        tmp_path / "plan.yaml",
+    )
     assert main("plan", flags + words("--cluster examples/clusters/h100_a100.yaml")) == 0
     assert "stages:" in (tmp_path / "plan.yaml").read_text()
 
@@ -110,18 +117,56 @@ class Scale(BlockSpec):
         return module
 
 
-def with_mlp(block):
-    def spec(config):
-        model = gpt_spec(config)
-        return replace(model, layers=tuple(layer.with_block("mlp", block) for layer in model.layers))
+@dataclass(frozen=True)
+class Stateless(BlockSpec):
+    make: Callable[[], torch.nn.Module]
 
-    return spec
+    def params(self):
+        return []
+
+    def build(self, context):
+        module = torch.nn.ModuleList([self.make()])
+        module.forward = lambda x, _: module[0](x)
+        return module
+
+
+class FrozenEmbedding(EmbeddingSpec):
+    def params(self):
+        return [replace(param, frozen=True) for param in super().params()]
+
+
+def with_mlp(block):
+    return lambda config: gpt_spec(config).with_block("mlp", block)
 
 
 def _train_with_frozen(argv):
     with megasp.Trainer(argv, spec=with_mlp(Scale())) as trainer:
         before = trainer.save()
         return before, trainer.step()["loss"], trainer.save()
+
+
+def first_loss(spec, *flags):
+    with megasp.Trainer(words(LLAMA, "--mock-data --train-iters 1", *flags), spec=spec) as trainer:
+        return trainer.step()["loss"]
+
+
+def test_each_trainer_calls_its_own_spec(tmp_path):
+    scale = 1.0
+
+    def spec(config):
+        model = gpt_spec(config)
+        return replace(model, head=replace(model.head, scale=scale))
+
+    unscaled = first_loss(spec, "--save", tmp_path)
+    scale = 50.0
+    assert first_loss(spec) > unscaled + 1
+    with pytest.raises(megasp.ConfigError, match="give --spec"):
+        first_loss(None, "--finetune --use-checkpoint-args --load", tmp_path)
+
+
+def test_a_blocks_own_random_draws_follow_the_seed():
+    spec = with_mlp(Stateless(torch.nn.Dropout))
+    assert first_loss(spec) == first_loss(spec) != first_loss(with_mlp(Stateless(torch.nn.Identity)))
 
 
 def test_frozen_and_unused_parameters(tmp_path):
@@ -146,6 +191,8 @@ def test_frozen_and_unused_parameters(tmp_path):
         (with_mlp(Scale((ParamSpec("fixt", (20,)),))), "Did you mean layers.0.mlp.fixt"),
         (with_mlp(Scale((ParamSpec("a", (2,)),) * 2)), "declares mlp.a 2 times"),
         (with_mlp(Scale((ParamSpec("a", (8,), sharding=Sharding("heads", 3, 2)),))), "covers 6 elements"),
+        (with_mlp(Stateless(lambda: torch.nn.Linear(20, 20))), "has created layers.0.mlp.0.weight itself"),
+        (lambda config: replace(gpt_spec(config), embedding=FrozenEmbedding(config.vocab_size, 20)), "is frozen"),
     ],
 )
 def test_mistakes_in_a_spec_are_named(spec, message):

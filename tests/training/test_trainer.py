@@ -169,6 +169,53 @@ def test_forms_of_an_item_that_mean_the_same():
             ],
         ):
             assert trainer.evaluate(data) == pytest.approx(expected, rel=1e-6)
+        masked = trainer.evaluate([{"input_ids": [4, 0, 5, 6], "labels": [-100, -100, 5, 6]}])
+        for key in ("completion_mask", "assistant_masks"):
+            assert trainer.evaluate([{"input_ids": [4, 0, 5, 6], key: [0, 0, 1, 1]}]) == masked
+
+
+def test_data_with_nothing_to_score_is_not_taken_for_a_perfect_loss():
+    data, recorder = [{"input_ids": [1, 2, 3], "labels": [-100] * 3}], Recorder()
+    with (
+        megasp.Trainer(THREE_STEPS, train_data=data, valid_data=data, callbacks=[recorder]) as trainer,
+        pytest.warns(UserWarning, match="A step has scored no token"),
+        pytest.warns(UserWarning, match="No token of valid_data"),
+    ):
+        trainer.train()
+    assert recorder.events == ["step 1", "step 2", "step 3"]
+
+
+def test_the_last_step_validates_and_a_callback_may_evaluate_more():
+    recorder, more = Recorder(), []
+    second_set = SimpleNamespace(on_evaluation=lambda trainer, _: more.append(trainer.evaluate(items(2))))
+    argv = FLAGS + words("--train-iters 2 --eval-interval 1")
+    with megasp.Trainer(argv, train_data=items(3), valid_data=items(3), callbacks=[recorder, second_set]) as trainer:
+        while not trainer.finished:
+            trainer.step()
+        assert recorder.events == ["step 1", "evaluation 1", "step 2", "evaluation 2"]
+        trainer.train()
+    assert len(more) == 2
+
+
+def test_a_resume_whose_batches_no_longer_fit_the_epochs_warns(tmp_path):
+    argv = FLAGS + words("--train-epochs 1 --save", tmp_path, "--load", tmp_path)
+    with megasp.Trainer(argv + words("--global-batch-size 4 --exit-interval 1"), train_data=items(16)) as trainer:
+        trainer.train()
+    argv += words("--global-batch-size 8 --override-opt_param-scheduler")
+    with pytest.warns(UserWarning, match="batches span two epochs"):
+        megasp.Trainer(argv, train_data=items(16)).close()
+
+
+def _open_a_locked_folder(argv, other_folder):
+    with megasp.Trainer(argv, train_data=items(3)), pytest.raises(megasp.ConfigError, match="process") as refused:
+        megasp.Trainer(argv, train_data=items(3))
+    with megasp.Trainer([*argv, "--save", other_folder], train_data=items(3)) as trainer:
+        return str(refused.value), trainer.step()["loss"]
+
+
+def test_all_ranks_hear_of_a_lock_that_only_one_takes(tmp_path):
+    first, second = run_ranks(2, _open_a_locked_folder, THREE_STEPS + words("--save", tmp_path / "a"), tmp_path / "b")
+    assert first == second
 
 
 @pytest.mark.parametrize(
@@ -181,6 +228,7 @@ def test_forms_of_an_item_that_mean_the_same():
         ({"input_ids": [1, 2, 3], "labels": [2, 3]}, "has 2 `labels` for 3"),
         ({"input_ids": [[1, 2]]}, "flat list of integers"),
         ({"input_ids": [1.5, 2]}, "flat list of integers"),
+        ({"input_ids": [1, 2, 3], "loss_mask": [0, 1.0, 1]}, "has a `loss_mask`"),
         ({"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}, "one run of ones"),
         ({"input_ids": [1, 2, 3], "position_ids": [0, 0, 1]}, "--reset-attention-mask"),
     ],

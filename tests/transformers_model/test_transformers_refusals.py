@@ -101,6 +101,21 @@ def test_configs_that_cannot_be_built_are_refused(settings, message):
         model_config(settings)
 
 
+@pytest.mark.parametrize(
+    ("family", "true", "refused"),
+    [
+        ("llama", "--swiglu --normalization RMSNorm", "--normalization LayerNorm"),
+        ("phi", "--untie-embeddings-and-output-weights", "--position-embedding-type learned_absolute"),
+    ],
+)
+def test_a_model_flag_may_only_repeat_what_is_known_of_the_config(tmp_path, family, true, refused):
+    flags = "--finetune --model-impl transformers --skip-train --seq-length 8 --micro-batch-size 1 --load"
+    argv = [*flags.split(), save_tiny(tmp_path, default_settings(family))]
+    Trainer(argv + true.split()).close()
+    with pytest.raises(ConfigError, match="no flag can set"):
+        Trainer(argv + refused.split())
+
+
 def test_transformers_is_optional():
     script = """
 import sys
