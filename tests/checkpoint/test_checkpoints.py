@@ -281,7 +281,7 @@ def test_a_resume_changes_the_rate_only_when_told_to(tmp_path, capsys):
     assert "--lr is 0.01 there and 0.04 here" in refusal(capsys, "train", argv, "--lr 0.04")
     argv += words("--train-iters 8")
     for flag, rate in {"--override-opt_param-scheduler": 0.03, "--use-checkpoint-opt_param-scheduler": 0.005}.items():
-        assert planned(argv + words("--lr 0.04", flag)).rate(14) == pytest.approx(rate)
+        assert planned(argv + words("--lr 0.04", flag)).lr_scheduler(14) == pytest.approx(rate)
     with pytest.warns(UserWarning, match="56 samples, not 28"):
         planned(argv)
 

@@ -254,7 +254,7 @@ def test_transformer_engines_names_and_gains_around_zero(tmp_path, name):
         ({"num_experts": 8}, "experts (num_experts is 8)"),
         ({"multi_latent_attention": True}, "multi-latent attention"),
         ({"rotary_interleaved": True}, "rotary_interleaved"),
-        ({"position_embedding_type": "yarn"}, "position_embedding_type is 'yarn'"),
+        ({"position_embedding_type": "mrope"}, "position_embedding_type is 'mrope'"),
         ({"window_size": (4, 4)}, "not a causal window"),
         ({"ffn_hidden_size": 30}, "imply decoder.layers.0.mlp.linear_fc1.weight of shape [60, 20]"),
         ({"num_layers": 2}, "holds decoder.layers.2."),

@@ -156,11 +156,11 @@ def test_ranks_that_were_told_different_things_find_out(tmp_path, odd, message):
 def _backends(stages, on_nccl):
     asked, make = [], dist.new_group
 
-    def new_group(ranks, timeout, backend):
+    def new_group(ranks, timeout, backend, options):
         asked.append((tuple(ranks), backend))
         return make(ranks, timeout)
 
-    with mock.patch.object(dist, "new_group", new_group):
+    with mock.patch.object(dist, "new_group", new_group), mock.patch.object(dist, "ProcessGroupNCCL", create=True):
         connect(lay_out(stages), CPU, on_nccl=on_nccl)
     return asked
 

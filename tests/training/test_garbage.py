@@ -32,5 +32,5 @@ def test_what_the_first_step_leaves_is_frozen_and_manual_collections_follow_the_
     ):
         assert main("train", words(GPT, "--mock-data --train-iters 5 --eval-iters 1 --eval-interval 3", flags)) == 0
     assert states == [(False, True)] + [(True, not flags)] * 4
-    assert collected == collections
+    assert collected == [*collections, 5]  # Closing the trainer frees the engine.
     assert (gc.get_freeze_count(), gc.isenabled()) == (0, True)

@@ -72,8 +72,8 @@ def test_layouts(tmp_path, model, stages, flags):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_with_every_kind_of_parallelism(tmp_path, family):
-    stages = "[{tp: 4, layers: 2, recompute: selective, head_share: 1}, {cp: 2, layers: 1, head_share: 2}]"
-    assert_matches(tmp_path, f"{LLAMA} {FAMILIES[family]} {SP} --pipeline-schedule zero-bubble", stages)
+    stages = "[{tp: 4, chunks: [2, 0], recompute: selective, head_share: 1}, {cp: 2, chunks: [1, 0], head_share: 2}]"
+    assert_matches(tmp_path, f"{LLAMA} {FAMILIES[family]} {SP} --pipeline-schedule zbv", stages)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -128,9 +128,9 @@ def test_another_thread_reads_the_next_steps_first_micro_batch():
     job, _, engine = start_engine(words(GPT, "--mock-data"))
     reads, read = [], MicroBatches._read
 
-    def watched(self, dataset, numbers, first, dropout):
-        reads.append((first, threading.current_thread() is threading.main_thread()))
-        return read(self, dataset, numbers, first, dropout)
+    def watched(self, cursor):
+        reads.append((cursor.first, threading.current_thread() is threading.main_thread()))
+        return read(self, cursor)
 
     with mock.patch.object(MicroBatches, "_read", watched):
         engine.step_on_batch(job.train, job.progress, 0.0)
@@ -212,7 +212,7 @@ def _one_of_1024(argv):
     dist.init_process_group("fake", store=FakeStore(), rank=777, world_size=1024)
     context = connect(job.layout, CPU)
     boundaries = [Boundary(context, job.layout.stages[other], (8192, 16, 8192), torch.bfloat16) for other in (5, 7)]
-    plan_ownership(job.model_config, job.layout, 777)
+    plan_ownership(job.spec, job.layout, 777)
     peers = [sorted({transfer.peer for transfer in boundary._transfers}) for boundary in boundaries]
     return (context.tp.size, context.cp.size, context.dp_cp.size), peers, time.process_time() - started
 
