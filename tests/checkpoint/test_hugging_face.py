@@ -174,7 +174,10 @@ def test_the_published_form_of_gpt2(tmp_path):
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_scaling": {"type": "proportional", "factor": 4}}, "rope_type is 'proportional'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "one set of settings for all layers"),
-        ({"model_type": "olmo3", "rope_scaling": {"type": "linear", "factor": 2}}, "Name it `rope_type`"),
+        (
+            {"model_type": "olmo3", "rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2}},
+            "Name it `rope_type`",
+        ),
         ({"is_causal": False}, "is_causal is False"),
         ({"transformers_weights": "../other.safetensors"}, "no file inside the model's folder"),
         ({"num_hidden_layers": None}, "num_hidden_layers is required"),

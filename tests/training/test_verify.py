@@ -38,25 +38,21 @@ def test_unlike_stages_are_verified(tmp_path, flags, stages):
 
 
 def _with_fault(argv, fault):
-    move, adamw, swiglu = GradBuffer._move, adam.adamw, eager_ops.swiglu
+    copy, adamw, swiglu = GradBuffer._copy_weights_to_other_holders, adam.adamw, eager_ops.swiglu
     patches = {
         "loss": (eager_ops, "swiglu", lambda x: swiglu(x) * torch.nan),
-        "vectors' gradients": (
-            GradBuffer,
-            "_move",
-            lambda self, route, parts, add: add or move(self, route, parts, add),
-        ),
+        "vectors' gradients": (GradBuffer, "_reduce_partial_grads", lambda self: None),
         "update": (adam, "adamw", lambda tensors, update: adamw(tensors, update._replace(step=1))),
-        "replicas": (GradBuffer, "_move", _stale(move)),
+        "replicas": (GradBuffer, "_copy_weights_to_other_holders", _stale(copy)),
     }
     with mock.patch.object(*patches[fault]):
         return outcome(argv)
 
 
-def _stale(move):
+def _stale(copy):
     """Copies miss the last update."""
     calls = iter(range(100))
-    return lambda self, route, parts, add: (not add and next(calls) == 3) or move(self, route, parts, add)
+    return lambda self: next(calls) == 3 or copy(self)
 
 
 @pytest.mark.parametrize("fault", ["loss", "vectors' gradients", "update", "replicas"])
@@ -95,7 +91,9 @@ def _paths_as_on_nccl(argv):
     )
 
 
-@pytest.mark.parametrize(("length", "ring_and_plain"), [(16384, (True, True)), (1024, (False, True))])
+@pytest.mark.parametrize(
+    ("length", "ring_and_plain"), [(16384, (True, False)), (4096, (True, True)), (1024, (False, True))]
+)
 def test_the_miniature_run_takes_the_real_ones_paths(length, ring_and_plain):
     sizes = f"--seq-length {length} --max-position-embeddings 16384 --kv-channels 64 --num-layers 1"
     sizes += " --hidden-size 4096 --ffn-hidden-size 14336"
