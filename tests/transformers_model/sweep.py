@@ -11,12 +11,13 @@ import traceback
 import warnings
 from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from copy import deepcopy
 from itertools import product
 from pathlib import Path
 
 import torch
 import transformers
-from tiny_models import assert_generates, assert_matches, default_settings, save_tiny
+from tiny_models import assert_generates, assert_matches, default_settings, load, samples, save_tiny, train_reference
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from megasp import ConfigError
@@ -34,9 +35,25 @@ def outcome(model_type, folder):
     except ConfigError as error:
         return "refused", getattr(error, "reason", str(error))
     start = save_tiny(folder / "start", settings)
+    try:
+        model = load(start)
+    except ValueError:
+        return "untested", "transformers does not load the model that it has saved"
+    if not _well_conditioned(model):
+        start = save_tiny(folder / "smaller", settings, scale=0.3)
     assert_matches(folder, start, ["--recompute-granularity", "full", "--recompute-method", "block"])
     assert_generates(start)
     return "matches", ""
+
+
+def _well_conditioned(model):
+    """Whether the library agrees with itself in float64. Unscaled attention scores, for one, amplify rounding."""
+    try:
+        exact = train_reference(deepcopy(model).double().train(), [samples()])
+    except RuntimeError:  # It has no float64.
+        return True
+    rounded = train_reference(model.train(), [samples()])
+    return torch.allclose(torch.tensor(rounded), torch.tensor(exact), rtol=5e-6, atol=0)
 
 
 def _working_settings(model_type):

@@ -45,15 +45,15 @@ def default_settings(model_type, fill=False, cut=True, **changes):
     return settings | changes
 
 
-def save_tiny(folder, settings):
-    """A Hugging Face folder of `settings` at a small width."""
+def save_tiny(folder, settings, scale=1):
+    """A Hugging Face folder of `settings` at a small width. `scale` multiplies its random weights."""
     torch.manual_seed(1)
     config = parse_config(miniature(for_training(settings)))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **EAGER)
     with torch.no_grad():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if isinstance(tensor, torch.nn.Parameter) or name.endswith("bias"):
-                tensor.add_(torch.randn_like(tensor), alpha=0.1 if tensor.ndim < 2 else 0.03)
+                tensor.add_(torch.randn_like(tensor), alpha=0.1 if tensor.ndim < 2 else 0.03).mul_(scale)
     model.save_pretrained(folder)
     return folder
 
@@ -64,6 +64,10 @@ def load(folder, **options):
     )
     assert not report["missing_keys"]
     assert not report["mismatched_keys"]
+    with torch.device("meta"):  # Loading unfreezes what the class freezes, such as Marian's sinusoidal positions.
+        built = type(model)(model.config)
+    for name, weight in built.named_parameters():
+        model.get_parameter(name).requires_grad_(weight.requires_grad)
     return model
 
 
