@@ -19,11 +19,13 @@ from megasp.checkpoint.formats import open_checkpoint
 from megasp.checkpoint.native import save
 from megasp.cli.main import main
 from megasp.data.tokenizers import build_tokenizer
+from megasp.families.registry import families
 from megasp.layout.boxes import Piece, whole
 from megasp.model.generation import Sampler
 from megasp.mpu.group import Group
 
 FILE_SETS = file_sets() | {"no tokenizer": ({}, "mistral"), "tekken": ({"tekken.json": {"config": {}}}, "mistral")}
+FAMILIES_OF_SETS = {family for _, family in FILE_SETS.values()}
 ROWS = SIZE + 8
 IDS = torch.arange(5, 5 + 16 * 23, 23)[None]
 RUN = "--mock-data --seq-length 8 --micro-batch-size 1 --train-iters 1 --lr 1e-3 --eval-iters 0 --device cpu"
@@ -84,11 +86,16 @@ def traits(folder):
     return config, generation, tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer(TEXTS).input_ids
 
 
-@pytest.mark.parametrize("name", FILE_SETS)
-def test_every_family_and_every_set_of_files_comes_back(tmp_path, name):
-    files, family = FILE_SETS[name]
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [(name, family) for name, (_, family) in FILE_SETS.items()]
+    + [("numbered tokens", family.model_type) for family in families() if family.model_type not in FAMILIES_OF_SETS],
+)
+def test_every_family_and_every_set_of_files_comes_back(tmp_path, name, family):
+    files, _ = FILE_SETS[name]
     # Without its window, a Mistral computes what a Llama does.
-    source = write_files(save_model(tmp_path / "source", family, sliding_window=None, own_key={"a": [1]}), files)
+    settings = {"sliding_window": None} if family in FAMILIES_OF_SETS else {"pad_token_id": 1}
+    source = write_files(save_model(tmp_path / "source", family, own_key={"a": [1]}, **settings), files)
     write_files(source, {"generation_config.json": {"eos_token_id": [3, 0, 9], "do_sample": True, "top_p": 0.5}})
     export = convert(convert(source, "megasp"), "hf")
     assert other_files(export) == other_files(source)
