@@ -12,6 +12,9 @@ from megasp.mpu.context import ParallelContext
 @contextmanager
 def errors_on_all_ranks(context: ParallelContext) -> Iterator[None]:
     """If the body raises a `ConfigError` on any rank, all raise the first rank's. The body must not communicate."""
+    if context.world.size == 1:
+        yield
+        return
     own = None
     try:
         yield

@@ -105,7 +105,7 @@ def test_finetune_takes_weights_alone_and_a_requeued_job_resumes(tmp_path, saved
     argv = words(flags, "--log-interval 1") + random_data(tmp_path)
     finetune = argv + saving_in(tmp_path / "a") + words("--finetune --load", folder)
     start = planned(finetune)
-    assert (start.progress.iteration, list(start.start.sources), start.model.rotary_base) == (0, ["weight"], 500)
+    assert (start.progress.iteration, list(start.start.sources), start.model_config.rotary_base) == (0, ["weight"], 500)
     assert main("train", finetune) == 0
     for _ in range(2):
         assert (

@@ -83,7 +83,8 @@ def _paths_as_on_nccl(argv):
     ):
         status, text = outcome(argv)
     assert status == 0, text
-    plain = gather.call_count > 3 * 2  # The embedding gathers too, for two micro-batches in each of three steps.
+    gathers = sum(call.args[2] is not None for call in gather.call_args_list)  # Not those of rank 0's reference.
+    plain = gathers > 3 * 2  # The embedding gathers too, for two micro-batches in each of three steps.
     return (
         (ring.called, plain),
         len(engines[0].buffers.ownership.buffer.buckets),

@@ -129,7 +129,7 @@ def test_saved_activations_are_estimated_within_a_third(tmp_path, family):
     ids = torch.zeros(length, 1, dtype=torch.int64)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         module(module.context.stage.chunks[0], None, Batch(ids, ids, ids, length))
-    rank = RankShape(ONE_RANK, 0, 0, 1, length, spec.hidden_size, 2, tokens=length, local_tokens=length)
+    rank = RankShape(ONE_RANK, 0, 0, 1, length, spec.hidden_size, 2, num_tokens=length, local_tokens=length)
     estimate = 2 * sum(layer.cost(rank).saved for layer in spec.layers)
     assert estimate == pytest.approx(sum(saved.values()), rel=1 / 3)
 
