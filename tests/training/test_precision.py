@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.config.device import DeviceConfig
 from megasp.kernels.provider import Kernels
-from megasp.mpu.cross_entropy import score
+from megasp.mpu.cross_entropy import softmax_forward
 from megasp.mpu.group import Group
 from megasp.optim.loss_scale import LossScale
 
@@ -93,7 +93,7 @@ def test_the_loss_scale_is_megatrons():
 def test_small_probabilities_survive_fp16():
     logits = torch.zeros(1, 5, dtype=torch.float16).index_fill_(1, torch.tensor(0), 20)
     softmax = Kernels().softmax
-    statistics, scores = score(logits, torch.tensor([1]), 0, Group(), softmax)
+    statistics, scores = softmax_forward(logits, torch.tensor([1]), 0, Group(), softmax)
     grad = scores.gradient(statistics, 2.0**15, softmax)
     assert grad[0, 2].item() == pytest.approx(2**15 * math.exp(-20), rel=0.01)
 
