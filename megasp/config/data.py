@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from megasp.config.base import PathOrName, Section, at_most_one, flag, needs, no_effect
+from megasp.config.base import PathOrName, Section, at_most_one, changed_flags, flag, needs, no_effect
+from megasp.config.objective import ObjectiveName
 
 TokenizerType = Literal[
     "HuggingFaceTokenizer",
@@ -131,6 +132,7 @@ class DataConfig(ChatTemplateConfig):
         default=[], description="fields of rows and messages that are not to be read, such as a `label` that is a class"
     )
     no_sft_packing: bool = Field(default=False, description="give each conversation a sample of its own")
+    objective: ObjectiveName = "lm"  # The flag of `ObjectiveConfig`. Pairs are read as conversations, so it sets `sft`.
 
     @property
     def names_data(self) -> bool:
@@ -145,10 +147,17 @@ class DataConfig(ChatTemplateConfig):
     @model_validator(mode="before")
     @classmethod
     def _keep_conversations_apart(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return values | {"reset_position_ids": True, "reset_attention_mask": True} if values.get("sft") else values
+        if not values.get("sft") and values.get("objective", "lm") == "lm":
+            return values
+        return values | {"sft": True, "reset_position_ids": True, "reset_attention_mask": True}
 
     @model_validator(mode="after")
     def _check(self) -> "DataConfig":
+        if self.objective != "lm":
+            unused = changed_flags(self, "mock_data", "eod_mask_loss", "no_sft_packing")
+            no_effect(unused, f"because --objective {self.objective} reads preference pairs", refuse=True)
+            if self.sft_overlong == "truncate":
+                raise ValueError("A reply that is cut is not the one that was preferred. Give --sft-overlong drop.")
         at_most_one(self, "sft", "mock_data")
         if self.sft and self.eod_mask_loss:
             raise ValueError("--sft scores replies and nothing else, so --eod-mask-loss has no place. Drop it.")

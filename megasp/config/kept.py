@@ -22,9 +22,10 @@ _KEPT = {
     ),
     "run": ("seed", "step_batch_size_schedule"),
     "data": (
-        *("split", "dataloader_type", "eod_mask_loss", "reset_position_ids", "reset_attention_mask"),
+        *("objective", "split", "dataloader_type", "eod_mask_loss", "reset_position_ids", "reset_attention_mask"),
         *("sft_overlong", "sft_unscored", "sft_ignore_fields", "no_sft_packing", "chat_template_kwargs"),
     ),
+    "objective": ("objective", "preference_beta", "simpo_gamma", "preference_sft_weight"),
     "tokenizer": ("tokenizer_hf_include_special_tokens",),
     "finetuning": ("freeze",),
 }

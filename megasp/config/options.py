@@ -12,6 +12,7 @@ from megasp.config.device import DeviceConfig
 from megasp.config.files.yaml_files import MOST_RANKS
 from megasp.config.finetuning import FinetuningConfig
 from megasp.config.model import ModelImpl
+from megasp.config.objective import ObjectiveConfig
 from megasp.config.optimizer import LRConfig, OptimizerConfig
 from megasp.config.parallel import ParallelConfig
 
@@ -221,6 +222,7 @@ class Options(Section):
     device: DeviceConfig
     tokenizer: TokenizerConfig
     data: DataConfig
+    objective: ObjectiveConfig
     optimizer: OptimizerConfig
     learning_rate: LRConfig
     run: RunConfig
