@@ -39,21 +39,30 @@ def softmax_forward(
     logits: Tensor, target: Tensor, first: int, group: Group, softmax: Softmax, earlier: Tensor | None = None
 ) -> tuple[Tensor, SoftmaxState]:
     """Compute the statistics [..., 3] of the group's logits and of `earlier` ones, in place and by one exchange."""
-    index = (target - first).clamp(0, logits.shape[-1] - 1)
-    here = index + first == target
-    picked = logits.gather(-1, index.unsqueeze(-1)).squeeze(-1).where(here, 0.0)
+    index, here, picked = pick_target(logits, target, first)
     local_lse = softmax.begin(logits)
-    parts = group.stack(torch.stack([local_lse, picked, here], dim=-1))
-    if earlier is not None:
-        parts = torch.cat([parts, earlier[None]])
+    parts = gather_parts(torch.stack([local_lse, picked, here], dim=-1), group, earlier)
     softmax_stats = parts[0]
     if len(parts) > 1:
         softmax_stats = torch.cat([parts[..., :1].logsumexp(0), parts[..., 1:].sum(0)], dim=-1)
     return softmax_stats, SoftmaxState(logits, target, index, here, local_lse)
 
 
+def pick_target(logits: Tensor, target: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the column nearest to each target, whether the target is on this rank, and its logit here or else 0."""
+    index = (target - first).clamp(0, logits.shape[-1] - 1)
+    here = index + first == target
+    return index, here, logits.gather(-1, index.unsqueeze(-1)).squeeze(-1).where(here, 0.0)
+
+
+def gather_parts(own: Tensor, group: Group, earlier: Tensor | None) -> Tensor:
+    """Stack the statistics of each rank's part of the vocabulary, and those of the stages before."""
+    parts = group.stack(own)
+    return parts if earlier is None else torch.cat([parts, earlier[None]])
+
+
 def losses_of(softmax_stats: Tensor, target: Tensor) -> Tensor:
-    lse, picked, found = softmax_stats.unbind(-1)
+    lse, picked, found = softmax_stats[..., :NUM_SOFTMAX_STATS].unbind(-1)
     return (lse - picked).where(found > 0, torch.nan).where(target >= 0, 0.0)
 
 

@@ -3,6 +3,7 @@
 Stages may share the head by vocabulary. Each adds its rows to the softmax's statistics and passes those on, with the
 head's input. The last one has the loss, and the final statistics travel back with the input's gradient. On
 that way the third is the factor of the token's loss, which by default is its count of targets found: 1.
+Distillation adds columns to those statistics.
 
 Tokens that are not scored, such as prompts and padding, are left out of the GEMMs.
 """
@@ -21,6 +22,7 @@ from megasp.layout.specs import HeadSpec
 from megasp.layout.split import Ranges, split
 from megasp.mpu.autograd import all_gather_sequence, reduce_over_tp
 from megasp.mpu.cross_entropy import SoftmaxState, losses_of, softmax_forward
+from megasp.mpu.distillation import StudentState, Teacher, student_forward, teacher_forward
 from megasp.mpu.token_rows import TokenRows
 from megasp.mpu.weight_gradients import add_to_main_grad, notify_gradient, weight_gradient
 
@@ -46,6 +48,8 @@ class Targets(NamedTuple):
 
     labels: Tensor  # [s, b], negative where a token is not scored.
     tokens: Tensor | None = None  # Indices into s * b: the scored ones, and a few more. None for all.
+    teacher: Teacher | None = None  # [s, b, k]. With it, the gradients are those of the student's mixed loss.
+    top_k: int = 0  # In a teacher's pass, which has no gradients: how many of the largest logits to find.
 
     def select(self, x: Tensor) -> Tensor:
         """Take the head's tokens: [s, b, ...] -> [tokens, ...]."""
@@ -57,10 +61,22 @@ class Targets(NamedTuple):
             x = x.new_full((self.labels.numel(), x.shape[-1]), fill).index_copy_(0, self.tokens, x)
         return x.view(*self.labels.shape, -1)
 
+    def of_span(self, span: range) -> "Targets":
+        """Return the targets of the head's tokens `span`, with one axis of tokens."""
+
+        def take(x: Tensor) -> Tensor:
+            x = x.flatten(0, 1)
+            return rows(x, span) if self.tokens is None else x.index_select(0, rows(self.tokens, span))
+
+        teacher = self.teacher and self.teacher._replace(
+            ids=take(self.teacher.ids), logprobs=take(self.teacher.logprobs)
+        )
+        return Targets(take(self.labels), None, teacher, self.top_k)
+
 
 class HeadLosses(NamedTuple):
-    losses: Tensor  # [s, b]
-    softmax_stats: Tensor  # [s, b, 3], over the whole vocabulary.
+    losses: Tensor  # [s, b], the cross-entropy.
+    softmax_stats: Tensor  # [s, b, 3 or more], over the whole vocabulary.
     input_grad: Tensor | None  # [s/t, b, h], from this stage's rows. None if the input needs no gradient.
 
 
@@ -90,15 +106,16 @@ class OutputLayerShard(NamedTuple):
         """
         gemms, needs_input_grad = self.kernels.head_gemms, x.requires_grad
         inputs = targets.select(all_gather_sequence(x.detach(), self.group, self.sp_ranges, blocking=True).wait())
-        labels, earlier = targets.select(targets.labels), None if earlier is None else targets.select(earlier)
+        earlier = None if earlier is None else targets.select(earlier)
         is_copy = self.sp_ranges is not None or targets.tokens is not None  # Then it is ours to overwrite.
         input_grad = torch.empty_like(inputs) if needs_input_grad and not is_copy else inputs
         softmax_stats, own_factors = [], None if factors is None else targets.select(factors)
         for span in self._token_spans(inputs):
             logits, tanh = self._logits(rows(inputs, span))
-            own, state = self._softmax_forward(logits, span, labels, earlier)
+            own, state = self._softmax_forward(logits, span, targets, earlier)
             softmax_stats.append(own)
             if scale is not None:
+                assert state is not None
                 grad = scale if own_factors is None else scale * rows(own_factors, span)
                 state.gradient(own, grad, self.kernels.softmax)
                 self.backward_to_gemm(logits, tanh)
@@ -126,11 +143,11 @@ class OutputLayerShard(NamedTuple):
     def forward_partial(self, x: Tensor, targets: Targets, earlier: Tensor | None) -> tuple[Tensor, "SavedLogits"]:
         """Add an earlier stage's part of the vocabulary to the statistics. Return those, and what backward needs."""
         inputs = targets.select(all_gather_sequence(x.detach(), self.group, self.sp_ranges, blocking=True).wait())
-        labels, earlier = targets.select(targets.labels), None if earlier is None else targets.select(earlier)
+        earlier = None if earlier is None else targets.select(earlier)
         logits, tanh = self._logits(inputs)
         spans = self._token_spans(inputs)
         softmax_stats, states = zip(
-            *(self._softmax_forward(rows(logits, span), span, labels, earlier) for span in spans), strict=True
+            *(self._softmax_forward(rows(logits, span), span, targets, earlier) for span in spans), strict=True
         )
         saved = SavedLogits(self, x.detach(), targets, logits, tanh, list(zip(spans, states, strict=True)))
         return targets.scatter(torch.cat(softmax_stats), _NO_STATS), saved
@@ -191,10 +208,16 @@ class OutputLayerShard(NamedTuple):
         return logits if self.spec.scale == 1 else logits.mul_(self.spec.scale), None
 
     def _softmax_forward(
-        self, logits: Tensor, span: range, labels: Tensor, earlier: Tensor | None
-    ) -> tuple[Tensor, SoftmaxState]:
-        before = None if earlier is None else rows(earlier, span)
-        return softmax_forward(logits, rows(labels, span), self.first_id, self.group, self.kernels.softmax, before)
+        self, logits: Tensor, span: range, targets: Targets, earlier: Tensor | None
+    ) -> tuple[Tensor, SoftmaxState | StudentState | None]:
+        """Compute the statistics of the head's tokens `span`, and the state from which their gradient follows."""
+        labels, _, teacher, top_k = targets.of_span(span)
+        shard = self.first_id, self.group, self.kernels.softmax, None if earlier is None else rows(earlier, span)
+        if top_k:
+            return teacher_forward(logits, labels, top_k, *shard), None
+        if teacher:
+            return student_forward(logits, labels, teacher, *shard)
+        return softmax_forward(logits, labels, *shard)
 
 
 class SavedLogits(NamedTuple):
@@ -205,7 +228,7 @@ class SavedLogits(NamedTuple):
     targets: Targets
     logits: Tensor
     tanh: Tensor | None
-    spans: list[tuple[range, SoftmaxState]]
+    spans: list[tuple[range, SoftmaxState | StudentState | None]]
 
     def backward(self, softmax_stats: Tensor, scale: float, input_grad: Tensor | None) -> Tensor | None:
         """Add these rows' term to the later stages' `input_grad`, if there is one.
@@ -217,6 +240,7 @@ class SavedLogits(NamedTuple):
         softmax_stats = targets.select(softmax_stats)
         grad = scale * softmax_stats[:, 2]
         for span, state in self.spans:
+            assert state is not None
             state.gradient(rows(softmax_stats, span), rows(grad, span), kernels.softmax)
         shard.backward_to_gemm(self.logits, self.tanh)
         rows_grad = shard.token_rows.take_gradient(self.logits) if shard.token_rows else None
