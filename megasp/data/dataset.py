@@ -9,12 +9,21 @@ from numpy.typing import NDArray
 UNSCORED = -100  # A label that does not count.
 
 
+class Pair(NamedTuple):
+    """Makes a sample a preference pair, whose documents are the chosen side's and then the rejected side's."""
+
+    rejected_start: int  # Among the sample's tokens.
+    reference: tuple[float, float]  # Each side's summed log-probability under the reference model.
+
+
 class Sample(NamedTuple):
     """Up to --seq-length tokens. Masks and boundaries are data here, and nothing later infers them from an id."""
 
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]  # Already shifted: the token that follows each input, or `UNSCORED`.
     document_starts: tuple[int, ...] = ()  # Of the documents after the first.
+    weights: NDArray[np.float64] | None = None  # Of each label's cross-entropy, with any sign. None if all are 1.
+    pair: Pair | None = None  # Then each document, and not the whole sample, has up to --seq-length tokens.
 
 
 EMPTY = Sample(np.zeros(0, np.int64), np.zeros(0, np.int64))  # It fills a batch, and adds nothing to the loss.

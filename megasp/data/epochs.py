@@ -24,7 +24,7 @@ class Epochs:
     """Repeats `dataset`. Empty samples fill each epoch's last batch, so that epochs never share one."""
 
     def __init__(self, dataset: Dataset, seed: int, place: EpochPlace) -> None:
-        self._dataset, self._seed, self.place = dataset, seed, place
+        self.dataset, self._seed, self.place = dataset, seed, place
         self.samples_per_epoch = self._in_whole_batches(len(dataset))
         self._first_end = place.since + self._in_whole_batches(max(len(dataset) - place.position, 0))
         identity: tuple[object, ...] = ("epochs", dataset.order_key, self.samples_per_epoch, seed)
@@ -40,7 +40,17 @@ class Epochs:
     def __getitem__(self, index: int) -> Sample:
         epoch, position = self._locate(index)
         order = self._order(epoch)
-        return self._dataset[int(order[position])] if position < len(order) else EMPTY
+        return self.dataset[int(order[position])] if position < len(order) else EMPTY
+
+    def items(self, samples: range) -> NDArray[np.int64]:
+        """Return the distinct items of `dataset` that these samples read, in the order in which they first come."""
+        parts, index = [np.zeros(0, np.int64)], samples.start
+        while index < samples.stop and len(parts) <= 2:  # The second epoch is whole, if another follows it.
+            epoch, position = self._locate(index)
+            parts.append(self._order(epoch)[position : position + samples.stop - index])
+            index = self.samples_in(epoch + 1)
+        items = np.concatenate(parts)
+        return items[np.sort(np.unique(items, return_index=True)[1])]
 
     def samples_in(self, epochs: int) -> int:
         """Count the samples that a run has consumed at the end of this many epochs."""
@@ -52,7 +62,7 @@ class Epochs:
             return self
         epoch, position = self._locate(consumed)
         place = EpochPlace(batch_size=batch_size, since=consumed, epoch=epoch, position=position)
-        return Epochs(self._dataset, self._seed, place)
+        return Epochs(self.dataset, self._seed, place)
 
     def _locate(self, index: int) -> tuple[int, int]:
         """Return the epoch of the run's sample `index`, and its position there."""
@@ -66,4 +76,4 @@ class Epochs:
 
     def _shuffle(self, epoch: int) -> NDArray[Any]:
         # NumPy keeps the streams of `RandomState` fixed across releases, so a resumed run gets the same order.
-        return np.random.RandomState([self._seed, epoch]).permutation(len(self._dataset))
+        return np.random.RandomState([self._seed, epoch]).permutation(len(self.dataset))

@@ -13,8 +13,9 @@ from megasp.config.data import CHAT_VERSION
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
 from megasp.data.chat.carried import carried_date, carry_along
-from megasp.data.chat.datasets import ChatDataset, ChatFiles
+from megasp.data.chat.datasets import ChatFiles, ChatSamples
 from megasp.data.chat.encoder import ChatEncoder
+from megasp.data.chat.pairs import PairFiles
 from megasp.data.chat.templates.template import load_template
 from megasp.data.dataset import Dataset
 from megasp.data.tokenizers.kinds import Tokenizer
@@ -171,6 +172,8 @@ def _open_chats(
     version = CHAT_VERSION if _rules(options, progress) > 1 else 1
     encoder = ChatEncoder(tokenizer, template, adds_bos, version, config.sft_ignore_fields)
     carry_along(tokenizer, encoder, config)
+    if options.objective.on_pairs:
+        return PairFiles(config, encoder, model.vocab_size, options.run.seed, packs=False), notes
     packs = not config.no_sft_packing
     if packs and (obstacle := model_spec(model).packing_obstacle(config.seq_length)):
         packs = False
@@ -201,7 +204,7 @@ def _tokenize(files: ChatFiles, options: Options) -> None:
 
 
 def _validation_sets(options: Options, files: _Files, samples: int | None, validations: int) -> list[EvalSet]:
-    datasets: Sequence[TokenDataset | ChatDataset] = files.datasets("validation", samples and validations * samples)
+    datasets: Sequence[TokenDataset | ChatSamples] = files.datasets("validation", samples and validations * samples)
     if not options.data.multiple_validation_sets:
         return [EvalSet(dataset, samples, "valid", "validation") for dataset in datasets]
     names = options.data.validation_set_names or range(len(datasets))
@@ -215,6 +218,11 @@ def _check_splits(options: Options, user: UserData | None, files: _Files | None)
     """Refuse a split that has two sources, and a run that lacks the splits that it needs."""
     config, training = options.data, not options.run.skip_train
     sources = files.sources if files else {}
+    if options.objective.on_pairs and (not files or (user and user.train is not None)):
+        raise ConfigError(
+            f"--objective {config.objective} reads files of preference pairs. Name them with --data-path or "
+            "--train-data-path" + ", in place of train_data." * bool(user) + "." * (not user)
+        )
     if config.sft and not files:
         raise ConfigError("--sft reads files of conversations. Name them with --data-path or --train-data-path.")
     if user and not files and "split" in config.model_fields_set:

@@ -65,7 +65,7 @@ def sequences_in(dataset):
     """The inputs and labels of each conversation, in sorted order."""
     found = []
     for index in range(len(dataset)):
-        ids, labels, starts = dataset[index]
+        ids, labels, starts, *_ = dataset[index]
         found += zip(*(map(np.ndarray.tolist, np.split(array, starts)) for array in (ids, labels)), strict=True)
     return sorted(found)
 
@@ -253,7 +253,7 @@ def test_replies_beyond_the_horizon_are_counted_but_not_tokenized(tmp_path, file
         with pytest.warns(UserWarning, match="longer than") as caught:
             opened = files(path, seq_length=60, sft_overlong="truncate", chat_template=tmp_path / "chat.jinja")
             found[horizon] = sequences_in(opened.one_epoch()), str(caught[0].message)
-        assert (len(opened._file(path).sequences) == 40) == (horizon > 64)
+        assert (len(opened._files(path)[0].sequences) == 40) == (horizon > 64)
     assert found[64] == found[2**13]
 
 

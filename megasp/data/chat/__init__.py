@@ -9,5 +9,7 @@
     selection       cuts or drops the conversations that do not fit
     packing         puts whole conversations into samples
 
+Preference pairs take the same way, once for each side: `pairs` has their datasets, and `pair_formats` their rows.
+
 `preview` shows a conversation with its scored tokens marked, and `carried` adds the template to what checkpoints keep.
 """

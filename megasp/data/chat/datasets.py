@@ -5,22 +5,22 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import get_args
+from typing import Protocol, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megasp.config.data import CHAT_VERSION, DataConfig
 from megasp.data.cache import cached_once
-from megasp.data.chat.encoder import ChatEncoder, ids_of
+from megasp.data.chat.encoder import ChatEncoder, Tokens, ids_of
 from megasp.data.chat.packing import pack
 from megasp.data.chat.preview import preview
 from megasp.data.chat.rows import check_file
-from megasp.data.chat.selection import Selection, check_losses, select
+from megasp.data.chat.selection import Selection, check_losses, rows_of, select
 from megasp.data.chat.tokenized import TokenizedFile, tokenize_file
-from megasp.data.dataset import UNSCORED, Sample, key_of
+from megasp.data.dataset import UNSCORED, Dataset, Sample, key_of
 from megasp.data.text.files import expand_patterns
 from megasp.data.tokens.datasets import Split, check_set_names
 from megasp.data.tokens.sources import Share, named_blends, parse_blend
@@ -37,6 +37,28 @@ class ChatSource:
     option: str  # The flag that names the files.
     files: dict[str, list[Path]]  # By the word that names them, which may be a pattern.
     share: Share  # Of each file's conversations.
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(chain(*self.files.values()))
+
+
+class ChatSamples(Dataset, Protocol):
+    """A split's samples, of conversations or of preference pairs, and what the log shows of them."""
+
+    name: str
+
+    def describe(self) -> str: ...
+
+    def preview(self, encoder: ChatEncoder) -> str: ...
+
+
+def sample_of(sequences: Sequence[Tokens]) -> Sample:
+    """Lay `sequences` end to end, as the documents of one sample."""
+    ids = ids_of(np.concatenate([tokens[:-1] for tokens in sequences]))
+    labels = np.concatenate([tokens[1:] for tokens in sequences], dtype=np.int64)
+    labels[labels < 0] = UNSCORED
+    return Sample(ids, labels, tuple(accumulate(len(tokens) - 1 for tokens in sequences[:-1])))
 
 
 class ChatDataset:
@@ -64,11 +86,7 @@ class ChatDataset:
     def __getitem__(self, index: int) -> Sample:
         index %= len(self)
         members = self._order[self._bounds[index] : self._bounds[index + 1]]
-        sequences = [self._read(member) for member in members]
-        ids = ids_of(np.concatenate([tokens[:-1] for tokens in sequences]))
-        labels = np.concatenate([tokens[1:] for tokens in sequences], dtype=np.int64)
-        labels[labels < 0] = UNSCORED
-        return Sample(ids, labels, tuple(self._sizes[members[:-1]].cumsum().tolist()))
+        return sample_of([self._read(member) for member in members])
 
     def _read(self, member: int) -> NDArray[np.int32]:
         file = self._parts[self._part_of[member]].file
@@ -111,16 +129,16 @@ class ChatFiles:
             for split, blend in zip(get_args(Split), named_blends(config), strict=True)
             if blend
         }
-        self._tokenized: dict[Path, TokenizedFile] = {}
-        self._opened: list[tuple[Split, ChatDataset]] = []
+        self._tokenized: dict[Path, list[TokenizedFile]] = {}
+        self._opened: list[tuple[Split, ChatSamples]] = []
 
     def tokenize(self, splits: Sequence[Split]) -> None:
         """Tokenize the files of these splits, unless they are in the cache."""
         for split in splits:
-            for path in chain(*self.sources[split].files.values()):
-                self._file(path)
+            for path in self.sources[split].paths:
+                self._files(path)
 
-    def datasets(self, split: Split, size: int | None) -> list[ChatDataset]:
+    def datasets(self, split: Split, size: int | None) -> list[ChatSamples]:
         """Return all of a split, unless the `size` that is wanted is 0. Only validation may have several datasets."""
         if split not in self.sources or size == 0:
             return []
@@ -131,7 +149,7 @@ class ChatFiles:
             sources = [replace(source, files={word: paths}) for word, paths in source.files.items()]
         return [dataset for own in sources if (dataset := self._dataset(split, own))]
 
-    def one_epoch(self) -> ChatDataset:
+    def one_epoch(self) -> ChatSamples:
         """Return a dataset that holds each training conversation once."""
         (dataset,) = self.datasets("training", None)
         return dataset
@@ -143,11 +161,9 @@ class ChatFiles:
             lines.append(f"conversations are read by the rules of version {self._encoder.version}, as the run began")
         return lines + [dataset.preview(self._encoder) for _, dataset in self._opened[:1] if with_example]
 
-    def _dataset(self, split: Split, source: ChatSource) -> ChatDataset | None:
+    def _dataset(self, split: Split, source: ChatSource) -> ChatSamples | None:
         config, name = self._config, " ".join(source.files)
-        files = [self._file(path) for path in chain(*source.files.values())]
-        parts = [select(file, source.share, config, self._encoder.version) for file in files]
-        if not any(part.rows for part in parts):
+        if not any(rows_of(self._files(path)[0], source.share) for path in source.paths):
             if split != "training" and "split" not in config.model_fields_set:
                 warnings.warn(f"{name:.200} is too small for the default --split to leave {split} data.", stacklevel=1)
                 return None
@@ -157,27 +173,41 @@ class ChatFiles:
             )
         # A few long conversations may be much of a small validation set. They stop only a run that does not train.
         is_main = all(opened == split for opened, _ in self._opened)
-        check_losses(split, parts, config, self._encoder.version, may_stop=is_main)
-        if not any(len(part.kept) for part in parts):
-            fix = "Raise --seq-length." if any(len(part.too_long) for part in parts) else "Add the assistant's replies."
-            raise ConfigError(f"No {split} conversation of {name:.200} is left with a token to score. {fix}")
-        dataset = ChatDataset(name, parts, config, self._seed, self._packs)
+        dataset = self._samples(split, name, source, is_main)
         self._opened.append((split, dataset))
         return dataset
 
-    def _file(self, path: Path) -> TokenizedFile:
+    def _samples(self, split: Split, name: str, source: ChatSource, is_main: bool) -> ChatSamples:
+        """Select the rows that can be used, and make samples of them."""
+        config, version = self._config, self._encoder.version
+        parts = [select(file, source.share, config, version) for path in source.paths for file in self._files(path)]
+        check_losses(split, parts, config, version, may_stop=is_main)
+        if not any(len(part.kept) for part in parts):
+            fix = "Raise --seq-length." if any(len(part.too_long) for part in parts) else "Add the assistant's replies."
+            raise ConfigError(f"No {split} conversation of {name:.200} is left with a token to score. {fix}")
+        return ChatDataset(name, parts, config, self._seed, self._packs)
+
+    def _encoders(self) -> list[ChatEncoder]:
+        """List the ways in which each row is read."""
+        return [self._encoder]
+
+    def _files(self, path: Path) -> list[TokenizedFile]:
+        """Return the tokens of `path`, once for each of `_encoders`."""
         if path not in self._tokenized:
-            file = tokenize_file(path, self._encoder, cache_folder(self._config), self._config.seq_length)
-            self._tokenized[path] = file
-            for warning in file.warnings:
-                warnings.warn(warning, stacklevel=1)
-            if len(beyond := file.sequences[file.sequences["largest_id"] >= self._vocab_size]):
-                token = self._encoder.decode([beyond[0]["largest_id"]])
-                raise ConfigError(
-                    f"{file.place(beyond[0]['row'])} has the token {token!r}, for which the model has no embedding. "
-                    "Remove it from the data or from the chat template."
-                )
+            self._tokenized[path] = [self._tokenize(path, encoder) for encoder in self._encoders()]
         return self._tokenized[path]
+
+    def _tokenize(self, path: Path, encoder: ChatEncoder) -> TokenizedFile:
+        file = tokenize_file(path, encoder, cache_folder(self._config), self._config.seq_length)
+        for warning in file.warnings:
+            warnings.warn(warning, stacklevel=1)
+        if len(beyond := file.sequences[file.sequences["largest_id"] >= self._vocab_size]):
+            token = encoder.decode([beyond[0]["largest_id"]])
+            raise ConfigError(
+                f"{file.place(beyond[0]['row'])} has the token {token!r}, for which the model has no embedding. "
+                "Remove it from the data or from the chat template."
+            )
+        return file
 
 
 def cache_folder(config: DataConfig) -> Path:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from itertools import takewhile
 from operator import itemgetter
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from megasp.config.data import CHAT_VERSION
 from megasp.data.chat.formats import Completion, RowReader
+from megasp.data.chat.pair_formats import Side, SideReader
 from megasp.data.chat.templates.conventions import Conventions
 from megasp.data.chat.templates.omissions import Omissions
 from megasp.data.chat.templates.prefixes import Prefixes
@@ -58,7 +60,7 @@ class ChatEncoder:
     ) -> None:
         self.template, self.version = template, version
         self._ignored_fields = sorted(set(ignored_fields))
-        self._reader = RowReader(template.words, version, self._ignored_fields)
+        self.reader = RowReader(template.words, version, self._ignored_fields)
         self._model = model = tokenizer.with_offsets()
         self._splits_special_tokens = model.encode_special_tokens
         self._added_tokens = [token.content for token in model.get_added_tokens_decoder().values()]
@@ -77,6 +79,13 @@ class ChatEncoder:
         """Hash all that decides the tokens, so that encoders with equal keys can share a cache."""
         settings = (self.template, self._splits_special_tokens, self.end_of_turn_ids(), self._eos, self._bos)
         return hashlib.sha256(f"{(*settings, *self._ignored_fields)!a}{self._model.to_str()}".encode()).hexdigest()
+
+    def of_side(self, side: Side) -> "ChatEncoder":
+        """Return an encoder that reads each row as a preference pair, and encodes one `side` of it."""
+        encoder = copy(self)
+        encoder.reader = SideReader(side, self.template.words, self._ignored_fields)
+        encoder.key = f"{self.key}-{side}"
+        return encoder
 
     def conventions(self, variables: Mapping[str, Any]) -> Conventions:
         """Return the template's conventions for a conversation with these `variables`."""
@@ -107,7 +116,7 @@ class ChatEncoder:
 
     def encode(self, row: Any, warnings: set[str], horizon: int | None = None) -> EncodedRow:
         """Encode a file's `row`, and add to `warnings`. Nothing after a sequence's first `horizon` tokens is wanted."""
-        conversation = self._reader.read(row, warnings)
+        conversation = self.reader.read(row, warnings)
         if isinstance(conversation, Completion):
             encoded = EncodedRow([self._completion(conversation)] if conversation.is_scored else [])
         elif conversation.scored:

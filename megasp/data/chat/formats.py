@@ -8,6 +8,7 @@ from megasp.config.base import did_you_mean
 from megasp.config.data import CHAT_VERSION
 from megasp.data.chat.marks import MARKS, check_is_context, mark_against, preference_pair, reply_is_wanted
 from megasp.data.chat.values import as_text, decoded, is_absent, parse_json, present, shown
+from megasp.data.text.csv_rows import Columns
 from megasp.errors import ConfigError
 
 Message = dict[str, Any]
@@ -81,6 +82,8 @@ class RowReader:
     The fields that are `ignored` are dropped from each row and each message.
     """
 
+    columns = Columns(REQUIRED_FIELDS, OPTIONAL_FIELDS, f"The first row must name the columns. {FORMATS_ADVICE}")
+
     def __init__(self, words: Collection[str] = (), version: int = CHAT_VERSION, ignored: Collection[str] = ()) -> None:
         self._words, self._version, self._ignored = words, version, ignored
 
@@ -99,9 +102,9 @@ class RowReader:
         if "messages" in row or "conversations" in row:
             messages = self._messages(row, "messages" if "messages" in row else "conversations")
         elif "instruction" in row and "output" in row:
-            messages = _alpaca(row)
+            messages = alpaca_messages(row)
         elif "prompt" in row and "completion" in row:
-            are_messages = {_holds_messages(row[key]) for key in ("prompt", "completion")}
+            are_messages = {holds_messages(row[key]) for key in ("prompt", "completion")}
             if not any(are_messages):
                 return self._completion(row, is_wanted, warnings)
             if not all(are_messages):
@@ -168,14 +171,14 @@ class RowReader:
                 return
         raise ConfigError(
             f"This is a preference pair, with {' and '.join(f'`{key}`' for key in pair)}, which --sft does not read. "
-            "Make the chosen reply the last of `messages`."
+            "Make the chosen reply the last of `messages`, or give --objective dpo."
         )
 
     def _last_text(self, value: Any, key: str) -> str:
         """Return the reply on one side of a pair, which is text, a message or a whole conversation."""
         if isinstance(value, dict):
             return text_of(self._message(value, f"`{key}`"))
-        return text_of(self._messages({key: value}, key)[-1]) if _holds_messages(value) else value
+        return text_of(self._messages({key: value}, key)[-1]) if holds_messages(value) else value
 
     def _messages(self, row: dict[str, Any], key: str) -> list[Message]:
         return [self._message(item, f"`{key}[{index}]`") for index, item in enumerate(_field(row, key, list))]
@@ -269,7 +272,7 @@ def _with_empty_cells(row: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
     """Tell whether `value` is a list of messages, which a CSV cell holds as JSON."""
     if isinstance(value, str) and value.startswith("[") and '"role"' in value:
         try:
@@ -280,7 +283,8 @@ def _holds_messages(value: Any) -> bool:
     return isinstance(value, list)
 
 
-def _alpaca(row: dict[str, Any]) -> list[Message]:
+def alpaca_messages(row: dict[str, Any]) -> list[Message]:
+    """Return the messages of a row with `instruction` and `output`, and perhaps `input` and `history`."""
     parts = [as_text(row.get(key, ""), f"`{key}`") for key in ("instruction", "input")]
     pairs = [*_field(row, "history", list), ["\n".join(filter(None, parts)), as_text(row["output"], "`output`")]]
     messages = []

@@ -10,14 +10,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from megasp.data.chat.formats import FORMATS_ADVICE, OPTIONAL_FIELDS, REQUIRED_FIELDS
 from megasp.data.chat.values import DECODER, parse_json
 from megasp.data.text.corpus import MAX_CHARACTERS, Record, batched
 from megasp.data.text.csv_rows import Columns, csv_rows
 from megasp.data.text.files import check_library, format_by_suffix, numbered_lines, parquet_rows
 from megasp.errors import ConfigError
 
-_COLUMNS = Columns(REQUIRED_FIELDS, OPTIONAL_FIELDS, f"The first row must name the columns. {FORMATS_ADVICE}")
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -54,10 +52,10 @@ def place(path: Path, line: int, row: int) -> str:
     return f"{path}, line {line}" if line else f"{path}, row {row}"
 
 
-def read_rows(path: Path, version: int, advance: Callable[[int], object]) -> Iterator[RowBatch]:
-    """Yield all rows of a file, in order. `advance` is as for `batched`."""
+def read_rows(path: Path, version: int, columns: Columns, advance: Callable[[int], object]) -> Iterator[RowBatch]:
+    """Yield all rows of a file, in order. Of CSV, it reads the `columns`. `advance` is as for `batched`."""
     first_row = 1
-    for records in batched(path, partial(_records, path, version), advance):
+    for records in batched(path, partial(_records, path, version, columns), advance):
         yield RowBatch(path, first_row, records)
         first_row += len(records)
 
@@ -76,12 +74,12 @@ def parse_row(content: str | dict[str, Any]) -> Any:
         ) from None
 
 
-def _records(path: Path, version: int, file: BinaryIO) -> Iterable[Record]:
+def _records(path: Path, version: int, columns: Columns, file: BinaryIO) -> Iterable[Record]:
     kind = format_by_suffix(path)
     if kind == "parquet":
         return _parquet_records(path, file, version)
     if kind == "csv":
-        return csv_rows(path, numbered_lines(path, file, MAX_CHARACTERS), _COLUMNS, MAX_CHARACTERS)
+        return csv_rows(path, numbered_lines(path, file, MAX_CHARACTERS), columns, MAX_CHARACTERS)
     lines = numbered_lines(path, file)  # An array is often one line, so there is no limit.
     first, line = next((numbered for numbered in lines if numbered[1].strip()), (0, ""))
     lines = chain([(first, line)], lines)

@@ -13,7 +13,7 @@ from megasp.data.chat.tokenized import TokenizedFile
 from megasp.data.tokens.sources import Share
 from megasp.errors import ConfigError
 
-_MOST_LOST = 0.1  # Of the scored tokens, unless --sft-overlong is given.
+MOST_LOST = 0.1  # Of the scored tokens, unless --sft-overlong is given.
 
 
 class Selection(NamedTuple):
@@ -29,10 +29,15 @@ class Selection(NamedTuple):
     lost: int  # Those among them that are cut off or left out.
 
 
+def rows_of(file: TokenizedFile, share: Share) -> range:
+    """Return the rows of `file` that make up `share` of it."""
+    return range(*(round(edge * len(file.lines)) for edge in share))
+
+
 def select(file: TokenizedFile, share: Share, config: DataConfig, version: int) -> Selection:
     """Take `share` of the rows of `file`, and cut or drop those that are too long."""
     limit = config.seq_length + 1  # The last token is only a label.
-    rows = range(*(round(edge * len(file.lines)) for edge in share))
+    rows = rows_of(file, share)
     first, stop = file.sequences["row"].searchsorted([rows.start, rows.stop])
     own = file.sequences[first:stop]
     is_long = own["length"] > limit
@@ -74,7 +79,7 @@ def check_losses(split: str, parts: Sequence[Selection], config: DataConfig, ver
         if config.sft_overlong == "error":
             raise ConfigError(f"{found}. Remove them, or give --sft-overlong drop.")
         lost = sum(part.lost for part in parts) / sum(part.scored for part in parts)
-        if config.sft_overlong is None and lost > _MOST_LOST and may_stop and version > 1:
+        if config.sft_overlong is None and lost > MOST_LOST and may_stop and version > 1:
             raise ConfigError(
                 f"{found}. Cutting each after its last whole reply would lose {lost:.1%} of the scored tokens. Raise "
                 "--seq-length, or accept the loss with --sft-overlong truncate or --sft-overlong drop."

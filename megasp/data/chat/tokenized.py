@@ -80,7 +80,7 @@ def _build(path: Path, encoder: ChatEncoder, horizon: int, scratch: Path | None)
     size = path.stat().st_size
     sequences, lines, warnings = [], [], set()
     bar = tqdm(desc=f"tokenizing {path.name}", total=size, unit="B", unit_scale=True, file=ERRORS, delay=_QUIET_SECONDS)
-    rows = read_rows(path, encoder.version, bar.update)
+    rows = read_rows(path, encoder.version, encoder.reader.columns, bar.update)
     results = map_in_order(partial(_encode, encoder, horizon), rows, _workers(path), "Free some memory.")
     with bar, closing(results), _temporary_file(scratch, path) as file:
         for encoded in results:
