@@ -7,8 +7,8 @@ tensors. So nothing in this package knows what attention or an MLP is. The block
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property, reduce
 from operator import add
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -32,6 +32,13 @@ InitName = Literal["normal", "residual", "kaiming_uniform", "ones", "zeros"]
 Init = InitName | float
 # How many layers there are of each of `ModelSpec.distinct_layers`. An estimate may hold fractions.
 LayerCounts = tuple[float, ...]
+# What one row of a micro-batch may hold. Each kind includes those before it.
+#   padded  one sample, padded to --seq-length, since the result depends on the row's length
+#   single  one sequence, in a row of any length
+#   packed  several sequences, which `Batch.starts` keeps apart
+#   trees   sequences that share their prefixes, as `Batch.parents` describes
+RowKind = Literal["padded", "single", "packed", "trees"]
+ROW_KINDS: tuple[RowKind, ...] = ("padded", "single", "packed", "trees")
 
 
 @dataclass(frozen=True)
@@ -194,6 +201,16 @@ class BlockSpec(ABC):
     def check(self, stage: Stage) -> None:  # noqa: B027 (Most blocks run anywhere.)
         """Raise `ConfigError` if the block cannot run on `stage`."""
 
+    @property
+    def row_kind(self) -> RowKind:
+        """The most that a row may hold for this block and for the blocks among its fields.
+
+        A user's block may mix tokens in a way that knows nothing of segments. So it gets one sequence a row, unless
+        its class sets this attribute.
+        """
+        own: RowKind = "trees" if type(self).__module__.startswith("megasp.") else "single"
+        return min([own, *(block.row_kind for block in _blocks_in(self))], key=ROW_KINDS.index)
+
     def with_block(self, name: str, block: "BlockSpec") -> "BlockSpec":
         """Return this layer with another block in its sublayer `name`."""
         raise ConfigError(f"A {type(self).__name__} has no sublayer {name!r}. Replace the whole layer.")
@@ -227,6 +244,13 @@ class BlockSpec(ABC):
         """The name and the number of each kind of unit that TP ranks divide."""
         shardings = [param.sharding for param in self.params() if param.sharding and not param.is_expert]
         return list(dict.fromkeys((sharding.unit_name, sharding.units) for sharding in shardings))
+
+
+def _blocks_in(holder: Any) -> Iterator[BlockSpec]:
+    """Yield the outermost blocks in a dataclass's fields or in a tuple."""
+    values = [getattr(holder, own.name) for own in fields(holder)] if is_dataclass(holder) else holder
+    for value in values if isinstance(values, list | tuple) else ():
+        yield from [value] if isinstance(value, BlockSpec) else _blocks_in(value)
 
 
 def gemm_of(weight: ParamSpec, local_shape: tuple[int, ...], rank: RankShape) -> Gemm:
@@ -353,6 +377,7 @@ class ModelSpec:
     reads_tokens: bool = False  # Its layers may read a batch's ids, labels or dropout keys, so every stage loads them.
     defers_wgrad: bool = True  # Its large weight gradients bypass autograd, so a deferred one takes no memory.
     has_blocks: bool = True  # Each layer can be built alone, and narrowed through the model's flags.
+    dense_attention: bool = False  # It computes all scores of a row, masked or not, so packing only adds work.
     origin: str = ""  # For the run's summary: where its layers come from, if not from megasp.
 
     def check_run(self, config: ModelConfig, options: Options, layout: Layout) -> None:
@@ -361,6 +386,11 @@ class ModelSpec:
     def packing_obstacle(self, seq_length: int) -> str | None:
         """Return why the model cannot keep a sample's documents apart, or None if it can."""
         return None
+
+    def row_kind(self, seq_length: int) -> RowKind:
+        """Return the most that a row may hold, in a pass without dropout, with the same result for each sequence."""
+        blocks = (self.embedding, *self.distinct_layers, self.final_norm)
+        return min((block.row_kind for block in blocks), key=ROW_KINDS.index)
 
     def miniature_config(self, config: ModelConfig, layers: int) -> ModelConfig | None:
         """Return a small config with so many layers, or None if lowering the sizes in `config` gives one."""

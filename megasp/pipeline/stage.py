@@ -2,29 +2,64 @@
 
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from megasp.data.dataset import Sample
 from megasp.layout.stages import Chunk
 from megasp.mpu.output_head import OutputLayerShard, Targets
 
 
+class PlacedSample(NamedTuple):
+    """Says where a sample's tokens lie in a replica's micro-batch. It stays on the host."""
+
+    number: int  # Its index in the dataset.
+    sample: Sample
+    # For each of its tokens, position * b + row, with positions counted over all CP ranks. Tokens of a shared prefix
+    # have one place. It is -1 for a token that is not computed, or whose sequence is in another micro-batch.
+    places: NDArray[np.int64]
+
+
 class Batch(NamedTuple):
-    """One replica's b samples of a micro-batch, and one CP rank's s tokens of them."""
+    """One replica's b rows of a micro-batch, and one CP rank's s tokens of them.
+
+    A row is a list of segments in depth-first order, which form trees. A token attends to the earlier tokens of its
+    segment and to all tokens of that segment's ancestors, and windows count along that path. Padding is made of roots.
+    """
 
     ids: Tensor  # [s, b]
     labels: Tensor  # [s, b], negative where a token is not scored.
     positions: Tensor  # [s, b or 1]
-    seq_length: int  # Over all CP ranks.
+    seq_length: int  # Of a row, over all CP ranks.
     dropout_keys: Tensor | None = None  # [s, b, 2], as in `DropoutMask`. None turns hidden dropout off.
-    starts: tuple[tuple[int, ...], ...] | None = None  # For each sample, where its later documents start.
+    starts: tuple[tuple[int, ...], ...] | None = None  # For each row, where its segments after the first start.
     head_tokens: Tensor | None = None  # As `Targets.tokens`.
     # For routers, both [s, b]. A sample's weights add up to its number of scored tokens, and padding's are 0.
     token_weights: Tensor | None = None
     is_padding: Tensor | None = None  # None if there is none.
+    # For each row and each of its segments, the segment whose end it continues, or -1 for a root. None: all are roots.
+    parents: tuple[tuple[int, ...], ...] | None = None
+    # Both [s, b] in float64: how many sequences score a position, and the sum of their weights for it. None means 1.
+    label_counts: Tensor | None = None
+    label_weights: Tensor | None = None
+    max_length: int | None = None  # --seq-length, which no path exceeds. None means `seq_length`.
+    ragged: bool = False  # Other micro-batches of the run may have another s.
+    samples: tuple[PlacedSample, ...] = ()  # Those with a token here, in one order on all of the replica's ranks.
+    own_positions: NDArray[np.int64] | None = None  # [s]: which of a row's positions this CP rank has.
 
     @property
     def targets(self) -> Targets:
         return Targets(self.labels, self.head_tokens)
+
+    def scored_tokens(self, placed: PlacedSample) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the sample's scored tokens that this CP rank has, and their indices into the flattened [s, b]."""
+        assert self.own_positions is not None
+        tokens = np.flatnonzero((placed.sample.labels >= 0) & (placed.places >= 0))
+        positions, rows = np.divmod(placed.places[tokens], self.ids.shape[1])
+        local = np.searchsorted(self.own_positions, positions).clip(max=len(self.own_positions) - 1)
+        is_here = self.own_positions[local] == positions
+        return tokens[is_here], (local * self.ids.shape[1] + rows)[is_here]
 
 
 class ChunkOutput(NamedTuple):
