@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from reference_experts import Routing, activation, bias_change, expert_shapes, has_experts, mixture, router_losses
+from reference_muon import PlainMuon
 from torch import Tensor
 
 from megasp.config.data import DataConfig
@@ -294,6 +295,7 @@ def train(job, weights, steps):
     ]
     betas = config.adam_beta1, config.adam_beta2
     optimizer = torch.optim.AdamW(groups, lr=job.options.learning_rate.lr, betas=betas, eps=config.adam_eps)
+    muon = PlainMuon(weights, config)
     for step in range(steps):
         optimizer.zero_grad()
         numbers = range(step * batch, (step + 1) * batch)
@@ -307,6 +309,7 @@ def train(job, weights, steps):
             if model.moe_router_enable_expert_bias and f"{name}.router.weight" in weights:
                 everything[f"{name}.router.expert_bias"] += bias_change(model, routing)
         norm = torch.nn.utils.clip_grad_norm_(weights.values(), config.clip_grad or math.inf)
-        optimizer.step()
         grads = {name: weight.grad.clone() for name, weight in weights.items()}
+        muon.step(job.options.learning_rate.lr)
+        optimizer.step()
         yield loss.item(), norm.item(), grads, {name: weight.detach().clone() for name, weight in weights.items()}

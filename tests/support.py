@@ -15,7 +15,8 @@ import yaml
 from ranks import run_ranks
 
 from megasp.checkpoint.formats import open_checkpoint
-from megasp.checkpoint.native.folder import write_save
+from megasp.checkpoint.native.folder import INDEX, write_save
+from megasp.checkpoint.native.index import read_index
 from megasp.checkpoint.resume.start import state_sources
 from megasp.cli.main import main
 from megasp.comm.context import connect
@@ -91,11 +92,13 @@ def save_weights(folder, model, weights):
 def stored(folder, frozen=()):
     """Every tensor of a checkpoint, whole, by (kind, name). Those with a prefix in `frozen` have no moments."""
     checkpoint = open_checkpoint(str(folder))
+    without = read_index(checkpoint.folder / INDEX).without if (checkpoint.folder / INDEX).is_file() else {}
     return {
         (kind, name): read(name, whole(shape))
         for kind, read in checkpoint.sources.items()
         for name, shape in checkpoint.shapes.items()
         if kind == "weight" or not (name.endswith("expert_bias") or name.startswith(frozen))
+        if name not in without.get(kind, ())
     }
 
 

@@ -49,7 +49,7 @@ def megasp_contender(name: str, job: Job, context: ParallelContext) -> Contender
         return loss.item()
 
     def state() -> list[Tensor]:
-        optimizer = [tensor for tensors in engine.optimizer.state.values() for tensor in tensors]
+        optimizer = [tensor for pairs in engine.optimizer.pieces_by_kind().values() for _, tensor in pairs]
         parameters = engine.runner.module.context.parameters.values()  # With the frozen ones.
         trained = [own.memory.data for buffer in engine.buffers for own in (buffer.weights, buffer.grads)]
         return [*trained, *optimizer, *parameters]

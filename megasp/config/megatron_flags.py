@@ -16,7 +16,9 @@ ALWAYS = {
         --ddp-reduce-scatter-with-fp32-accumulation""",
     "A gain of 1 + w from zero and one of w from one are the same function, with the same updates": """
         --apply-layernorm-1p""",
-    "There is one model, optimizer and profiler": "--use-mcore-models --optimizer=adam --use-pytorch-profiler",
+    "There is one model and one profiler": "--use-mcore-models --use-pytorch-profiler",
+    "Muon takes whole matrices, and leaves the rest to AdamW": """--muon-tp-mode=duplicated|distributed|auto
+        --muon-scalar-optimizer=adam""",
     "Replicas share one order of the samples": "--no-data-sharding",
     "Saves carry checksums": "--verify-integrity",
     "A tokenizer that flags name wins over the checkpoint's": "--no-use-tokenizer-model-from-checkpoint-args",
@@ -122,10 +124,12 @@ LACKING = {
     "other activations": "--squared-relu",
     "other positions": "--rotary-interleaved --relative-attention-*",
     "other forms of a layer": """--apply-residual-connection-post-layernorm --fp32-residual-connection
-        --qk-l2-norm --qk-clip* --attention-output-gate""",
+        --qk-l2-norm --attention-output-gate""",
     "other initial weights": """--init-method-xavier-uniform --embedding-init-method-std --use-mup --mup-*
         --data-parallel-random-init""",
-    "other optimizers, and weight decay that varies": """--muon-* --lion-* --start-weight-decay --end-weight-decay
+    "QK-clip, since the attention kernels do not give the largest logit (use --qk-layernorm)": "--qk-clip*",
+    "Muon on single heads or on parts of a latent projection": "--muon-split-qkv-per-head --muon-split-mla-qkv",
+    "other optimizers, and weight decay that varies": """--lion-* --start-weight-decay --end-weight-decay
         --weight-decay-incr-style --apply-wd-to-qk-layernorm --no-weight-decay-cond-type""",
     "offloading activations to the host (use --recompute-granularity)": """--cpu-offloading*
         --fine-grained-activation-offloading --offload-modules""",

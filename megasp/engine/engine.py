@@ -24,6 +24,7 @@ from megasp.optim.buffers import GradBuffers
 from megasp.optim.distributed import DistributedOptimizer
 from megasp.optim.loss_scale import LossScale
 from megasp.optim.lr_scheduler import LRScheduler
+from megasp.optim.muon import Muon
 from megasp.optim.optimizer import Optimizer
 from megasp.optim.weights import WeightBuffer
 from megasp.pipeline.objective import Objective, cross_entropy
@@ -86,8 +87,8 @@ class Engine:
 
         rule = recipe.optimizer or AdamW(recipe.optimizer_config, runner.kernels.adamw)
         clip_grad, weight_decay = recipe.optimizer_config.clip_grad, recipe.optimizer_config.weight_decay
-        offload = context.place.stage.offload
-        self.optimizer = DistributedOptimizer(rule, config.spec, self.buffers, clip_grad, weight_decay, offload)
+        muon = Muon(recipe.optimizer_config, config.spec, config.dtype) if recipe.optimizer_config.uses_muon else None
+        self.optimizer = DistributedOptimizer(rule, config.spec, self.buffers, clip_grad, weight_decay, context, muon)
         with context.control.agree():
             self.optimizer.load({kind: watched(source) for kind, source in sources.items()})
         self.optimizer.sync_weights()

@@ -4,11 +4,14 @@ An optimizer sees only the pieces that its rank owns. `DistributedOptimizer` doe
 allocates the state, offloads it, clips the gradients, sends the new weights on, and hands the state to checkpoints.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from megasp.layout.boxes import Piece
+from megasp.layout.matrices import Stack
 
 
 class ParamGroup(NamedTuple):
@@ -39,3 +42,30 @@ class Optimizer(Protocol):
 
     def update(self, group: ParamGroup) -> None:
         """Change the group's weights and state in place."""
+
+
+class MatrixOptimizer(Protocol):
+    """An update rule that needs whole matrices. It takes its `matrices`, and leaves all else to an `Optimizer`.
+
+    Owners run `direction` and `apply`, on groups whose tensors are flat. Between the two, one rank runs `transform`.
+    """
+
+    @property
+    def matrices(self) -> Sequence[Stack]: ...
+
+    @property
+    def state_kinds(self) -> tuple[str, ...]:
+        """The names of its state, as for an `Optimizer`."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type in which matrices travel and are transformed."""
+
+    def direction(self, group: ParamGroup) -> Tensor:
+        """Update the state, and return one value for each of the group's elements, end to end."""
+
+    def transform(self, x: Tensor) -> Tensor:
+        """Turn whole matrices of those values, [matrices, rows, columns], into their updates."""
+
+    def apply(self, group: ParamGroup, update: Tensor) -> None:
+        """Change the group's weights in place. `update` is laid out like the result of `direction`."""

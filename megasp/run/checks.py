@@ -56,6 +56,8 @@ def _warn_of_idle_flags(options: Options) -> None:
     of_saves = "save_interval", "async_save", "most_recent_k", "save_retain_interval", "no_save_optim"
     warn(checkpoint, checkpoint.save, "--save", *of_saves)
     warn(checkpoint, checkpoint.load, "--load", "exit_on_missing_checkpoint")
+    of_muon = [name for name in type(options.optimizer).model_fields if "muon" in name]
+    warn(options.optimizer, options.optimizer.uses_muon or checkpoint.load, "--optimizer muon", *of_muon)
     warn(run, run.manual_gc, "--manual-gc", "manual_gc_interval", "no_manual_gc_eval")
     warn(rate, rate.lr_decay_style == "WSD", "--lr-decay-style WSD", "lr_wsd_decay_style")
     warn(rate, rate.decoupled_lr is not None, "--decoupled-lr", "decoupled_min_lr")

@@ -38,6 +38,7 @@ from megasp.model.decoder import StageBase
 from megasp.model.one_process import build_whole_model, unstacked
 from megasp.model.providers import choose_kernels, gather_descriptions
 from megasp.optim.lr_scheduler import LRScheduler
+from megasp.optim.muon import Muon
 from megasp.pipeline.stage import Batch
 from megasp.run.job import Job
 from megasp.training.build import runner_config
@@ -127,7 +128,9 @@ def _recipe(config: RunnerConfig, options: Options, samples: int) -> Recipe:
     decoupled_lr = None if options.learning_rate.decoupled_lr is None else _DECOUPLED_LR
     rates = LRConfig(lr=_LR, decoupled_lr=decoupled_lr, lr_decay_style="constant")
     data = RandomDocuments(config.data, config.model.vocab_size)
-    return Recipe(data, lambda _: samples, LRScheduler(rates, samples, _STEPS * samples), options.optimizer)
+    # Iterations in bf16 would magnify rounding beyond any limit that finds a fault.
+    optimizer = options.optimizer.model_copy(update={"muon_fp32_matmul_prec": "highest"})
+    return Recipe(data, lambda _: samples, LRScheduler(rates, samples, _STEPS * samples), optimizer)
 
 
 def _worst(errors: Iterable[_Error]) -> dict[str, _Error]:
@@ -185,7 +188,7 @@ def _compare(
         context.world.all_reduce(flat).wait()
         return tensors
 
-    masters, progress = assembled(optimizer.state["weight"]), Progress()
+    masters, progress = assembled(optimizer.masters), Progress()
     reference = _Reference(config, recipe, weights, masters) if context.world.rank == 0 else None
     for step in range(_STEPS):
         for group, forms in overlaps:
@@ -198,7 +201,7 @@ def _compare(
         with watch.watching() if watch and step == _STEPS - 1 else nullcontext():
             result, progress = engine.train_step(progress)
             engine.finish()  # No transfer may outlive the profiler that saw it start.
-        grads, masters = assembled(optimizer.grads), assembled(optimizer.state["weight"])
+        grads, masters = assembled(optimizer.grads), assembled(optimizer.masters)
         for (name, box), held in engine.buffers.held_weights():
             error = _distance(held, _box(masters[name], box).to(held.dtype))
             yield _Error("replicas", error, f"step {step + 1}, {name} on rank {context.world.rank}" * (error > 0))
@@ -216,12 +219,17 @@ def _distance(got: Tensor | float, expected: Tensor, least: float = 1e-30) -> fl
 
 
 class _Reference:
-    """The whole model in one process, in float64, and PyTorch's AdamW."""
+    """The whole model in one process, in float64, with PyTorch's AdamW, and Muon on whole tensors."""
 
     def __init__(self, config: RunnerConfig, recipe: Recipe, frozen: WeightSource, masters: Weights) -> None:
         self._config, self._recipe, self._frozen = config, recipe, frozen
         self._masters = {name: master.double() for name, master in masters.items()}
         adam, spec = recipe.optimizer_config, config.spec
+        self._muon = Muon(adam, spec, torch.float64)
+        self._momenta = {
+            tuple(part.name for part in stack.parts): torch.zeros((), dtype=torch.float64)
+            for stack in (self._muon.matrices if adam.uses_muon else ())
+        }
         rates = dict.fromkeys(spec.vocabulary_names, recipe.lr_scheduler.decoupled(0))
         groups = [
             {
@@ -253,10 +261,24 @@ class _Reference:
             self._masters[name].grad = grads[name].double()
 
         before = {name: master.clone() for name, master in self._masters.items()}
+        self._step_muon()
         self._adamw.step()
         for name, master in self._masters.items():
             yield _Error("update", _distance(masters[name] - before[name], master - before[name], _LR / 2), name)
             master.copy_(masters[name])
+
+    def _step_muon(self) -> None:
+        """Update Muon's matrices, and take their gradients away, so that AdamW skips them."""
+        config = self._recipe.optimizer_config
+        for names, momentum in self._momenta.items():
+            masters = [self._masters[name] for name in names]
+            grad = torch.cat([master.grad for master in masters if master.grad is not None], dim=-2)
+            momentum = self._momenta[names] = config.muon_momentum * momentum + (1 - config.muon_momentum) * grad
+            direction = grad.lerp(momentum, config.muon_momentum) if config.muon_nesterov else momentum
+            update = self._muon.transform(direction.view(-1, *grad.shape[-2:])).reshape(grad.shape)
+            for master, rows in zip(masters, update.split([master.shape[-2] for master in masters], -2), strict=True):
+                master.mul_(1 - _LR * config.weight_decay).sub_(rows, alpha=_LR)
+                master.grad = None
 
     def _build(self) -> StageBase:
         """Build the model with the engine's weights: the master weights, rounded to the run's type."""

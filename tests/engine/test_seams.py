@@ -104,9 +104,9 @@ def test_an_objective_and_an_optimizer_match_and_resume_on_another_layout(
 @pytest.mark.parametrize("optimizer", [None, Momentum()], ids=["AdamW", "momentum"])
 def test_the_memory_estimate_follows_the_kinds_of_state(optimizer):
     job, context, engine = start_engine(words(LLAMA, "--mock-data"), torch.bfloat16, optimizer=optimizer)
-    state, size = engine.optimizer.state, sum(grad.numel() for grad in engine.optimizer.grads)
+    state, size = engine.optimizer.pieces_by_kind(), sum(grad.numel() for grad in engine.optimizer.grads)
     memory = StateMemory(job.spec, context.place.stage, 0, 2, False, state_kinds=tuple(state.keys() - {"weight"}))
-    held = sum(x.nbytes for tensors in state.values() for x in tensors)
+    held = sum(x.nbytes for pairs in state.values() for _, x in pairs)
     assert memory.device_bytes(ParamCount(dense=size)) == held + (2 + 4) * size  # With the weights and gradients.
 
 

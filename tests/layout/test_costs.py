@@ -112,7 +112,7 @@ def test_frozen_linears_save_their_input_only_for_an_adapter(flags):
 def _state_bytes(argv):
     """The bytes of a rank's buffers and optimizer state, and the estimate for its stage."""
     job, context, engine = start_engine(argv, torch.bfloat16)
-    optimizer_state = [tensor for tensors in engine.optimizer.state.values() for tensor in tensors]
+    optimizer_state = [tensor for pairs in engine.optimizer.pieces_by_kind().values() for _, tensor in pairs]
     frozen = [buffer.memory.data for buffer in engine.runner.frozen]
     flat = [own.memory.data for buffer in engine.buffers for own in (buffer.weights, buffer.grads)]
     measured = sum(tensor.nbytes for tensor in (*flat, *optimizer_state, *frozen))

@@ -145,7 +145,7 @@ def _tensor_peak(argv):
     added = added_bytes(lambda: engine.step_on_batch(job.train, job.progress, 0.0), CPU)
     kept = [
         *(kept.memory.data for own in engine.buffers for kept in (own.weights, own.grads)),
-        *(t for ts in engine.optimizer.state.values() for t in ts),
+        *(t for pairs in engine.optimizer.pieces_by_kind().values() for _, t in pairs),
     ]
     return added + sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in kept}.values())
 

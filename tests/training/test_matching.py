@@ -434,6 +434,7 @@ def cases(draw):
         stage["offload"] = draw(st.sampled_from([False, True, 0.3]))
         if draw(st.booleans()):
             stage["state_shares"] = [number(1, 3) for _ in range(replicas)]
+    flags += draw(st.sampled_from(["", "", " --optimizer muon --muon-extra-scale-factor 0.2"]))
     return flags, stages, vocab, draw(st.booleans())
 
 

@@ -143,7 +143,7 @@ def test_small_probabilities_survive_fp16():
 def test_the_embedding_and_the_head_follow_the_decoupled_rate():
     flags = "--mock-data --adam-eps 1e-30 --weight-decay 0 --lr-decay-style linear --train-iters 4 --min-lr 1e-3"
     job, _, engine = start_engine(words(LLAMA, UNTIED, flags, "--decoupled-lr 0.5 --decoupled-min-lr 0.1"))
-    before = [master.clone() for master in engine.optimizer.state["weight"]]
+    before = [master.clone() for master in engine.optimizer.masters]
     engine.train_step(job.progress.model_copy(update={"updated_samples": 7}))
     for (piece, master), old in zip(engine.optimizer.pieces_by_kind()["weight"], before, strict=True):
         rate = 0.4 if piece.name in ("embedding.weight", "head.weight") else 7.75e-3

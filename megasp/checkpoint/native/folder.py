@@ -107,7 +107,7 @@ def write_save(
         index = Index(model=model, progress=progress, tokenizer=entry, files=files, kinds=list(state), **records)
         base = index.adapter.base if index.adapter else None
         to_base = os.path.relpath(base.folder, folder.resolve()) if base else None
-        index = index.model_copy(update={"frozen": _frozen_weights(index), "path_to_base": to_base})
+        index = index.model_copy(update={**_stateless_weights(index), "path_to_base": to_base})
         write_file(temporary / INDEX, index.to_bytes())
         if folder.exists():  # Only a save that lies beyond the tracker file.
             _make_way(folder, index)
@@ -228,11 +228,14 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer) -> TokenizerEntry:
     return TokenizerEntry(type=tokenizer.kind, vocab_size=tokenizer.vocab_size, checksums=sums)
 
 
-def _frozen_weights(index: Index) -> list[str]:
-    """List the weights that have no optimizer state, in a save whose other weights have some."""
-    weights = {name for file in index.files.values() if file.kind == "weight" for name, _ in file.pieces}
-    trained = {name for file in index.files.values() if file.kind != "weight" for name, _ in file.pieces}
-    return sorted(weights - trained) if trained else []
+def _stateless_weights(index: Index) -> dict[str, object]:
+    """Return the fields of `index` that name the weights which lack some or all of the optimizer's state."""
+    names: dict[str, set[str]] = {kind: set() for kind in index.kinds}
+    for file in index.files.values():
+        names[file.kind].update(name for name, _ in file.pieces)
+    weights, trained = names.pop("weight"), set().union(*names.values())
+    without = {kind: sorted(trained - own) for kind, own in names.items() if trained - own}
+    return {"frozen": sorted(weights - trained) if trained else [], "without": without}
 
 
 def _kinds(index: Index) -> list[str]:
@@ -259,13 +262,13 @@ def open_native(folder: Path) -> Checkpoint:
         for (weight, edges), sums in zip(file.pieces, file.checksums or [[]] * len(file.pieces), strict=False):
             stored[file.kind, weight].append((name, _box(edges), dict(enumerate(sums))))
     kinds, shapes = _kinds(index), _shapes(index)
-    frozen = set(index.frozen)
+    lacking = {kind: {*index.frozen, *index.without.get(kind, ())} for kind in kinds}
     of_base = index.adapter.base.weights if index.adapter and index.adapter.base else {}
     for weight, shape in shapes.items():
         for kind in kinds if weight not in of_base else ():
             elements = sum(numel(box) for _, box, _ in stored[kind, weight])
-            may_be_frozen = kind != "weight" and (weight in frozen or not index.model.is_builtin)
-            if elements != math.prod(shape) and (elements or not may_be_frozen):
+            may_lack = kind != "weight" and (weight in lacking[kind] or not index.model.is_builtin)
+            if elements != math.prod(shape) and (elements or not may_lack):
                 raise damaged(folder / INDEX, f"does not list the {kind} of {weight} with shape {shape}")
     files, unopened = TensorFiles(folder), dict(index.files)
 
@@ -284,6 +287,11 @@ def open_native(folder: Path) -> Checkpoint:
                 yield common, files.read(file, key, slices)
 
     def read(kind: str, name: str, box: Box) -> Tensor:
+        if not stored[kind, name] and name in index.without.get(kind, ()):
+            raise ConfigError(
+                f"{folder} holds no {kind} of {name}, which another optimizer updated. Keep the run's optimizer flags, "
+                "or give --no-load-optim."
+            )
         if not stored[kind, name]:
             raise ConfigError(
                 f"{folder} holds no {kind} of {name}, which was frozen. Leave it in --freeze, or give "

@@ -48,6 +48,7 @@ class Index(Section):
     frozen: list[str] = Field(
         default=[]
     )  # The weights that have no optimizer state, though others do. From version 4 on.
+    without: dict[str, list[str]] = Field(default={})  # By kind, the weights that have only other kinds of state.
     choices: tuple[Choice, ...] = ()  # Those that a conversion has left open. From version 5 on.
     tokenizer: TokenizerEntry | None
     files: dict[Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")], FileEntry]

@@ -1,0 +1,107 @@
+"""Runs a `MatrixOptimizer`: each matrix goes from its owners to one rank of the stage, and its update comes back.
+
+`layout/matrices.py` deals the matrices out, in rounds. A round's transfers overlap with its neighbours' arithmetic. All
+ranks of a stage issue them in one order, so none can deadlock:
+
+    gather 0, gather 1, transform 0, scatter 0, gather 2, transform 1, scatter 1, ...
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megasp.comm.context import ParallelContext
+from megasp.comm.group import Message, Pending
+from megasp.layout.boxes import Piece, Transfer, numel, transfers
+from megasp.layout.matrices import Stack, deal
+from megasp.mpu.resharding import messages
+from megasp.optim.optimizer import MatrixOptimizer, ParamGroup
+
+
+class _Round(NamedTuple):
+    """One rank's side of a round."""
+
+    batches: list[list[Stack]]  # What it transforms. The matrices of a batch have one shape.
+    visiting: list[Transfer]  # From the owners, into the parts of those stacks.
+    owned: list[Transfer]  # From its own pieces, to the ranks that transform them.
+
+
+class _Visit(NamedTuple):
+    """A round that is under way."""
+
+    batches: list[Tensor]  # Each is [matrices, rows, columns].
+    visiting: list[Message]  # Views of those.
+    directions: list[tuple[ParamGroup, Tensor]]  # Of what this rank owns. The updates overwrite them.
+    owned: list[Message]  # Views of those.
+    arrival: Pending[None]
+
+
+# From parts of a rank's pieces to groups of their flat tensors, each with the positions of its parts in that list.
+Grouping = Callable[[Sequence[Transfer]], Iterable[tuple[ParamGroup, list[int]]]]
+
+
+class WholeMatrices:
+    """Plans the transfers for a rank that owns `pieces`, and makes them in each step. All ranks must do both."""
+
+    def __init__(self, optimizer: MatrixOptimizer, pieces: Sequence[Piece], context: ParallelContext) -> None:
+        self._optimizer, self._world, self._device = optimizer, context.world, context.device
+        self.names = {part.name for stack in optimizer.matrices for part in stack.parts}
+        stage = context.place.stage
+        own = [(name, [(axis.start, axis.stop) for axis in box]) for name, box in pieces if name in self.names]
+        by_rank = self._world.all_gather_json(own, self._device)
+        owned = {
+            rank: [Piece(name, tuple(range(*axis) for axis in edges)) for name, edges in by_rank[rank]]
+            for rank in stage.ranks
+        }
+        self._rounds = []
+        for stacks in deal(optimizer.matrices, owned, {rank: stage.device_of(rank).speed for rank in stage.ranks}):
+            parts = {rank: [part for stack in theirs for part in stack.parts] for rank, theirs in stacks.items()}
+            batches = [list(batch) for _, batch in groupby(stacks[self._world.rank], lambda stack: stack.shape[1:])]
+            self._rounds.append(_Round(batches, transfers(parts[self._world.rank], owned), transfers(pieces, parts)))
+
+    def update(self, grouping: Grouping) -> None:
+        """Update this rank's pieces of the matrices."""
+        if not self._rounds:
+            return
+        following = self._gather(self._rounds[0], grouping)
+        returning = None
+        for number in range(len(self._rounds)):
+            visit = following
+            if number + 1 < len(self._rounds):
+                following = self._gather(self._rounds[number + 1], grouping)
+            visit.arrival.wait()
+            for batch in visit.batches:
+                batch.copy_(self._optimizer.transform(batch))
+            earlier, returning = returning, (visit.directions, self._world.exchange(visit.visiting, visit.owned))
+            del visit
+            if earlier:
+                self._apply(*earlier)
+        assert returning is not None
+        self._apply(*returning)
+
+    def _gather(self, round: _Round, grouping: Grouping) -> _Visit:
+        """Compute the directions of a round's pieces, and start sending them."""
+        dtype, directions, by_position = self._optimizer.dtype, [], {}
+        for group, positions in grouping(round.owned):
+            flat = self._optimizer.direction(group).to(self._device, dtype)
+            directions.append((group, flat))
+            by_position.update(zip(positions, flat.split([numel(box) for _, box in group.pieces]), strict=True))
+        owned = [(transfer.peer, by_position[position]) for position, transfer in enumerate(round.owned)]
+
+        batches, parts = [], []
+        for stacks in round.batches:
+            counts = [stack.shape[0] for stack in stacks]
+            batches.append(torch.empty(sum(counts), *stacks[0].shape[1:], dtype=dtype, device=self._device))
+            for stack, matrices in zip(stacks, batches[-1].split(counts), strict=True):
+                by_part = matrices.split([len(box[-2]) for _, box in stack.parts], dim=1)
+                parts += [x if len(box) == 3 else x[0] for x, (_, box) in zip(by_part, stack.parts, strict=True)]
+        visiting = messages(round.visiting, parts)
+        return _Visit(batches, visiting, directions, owned, self._world.exchange(owned, visiting))
+
+    def _apply(self, updates: list[tuple[ParamGroup, Tensor]], arrival: Pending[None]) -> None:
+        arrival.wait()
+        for group, update in updates:
+            self._optimizer.apply(group, update.to(group.weights[0].device))
