@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from operator import getitem
 from typing import NamedTuple
 
 import torch
@@ -187,7 +186,7 @@ class DistributedOptimizer:
         for group, positions in self._groups(step, [part.piece for part in parts]):
             flat = partial(_flat_parts, [parts[position].slices for position in positions])
             pieces = [
-                Piece(name, tuple(map(getitem, box, parts[position].slices)))
+                Piece(name, tuple(axis[cut] for axis, cut in zip(box, parts[position].slices, strict=True)))
                 for (name, box), position in zip(group.pieces, positions, strict=True)
             ]
             state = {kind: flat(tensors) for kind, tensors in group.state.items()}

@@ -84,7 +84,8 @@ class WholeMatrices:
 
     def _gather(self, round: _Round, grouping: Grouping) -> _Visit:
         """Compute the directions of a round's pieces, and start sending them."""
-        dtype, directions, by_position = self._optimizer.dtype, [], {}
+        dtype, directions = self._optimizer.dtype, []
+        by_position: dict[int, Tensor] = {}
         for group, positions in grouping(round.owned):
             flat = self._optimizer.direction(group).to(self._device, dtype)
             directions.append((group, flat))
