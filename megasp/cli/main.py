@@ -15,7 +15,7 @@ from megasp.errors import ConfigError, MegaspError
 
 # Each command is the function `run` of the module `megasp.cli.NAME`.
 COMMANDS = {
-    "train": "train a model; run it under torchrun for several ranks",
+    "train": "train or fine-tune a model, from a run file or from flags",
     "preprocess": "turn text into Megatron's .bin and .idx",
     "merge": "join finished .bin and .idx datasets into one",
     "tokenizer": "train a SentencePiece model",

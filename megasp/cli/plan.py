@@ -1,6 +1,6 @@
-"""Choose a layout for a cluster. Paste the training command's flags after these.
+"""Choose a layout for a cluster. Give its run file too, or paste the training command's flags after these.
 
-With --hetero-config, it predicts that layout's time and memory instead.
+With --hetero-config or `stages`, it predicts that layout's time and memory instead.
 """
 
 import warnings
@@ -66,7 +66,7 @@ def run(argv: Sequence[str]) -> None:
     cluster = for_attention_of(options, model, read_cluster(config.cluster, shape))
     copied = copied_bytes(options.checkpoint)
     problem = Problem(spec, shape.seq_length, batch_size, options.device.element_bytes, cluster, copied_bytes=copied)
-    if parallel.hetero_config:
+    if parallel.hetero_config or parallel.stages:
         plan = problem.evaluate(requested_layout(parallel), parallel, options.run.micro_batch_size)
         print(describe(problem, plan))
         if not plan.prediction.score.fits:
@@ -94,8 +94,9 @@ def _global_batch_size(run: RunConfig) -> int:
 def _check_outputs(config: _Planning, parallel: ParallelConfig) -> None:
     if config.output and config.output.resolve() == config.cluster.resolve():
         raise ConfigError(f"--output {config.output} would overwrite --cluster. Name another file.")
-    if config.output and parallel.hetero_config:
-        raise ConfigError("With --hetero-config, plan only predicts that layout. Drop it to search, or drop --output.")
+    if config.output and (parallel.hetero_config or parallel.stages):
+        layout = "`stages`" if parallel.stages else "--hetero-config"
+        raise ConfigError(f"With {layout}, plan only predicts that layout. Drop it to search, or drop --output.")
     if config.picture:
         from megasp.planner.plot import check_format  # matplotlib is slow to import.
 

@@ -6,9 +6,12 @@ from functools import partial
 import torch
 
 from megasp.cli.cuda import choose_flash_attention, configure_cuda
+from megasp.cli.launch import is_launched, ranks_to_start, start_ranks
+from megasp.comm.context import launched_world_size
+from megasp.config.train_flags import parse
 from megasp.errors import ConfigError
 from megasp.metrics.memory import keep_freed_memory
-from megasp.run.job import job_from
+from megasp.run.job import prepare_job
 from megasp.run.summary import summary
 from megasp.training.auto_layout import with_auto_layout
 from megasp.training.loop import TrainingLoop
@@ -19,7 +22,13 @@ from megasp.verify.verify import verify
 def run(argv: Sequence[str]) -> None:
     configure_cuda()
     with broadcast_startup_errors():
-        job = job_from(argv)
+        options, model_flags = parse(argv)
+        ranks = None if is_launched() else ranks_to_start(options)
+        if ranks and ranks > 1 and not options.run.dry_run:
+            start_ranks(ranks, argv)
+            return
+        world_size = (options.run.world_size or ranks) if options.run.dry_run else launched_world_size()
+        job = prepare_job(options, model_flags, world_size)
     if job.options.run.dry_run:
         print(summary(job), *job.data.notes, sep="\n")
         if fault := job.memory.warning():

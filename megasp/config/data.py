@@ -97,7 +97,8 @@ class ChatTemplateConfig(Section):
 class DataConfig(ChatTemplateConfig):
     """Data"""
 
-    seq_length: int = Field(gt=0, le=_LONGEST_SAMPLE, description="tokens in a sample")
+    # Only --model goes without this flag. The value here then stands in until the data has been measured.
+    seq_length: int = Field(default_factory=lambda: 2048, gt=0, le=_LONGEST_SAMPLE, description="tokens in a sample")
     data_path: list[PathOrName] = Field(default=[], description="PREFIX..., or WEIGHT PREFIX pairs to blend")
     train_data_path: list[PathOrName] = Field(default=[], description="the same, for training alone; replaces --split")
     valid_data_path: list[PathOrName] = Field(default=[], description="the same, for validation alone")

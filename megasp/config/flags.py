@@ -22,10 +22,9 @@ class Parser(argparse.ArgumentParser):
     """Parses the flags of `sections`. Defaults and checks belong to those, so it reports only what was given."""
 
     def __init__(self, command: str, description: str | None, *sections: type[Section]) -> None:
-        usage = "%(prog)s FLAGS"
-        super().__init__(
-            f"megasp {command}", usage, description, allow_abbrev=False, argument_default=argparse.SUPPRESS
-        )
+        settings: dict[str, Any] = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS, "add_help": False}
+        super().__init__(f"megasp {command}", "%(prog)s FLAGS", description, **settings)
+        self.add_help_flag()
         self.add_argument("--version", action="version", version=VERSION)
         self.add_argument(*LOCAL_RANK_FLAGS, type=int, help=argparse.SUPPRESS)
         self.lacking: dict[str, str] = {}  # Patterns of flags, and the feature that each asks for.
@@ -41,8 +40,24 @@ class Parser(argparse.ArgumentParser):
         actions = self._option_string_actions
         actions |= {other: actions[name] for other, name in SPELLINGS.items() if name in actions}
 
+    def add_help_flag(self) -> None:
+        self.add_argument("-h", "--help", action="help", help="show this help and exit")
+
+    @property
+    def flags(self) -> list[str]:
+        """Every flag that the command accepts."""
+        return [name for name in self._option_string_actions if name.startswith("--")]
+
+    def action_of(self, name: str) -> argparse.Action | None:
+        """Return the action of the flag `name`, or None if there is no such flag."""
+        return self._option_string_actions.get(name)
+
     def given(self, argv: Sequence[str]) -> dict[str, Any]:
         """Return the values that `argv` gives, by field name. An unknown flag is refused with advice."""
+        return translate(self.as_written(argv))
+
+    def as_written(self, argv: Sequence[str]) -> dict[str, Any]:
+        """Return the same as `given`, but without the fields that other trainers' flags set."""
         values, unknown = self.parse_known_args(argv)
         if unknown:
             word = unknown[0].split("=")[0]
@@ -55,13 +70,16 @@ class Parser(argparse.ArgumentParser):
         given = vars(values)
         if "local_rank" in given:
             os.environ.setdefault("LOCAL_RANK", str(max(given.pop("local_rank"), 0)))  # Some scripts pass -1 for none.
-        return translate(given)
+        return given
+
+    def lacking_feature(self, word: str) -> str | None:
+        """Name the feature that the unknown flag `word` asks for, if it is one that megasp is known to lack."""
+        return next((feature for pattern, feature in self.lacking.items() if fnmatchcase(word, pattern)), None)
 
     def advice(self, word: str, alone: bool = True) -> str:
         """Name the feature that the unknown flag `word` asks for, or else the nearest known flag."""
-        for pattern, feature in self.lacking.items():
-            if fnmatchcase(word, pattern):
-                return f" megasp lacks {feature}."
+        if feature := self.lacking_feature(word):
+            return f" megasp lacks {feature}."
         # A hint must not turn a flag into its opposite.
         alike = [name for name in self._option_string_actions if name.startswith("--no-") == word.startswith("--no-")]
         hint = did_you_mean(word.replace("_", "-"), alike, cutoff=0.75)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -22,6 +22,7 @@ _LARGEST_BATCH = 2**24
 _MOST_STEPS = 10**9
 _MOST_SAMPLES = 10**11
 _MOST_EVAL_ITERS = 10**7
+_MOST_LOCAL_RANKS = 256
 
 
 class RunConfig(Section):
@@ -64,6 +65,12 @@ class RunConfig(Section):
     manual_gc: bool = Field(default=False, description="collect Python's garbage on all ranks at once, between steps")
     manual_gc_interval: int = Field(default=0, ge=0, description="steps between those collections; 0 for none")
     no_manual_gc_eval: bool = Field(default=False, description="do not collect after each validation too")
+    nproc_per_node: int | None = Field(
+        default=None,
+        gt=0,
+        le=_MOST_LOCAL_RANKS,
+        description="start this many ranks on this machine, through torchrun (default with --model: one for each GPU)",
+    )
     dry_run: bool = Field(default=False, description="check everything, print the layout and exit")
     world_size: int | None = Field(default=None, gt=0, le=MOST_RANKS, description="ranks that --dry-run assumes")
 
@@ -153,6 +160,10 @@ class TimingConfig(Section):
 class CheckpointConfig(Section):
     """Checkpoints"""
 
+    model: PathOrName | None = Field(
+        default=None,
+        description="start from this hub name or folder, resume from --save, and choose what is not given",
+    )
     save: Path | None = Field(default=None, description="folder to save in")
     save_interval: int | None = Field(default=None, gt=0, description="steps between saves (default: every half hour)")
     async_save: bool = Field(default=False, description="copy the state to host memory, and write it while training")
@@ -200,8 +211,17 @@ class CheckpointConfig(Section):
         """How many of the last saves are kept, or None for all."""
         return self.most_recent_k if self.most_recent_k > 0 else 1 if self.save_retain_interval else None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_model(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if not values.get("model"):
+            return values
+        return {"pretrained_checkpoint": values["model"], "use_checkpoint_args": True} | values
+
     @model_validator(mode="after")
     def _check(self) -> "CheckpointConfig":
+        if self.model and self.pretrained_checkpoint != self.model:
+            raise ValueError("--model and --pretrained-checkpoint both name the first weights. Keep one.")
         if self.ckpt_step is not None and not (self.load or self.pretrained_checkpoint):
             raise ValueError("--ckpt-step needs a checkpoint. Give --load or --pretrained-checkpoint.")
         at_most_one(self, "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler")

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from megasp.config.base import at_most_one
 from megasp.config.files.flagscale import HeteroConfig
-from megasp.config.files.layout_file import ContextMode, ScheduleName, ShardingStrategy
+from megasp.config.files.layout_file import ContextMode, LayoutFile, ScheduleName, ShardingStrategy
 from megasp.config.files.yaml_files import MAX_STAGES, MOST_RANKS
 
 
@@ -42,6 +42,7 @@ class ParallelConfig(HeteroConfig):
     hetero_config: Path | None = Field(
         default=None, description="a YAML file that gives each stage its own parallel sizes"
     )
+    stages: LayoutFile | None = None  # What a run file has in place of --hetero-config.
     distributed_backend: Literal["nccl", "gloo"] | None = Field(
         default=None,
         description="for GPUs (default: nccl); with gloo, ranks may share one",
@@ -95,6 +96,8 @@ class ParallelConfig(HeteroConfig):
     def _check(self) -> "ParallelConfig":
         at_most_one(self, "num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage")
         at_most_one(self, "hetero_config", "hetero_process_meshes", "process_meshes")
-        if (self.enable_hetero or self.hetero_mode) and not (self.hetero_config or self.meshes_layout()):
+        if self.stages and (self.hetero_config or self.auto_layout or self.meshes_layout()):
+            raise ValueError("`stages` excludes --hetero-config, --auto-layout and FlagScale's meshes. Keep one.")
+        if (self.enable_hetero or self.hetero_mode) and not (self.hetero_config or self.stages or self.meshes_layout()):
             raise ValueError("--enable-hetero has no stages. Give --hetero-process-meshes or --hetero-config.")
         return self

@@ -62,6 +62,7 @@ SYNONYMS = {
 SPELLINGS = {
     "--override-opt_param-scheduler": "--override-opt-param-scheduler",
     "--use-checkpoint-opt_param-scheduler": "--use-checkpoint-opt-param-scheduler",
+    "--nproc_per_node": "--nproc-per-node",
     "--layernorm-epsilon": "--norm-epsilon",
     "--persistent-save-interval": "--save-interval",
 }

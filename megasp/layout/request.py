@@ -30,10 +30,10 @@ def requested_layout(config: ParallelConfig) -> Request:
     """Read the layout from a file or from flags. Raises `ConfigError` if they contradict each other."""
     if config.auto_layout:
         return _before_auto_layout(config)
-    source = config.hetero_config or "FlagScale's flags"
+    source = config.hetero_config or ("the run file" if config.stages else "FlagScale's flags")
     hetero: HeteroConfig = config
     sizes = config.model_dump(include=set(UniformSizes.model_fields), exclude_none=True)
-    file = None
+    file = config.stages
     if path := config.hetero_config:
         if config.meshes_layout():
             raise ConfigError("--hetero-config and FlagScale's flags both describe the stages. Keep one.")

@@ -78,13 +78,18 @@ def _repair(content: bytes) -> str:
 
 def read_yaml(path: Path, what: str, option: str) -> Any:
     """Read a YAML file. An empty one gives {}. Errors call it the `what`, and name the flag `option`."""
+    return read_yaml_nodes(path, what, option)[1]
+
+
+def read_yaml_nodes(path: Path, what: str, option: str) -> tuple[yaml.Node | None, Any]:
+    """Return a YAML file's tree, which has each value's line and its text as written, and what `read_yaml` does."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
         if len(content) <= _MAX_BYTES:
             if root := yaml.compose(content, yaml.SafeLoader):
                 _check_nodes(root)
-            return yaml.safe_load(content) or {}
+            return root, yaml.safe_load(content) or {}
     except OSError as error:
         raise ConfigError(f"Cannot read the {what} {path}: {error.strerror}. Check {option}.") from None
     except RecursionError:

@@ -1,0 +1,57 @@
+"""Starts the ranks of `megasp train` on this machine, through torchrun, unless a launcher has started them."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from megasp.config.options import Options
+from megasp.errors import MegaspError
+from megasp.layout.request import requested_layout
+
+_SHUTDOWN_SECONDS = 600  # After a signal, the ranks have this long for their step and their save.
+
+
+def is_launched() -> bool:
+    """Tell whether this process is a rank of a job that something else has started."""
+    return dist.is_initialized() or "RANK" in os.environ or "WORLD_SIZE" in os.environ
+
+
+def ranks_to_start(options: Options) -> int | None:
+    """Return --nproc-per-node, or what --model chooses for it. None leaves the number to the launcher."""
+    if options.run.nproc_per_node or not options.checkpoint.model:
+        return options.run.nproc_per_node
+    stages = requested_layout(options.parallel).file.stages
+    needed = sum(stage.tp * stage.cp * (stage.dp or 1) for stage in stages)
+    if any(stage.dp for stage in stages):
+        return needed
+    gpus = 0 if options.device.device == "cpu" else torch.cuda.device_count()
+    return max(gpus // needed * needed, needed, options.parallel.expert_model_parallel_size)
+
+
+def start_ranks(ranks: int, argv: Sequence[str]) -> None:
+    """Run the training command with `argv` on so many `ranks`, and exit with the status of the first that fails."""
+    from torch.distributed import run as torchrun  # A rank has no use for these.
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // ranks, 1)))  # torchrun would leave each rank one.
+    parser = torchrun.get_args_parser()
+    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    if "--shutdown-timeout" in parser._option_string_actions:  # torch 2.11 lacks it.
+        flags.append(f"--shutdown-timeout={_SHUTDOWN_SECONDS}")
+    arguments = parser.parse_args([*flags, "--module", "megasp"])
+    arguments.training_script_args = ["train", *argv]  # argparse would match these against torchrun's own flags.
+    try:
+        torchrun.run(arguments)
+    except SignalException as error:
+        raise SystemExit(128 + error.sigval) from None
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode < 0:  # A rank that exits has said why, but one that is killed cannot.
+            raise MegaspError(
+                f"Rank {rank} was ended by {failure.signal_name()}. If that is SIGKILL, the host may be out of memory."
+            ) from None
+        raise SystemExit(failure.exitcode) from None

@@ -1,0 +1,14 @@
+"""Write docs/flags.md from the declarations of the training flags: `python -m tools.flag_reference`."""
+
+import sys
+from pathlib import Path
+
+from megasp.config.flags import Parser
+from megasp.config.train_flags import make_parser, topics_of
+from megasp.config.train_help import reference_page
+
+if __name__ == "__main__":
+    Parser("flag reference", __doc__).given(sys.argv[1:])
+    page = Path(__file__).parents[1] / "docs/flags.md"
+    page.write_text(reference_page(topics_of(make_parser())), "utf-8")
+    print(f"wrote {page}")
