@@ -5,7 +5,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from megasp.config.optimizer import ADAM_STATE
+from megasp.cost.optimizer_cost import ADAMW, OptimizerCost
 from megasp.cost.rank_work import CostCache, RankWork, StageContents, distinct_work, total
 from megasp.cost.reserved_memory import MemoryNeed, memory_need
 from megasp.layout.parameters import head_aliases_embedding
@@ -49,7 +49,7 @@ class Workload:
     element_bytes: int = 4
     cost_cache: CostCache | None = field(default=None, compare=False, repr=False)  # The planner's workloads share one.
     training: bool = True  # Without it, ranks hold no gradients or optimizer state. Only memory follows this.
-    state_kinds: tuple[str, ...] = ADAM_STATE  # What the optimizer keeps for each element, beside its master weight.
+    optimizer: OptimizerCost = ADAMW
 
     @cached_property
     def layer_macs(self) -> float:
@@ -84,8 +84,8 @@ class Workload:
         if (ranks := self._work.get(key)) is None:  # A key may have a thousand devices to hash.
             bare = replace(stage, **_NOT_OF_WORK)
             ranks = distinct_work(self.model, bare, self.seq_length, self.samples, self.element_bytes, self.cost_cache)
-            if not self.training or self.state_kinds != ADAM_STATE:
-                ranks = [replace(work, training=self.training, state_kinds=self.state_kinds) for work in ranks]
+            if not self.training or self.optimizer != ADAMW:
+                ranks = [replace(work, training=self.training, optimizer=self.optimizer) for work in ranks]
             self._work[key] = ranks
         return ranks
 

@@ -14,6 +14,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
+from megasp.cost.costs import Workload
 from megasp.layout.boxes import intersect
 from megasp.layout.specs import ModelSpec
 from megasp.layout.split import split
@@ -49,14 +50,17 @@ class _Communicator(NamedTuple):
         return collectives + min(self.peers, node - 1) * _OTHER_CONNECTION + pool
 
 
-def nccl_bytes(model: ModelSpec, layout: Layout, stage: Stage, seq_length: int, samples: int) -> int:
-    """Estimate the most that NCCL holds on any rank of `stage`, for micro-batches of `samples`."""
+def nccl_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
+    """Estimate the most that NCCL holds on any rank of `stage`."""
+    model, seq_length, samples = workload.model, workload.seq_length, workload.samples
     nvlink_gpus = max(map(attrgetter("nvlink_gpus"), stage.devices))
     world_size = layout.world_size
     if world_size <= max(nvlink_gpus, _GPUS_ON_A_NODE):
         peers = world_peers(model, layout, stage, seq_length, samples)
     else:  # Its connections are then small, so a bound will do.
         peers = world_size - 1 if len(layout.stages) > 1 or _holder_peers(model, stage) else 0
+    if workload.optimizer.largest:  # Whole matrices travel between any two ranks of the stage.
+        peers = min(peers + len(stage.ranks) - 1, world_size - 1)
     communicators = [_Communicator(world_size, 1, peers), *_stage_communicators(model, stage, seq_length)]
     return sum(communicator.buffer_bytes(nvlink_gpus) for communicator in communicators)
 

@@ -8,7 +8,7 @@ from itertools import compress, cycle, islice, product
 from operator import attrgetter, mul
 from typing import NamedTuple
 
-from megasp.config.optimizer import ADAM_STATE
+from megasp.cost.optimizer_cost import ADAMW, OptimizerCost
 from megasp.cost.state_memory import KINDS, ParamCount, StateMemory
 from megasp.layout.block_costs import BlockCost, RankShape
 from megasp.layout.ownership import MAX_IN_FLIGHT, default_bucket_size
@@ -50,7 +50,7 @@ class RankWork:
     cost_cache: CostCache | None = field(default=None, compare=False, repr=False)
     rank: int = 0  # Counted from the stage's first. It matters only under `state_shares`.
     training: bool = True
-    state_kinds: tuple[str, ...] = ADAM_STATE
+    optimizer: OptimizerCost = ADAMW
 
     @cached_property
     def layers(self) -> list[BlockCost]:
@@ -114,9 +114,9 @@ class RankWork:
 
     @cached_property
     def state(self) -> StateMemory:
-        shape = self.shape
+        shape, kinds = self.shape, self.optimizer.state_kinds
         return StateMemory(
-            self.model, shape.stage, self.rank, shape.element_bytes, self.device.on_gpu, self.training, self.state_kinds
+            self.model, shape.stage, self.rank, shape.element_bytes, self.device.on_gpu, self.training, kinds
         )
 
     def params(self, contents: StageContents) -> ParamCount:
@@ -129,7 +129,7 @@ class RankWork:
     def state_bytes(self, contents: StageContents, recomputed_layers: int = 0) -> int:
         """Add up what the device holds between steps: weights, fp32 gradients and its part of the optimizer state."""
         params = self.params(contents)
-        kept = self.state.device_bytes(params)
+        kept = self.state.device_bytes(params) - round((1 - self.shape.stage.offload) * self._spared_bytes(contents))
         if not self.state.is_sharded:
             return kept
         tied = self.model.head.tied and contents.embedding and contents.final_norm and not contents.head
@@ -139,6 +139,7 @@ class RankWork:
         """Add up what the rank offloads, and what --async-save copies at `copied_bytes` for each trained element."""
         params = self.params(contents)
         size: float = self.state.host_bytes(params) + copied_bytes * self.state.owned(params)
+        size -= self.shape.stage.offload * self._spared_bytes(contents)
         if copied_bytes and not self.model.loras:  # An adapter's checkpoint leaves its base out.
             size += self.shape.element_bytes * self.state.frozen_share(params)
         return round(size)
@@ -169,7 +170,16 @@ class RankWork:
             first_bucket = max(default_bucket_size(trained), 0 if self.model.head_is_frozen else self.head_weights)
             during_backward = round(arriving * min(max(trained - first_bucket, 0), MAX_IN_FLIGHT))
             added = max(added + during_backward, round(arriving * min(trained, MAX_IN_FLIGHT)))
+        if self.training:
+            added = max(added, self.optimizer.workspace_bytes(contents.layers, len(shape.stage.ranks)))
         return self.state_bytes(contents, recomputed_layers) + added
+
+    def _spared_bytes(self, contents: StageContents) -> float:
+        """Count the state that the layers' matrices do without, under an optimizer that keeps less for them."""
+        if not self.optimizer.spared_bytes:
+            return 0
+        of_layers = self.params(StageContents(contents.layers, embedding=False, final_norm=False, head=0))
+        return self.optimizer.spared_bytes * self.state.owned(of_layers)
 
     def _largest_units(self, contents: StageContents, recomputed_layers: int) -> tuple[ParamCount, ParamCount]:
         """Return the largest FSDP unit of layers, and the larger of the embedding and the head."""

@@ -16,7 +16,7 @@ from megasp.layout.boxes import Piece, intersect, numel, whole
 from megasp.layout.finetuning import is_factor
 from megasp.layout.specs import ModelSpec, ParamSpec
 
-ROUND_ELEMENTS = 2**26  # About what a rank takes at a time. It bounds the memory that is on its way.
+ROUND_ELEMENTS = 2**25  # About what a rank takes at a time. It bounds the memory that is on its way.
 _STACK_ELEMENTS = 2**23  # Small experts are dealt in stacks of up to this size, which saves launches.
 
 
@@ -75,12 +75,12 @@ def deal(
     most = max(sum(math.prod(stack.shape) for stack in own) for own in dealt.values())
     rounds: list[dict[int, list[Stack]]] = [{rank: [] for rank in dealt} for _ in range(-(-most // ROUND_ELEMENTS))]
     for rank, own in dealt.items():
-        # The ranks wait for each other's results, so a round takes the same part of each one's work.
-        done, total = 0, sum(stack.macs for stack in own)
+        # The ranks wait for each other's results, so a round takes the same part of each one's elements.
+        done, total = 0, sum(math.prod(stack.shape) for stack in own)
         for stack in sorted(own, key=lambda stack: stack.shape[1:]):
             rounds[done * len(rounds) // total][rank].append(stack)
-            done += stack.macs
-    return rounds
+            done += math.prod(stack.shape)
+    return [round for round in rounds if any(round.values())]
 
 
 def _cut_experts(stack: Stack, owners: Mapping[str, Sequence[tuple[int, Piece]]]) -> Iterator[Stack]:

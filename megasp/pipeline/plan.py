@@ -108,7 +108,7 @@ class Pipeline:
     def nccl_bytes(self) -> list[int]:
         """Estimate NCCL's buffers on each stage, if its devices are GPUs."""
         layout, workload = self.layout, self.workload
-        return [nccl_bytes(workload.model, layout, own, workload.seq_length, workload.samples) for own in layout.stages]
+        return [nccl_bytes(workload, layout, own) for own in layout.stages]
 
     def memory_needs(self, stage: Stage, activations: int) -> list[MemoryNeed]:
         """Estimate what the stage's ranks need of their devices, if the fullest saves `activations` bytes."""

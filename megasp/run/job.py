@@ -24,6 +24,7 @@ from megasp.config.optimizer import LRConfig
 from megasp.config.options import Options
 from megasp.config.train_flags import parse
 from megasp.cost.costs import Workload
+from megasp.cost.optimizer_cost import optimizer_cost
 from megasp.data.dataset import Dataset
 from megasp.data.tokenizers.build import Tokenizer, build_tokenizer
 from megasp.data.tokenizers.run_tokenizer import settle
@@ -181,7 +182,8 @@ def prepare_job(
 
     data, length, order = open_data(options, user_data, tokenizer, model, batch_sizes, start)
     spec, adapter, start = with_token_rows(Trained(spec, adapter, start), options, model, tokenizer, data.train)
-    workload = Workload(spec, options.data.seq_length, samples, options.device.element_bytes)
+    optimizer = optimizer_cost(options.optimizer, spec, options.device.element_bytes)
+    workload = Workload(spec, options.data.seq_length, samples, options.device.element_bytes, optimizer=optimizer)
     pipeline = plan_pipeline(request, options.parallel, bare_layout, workload, -(-batch_sizes.last // samples))
     check_profile(options.timing, bare_layout.world_size, range(progress.iteration, length.iterations))
     lr_schedule = lr_scheduler = None

@@ -8,6 +8,7 @@ import torch
 from support import GPT, planned, words
 
 from megasp.comm.overlap import slowest_rule
+from megasp.cost.optimizer_cost import OptimizerCost
 from megasp.cost.reserved_memory import memory_need
 from megasp.kernels.peak_flops import gpu_rates
 from megasp.layout.stages import Device
@@ -43,5 +44,5 @@ def test_experts_that_fit_leave_room_for_an_estimate_that_is_7_percent_short():
 def test_memory_follows_the_kinds_of_state_that_an_optimizer_keeps():
     pipeline = planned(words(GPT, "--mock-data")).pipeline
     (stage,) = pipeline.layout.stages
-    with_one_kind = replace(pipeline.workload, state_kinds=("momentum",))
+    with_one_kind = replace(pipeline.workload, optimizer=OptimizerCost(("momentum",)))
     assert with_one_kind.state_bytes(stage) == 12 / 16 * pipeline.workload.state_bytes(stage)  # Bytes for a weight.

@@ -101,6 +101,12 @@ def test_a_run_resumes_on_another_layout_and_keeps_its_optimizer(tmp_path, capsy
     assert metrics(tmp_path / "parts", "loss") == pytest.approx(metrics(tmp_path / "whole", "loss"), rel=1e-5)
 
 
+def test_the_estimate_counts_one_momentum_for_a_matrix():
+    job, _, engine = start_engine(words(LLAMA, UNTIED, MUON, "--mock-data"), torch.float32)
+    held = sum(x.nbytes * (2 if kind == "weight" else 1) for (kind, _), x in _state(engine).items() if x.ndim > 1)
+    assert job.pipeline.workload.state_bytes(job.layout.stages[0]) == held  # A weight has a gradient too.
+
+
 def test_verify_checks_the_update():
     train(words(LLAMA, MUON, EXPERTS, "--mock-data --bf16 --verify"))
 

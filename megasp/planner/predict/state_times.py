@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from megasp.cost.rank_work import RankWork, StageContents
+from megasp.cost.rank_work import RankWork, StageContents, total
 from megasp.cost.state_memory import ElementCosts
 from megasp.layout.stages import Stage
 from megasp.planner.cluster import Cluster
@@ -54,12 +54,25 @@ class StateTimes:
         """Time a rank's update. An offloading rank's copies overlap with the backward pass and the host's update."""
         type = self._cluster[str(work.device.type)]
         owned, offload = work.state.owned(work.params(contents)), self._stage.offload
-        on_device = owned * (1 - offload) / type.rates.updates
+        on_device = owned * (1 - offload) / type.rates.updates + self._whole_matrices(work, contents)
         if not offload:
             return on_device
         on_host = owned * offload * (type.node_size or type.per_node) / _HOST_UPDATES
         upload = type.to_host.seconds(owned * offload * work.shape.element_bytes) if type.to_host else 0
         return max(on_device, on_host, upload)
+
+    def _whole_matrices(self, work: RankWork, contents: StageContents) -> float:
+        """Time Muon's iterations, which the ranks share by speed, or else their transfers if those take longer."""
+        cost, stage = work.optimizer, self._stage
+        if not cost.largest:
+            return 0.0
+        flops = sum(self._cluster[str(stage.device_of(rank).type)].rates.product_flops for rank in stage.ranks)
+        iterations = 2 * total(contents.layers, cost.macs) / flops
+        if len(stage.ranks) == 1:
+            return iterations
+        # Each expert mostly stays on its owner, but the estimate sends every matrix both ways.
+        size = 2 * total(contents.layers, cost.elements) * cost.element_bytes / len(stage.ranks)
+        return max(iterations, self._links.slowest(len(stage.ranks)).seconds(size))
 
     def _within_instance(self, size: float, own: ElementCosts) -> float:
         """Time one all-gather or reduce-scatter of `size` bytes. A large shard is exchanged with all other ranks."""

@@ -154,7 +154,7 @@ class StageCandidate:
         """Estimate NCCL's buffers as if the stage were the whole job."""
         if times not in self._nccl_by_state:
             workload, stage = self._workload, times.stage
-            size = nccl_bytes(workload.model, Layout((stage,)), stage, workload.seq_length, workload.samples)
+            size = nccl_bytes(workload, Layout((stage,)), stage)
             self._nccl_by_state[times] = size
         return self._nccl_by_state[times]
 

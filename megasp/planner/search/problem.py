@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megasp.config.files.layout_file import NVLINK_GPUS, DeviceSpec, LayoutFile, RecomputeKind, StageSpec
 from megasp.config.parallel import ParallelConfig
 from megasp.cost.costs import ONE_RANK, Workload
+from megasp.cost.optimizer_cost import ADAMW, OptimizerCost
 from megasp.errors import ConfigError
 from megasp.layout.request import Request
 from megasp.layout.resolve import can_run, resolve_batch, resolve_ranks, with_layers
@@ -53,6 +54,7 @@ class Problem:
     uses_all_devices: bool = False  # They have joined a job, so none can be left out.
     trusts_hosts: bool = False  # A host whose memory is not known has enough for offloading.
     copied_bytes: int = 0  # What --async-save keeps on the host for each trained element.
+    optimizer: OptimizerCost = ADAMW
 
     def workload(self, samples: int) -> Workload:
         """Return the workload of micro-batches of `samples`, over all DP replicas."""
@@ -182,7 +184,8 @@ class Problem:
     @cached_property
     def _workloads(self) -> Callable[[int], Workload]:
         """One for each size, since a workload caches its stages' costs."""
-        return cache(partial(Workload, self.model, self.seq_length, element_bytes=self.element_bytes, cost_cache={}))
+        shared: dict[str, Any] = {"element_bytes": self.element_bytes, "optimizer": self.optimizer, "cost_cache": {}}
+        return cache(partial(Workload, self.model, self.seq_length, **shared))
 
     @cached_property
     def _hosts(self) -> HostLimits:
