@@ -1,7 +1,7 @@
 """Writes files and folders that appear whole or not at all, and locks them against other processes.
 
 What is being written has a temporary name and is locked. A lock ends with its process, so a later command can tell
-the temporary files of a killed command from those of a live one.
+the temporary files of a killed command from those of a live one. What takes a `Place` also works in an object store.
 """
 
 import errno
@@ -9,8 +9,9 @@ import glob
 import json
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +19,7 @@ from typing import BinaryIO
 import filelock
 
 from megasp.errors import ConfigError
+from megasp.urls import Place, Url, in_parallel
 
 _TEMPORARY = "[0-9a-f]" * 32 + ".tmp"  # A glob of the names that `_temporary_name` gives.
 _LOCK = ".lock"  # It lies in a temporary folder. Once the entries start to move out, it lists their names.
@@ -74,24 +76,58 @@ def atomic_file(path: Path, follow_link: bool = True) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
-def write_file(path: Path, content: bytes, follow_link: bool = True) -> None:
-    """Make `path` hold `content`, through `atomic_file`."""
+def write_file(path: Place, content: bytes, follow_link: bool = True) -> None:
+    """Make `path` hold `content`. On a disk, that goes through `atomic_file`."""
+    if isinstance(path, Url):
+        path.write_bytes(content)
+        return
     with atomic_file(path, follow_link) as file:
         file.write(content)
 
 
-def abandoned_files(path: Path) -> list[Path]:
-    """Return the temporary files that killed processes have left in `atomic_file(path)`."""
+def append_file(path: Place, content: bytes) -> None:
+    """Add `content` to the end of a small file, which may be new. A store writes the whole object again."""
+    if isinstance(path, Url):
+        path.write_bytes((path.read_bytes() if path.is_file() else b"") + content)
+        return
+    with path.open("ab") as file:
+        file.write(content)
+
+
+def file_sizes(folder: Place) -> dict[str, int]:
+    """Return the size of each file in `folder`, by its name. In a store, that takes one listing."""
+    if isinstance(folder, Url):
+        return {name: size for name, size in folder.sizes().items() if size is not None}
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+
+
+def remove_folder(folder: Place) -> None:
+    """Remove `folder` with all that it holds, if it exists."""
+    if isinstance(folder, Url):
+        in_parallel(Url.unlink, [folder / name for name in folder.files()])
+    elif folder.exists():
+        shutil.rmtree(folder)
+
+
+def is_same_folder(a: Place, b: Place) -> bool:
+    """Tell whether two names lead to one folder. Those on a disk must exist."""
+    return a.samefile(b) if isinstance(a, Path) and isinstance(b, Path) else a == b
+
+
+def abandoned_files(path: Place) -> list[Path]:
+    """Return the temporary files that killed processes have left in `write_file(path)`."""
+    if isinstance(path, Url):
+        return []
     path = path.resolve()
     return [file for file in path.parent.glob(f"{glob.escape(path.name)}.{_TEMPORARY}") if not is_locked(file)]
 
 
-def check_free(target: Path, option: str) -> None:
+def check_free(target: Place, option: str) -> None:
     """Remove what killed commands have left in the folder `target`, and refuse it unless it is then new or empty.
 
     `option` is the flag to name in errors.
     """
-    for temporary in filter(Path.is_dir, target.glob(_TEMPORARY)):
+    for temporary in filter(Path.is_dir, target.glob(_TEMPORARY)) if isinstance(target, Path) else ():
         if is_locked(temporary / _LOCK):
             raise ConfigError(f"Another command is writing to {target}. Wait for it, or change {option}.")
         _discard(temporary)
@@ -124,6 +160,30 @@ def atomic_folder(target: Path) -> Iterator[Path]:
         if is_new:
             with suppress(OSError):  # It stays unless it is empty.
                 target.rmdir()
+
+
+@contextmanager
+def uploaded_folder(target: Url, last: Container[str]) -> Iterator[Path]:
+    """Yield a temporary folder, whose files are uploaded to the empty `target` if the body succeeds.
+
+    The files whose names are in `last` go up after all others, so they must be those by which readers know the folder.
+    """
+    with tempfile.TemporaryDirectory(prefix="megasp-") as name:
+        temporary = Path(name)
+        yield temporary
+        files = [path.relative_to(temporary) for path in temporary.rglob("*") if path.is_file()]
+
+        def upload(file: Path) -> None:
+            (target / file.as_posix()).upload(temporary / file)
+
+        try:
+            in_parallel(upload, [file for file in files if file.name not in last])
+            for file in sorted((file for file in files if file.name in last), key=lambda file: -len(file.parts)):
+                upload(file)
+        except BaseException:
+            with suppress(OSError):
+                in_parallel(Url.unlink, [target / file.as_posix() for file in files])
+            raise
 
 
 def _temporary_name() -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from pydantic import Field
@@ -19,6 +18,7 @@ from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, WeightSource, shape_of, within
 from megasp.optim.loss_scale import ScaleState
 from megasp.registry import model_spec, register_spec
+from megasp.urls import Place
 
 # A run of format versions 1 to 4 has rules 1, under which conversations are read as `CHAT_VERSION` 1 reads them.
 DATA_RULES = 2
@@ -27,9 +27,9 @@ DATA_RULES = 2
 def assemble(box: Box, parts: Iterable[tuple[Box, Tensor]]) -> Tensor:
     """Build the tensor of `box` from `parts` that cover it."""
     out = None
-    for place, part in parts:
+    for own, part in parts:
         out = part.new_empty(shape_of(box)) if out is None else out
-        out[within(place, box)] = part
+        out[within(own, box)] = part
     assert out is not None
     return out
 
@@ -85,7 +85,7 @@ class Choice(Section):
 class Checkpoint:
     """An open checkpoint of any format: its model, and functions that read any box of its tensors."""
 
-    folder: Path
+    folder: Place
     model: ModelConfig
     sources: dict[str, WeightSource]  # "weight", and the optimizer's kinds of state if there is `progress`.
     tokenizer: SavedTokenizer | None = None

@@ -1,18 +1,21 @@
 """Reads boxes of tensors from safetensors files, and writes such files."""
 
 import json
+import math
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
 
 from megasp.errors import ConfigError
 from megasp.files import sync
+from megasp.urls import Place, Url
 
 DTYPES = {
     "F64": torch.float64,
@@ -33,6 +36,7 @@ DTYPES = {
     "BOOL": torch.bool,
     "C64": torch.complex64,
 }
+_LARGEST_HEADER = 10**8  # Bytes, as in the library.
 
 
 class HeaderEntry(NamedTuple):
@@ -48,34 +52,34 @@ class TensorFiles:
 
     No file stays open, since a mapped file keeps what was read in memory. The library parses the whole header each
     time that it opens a file, so it only checks each file once, and reads go by the offsets in that header.
+    From a store, a read downloads just the rows that it is in.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self._folder = folder
+        self._fetched: dict[tuple[str, str], tuple[range, Tensor]] = {}  # Rows and their bytes, by file and key.
         self._headers: dict[str, dict[str, HeaderEntry]] = {}
 
     def header(self, name: str) -> dict[str, HeaderEntry]:
         """Return the tensors of the file `name`, by their keys."""
         if name not in self._headers:
             path = self._folder / name
-            try:
-                with safe_open(path, "pt"), path.open("rb") as file:
-                    entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                    first = file.tell()
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(f"Cannot read {path} ({error}). Copy it again.") from None
-            entries.pop("__metadata__", None)
-            self._headers[name] = {
-                key: HeaderEntry(own["dtype"], tuple(own["shape"]), range(*(first + at for at in own["data_offsets"])))
-                for key, own in entries.items()
-            }
+            self._headers[name] = _object_header(path) if isinstance(path, Url) else _file_header(path)
         return self._headers[name]
 
     def read(self, name: str, key: str, slices: tuple[slice, ...]) -> Tensor:
-        """Return the part `slices` of the tensor `key` in the file `name`, as a view of a private mapping."""
+        """Return the part `slices` of the tensor `key` in the file `name`, on a disk as a view of a private mapping."""
         path, entry = self._folder / name, self.header(name)[key]
         if (dtype := DTYPES.get(entry.type)) is None:
             raise ConfigError(f"{path} holds {key} as {entry.type}, which megasp does not read. Use a 16-bit copy.")
+        if isinstance(path, Url):
+            rows = range(entry.shape[0])[slices[0]] if slices else range(math.prod(entry.shape[:1]))
+            held, content = self._fetched.get((name, key), (range(0), None))
+            if content is None or not (held.start <= rows.start and rows.stop <= held.stop):
+                held, content = rows, _download_rows(path, entry, rows)
+            content = content.view(dtype).view(held.stop - held.start, *entry.shape[1:])
+            part = content[(slice(rows.start - held.start, rows.stop - held.start, rows.step), *slices[1:])]
+            return part if entry.shape else part[0]
         try:
             content = torch.from_file(str(path), shared=False, size=entry.span.stop, dtype=torch.uint8)
         except RuntimeError as error:
@@ -84,6 +88,54 @@ class TensorFiles:
         if entry.span.start % dtype.itemsize:  # Early releases of the library did not align their tensors.
             part = part.clone(memory_format=torch.contiguous_format)
         return part.view(dtype).squeeze(-1)
+
+    @contextmanager
+    def holding(self, name: str, key: str, rows: range) -> Iterator[None]:
+        """Download these `rows` of a tensor once, for the reads in the body. A disk needs nothing of the kind."""
+        if isinstance(path := self._folder / name, Url):
+            self._fetched[name, key] = rows, _download_rows(path, self.header(name)[key], rows)
+        try:
+            yield
+        finally:
+            self._fetched.pop((name, key), None)
+
+
+def _file_header(path: Path) -> dict[str, HeaderEntry]:
+    try:
+        with safe_open(path, "pt"), path.open("rb") as file:
+            return _parsed_header(file.read(int.from_bytes(file.read(8), "little")))
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"Cannot read {path} ({error}). Copy it again.") from None
+
+
+def _object_header(url: Url) -> dict[str, HeaderEntry]:
+    """Read the header of a file in a store. An outage stays an `OSError`, so that no one takes it for damage."""
+    size, length = url.stat().st_size, int.from_bytes(url.read_range(0, 8), "little")
+    try:
+        header = _parsed_header(url.read_range(8, 8 + length) if length < min(size, _LARGEST_HEADER) else b"")
+        for type, shape, span in header.values():
+            if span.stop > size or len(span) != math.prod(shape) * DTYPES[type].itemsize:
+                raise ValueError
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ConfigError(f"Cannot read {url}, whose header is damaged. Copy it again.") from None
+    return header
+
+
+def _parsed_header(text: bytes | bytearray) -> dict[str, HeaderEntry]:
+    entries, first = json.loads(text), 8 + len(text)
+    entries.pop("__metadata__", None)
+    return {
+        key: HeaderEntry(own["dtype"], tuple(own["shape"]), range(*(first + at for at in own["data_offsets"])))
+        for key, own in entries.items()
+    }
+
+
+def _download_rows(url: Url, entry: HeaderEntry, rows: range) -> Tensor:
+    """Return the bytes of a tensor from the first of `rows` to the last."""
+    row_bytes = math.prod(entry.shape[1:]) * DTYPES[entry.type].itemsize
+    span = entry.span[rows.start * row_bytes : rows.stop * row_bytes]
+    content = url.read_range(span.start, span.stop)
+    return torch.frombuffer(content, dtype=torch.uint8) if content else torch.empty(0, dtype=torch.uint8)
 
 
 def checksum(tensor: Tensor) -> int:
@@ -110,8 +162,11 @@ def in_shards(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterat
         yield shard
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Write a safetensors file, and flush it to disk."""
+def write_tensors(path: Place, tensors: dict[str, Tensor]) -> None:
+    """Write a safetensors file, and flush it to disk. One for a store goes there from memory."""
+    if isinstance(path, Url):
+        path.write_bytes(save(tensors, metadata={"format": "pt"}))
+        return
     path.touch()
     mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask.
     try:

@@ -1,12 +1,12 @@
 """Defines what a save records of how its run began, so that the run's command, given again, goes on with it."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
 from megasp.config.base import Section
 from megasp.config.model import ModelImpl
+from megasp.urls import place
 
 
 class Origin(Section):
@@ -31,7 +31,7 @@ class StartFlags(Section):
     def of(cls, values: dict[str, Any]) -> "StartFlags":
         """Pick them from the `values` of a `CheckpointConfig`."""
         source: Any = next((name for name in ("load", "pretrained_checkpoint") if values[name]), "scratch")
-        if values["load"] and values["save"] and Path(values["load"]).resolve() == Path(values["save"]).resolve():
+        if values["load"] and values["save"] and place(values["load"]).resolve() == place(values["save"]).resolve():
             source = "save"
         return cls(source=source, **{name: values[name] for name in cls.model_fields if name != "source"})
 

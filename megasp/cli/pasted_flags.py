@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from megasp.checkpoint.checkpoint import Checkpoint
@@ -16,6 +15,7 @@ from megasp.layout.specs import ModelSpec
 from megasp.peft.finetuning import finetuning_start, resolve_finetuning
 from megasp.planner.profiles import ModelShape
 from megasp.profiler.measure import model_shape
+from megasp.urls import place
 
 
 def parse_training_flags(argv: Sequence[str]) -> tuple[Options, ModelConfig, ModelSpec, ModelShape]:
@@ -35,7 +35,7 @@ def _defining_checkpoint(options: Options, model_flags: dict[str, Any]) -> Check
     `transformers`. Where the flags describe the model, the checkpoint need not be on this machine.
     """
     config, lora = options.checkpoint, options.finetuning
-    resumes = config.load and (holds_checkpoint(Path(config.load)) or not config.pretrained_checkpoint)
+    resumes = config.load and (holds_checkpoint(place(config.load)) or not config.pretrained_checkpoint)
     name = config.load if resumes else config.pretrained_checkpoint
     if name is None:
         return None
@@ -45,7 +45,7 @@ def _defining_checkpoint(options: Options, model_flags: dict[str, Any]) -> Check
         or config.model_impl == "transformers"
         or "num_layers" not in model_flags
     )
-    if not (needed or holds_checkpoint(Path(name))):
+    if not (needed or holds_checkpoint(place(name))):
         return None
     start = open_checkpoint(name, impl=config.model_impl, lora_base=lora.lora_base, needs_weights=False)
     has_adapter = start.adapter or lora.lora_load

@@ -9,9 +9,19 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetPydanticSchema,
+    ValidationError,
+    field_validator,
+)
+from pydantic_core import core_schema
 
 from megasp.errors import ConfigError
+from megasp.urls import Place, Url, place, refuse_credentials
 
 Location = tuple[int | str, ...]
 
@@ -46,6 +56,7 @@ S = TypeVar("S", bound=Section)
 
 def expand_home(text: str) -> str:
     """Expand a leading `~`, which a shell leaves alone in `--save=~/run` and inside quotes."""
+    refuse_credentials(text)
     expanded = os.path.expanduser(text)  # noqa: PTH111 (A Path would drop a slash of a URL.)
     if expanded != text and Path(text).exists():
         raise ConfigError(f"{text} could be {expanded} or {Path(text).absolute()}. Write the one that you mean.")
@@ -53,6 +64,7 @@ def expand_home(text: str) -> str:
 
 
 def _local_path(path: Path) -> Path:
+    refuse_credentials(str(path))
     if url := _URL.fullmatch(f"{path}/"):  # It would quietly be a local folder named after its scheme.
         raise ValueError(
             f"{url[1]}://{url[2].rstrip('/')} is a URL, and only paths work here. Give a path on a local or mounted "
@@ -67,6 +79,22 @@ def _not_a_folder(text: Any) -> Any:
     return text
 
 
+def _path_or_url(name: Any) -> Place:
+    if not isinstance(name, str | Place):
+        raise ValueError(f"{name!r:.60} is no path or URL. Give it as text.")
+    found = place(name if isinstance(name, Url) else str(name))
+    if isinstance(found, Path) and (url := _URL.fullmatch(f"{found}/")):
+        raise ValueError(
+            f"{url[1]}://{url[2].rstrip('/')} is a URL that has lost a slash, as one does in a Path. Give it as text."
+        )
+    return found
+
+
+def _place_schema(*_: object) -> core_schema.CoreSchema:
+    return core_schema.no_info_plain_validator_function(_path_or_url, serialization=core_schema.to_string_ser_schema())
+
+
+PathOrUrl = Annotated[Place, GetPydanticSchema(_place_schema)]
 Prefix = Annotated[Path, BeforeValidator(_not_a_folder)]
 PathOrName = Annotated[str, AfterValidator(expand_home)]  # A path, or something else in its place, such as a hub name.
 
@@ -120,7 +148,7 @@ def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def key_in(path: Path | str) -> Callable[[Location], str]:
+def key_in(path: Place | str) -> Callable[[Location], str]:
     """Name a place in a file, as in `layout.yaml: stages[0].tp`."""
 
     def name(location: Location) -> str:
@@ -136,20 +164,20 @@ def validate(section: type[S], values: Any, name: Callable[[Location], str] | No
         return section.model_validate(values)
     except ValidationError as errors:
         error = errors.errors()[0]
-        place = name(error["loc"]) if name else " ".join(flag(str(part)) for part in error["loc"][:1])
+        where = name(error["loc"]) if name else " ".join(flag(str(part)) for part in error["loc"][:1])
         if error["type"] == "value_error":
-            message = f"{place}: {error['ctx']['error']}" if place else str(error["ctx"]["error"])
+            message = f"{where}: {error['ctx']['error']}" if where else str(error["ctx"]["error"])
         elif error["type"] == "missing":
-            message = f"{place} is required."
+            message = f"{where} is required."
         else:
             rule = error["msg"].removeprefix("Input ")
-            message = f"{place} is {error['input']!r:.80}, but {rule[0].lower()}{rule[1:]}."
+            message = f"{where} is {error['input']!r:.80}, but {rule[0].lower()}{rule[1:]}."
             if error["type"] == "int_type" and str(error["input"]).isdecimal():
                 message += " Remove the quotes."
         raise ConfigError(message) from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Place) -> dict[str, Any]:
     """Read a file that holds one JSON object."""
     try:
         content = json.loads(path.read_bytes())

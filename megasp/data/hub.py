@@ -1,4 +1,4 @@
-"""Finds the folder of a model that is given as a local path or as a name on the Hugging Face hub."""
+"""Finds the folder of a model that is given as a local path, a URL or a name on the Hugging Face hub."""
 
 import glob
 import re
@@ -7,7 +7,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from megasp.config.base import read_json
+from megasp.data.node_cache import local_copy
 from megasp.errors import ConfigError
+from megasp.urls import Url, place
 
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -18,19 +20,19 @@ def is_hub_name(name: str) -> bool:
 
 
 def local_folder(name: str, patterns: Sequence[str]) -> Path:
-    """Return the folder `name`, or else a download of that hub model's files that match the globs `patterns`.
+    """Return the folder `name`, or else a download from a store or the hub of the files that match `patterns`.
 
     If the patterns include the shard index, the weights are downloaded too, whatever their files are called.
     """
-    if Path(name).is_dir():
-        return Path(name)
-    if not is_hub_name(name):
+    if not (place(name).is_dir() or is_hub_name(name)):
         raise ConfigError(f"{name} is not a folder. Check the path.")
+    if isinstance(source := place(name), Path) and source.is_dir():
+        return source
     folder = _download(name, patterns)
     if SHARD_INDEX in patterns and (folder / "config.json").is_file():
         for _ in range(2):  # The config may name an index, which names the shards.
             if missing := [glob.escape(file) for file in weight_files(folder) if not (folder / file).is_file()]:
-                _download(name, missing, revision=folder.name)  # The folder is named after the commit.
+                _download(name, missing, revision=folder.name)  # The hub names the folder after the commit.
     return folder
 
 
@@ -57,6 +59,8 @@ def _checked_file_name(name: Any, source: Path) -> str:
 
 
 def _download(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+    if isinstance(url := place(name), Url):
+        return local_copy(url, patterns)
     from huggingface_hub import snapshot_download  # Slow to import, and most runs need no hub.
 
     try:

@@ -2,9 +2,12 @@
 
 import os
 import warnings
-from contextlib import suppress
+from contextlib import closing, suppress
 from io import FileIO
 from pathlib import Path
+
+from megasp.files import append_file
+from megasp.urls import Place
 
 
 class AppendOnlyFile:
@@ -51,6 +54,18 @@ class AppendOnlyFile:
         if file:
             with suppress(OSError):
                 file.close()
+
+
+def append_line(path: Place, line: bytes) -> None:
+    """Add one `line` to a file on a disk or in a store, or warn."""
+    if isinstance(path, Path):
+        with closing(AppendOnlyFile.of_lines(path)) as file:
+            file.append(line)
+        return
+    try:
+        append_file(path, line)
+    except OSError as error:
+        warnings.warn(f"Cannot write {path} ({error}). The run goes on.", stacklevel=1)
 
 
 def _write_whole(file: FileIO, entry: bytes) -> None:

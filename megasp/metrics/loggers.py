@@ -10,6 +10,7 @@ from typing import Any
 
 from megasp.checkpoint.checkpoint import Progress
 from megasp.config.options import LoggerConfig
+from megasp.urls import Place
 
 
 class Loggers:
@@ -22,7 +23,7 @@ class Loggers:
         save: The folder of --save.
     """
 
-    def __init__(self, config: LoggerConfig, record: dict[str, Any], resumes: bool, save: Path | None) -> None:
+    def __init__(self, config: LoggerConfig, record: dict[str, Any], resumes: bool, save: Place | None) -> None:
         self._tensorboard: Any = None
         self._wandb: Any = None
         if config.tensorboard_dir:
@@ -35,7 +36,8 @@ class Loggers:
             self._tensorboard.add_text(record["iteration"], "run", code_block)
         if config.wandb_project:
             with _tolerating_wandb():
-                self._wandb = _start_wandb(config, record, config.wandb_save_dir or save)
+                folder = config.wandb_save_dir or (save if isinstance(save, Path) else None)
+                self._wandb = _start_wandb(config, record, folder)
 
     def add(self, progress: Progress, values: dict[str, float]) -> None:
         if self._tensorboard:

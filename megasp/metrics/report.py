@@ -2,7 +2,6 @@
 
 import json
 import math
-from contextlib import closing
 from datetime import datetime, timedelta
 from functools import partial
 from statistics import fmean
@@ -21,7 +20,7 @@ from megasp.engine.engine import Step
 from megasp.engine.hooks import MAX_LOAD
 from megasp.engine.runner import EvalResult
 from megasp.kernels.peak_flops import peak_flops
-from megasp.metrics.append_only_file import AppendOnlyFile
+from megasp.metrics.append_only_file import AppendOnlyFile, append_line
 from megasp.metrics.loggers import Loggers
 from megasp.metrics.memory import PeakMemory, allocator_curves
 from megasp.metrics.timing import describe
@@ -85,8 +84,7 @@ class Reporter:
         """Write down the `record` of this start, and open the loggers. Only rank 0 calls this."""
         checkpoint, loggers = self._options.checkpoint, self._options.loggers
         if checkpoint.save and self._train:
-            with closing(AppendOnlyFile.of_lines(checkpoint.save / _RUNS)) as runs:
-                runs.append(_line(record))
+            append_line(checkpoint.save / _RUNS, _line(record))
         if loggers.tensorboard_dir or loggers.wandb_project:
             resumes = bool(self._train and checkpoint.load and not checkpoint.finetune)
             self._loggers = Loggers(loggers, record, resumes, checkpoint.save)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Set
-from pathlib import Path
 
 from megasp.activity import advance
 from megasp.checkpoint.adapter import Adapter, BaseWeight
@@ -13,9 +12,10 @@ from megasp.checkpoint.native.pins import is_pinned, pin
 from megasp.comm.context import ParallelContext
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
+from megasp.urls import Place, place
 
 
-def check_base_is_kept(root: Path | None, start: Checkpoint) -> None:
+def check_base_is_kept(root: Place | None, start: Checkpoint) -> None:
     """Refuse a LoRA run whose saves in `root` would replace its base, or hide it."""
     base = _base_folder(start)
     if root and base and (root.resolve() == base or base in saves(root.resolve()).values()):
@@ -26,7 +26,7 @@ def check_base_is_kept(root: Path | None, start: Checkpoint) -> None:
 
 
 def adapter_to_save(
-    adapter: Adapter, start: Checkpoint, model: ModelConfig, fixed: Set[str], root: Path, context: ParallelContext
+    adapter: Adapter, start: Checkpoint, model: ModelConfig, fixed: Set[str], root: Place, context: ParallelContext
 ) -> Adapter:
     """Return `adapter` with the record of its base. All ranks must call this: each reads some of a new base.
 
@@ -52,14 +52,14 @@ def adapter_to_save(
     return adapter.model_copy(update={"base": base_at(folder, weights)})
 
 
-def _base_folder(start: Checkpoint) -> Path | None:
+def _base_folder(start: Checkpoint) -> Place | None:
     """Return the base of a LoRA run that loads `start`. A run that began from random weights has none."""
     if not start.is_lora_save:
         return start.folder.resolve()
-    return Path(start.adapter.base.folder) if start.adapter and start.adapter.base else None
+    return place(start.adapter.base.folder) if start.adapter and start.adapter.base else None
 
 
-def _pin_base(base: Path, root: Path) -> None:
+def _pin_base(base: Place, root: Place) -> None:
     """Pin a base that its own run could prune. A folder that this user cannot write is its owner's to keep."""
     is_numbered = any(path == base for iteration, path in saves(base.parent).items() if iteration)
     try:

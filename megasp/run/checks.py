@@ -13,6 +13,7 @@ from megasp.config.base import changed_flags, flag, needs, no_effect
 from megasp.config.options import Options, TimingConfig
 from megasp.errors import ConfigError
 from megasp.run.save_folder import check_save_folder
+from megasp.urls import Place
 
 _LONGEST_TIMEOUT_MINUTES = 10**6
 _MOST_MICRO_BATCHES = 2**17  # In a step. Start-up simulates each.
@@ -35,7 +36,7 @@ def check_flags(options: Options) -> None:
     _check_writable("--stop-file", exits.stop_file, folder=False)
     if exits.stop_file and exits.stop_file.is_file() and exits.stop_file.stat().st_size:
         raise ConfigError(f"--stop-file {exits.stop_file} is not empty, and the run would remove it. Name a new file.")
-    if save and run.metrics_file and save.resolve().is_relative_to(run.metrics_file.resolve()):
+    if isinstance(save, Path) and run.metrics_file and save.resolve().is_relative_to(run.metrics_file.resolve()):
         raise ConfigError(f"--metrics-file {run.metrics_file} is a folder of --save. Name a file.")
     on_cpu = options.device.device == "cpu" or not torch.cuda.is_available()
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
@@ -98,9 +99,9 @@ def check_profile(config: TimingConfig, world_size: int, steps: range) -> None:
         )
 
 
-def _check_writable(option: str, path: Path | None, folder: bool) -> None:
-    """Refuse a path that cannot be written, now and not at the first save."""
-    if path is None:
+def _check_writable(option: str, path: Place | None, folder: bool) -> None:
+    """Refuse a path that cannot be written, now and not at the first save. A store is tried later."""
+    if not isinstance(path, Path):
         return
     nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
     if nearest.is_dir() != (folder or nearest != path):

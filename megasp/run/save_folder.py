@@ -3,6 +3,7 @@
 import shutil
 import uuid
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -10,16 +11,18 @@ import torch
 from megasp.checkpoint.files import TensorFiles, write_tensors
 from megasp.checkpoint.hf.folder import CONFIG, WEIGHT_FILES
 from megasp.checkpoint.native.folder import latest_iteration, set_aside
+from megasp.checkpoint.native.whole_folders import rename
 from megasp.checkpoint.resume.fallback import DamagedCheckpoints
 from megasp.comm.control import Control
 from megasp.errors import ConfigError
-from megasp.files import sync
+from megasp.files import is_same_folder, remove_folder, sync, write_file
+from megasp.urls import Place
 
 _PROBE = ".probe-"
 _GIB = 2**30
 
 
-def check_save_folder(root: Path | None) -> None:
+def check_save_folder(root: Place | None) -> None:
     """Refuse a --save that no save could be read from, or whose saves would hide another model."""
     if root is None:
         return
@@ -35,17 +38,17 @@ def check_save_folder(root: Path | None) -> None:
         )
 
 
-def set_damaged_aside(root: Path, damaged: DamagedCheckpoints, iteration: int) -> None:
+def set_damaged_aside(root: Place, damaged: DamagedCheckpoints, iteration: int) -> None:
     """Rename the `damaged` saves in `root`, once the one at `iteration` has loaded. Hold the lock on `root`."""
     for folder in damaged:
-        if folder.parent.samefile(root):
+        if is_same_folder(folder.parent, root):
             kept = set_aside(folder, iteration)
             warnings.warn(
                 f"The damaged {folder.name} is kept as {kept}. Remove it when you no longer need it.", stacklevel=1
             )
 
 
-def rehearse_save(root: Path, own_bytes: int, control: Control) -> None:
+def rehearse_save(root: Place, own_bytes: int, control: Control) -> None:
     """Do in small what a save does, and check that the disk has room for one. All ranks must call this.
 
     Rank 0 must hold the lock on `root`. `own_bytes` is this rank's part of a save.
@@ -58,12 +61,22 @@ def rehearse_save(root: Path, own_bytes: int, control: Control) -> None:
             _write_probe(folder, control.rank)
         control.decide_on_first(lambda: _publish_probe(folder, len(sizes)), advice)
     finally:
-        for probe in root.glob(f"{_PROBE}*") if control.rank == 0 else ():  # With those of killed runs.
-            shutil.rmtree(probe, ignore_errors=True)
+        with suppress(OSError):
+            for probe in list(root.glob(f"{_PROBE}*")) if control.rank == 0 else ():  # With those of killed runs.
+                remove_folder(probe)
+                probe.unlink(missing_ok=True)  # In a store, it may be the mark of an unfinished folder.
 
 
-def _begin_probe(root: Path, needed: int) -> str:
-    """Check that the disk has the `needed` bytes, make a folder for the probes, and return its name."""
+def _begin_probe(root: Place, needed: int) -> str:
+    """Check that a disk has the `needed` bytes, make a folder for the probes, and return its name."""
+    if isinstance(root, Path):
+        _check_room(root, needed)
+    name = _PROBE + uuid.uuid4().hex  # A network file system may remember that an old name was missing.
+    write_file(root / name / "begun", b"")  # A store has no empty folders.
+    return name
+
+
+def _check_room(root: Path, needed: int) -> None:
     disk = shutil.disk_usage(root)
     # A save first removes what killed ones have left.
     free = disk.free + sum(path.stat().st_size for path in root.glob("iter_*.tmp/*"))
@@ -72,26 +85,25 @@ def _begin_probe(root: Path, needed: int) -> str:
             f"A save takes {needed / _GIB:.3g} GiB, but the disk of --save {root} has {free / _GIB:.3g} free. "
             "Make room, or change --save."
         )
-    name = _PROBE + uuid.uuid4().hex  # A network file system may remember that an old name was missing.
-    (root / name).mkdir()
-    return name
 
 
 def _file_name(rank: int) -> str:
     return f"{rank:05d}.safetensors"
 
 
-def _write_probe(folder: Path, rank: int) -> None:
+def _write_probe(folder: Place, rank: int) -> None:
     if not folder.is_dir():
-        raise ConfigError(f"Rank {rank} cannot see rank 0's --save {folder.parent}. Put it on a disk that all share.")
+        raise ConfigError(f"Rank {rank} cannot see rank 0's --save {folder.parent}. Give all one disk or store.")
     write_tensors(folder / _file_name(rank), {"probe": torch.zeros(1)})
     TensorFiles(folder).read(_file_name(rank), "probe", (slice(None),))
 
 
-def _publish_probe(folder: Path, ranks: int) -> None:
+def _publish_probe(folder: Place, ranks: int) -> None:
+    names = {path.name for path in folder.iterdir()}
     for rank in range(ranks):
-        if not (folder / _file_name(rank)).is_file():
+        if _file_name(rank) not in names:
             raise ConfigError(
-                f"Rank 0 cannot see what rank {rank} writes in --save {folder.parent}. Put it on a disk that all share."
+                f"Rank 0 cannot see what rank {rank} writes in --save {folder.parent}. Give all one disk or store."
             )
-    sync(folder.rename(folder.with_suffix(".renamed")))
+    if isinstance(renamed := rename(folder, f"{folder.name}.renamed"), Path):
+        sync(renamed)

@@ -10,7 +10,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -35,6 +34,7 @@ from megasp.profiler.measure import measure_profile
 from megasp.run.host_memory import available_bytes, copied_bytes, free_host_bytes
 from megasp.run.job import Job
 from megasp.training.rendezvous import broadcast_startup_errors, check_reports, shared_settings
+from megasp.urls import Place
 
 LAYOUT, MEASUREMENTS = "auto-layout.yaml", "auto-layout-measurements.json"
 _SECONDS = 10.0  # For timing a device's rates.
@@ -89,7 +89,7 @@ def _key(options: Options, model: ModelConfig, request: Request, device: torch.d
     return hashlib.sha256(json.dumps([hardware, work, links], default=str).encode()).hexdigest()[:16]
 
 
-def _stored(folder: Path | None, reports: list[Any]) -> list[Any]:
+def _stored(folder: Place | None, reports: list[Any]) -> list[Any]:
     """Return each process's profile from an earlier start in `folder`, or None for all if any has none."""
     check_reports(reports)
     profiles: dict[str, list[Profile]] = {}
@@ -154,7 +154,7 @@ def _plan(job: Job, reports: list[Any], started: float) -> list[dict[str, Any]]:
     return [{"file": plan.file.model_dump(), "type": type} for type in types]
 
 
-def _write(folder: Path | None, name: str, text: str) -> Path | None:
+def _write(folder: Place | None, name: str, text: str) -> Place | None:
     """Write a file that the run does not depend on, if there is a `folder` for it. Return its path, if that works."""
     if not folder:
         return None
@@ -162,5 +162,5 @@ def _write(folder: Path | None, name: str, text: str) -> Path | None:
         write_file(folder / name, text.encode(), follow_link=False)
         return folder / name
     except OSError as error:
-        warnings.warn(f"Cannot write {folder / name} ({error.strerror}). Training goes on.", stacklevel=1)
+        warnings.warn(f"Cannot write {folder / name} ({error.strerror or error}). Training goes on.", stacklevel=1)
         return None

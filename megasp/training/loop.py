@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from megasp.activity import Patience, doing
-from megasp.checkpoint.native.saver import lock_save_folder
+from megasp.checkpoint.native.lock import lock_save_folder
 from megasp.comm.context import ParallelContext, regrouped
 from megasp.comm.control import Control
 from megasp.comm.failures import failing_together

@@ -5,18 +5,19 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
 from megasp.activity import Patience, doing
 from megasp.checkpoint.checkpoint import Checkpoint, Progress
-from megasp.checkpoint.native.folder import discard, iteration_folder
+from megasp.checkpoint.native.folder import iteration_folder
 from megasp.checkpoint.native.pins import is_pinned
 from megasp.checkpoint.native.saver import Saver
+from megasp.checkpoint.native.whole_folders import discard
 from megasp.comm.control import Control
 from megasp.config.options import Options
 from megasp.engine.engine import Step
 from megasp.errors import DivergenceError
 from megasp.run.length import RunLength
+from megasp.urls import Place
 
 _MAX_SKIPS = 10  # In a row.
 _SAVES_KEPT = 2  # The newest saves, which stay even if they are provisional.
@@ -56,16 +57,16 @@ class SavePolicy:
         length: RunLength,
         control: Control,
         saver: Callable[[], Saver | None],
-        on_save: Callable[[Path], None],
+        on_save: Callable[[Place], None],
     ) -> None:
         self._config, self._has_fixed_scale = options.checkpoint, bool(options.device.loss_scale)
         self._last_iteration, self._rank, self._saver, self._on_save = length.iterations, control.rank, saver, on_save
         self._saved = self._progress = progress
         resumed_from = start.folder.parent.resolve() if start and start.progress else None
         self._has_folder = bool(self._config.save and self._config.save.resolve() == resumed_from)  # For `_saved`.
-        self._in_progress: Path | None = None  # The save for which `on_save` is still to be called.
-        self._newest: deque[Path] = deque(maxlen=_SAVES_KEPT)
-        self._provisional: set[Path] = set()
+        self._in_progress: Place | None = None  # The save for which `on_save` is still to be called.
+        self._newest: deque[Place] = deque(maxlen=_SAVES_KEPT)
+        self._provisional: set[Place] = set()
         self._saved_at = time.monotonic()
         self._due = False
         self._skips = 0  # In a row.
@@ -154,7 +155,7 @@ class SavePolicy:
 
 
 @doing("removing an old save", Patience.LONG)
-def _remove(save: Path) -> None:
+def _remove(save: Place) -> None:
     try:
         if save.is_dir() and not is_pinned(save):  # A callback may have moved it.
             discard(save)

@@ -4,7 +4,6 @@ import shlex
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -20,6 +19,7 @@ from megasp.training.auto_layout import with_auto_layout
 from megasp.training.callbacks import Callbacks
 from megasp.training.loop import SCORING_ADVICE, TrainingLoop
 from megasp.training.rendezvous import broadcast_startup_errors, distributed_context
+from megasp.urls import Place
 
 _COMMAND_ONLY = ("-h", "--help", "--version", "--dry-run", "--verify")
 _MOST_UNSCORED_STEPS = 100
@@ -100,7 +100,7 @@ class Trainer:
         self._loop.report(eval_set, result)
         return {"loss": result.loss, "tokens": result.tokens}
 
-    def save(self) -> Path:
+    def save(self) -> Place:
         """Save the run as it stands under --save, and return the checkpoint's folder once it is on disk."""
         self._check_trains("save")
         if not (root := self._loop.job.options.checkpoint.save):

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from megasp.checkpoint.files import checksum
 from megasp.checkpoint.streams import slabs
 from megasp.errors import ConfigError, DamagedCheckpointError
 from megasp.layout.boxes import Box, intersect, whole
+from megasp.urls import Place
 
 _HUB_DOWNLOAD = re.compile(r"/models--([^/]+)/snapshots/[^/]+$")
 
@@ -21,10 +21,10 @@ def base_weight(base: Checkpoint, name: str, shape: tuple[int, ...]) -> BaseWeig
     return BaseWeight(shape=shape, checksums=[_checksum(base, name, slab) for slab in slabs(whole(shape))])
 
 
-def base_at(folder: Path, weights: dict[str, BaseWeight]) -> Base:
+def base_at(folder: Place, weights: dict[str, BaseWeight]) -> Base:
     """Return the record of the base in `folder`, with its hub name if that folder is a download."""
     folder = folder.resolve()
-    download = _HUB_DOWNLOAD.search(folder.as_posix())
+    download = _HUB_DOWNLOAD.search(str(folder))
     return Base(folder=str(folder), hub_name=download[1].replace("--", "/") if download else None, weights=weights)
 
 

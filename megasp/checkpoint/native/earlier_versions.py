@@ -12,12 +12,13 @@ from typing import Any
 from megasp.checkpoint.checkpoint import Progress
 from megasp.checkpoint.history import Command, History, Origin, StartFlags
 from megasp.config.kept import kept_values
+from megasp.urls import Place
 
 _RUNS = "runs.jsonl"
 _NEED_DOCUMENT_ENDS = ("reset_attention_mask", "reset_position_ids", "eod_mask_loss")
 
 
-def upgraded(progress: Progress, folder: Path) -> Progress:
+def upgraded(progress: Progress, folder: Place) -> Progress:
     """Return the `progress` of the save `folder` as version 5 would have recorded it."""
     progress = progress.model_copy(update={"data_rules": 1, "ends_at_eod_only": True, "ignores_seq_lengths": True})
     if not (starts := starts_before(folder, progress.iteration)):
@@ -32,7 +33,7 @@ def upgraded(progress: Progress, folder: Path) -> Progress:
     )
 
 
-def starts_before(folder: Path, iteration: int) -> list[dict[str, Any]]:
+def starts_before(folder: Place, iteration: int) -> list[dict[str, Any]]:
     """Return the records of the starts that led to the save `folder`, the oldest first."""
     log, starts = folder.parent / _RUNS, []
     for line in log.read_bytes().splitlines() if log.is_file() else ():

@@ -19,17 +19,21 @@ from megasp.activity import advance
 from megasp.checkpoint.adapter import Adapter
 from megasp.checkpoint.checkpoint import Checkpoint, Progress, assemble
 from megasp.checkpoint.files import TensorFiles, checksum, in_shards, write_tensors
+from megasp.checkpoint.native import whole_folders
 from megasp.checkpoint.native.index import FileEntry, Index, TokenizerEntry, block_rows, damaged, read_index
+from megasp.checkpoint.native.lock import check_lock
 from megasp.checkpoint.native.pins import is_pinned
 from megasp.comm.control import Control
 from megasp.config.model import ModelConfig
+from megasp.data.node_cache import local_copy
 from megasp.data.tokenizers.build import saved_tokenizer
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.errors import ConfigError, DivergenceError, MegaspError
-from megasp.files import abandoned_files, sync, write_file
+from megasp.files import abandoned_files, file_sizes, write_file
 from megasp.layout.boxes import Box, Piece, WeightSource, intersect, numel, shape_of, within
 from megasp.layout.finetuning import is_factor
 from megasp.registry import model_spec
+from megasp.urls import Place, place
 
 INDEX = "index.json"
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
@@ -43,17 +47,18 @@ def _key(piece: Piece) -> str:
     return f"{piece.name}[{','.join(f'{axis.start}:{axis.stop}' for axis in piece.box)}]"
 
 
-def iteration_folder(root: Path, iteration: int) -> Path:
+def iteration_folder(root: Place, iteration: int) -> Place:
     return root / f"iter_{iteration:07d}"
 
 
-def saves(root: Path) -> dict[int, Path]:
-    """Return the saves in `root` by iteration, the oldest first. A save has such a name only while it is whole."""
-    numbered = sorted((int(path.name[5:]), path) for path in root.glob("iter_*") if path.name[5:].isdecimal())
-    return {iteration: path for iteration, path in numbered if path == iteration_folder(root, iteration)}
+def saves(root: Place) -> dict[int, Place]:
+    """Return the saves in `root` by iteration, the oldest first. Only those that are whole count."""
+    folders = set(whole_folders.listed(root))
+    iterations = sorted({int(path.name[5:]) for path in folders if path.name[5:].isdecimal()})
+    return {iteration: path for iteration in iterations if (path := iteration_folder(root, iteration)) in folders}
 
 
-def latest_iteration(root: Path) -> Path | None:
+def latest_iteration(root: Place) -> Place | None:
     """Return the save that the tracker file in `root` names or, with no tracker file, the newest."""
     tracker = root / TRACKER_FILE
     if not tracker.is_file():
@@ -68,32 +73,37 @@ def latest_iteration(root: Path) -> Path | None:
 
 
 def write_save(
-    root: Path,
+    root: Place,
     control: Control,
     state: State,
     model: ModelConfig,
     tokenizer: Tokenizer | None = None,
     progress: Progress | None = None,
     **records: Any,
-) -> Path:
+) -> Place:
     """Write the pieces that each rank owns, and return the save's folder. All ranks must call this.
 
-    The folder gets its name, and the tracker file moves, once all pieces are on disk. If one rank fails, all do.
+    The folder counts, and the tracker file moves, once all pieces are stored. If one rank fails, all do.
     `records` are further fields of the `Index`.
     """
     iteration = progress.iteration if progress else 0
     folder = iteration_folder(root, iteration)
-    temporary, advice = folder.with_suffix(".tmp"), f"Cannot save {folder}. Check the disk's free space."
+    temporary, on_disk = whole_folders.staging_folder(folder), isinstance(root, Path)
+    advice = f"Cannot save {folder}. " + ("Check the disk's free space." if on_disk else "The last save is as it was.")
+    replaced: Place | None = None
 
     def begin() -> None:
+        nonlocal replaced
+        check_lock(root)
+        whole_folders.remove_unfinished(root)
         if folder.exists() and not (folder / INDEX).is_file():
             raise ConfigError(f"{folder} is in the way, and is no save of megasp's. Move it, or change --save.")
-        for stale in root.glob("iter_*[0-9].tmp"):
-            shutil.rmtree(stale, ignore_errors=True)
-        temporary.mkdir(parents=True)
+        if not on_disk and folder.exists():  # The run has gone back, and the new files need this very name.
+            replaced = _vacate(folder)
+        whole_folders.begin(folder)
 
     def write() -> dict[str, object]:
-        if not temporary.is_dir():
+        if on_disk and not temporary.is_dir():
             raise ConfigError(
                 f"Rank {control.rank} cannot see rank 0's {temporary}. Put --save on a disk that all share."
             )
@@ -106,14 +116,16 @@ def write_save(
         entry = _write_tokenizer(temporary / "tokenizer", tokenizer) if tokenizer else None
         index = Index(model=model, progress=progress, tokenizer=entry, files=files, kinds=list(state), **records)
         base = index.adapter.base if index.adapter else None
-        to_base = os.path.relpath(base.folder, folder.resolve()) if base else None
+        to_base = _path_to(place(base.folder), folder) if base else None
         index = index.model_copy(update={**_stateless_weights(index), "path_to_base": to_base})
+        check_lock(root)
         write_file(temporary / INDEX, index.to_bytes())
-        if folder.exists():  # Only a save that lies beyond the tracker file.
+        if on_disk and folder.exists():  # Only a save that lies beyond the tracker file.
             _make_way(folder, index)
-        temporary.rename(folder)
-        sync(root)
+        whole_folders.finish(folder)
         _point(root, iteration)
+        if replaced and _is_spare_copy(replaced, index):
+            whole_folders.discard(replaced)
 
     try:
         control.decide_on_first(begin, advice)
@@ -122,58 +134,74 @@ def write_save(
         files = {name: file for theirs in control.gather(own_files) for name, file in theirs.items()}
         control.decide_on_first(partial(publish, files), advice)
     except MegaspError:
-        if control.rank == 0:
+        if control.rank == 0 and isinstance(temporary, Path):  # A store may be away, so there the next save does it.
             shutil.rmtree(temporary, ignore_errors=True)
         raise
     return folder
 
 
-def _point(root: Path, iteration: int) -> None:
+def _path_to(base: Place, save: Place) -> str | None:
+    """Return the way from a save to its base, if both are on a disk."""
+    return os.path.relpath(base, save.resolve()) if isinstance(base, Path) and isinstance(save, Path) else None
+
+
+def _point(root: Place, iteration: int) -> None:
     for stale in abandoned_files(root / TRACKER_FILE):
         stale.unlink()
     # A folder that was made of links to another run's files must not move that run's tracker.
     write_file(root / TRACKER_FILE, str(iteration).encode(), follow_link=False)
 
 
-def set_aside(folder: Path, sound: int) -> Path:
+def set_aside(folder: Place, sound: int) -> Place:
     """Point at the save of iteration `sound`, and give the damaged `folder` a name that no run loads or prunes."""
     _point(folder.parent, sound)
     return _rename_aside(folder, "damaged")
 
 
-def _make_way(folder: Path, new: Index) -> None:
+def _make_way(folder: Place, new: Index) -> None:
     """Free the name of the save `folder` for a run that has gone back. Only a copy of the `new` save is removed."""
-    is_copy = False
-    with suppress(ConfigError):
-        is_copy = read_index(folder / INDEX).files == new.files
-    if is_pinned(folder):  # Adapters need it.
-        _rename_aside(folder, "base")
-    elif is_copy:
-        discard(folder)
+    if _is_spare_copy(folder, new):
+        whole_folders.discard(folder)
     else:
-        _rename_aside(folder, "replaced")
+        _keep_aside(folder)
 
 
-def _rename_aside(folder: Path, suffix: str) -> Path:
+def _vacate(folder: Place) -> Place:
+    """Move a save away before its successor exists. The tracker file must not name it in the meantime."""
+    root, iteration = folder.parent, int(folder.name[5:])
+    if latest_iteration(root) == folder:
+        if earlier := [at for at in saves(root) if at < iteration]:
+            _point(root, earlier[-1])
+        else:
+            (root / TRACKER_FILE).unlink(missing_ok=True)
+    return _keep_aside(folder)
+
+
+def _is_spare_copy(folder: Place, new: Index) -> bool:
+    with suppress(ConfigError):
+        return read_index(folder / INDEX).files == new.files and not is_pinned(folder)
+    return False
+
+
+def _keep_aside(folder: Place) -> Place:
+    return _rename_aside(folder, "base" if is_pinned(folder) else "replaced")  # Adapters look for the former.
+
+
+def _rename_aside(folder: Place, suffix: str) -> Place:
     names = (folder.with_suffix(f".{suffix}{number or ''}") for number in count())
-    return folder.rename(next(name for name in names if not name.exists()))
+    return whole_folders.rename(folder, next(name.name for name in names if not name.exists()))
 
 
-def prune(root: Path, newest: int, kept: int, interval: int | None) -> None:
+def prune(root: Place, newest: int, kept: int, interval: int | None) -> None:
     """Remove our saves up to iteration `newest`, but for the last `kept`, multiples of `interval` and pinned ones."""
     ours = [(at, path) for at, path in saves(root).items() if 0 < at <= newest and (path / INDEX).is_file()]
     for iteration, path in ours[:-kept]:
         if (not interval or iteration % interval) and not is_pinned(path):
-            discard(path)
-
-
-def discard(folder: Path) -> None:
-    """Remove a save. It loses its name first, so that a crash leaves no half of one under that name."""
-    shutil.rmtree(folder.rename(folder.with_name(f"iter_old_{folder.name[5:]}.tmp")), ignore_errors=True)
+            whole_folders.discard(path)
 
 
 def _write_kind(
-    folder: Path, kind: str, tensors: Iterable[tuple[Piece, Tensor]], rank: int, finite: bool
+    folder: Place, kind: str, tensors: Iterable[tuple[Piece, Tensor]], rank: int, finite: bool
 ) -> Iterable[tuple[str, object]]:
     pieces: dict[str, Piece] = {}
 
@@ -204,7 +232,7 @@ def _check_finite(shard: dict[str, Tensor]) -> None:
             )
 
 
-def _check_header(files: TensorFiles, path: Path, entry: FileEntry) -> None:
+def _check_header(files: TensorFiles, path: Place, entry: FileEntry) -> None:
     """Compare a file's header with the index. The checksums cover bytes, and the header says how to read them."""
     try:
         header = files.header(path.name)
@@ -221,7 +249,7 @@ def _box(edges: Iterable[tuple[int, int]]) -> Box:
     return tuple(range(*pair) for pair in edges)
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer) -> TokenizerEntry:
+def _write_tokenizer(folder: Place, tokenizer: Tokenizer) -> TokenizerEntry:
     for name, content in tokenizer.files.items():
         write_file(folder / name, content)
     sums = {name: zlib.crc32(content) for name, content in tokenizer.files.items()}
@@ -246,7 +274,7 @@ def _kinds(index: Index) -> list[str]:
     return ["weight", "exp_avg", "exp_avg_sq"] if has_adam else ["weight"]
 
 
-def open_native(folder: Path) -> Checkpoint:
+def open_native(folder: Place) -> Checkpoint:
     """Check that the index covers the model and that its files are there. Tensors are checked as they are read.
 
     A LoRA save still lacks the weights of its base.
@@ -254,9 +282,9 @@ def open_native(folder: Path) -> Checkpoint:
     index = read_index(folder / INDEX)
     # By kind and weight: each piece's file, its box, and the checksums of the blocks that are still unchecked.
     stored: dict[tuple[str, str], list[tuple[str, Box, dict[int, int]]]] = defaultdict(list)
+    sizes = file_sizes(folder)
     for name, file in index.files.items():
-        size = (folder / name).stat().st_size if (folder / name).is_file() else None
-        if size != file.bytes:
+        if (size := sizes.get(name)) != file.bytes:
             fault = "is missing" if size is None else f"has {size} bytes, but was saved with {file.bytes}"
             raise damaged(folder / name, fault)
         for (weight, edges), sums in zip(file.pieces, file.checksums or [[]] * len(file.pieces), strict=False):
@@ -279,12 +307,15 @@ def open_native(folder: Path) -> Checkpoint:
                     _check_header(files, folder / file, unopened[file])
                     unopened.pop(file, None)
                 key, slices, step = _key(Piece(name, held)), within(common, held), block_rows(held)
-                for block in range(slices[0].start // step, -(-slices[0].stop // step)):
-                    rows = slice(block * step, min((block + 1) * step, len(held[0])))
-                    if block in unchecked and checksum(files.read(file, key, (rows,))) != unchecked[block]:
-                        raise damaged(folder / file)
-                    unchecked.pop(block, None)
-                yield common, files.read(file, key, slices)
+                blocks, height = range(slices[0].start // step, -(-slices[0].stop // step)), len(held[0])
+                with files.holding(file, key, range(blocks.start * step, min(blocks.stop * step, height))):
+                    for block in blocks:
+                        rows = slice(block * step, min((block + 1) * step, height))
+                        if block in unchecked and checksum(files.read(file, key, (rows,))) != unchecked[block]:
+                            raise damaged(folder / file)
+                        unchecked.pop(block, None)
+                    part = files.read(file, key, slices)
+                yield common, part
 
     def read(kind: str, name: str, box: Box) -> Tensor:
         if not stored[kind, name] and name in index.without.get(kind, ()):
@@ -301,12 +332,13 @@ def open_native(folder: Path) -> Checkpoint:
 
     tokenizer = None
     if entry := index.tokenizer:
+        local = local_copy(folder / "tokenizer")
         for name, expected in entry.checksums.items():
-            if not (folder / "tokenizer" / name).is_file():
+            if not (local / name).is_file():
                 raise damaged(folder / "tokenizer" / name, "is missing")
-            if zlib.crc32((folder / "tokenizer" / name).read_bytes()) != expected:
+            if zlib.crc32((local / name).read_bytes()) != expected:
                 raise damaged(folder / "tokenizer" / name)
-        tokenizer = saved_tokenizer(entry.type, folder / "tokenizer", entry.vocab_size)
+        tokenizer = saved_tokenizer(entry.type, local, entry.vocab_size)
     sources: dict[str, WeightSource] = {kind: partial(read, kind) for kind in kinds}
     shapes |= {name: weight.shape for name, weight in of_base.items()}
     adapter = _located_adapter(index, folder)
@@ -323,10 +355,14 @@ def open_native(folder: Path) -> Checkpoint:
     )
 
 
-def _located_adapter(index: Index, folder: Path) -> Adapter | None:
+def _located_adapter(index: Index, folder: Place) -> Adapter | None:
     """Return the adapter of the save `folder`, with its base's new place if the two have moved together."""
     adapter = index.adapter
-    if not (adapter and adapter.base and index.path_to_base) or Path(adapter.base.folder).is_dir():
+    if (
+        not (adapter and adapter.base and index.path_to_base)
+        or not isinstance(folder, Path)
+        or place(adapter.base.folder).is_dir()
+    ):
         return adapter
     if not (moved := (folder / index.path_to_base).resolve()).is_dir():
         return adapter

@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -15,6 +14,7 @@ from megasp.config.data import TokenizerType
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError, DamagedCheckpointError
 from megasp.layout.boxes import Box, numel
+from megasp.urls import Place
 
 VERSION = 5
 _BLOCK_ELEMENTS = 2**20
@@ -58,7 +58,7 @@ class Index(Section):
         return json.dumps(content | {"checksum": _json_checksum(content)}, separators=(",", ":")).encode()
 
 
-def read_index(path: Path) -> Index:
+def read_index(path: Place) -> Index:
     """Read and check an index of any version. That of a damaged save raises `DamagedCheckpointError`."""
     try:
         content = read_json(path)
@@ -81,7 +81,7 @@ def read_index(path: Path) -> Index:
     return index
 
 
-def damaged(path: Path, fault: str = "is damaged: it does not match its checksum") -> DamagedCheckpointError:
+def damaged(path: Place, fault: str = "is damaged: it does not match its checksum") -> DamagedCheckpointError:
     return DamagedCheckpointError(f"{path} {fault}.")
 
 

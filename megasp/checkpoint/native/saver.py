@@ -1,13 +1,8 @@
 """Writes a run's saves, at once or in the background of the steps that follow."""
 
-import os
-import socket
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
-from typing import BinaryIO
 
 from torch import Tensor
 
@@ -20,9 +15,8 @@ from megasp.comm.control import Control
 from megasp.config.model import ModelConfig
 from megasp.config.options import CheckpointConfig
 from megasp.data.tokenizers.kinds import Tokenizer
-from megasp.errors import ConfigError
-from megasp.files import lock
 from megasp.layout.boxes import Piece
+from megasp.urls import Place
 
 
 class Saver:
@@ -39,7 +33,7 @@ class Saver:
         lr_schedule: LRSchedule | None,
         state: dict[str, list[tuple[Piece, Tensor]]],
         writers: Control,
-        on_saved: Callable[[Progress, Path], None],
+        on_saved: Callable[[Progress, Place], None],
         adapter: Adapter | None = None,
     ) -> None:
         self._config, self._model, self._tokenizer, self._schedule = config, model, tokenizer, lr_schedule
@@ -94,21 +88,3 @@ class Saver:
                 prune(config.save, progress.iteration, config.saves_kept, config.save_retain_interval)
             except OSError as error:
                 warnings.warn(f"Cannot remove an old save ({error}). Training goes on.", stacklevel=1)
-
-
-def lock_save_folder(root: Path) -> BinaryIO:
-    """Lock `root` until the returned file is closed, since two runs in one folder would remove each other's saves."""
-    root.mkdir(parents=True, exist_ok=True)
-    file = (root / ".lock").open("a+b", buffering=0)
-    if not lock(file):
-        with file:
-            file.seek(0)
-            holder = file.read(200).decode(errors="replace").strip() or "an unknown process"
-        raise ConfigError(
-            f"Another run is saving in {root}: {holder}. Stop it, or change --save. If its node is dead, remove "
-            f"{file.name}."
-        )
-    with suppress(OSError):  # On a full disk, the lock holds all the same.
-        file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
-    return file

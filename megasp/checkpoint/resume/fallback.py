@@ -3,15 +3,15 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.checkpoint.history import History
 from megasp.checkpoint.native.folder import INDEX, latest_iteration, saves
 from megasp.checkpoint.native.index import read_index
 from megasp.errors import ConfigError, DamagedCheckpointError
+from megasp.urls import Place, place
 
-DamagedCheckpoints = tuple[Path, ...]  # Saves, the newest first.
+DamagedCheckpoints = tuple[Place, ...]  # Saves, the newest first.
 
 
 def open_newest_intact(
@@ -23,10 +23,10 @@ def open_newest_intact(
         try:
             return opener(str(folder or name)), damaged
         except DamagedCheckpointError as error:
-            damaged = skip_damaged(folder or latest_iteration(Path(name)), error, damaged)
+            damaged = skip_damaged(folder or latest_iteration(place(name)), error, damaged)
 
 
-def newest_history(root: Path, damaged: DamagedCheckpoints) -> History | None:
+def newest_history(root: Place, damaged: DamagedCheckpoints) -> History | None:
     """Return the history of the save in `root` that a resume would take, without opening its tensors."""
     folder = latest_iteration(root)
     while folder:
@@ -37,18 +37,20 @@ def newest_history(root: Path, damaged: DamagedCheckpoints) -> History | None:
     return None
 
 
-def history_in(folder: Path) -> History | None:
+def history_in(folder: Place) -> History | None:
     """Return the history in the index of `folder`, if that is the save of a run of megasp's."""
     progress = read_index(folder / INDEX).progress if (folder / INDEX).is_file() else None
     return progress.history if progress else None
 
 
-def _earlier_save(folder: Path) -> Path | None:
+def _earlier_save(folder: Place) -> Place | None:
     folders = list(saves(folder.parent).values())
     return next(reversed(folders[: folders.index(folder)]), None) if folder in folders else None
 
 
-def skip_damaged(folder: Path | None, error: DamagedCheckpointError, damaged: DamagedCheckpoints) -> DamagedCheckpoints:
+def skip_damaged(
+    folder: Place | None, error: DamagedCheckpointError, damaged: DamagedCheckpoints
+) -> DamagedCheckpoints:
     """Add the save `folder` to `damaged` and say so, or refuse if there is none to fall back on."""
     if folder is None:  # The user named this very save.
         raise error

@@ -17,6 +17,7 @@ from megasp.checkpoint.native.folder import iteration_folder, latest_iteration
 from megasp.checkpoint.resume.fallback import history_in
 from megasp.data.hub import local_folder
 from megasp.errors import ConfigError
+from megasp.urls import Place, place
 
 _BLOCK_BYTES = 2**22
 
@@ -32,30 +33,30 @@ def checkpoint_origin(name: str, checkpoint: Checkpoint, to_be_saved: bool) -> O
 
 def adapter_origin(name: str) -> Origin:
     """Record the PEFT adapter `name`."""
-    return Origin(name=name, folder=str(Path(name).resolve()), fingerprint=_adapter_fingerprint(name))
+    return Origin(name=name, folder=str(place(name).resolve()), fingerprint=_adapter_fingerprint(name))
 
 
 def names_checkpoint(origin: Origin, name: str, step: int | None, lora_base: str | None) -> bool:
     """Tell whether `name`, with --ckpt-step `step`, leads to the weights of `origin`."""
-    if step is not None and iteration_folder(Path(), step).name != Path(origin.folder).name:
+    if step is not None and iteration_folder(Path(), step).name != place(origin.folder).name:
         return False
 
-    def fingerprint(place: str) -> int:
+    def fingerprint(where: str) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They came when the run began.
-            return _fingerprint(open_checkpoint(place, None, origin.impl, lora_base))
+            return _fingerprint(open_checkpoint(where, None, origin.impl, lora_base))
 
-    save = Path(origin.folder)
-    if step is None and Path(origin.name).name == save.name and Path(name).resolve() == save.parent:
-        name = str(latest_iteration(Path(name)) or name)  # The run named one save, and this may mean another.
+    save = place(origin.folder)
+    if step is None and place(origin.name).name == save.name and place(name).resolve() == save.parent:
+        name = str(latest_iteration(place(name)) or name)  # The run named one save, and this may mean another.
     # The folder of a run that has gone on since has later saves too, and may have pruned this one.
-    place = same_save_in(name, save)
-    latest = latest_iteration(Path(name)) if place == name and save.name.startswith("iter_") else None
+    where = same_save_in(name, save)
+    latest = latest_iteration(place(name)) if where == name and save.name.startswith("iter_") else None
     is_pruned = latest is not None and _run_id(latest) == origin.run_id
-    return _is_origin(origin, name, place, fingerprint, is_there=Path(name).is_dir() and not is_pruned)
+    return _is_origin(origin, name, where, fingerprint, is_there=place(name).is_dir() and not is_pruned)
 
 
-def _run_id(save: Path) -> str | None:
+def _run_id(save: Place) -> str | None:
     with suppress(ConfigError):  # The save may be damaged.
         return history.run_id if (history := history_in(save)) else None
     return None
@@ -63,12 +64,12 @@ def _run_id(save: Path) -> str | None:
 
 def names_adapter(origin: Origin, name: str) -> bool:
     """Tell whether `name` leads to the adapter of `origin`."""
-    return _is_origin(origin, name, name, _adapter_fingerprint, is_there=Path(name).is_dir())
+    return _is_origin(origin, name, name, _adapter_fingerprint, is_there=place(name).is_dir())
 
 
-def _is_origin(origin: Origin, name: str, place: str, fingerprint: Callable[[str], int], is_there: bool) -> bool:
-    """Compare the values at `place`. Under the old name they need not be there, since a resume does not read them."""
-    has_old_name = name == origin.name or Path(name).resolve() in (Path(origin.folder), Path(origin.folder).parent)
+def _is_origin(origin: Origin, name: str, where: str, fingerprint: Callable[[str], int], is_there: bool) -> bool:
+    """Compare the values at `where`. Under the old name they need not be there, since a resume does not read them."""
+    has_old_name = name == origin.name or place(name).resolve() in (place(origin.folder), place(origin.folder).parent)
     if has_old_name and not (is_there and origin.fingerprint is not None):
         return True
     try:
@@ -76,7 +77,7 @@ def _is_origin(origin: Origin, name: str, place: str, fingerprint: Callable[[str
     except ConfigError:  # An earlier format recorded only the folder, and that is gone. So it has probably moved.
         return True
     try:
-        return fingerprint(place) == expected
+        return fingerprint(where) == expected
     except ConfigError:
         return has_old_name
 
