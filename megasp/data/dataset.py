@@ -1,6 +1,7 @@
 """Defines what training reads, whatever its source: token files, conversations (`chat`) or a user's own data."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -47,6 +48,22 @@ class Dataset(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Sample: ...
+
+
+class GivenSamples:
+    """A dataset of `samples` that are in memory, which have the indices from `first` on. Any other index is empty."""
+
+    order_key = tokens_key = "given"
+
+    def __init__(self, samples: Sequence[Sample], first: int = 0) -> None:
+        self._samples, self.indices = samples, range(first, first + len(samples))
+        self.samples_per_epoch = len(samples)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._samples[index - self.indices.start] if index in self.indices else EMPTY
 
 
 def key_of(settings: object, *arrays: NDArray[Any]) -> str:

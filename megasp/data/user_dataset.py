@@ -1,5 +1,6 @@
 """Reads a user's own data: anything with `len` and indexing, whose items are like those of `transformers`."""
 
+import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,16 +16,26 @@ from megasp.errors import ConfigError, DataError
 
 _FINGERPRINT_ITEMS = 64
 _SCORING_MASKS = ("completion_mask", "assistant_masks")  # As TRL and `apply_chat_template` write them.
+_LIKE_A_MASK = re.compile(r"(^|[_\W])(masks?|weights?|advantages?|loss_scale)($|[_\W])|(mask|weight)s?$", re.IGNORECASE)
+# Of those, the fields that are read, and one that tokenizers add, which says nothing of the loss.
+_KNOWN_MASKS = (*_SCORING_MASKS, "attention_mask", "loss_weights", "special_tokens_mask")
 
 
 class UserDataset:
     """Checks each item as it is read, and shifts its labels. `name` is the argument that gave `items`.
 
-    A run that began in checkpoint format 4 or earlier goes on without `reads_seq_lengths`, as it was trained.
+    A run that began in checkpoint format 4 or earlier goes on without `reads_seq_lengths`, as it was trained. With
+    `has_own_fields`, the user's loss may read fields that look like masks or weights, so they are not refused.
     """
 
     def __init__(
-        self, items: Any, name: str, config: DataConfig, vocab_size: int, reads_seq_lengths: bool = True
+        self,
+        items: Any,
+        name: str,
+        config: DataConfig,
+        vocab_size: int,
+        reads_seq_lengths: bool = True,
+        has_own_fields: bool = False,
     ) -> None:
         indexable = hasattr(items, "__len__") and hasattr(items, "__getitem__")
         if not indexable or isinstance(items, str | bytes | Mapping):
@@ -39,7 +50,7 @@ class UserDataset:
                 f"--eod-mask-loss is for token files. In {name}, put -100 in `labels`, and drop the flag."
             )
         self._items, self._name, self._config, self._vocab_size = items, name, config, vocab_size
-        self._reads_seq_lengths = reads_seq_lengths
+        self._reads_seq_lengths, self._has_own_fields = reads_seq_lengths, has_own_fields
         self.samples_per_epoch = len(items)
         self.order_key = f"{len(items)} items"
 
@@ -50,6 +61,8 @@ class UserDataset:
         for index in _spread(len(self)):
             sample = self[index]
             checksum = zlib.crc32(np.concatenate([sample.input_ids, sample.labels]).astype("<i4").data, checksum)
+            if sample.weights is not None:
+                checksum = zlib.crc32(sample.weights.astype("<f4").data, checksum)
         return f"{checksum:08x}"
 
     def __len__(self) -> int:
@@ -64,6 +77,13 @@ class UserDataset:
         except Exception as error:  # The user's code may raise anything, and all ranks must hear of it.
             raise DataError(f"{self._name}[{index}] cannot be read: {error!r}. Repair that item.") from error
 
+    def padding(self, index: int) -> tuple[int, int]:
+        """Count the places of an item's `input_ids[1:]` that lie before its sample's labels, and all of its places."""
+        item = self._items[index]
+        length = len(_field(item, "input_ids"))
+        kept = range(length)[_unpadded(_integers(item, "attention_mask", length), length)]
+        return kept.start, max(length - 1, 0)
+
     def _sample(self, item: Any) -> Sample:
         ids = _integers(item, "input_ids")
         if ids is None:
@@ -73,8 +93,9 @@ class UserDataset:
         for key in _SCORING_MASKS:
             if (mask := _integers(item, key, len(ids))) is not None:
                 labels = np.where(mask, labels, UNSCORED)
-        if _field(item, "loss_mask") is not None:
-            raise DataError("has a `loss_mask`, which may or may not be shifted. Drop it, and put -100 in `labels`.")
+        if not self._has_own_fields:
+            _check_all_masks_are_read(item)
+        weights = _loss_weights(item, len(ids))
         kept = _unpadded(_integers(item, "attention_mask", len(ids)), len(ids))
         lengths = _integers(item, "seq_lengths") if self._reads_seq_lengths else None
         starts = _document_starts(item, len(ids), kept, lengths)
@@ -92,7 +113,8 @@ class UserDataset:
             return EMPTY
         labels = labels[1:].copy()
         labels[starts - 1] = UNSCORED  # As in `transformers`, no document predicts the next one's first token.
-        return Sample(ids[:-1], labels, tuple(starts[starts < len(ids) - 1].tolist()))
+        starts = starts[starts < len(ids) - 1]
+        return Sample(ids[:-1], labels, tuple(starts.tolist()), None if weights is None else weights[kept][1:])
 
     def _check_vocabulary(self, key: str, ids: NDArray[np.int64]) -> None:
         if len(outside := ids[(ids < 0) | (ids >= self._vocab_size)]):
@@ -113,6 +135,33 @@ def packs_documents(items: Any) -> bool:
             if len(_document_starts(item, length, _unpadded(_integers(item, "attention_mask", length), length))):
                 return True
     return False
+
+
+def _check_all_masks_are_read(item: Any) -> None:
+    """Refuse a field that seems to say what is scored, or how much, since it would silently do nothing."""
+    if _field(item, "loss_mask") is not None:
+        raise DataError("has a `loss_mask`, which may or may not be shifted. Drop it, and put -100 in `labels`.")
+    for key in item if isinstance(item, Mapping) else dir(item):
+        looks_like_one = isinstance(key, str) and key not in _KNOWN_MASKS and _LIKE_A_MASK.search(key)
+        if looks_like_one and not ((value := _field(item, key)) is None or callable(value)):
+            raise DataError(
+                f"has `{key}`, which nothing reads. Use `loss_weights`, or -100 in `labels`, or read it in the `loss` "
+                "of `Trainer.step`. Otherwise drop it."
+            )
+
+
+def _loss_weights(item: Any, length: int) -> NDArray[np.float64] | None:
+    if (value := _field(item, "loss_weights")) is None:
+        return None
+    weights = np.asarray(value.detach().cpu().double() if hasattr(value, "cpu") else value)
+    if weights.shape != (length,) or weights.dtype.kind not in "iubf":
+        raise DataError(
+            f"has `loss_weights` of type {weights.dtype} and shape {list(weights.shape)} for {length} `input_ids`. "
+            "Give one number for each token, unshifted."
+        )
+    if not np.isfinite(weights).all():
+        raise DataError(f"has {weights[~np.isfinite(weights)][0]} in `loss_weights`. Give finite numbers.")
+    return weights.astype(np.float64)
 
 
 def _spread(items: int) -> range:

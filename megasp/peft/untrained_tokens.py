@@ -79,7 +79,7 @@ def with_token_rows(
             stacklevel=1,
         )
     adapter = adapter.model_copy(update={"peft": modules.with_token_rows(adapter.peft, rows)})
-    return Trained(adapted_spec(config, modules, adapter), adapter, _with_first_values(start, rows))
+    return Trained(adapted_spec(config, modules, adapter), adapter, with_first_values(start, rows))
 
 
 def _check_flag(asked: list[str], held: set[int], model: ModelConfig, start: Checkpoint | None) -> None:
@@ -172,7 +172,7 @@ def _rows(source: WeightSource, table: str, ids: list[int], columns: range) -> T
     return torch.cat([source(table, (range(number, number + 1), columns)) for number in ids])
 
 
-def _with_first_values(start: Checkpoint, rows: dict[str, list[int]]) -> Checkpoint:
+def with_first_values(start: Checkpoint, rows: dict[str, list[int]]) -> Checkpoint:
     """Return `start` with a parameter for these rows of each table, at the values that its model computes with."""
     stored, effective = start.sources["weight"], merged(start).sources["weight"]
     tables = {token_rows_name(table): table for table in rows}

@@ -45,7 +45,8 @@ class Evaluator:
         count = eval_set.samples
         indices = range(len(eval_set.dataset)) if count is None else range(earlier * count, (earlier + 1) * count)
         total = EvalResult()
-        with doing("evaluating"), self._bar(eval_set.title, len(indices)) as bar:
+        bar = progress_bar(eval_set.title, len(indices), self._shows_bar, at_once=self._run.skip_train)
+        with doing("evaluating"), bar:
             for first in range(0, len(indices), self._samples_per_pass):
                 part = indices[first : first + self._samples_per_pass]
                 result = self._score_pass(eval_set.dataset, part)
@@ -66,15 +67,17 @@ class Evaluator:
         self.is_cold = False
         return result
 
-    def _bar(self, title: str, samples: int) -> "tqdm[NoReturn]":
-        on_terminal = sys.stderr is not None and sys.stderr.isatty()
-        return tqdm(
-            desc=title,
-            total=samples,
-            unit=" samples",
-            file=ERRORS,
-            disable=not self._shows_bar,
-            delay=0 if self._run.skip_train else _QUIET_SECONDS,
-            mininterval=0.2 if on_terminal else 30,
-            maxinterval=60,
-        )
+
+def progress_bar(title: str, samples: int, is_shown: bool, at_once: bool = False) -> "tqdm[NoReturn]":
+    """Return a bar for a pass over so many `samples`. Unless it is shown `at_once`, a short pass has none."""
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return tqdm(
+        desc=title,
+        total=samples,
+        unit=" samples",
+        file=ERRORS,
+        disable=not is_shown,
+        delay=0 if at_once else _QUIET_SECONDS,
+        mininterval=0.2 if on_terminal else 30,
+        maxinterval=60,
+    )
