@@ -27,18 +27,21 @@ def module(name, **members):
         setattr(sys.modules[parent], child, made)
 
 
-def _flash(q, k, v, offsets, longest, causal, scale, window_size_left=-1, window_size_right=-1):
-    """One sample or document at a time, each [s, n, d]. Yields its place, scores, keys and values."""
-    spans = [slice(*span) for span in pairwise(offsets.tolist())] if offsets is not None else range(len(q))
+def _flash(q, k, v, offsets, key_offsets, longest, causal, scale, window_size_left=-1, window_size_right=-1):
+    """One sample or document at a time, each [s, n, d]. Yields its two places, scores, keys and values."""
+    spans = (
+        range(len(q)) if edges is None else [slice(*span) for span in pairwise(edges.tolist())]
+        for edges in (offsets, key_offsets)
+    )
     left, right = (reach if 0 <= reach < longest else math.inf for reach in (window_size_left, window_size_right))
     right = 0 if causal else right
     assert q.shape[-1] % 8 == 0
-    for span in spans:
-        keys, values = (x[span].double().repeat_interleave(q.shape[-2] // k.shape[-2], 1) for x in (k, v))
+    for span, key_span in zip(*spans, strict=True):
+        keys, values = (x[key_span].double().repeat_interleave(q.shape[-2] // k.shape[-2], 1) for x in (k, v))
         assert len(keys) <= longest
         ahead = torch.arange(len(keys)) - torch.arange(len(keys) - len(q[span]), len(keys))[:, None]
         scores = torch.einsum("qnd,knd->nqk", q[span].double(), keys) * scale
-        yield span, scores.masked_fill((ahead < -left) | (ahead > right), -math.inf), keys, values
+        yield span, key_span, scores.masked_fill((ahead < -left) | (ahead > right), -math.inf), keys, values
 
 
 class FlashOnCpu(TorchDispatchMode):
@@ -48,23 +51,24 @@ class FlashOnCpu(TorchDispatchMode):
         own = {"_flash_attention_forward": self.forward, "_flash_attention_backward": self.backward}
         return own.get(function.overloadpacket.__name__, function)(*args, **(kwargs or {}))
 
-    def forward(self, q, k, v, offsets, _, __, longest, dropout, causal, *rest, **options):
+    def forward(self, q, k, v, offsets, key_offsets, _, longest, dropout, causal, *rest, **options):
         assert q.ndim == 4 if offsets is None else (q.ndim, offsets.dtype, offsets[-1]) == (3, torch.int32, len(q))
+        assert offsets is None or (key_offsets.dtype, key_offsets[-1]) == (torch.int32, len(k))
         self.calls += 1
         out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1])
-        for span, scores, _, values in _flash(q, k, v, offsets, longest, causal, **options):
+        for span, _, scores, _, values in _flash(q, k, v, offsets, key_offsets, longest, causal, **options):
             out[span], lse[span] = torch.einsum("nqk,knd->qnd", scores.softmax(-1), values), scores.logsumexp(-1).T
         return out, lse.mT.contiguous(), torch.empty(2), torch.empty(()), torch.empty(0)
 
-    def backward(self, grad, q, k, v, out, lse, offsets, _, __, longest, dropout, causal, *rest, **options):
+    def backward(self, grad, q, k, v, out, lse, offsets, key_offsets, _, longest, dropout, causal, *rest, **options):
         assert lse.is_contiguous()
         grads, scale = [torch.empty_like(x) for x in (q, k, v)], options["scale"]
-        for span, scores, keys, values in _flash(q, k, v, offsets, longest, causal, **options):
+        for span, key_span, scores, keys, values in _flash(q, k, v, offsets, key_offsets, longest, causal, **options):
             weights, own = (scores - lse.mT[span].T[..., None]).exp(), grad[span]
             slopes = weights * (torch.einsum("qnd,knd->nqk", own, values) - (own * out[span]).sum(-1).T[..., None])
             grads[0][span] = torch.einsum("nqk,knd->qnd", slopes, keys) * scale
             for total, (a, b) in zip(grads[1:], ((slopes * scale, q[span]), (weights, own)), strict=True):
-                total[span] = torch.einsum("nqk,qnd->knd", a, b).unflatten(1, (k.shape[-2], -1)).sum(2)
+                total[key_span] = torch.einsum("nqk,qnd->knd", a, b).unflatten(1, (k.shape[-2], -1)).sum(2)
         return tuple(grads)
 
 

@@ -103,7 +103,7 @@ class _Attention:
                 "a multiple of 1/16.",
                 stacklevel=1,
             )
-        elif case not in self._unsupported:
+        elif case not in self._unsupported and not mask.has_branches:  # Trees run on PyTorch's FlashAttention.
             try:
                 return _attend(q, k, v, mask, dropout)
             except ValueError as error:

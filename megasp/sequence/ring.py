@@ -15,7 +15,7 @@ from megasp.comm.group import Group, Pending
 from megasp.config.device import AttentionBackend
 from megasp.kernels.attention.accumulators import AttentionAccumulator, AttentionGradAccumulator
 from megasp.kernels.attention.core import attend_padded, repeat_kv_backward, repeat_kv_if_uneven
-from megasp.kernels.attention.tiles import AttentionMask, Tile, tiles
+from megasp.kernels.attention.tiles import AttentionMask, Tiling, tiles
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.split import Ranges
 
@@ -40,7 +40,7 @@ class Ring(NamedTuple):
         """Count the tokens of the block of `step`. That of step `group.size` is this rank's own again."""
         return sum(map(len, self._block_positions(step)))
 
-    def work(self, kv: Tensor, step: int) -> tuple[Tensor, Tensor, Sequence[Tile]]:
+    def work(self, kv: Tensor, step: int) -> tuple[Tensor, Tensor, Tiling]:
         """Return the keys and the values in `kv`, the block of `step`, with the tiles that this rank attends to."""
         k, v = repeat_kv_if_uneven(kv, self.kv_head_of, dim=3).unbind()
         return k, v, tiles(self.positions[self.group.rank], self._block_positions(step), self.mask)
@@ -74,8 +74,7 @@ class _RingAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring, dropout: float) -> Tensor:
         total = AttentionAccumulator(q, dropout, ring.backend)
         for step, kv in enumerate(_blocks(ring, torch.stack([k, v]))):
-            k_block, v_block, block_tiles = ring.work(kv, step)
-            total.add(k_block, v_block, block_tiles, skip_merge=step == 0 and len(block_tiles) == 1)
+            total.add(*ring.work(kv, step))
         out, lse = total.finish(sinks)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.ring, ctx.kernel, ctx.states = ring, total.kernel, total.states

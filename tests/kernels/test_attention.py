@@ -9,6 +9,7 @@ import torch
 from fake_libraries import FlashOnCpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_trees import dense
 from reference import attend, visible
 from torch.testing import assert_close
 
@@ -26,14 +27,14 @@ def position_ranges(draw):
 
 
 STARTS = st.lists(st.integers(1, 29), unique=True).map(lambda starts: tuple(sorted(starts)))
-MASKS = st.builds(AttentionMask, st.booleans(), st.none() | st.integers(0, 12), st.none() | st.tuples(STARTS, STARTS))
+MASKS = st.builds(AttentionMask, st.booleans(), st.none() | st.integers(0, 12), st.none() | st.tuples(STARTS, STARTS), st.none())
 
 
 @settings(max_examples=400)
 @given(position_ranges(), st.none() | position_ranges(), MASKS, st.integers(1, 9))
 def test_tiles_cover_each_visible_pair_once_and_waste_no_row(queries, keys, mask, rows):
     keys = keys or queries
-    expected = visible(2, 30, *mask)[:, [*queries[0], *queries[1]]][:, :, [*keys[0], *keys[1]]]
+    expected = dense(2, 30, mask)[:, [*queries[0], *queries[1]]][:, :, [*keys[0], *keys[1]]]
     covered = torch.zeros_like(expected, dtype=torch.int64)
     for tile in (block for whole in tiles(queries, keys, mask) for block in whole.blocks(rows)):
         distance = torch.arange(len(tile.keys)) - torch.arange(len(tile.queries))[:, None]
@@ -89,7 +90,7 @@ def inputs(length):
 )
 def test_outputs_and_gradients(backend, length, mask):
     qkv = inputs(length)
-    got, expected = attention(*qkv, mask, backend=backend), attend(*qkv, visible(2, length, *mask))
+    got, expected = attention(*qkv, mask, backend=backend), attend(*qkv, dense(2, length, mask))
     grad = torch.randn_like(got)
     assert_close(*((out, torch.autograd.grad(out, qkv, grad)) for out in (got, expected)), rtol=1e-10, atol=1e-10)
 
@@ -101,7 +102,7 @@ def test_sinks_and_values_of_any_size(kernel, value_size, mask):
     q, k, _ = inputs(70)
     v = torch.randn(70, 2, 2, value_size, dtype=torch.float64, requires_grad=True)
     sinks = torch.tensor([-900, 0.5, 3, 900], dtype=torch.float64, requires_grad=True)  # exp(900) overflows.
-    expected = attend(q, k, v, visible(2, 70, *mask), sinks=sinks)
+    expected = attend(q, k, v, dense(2, 70, mask), sinks=sinks)
     grad = torch.randn_like(expected)
     with ExitStack() as stack:
         if kernel == "cuda":

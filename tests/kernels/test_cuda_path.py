@@ -7,8 +7,9 @@ import pytest
 import torch
 from fake_libraries import FlashOnCpu
 from gpus import ALIGNED, RICH
+from random_trees import dense
 from ranks import run_ranks
-from reference import attend, visible
+from reference import attend
 from support import GPT, LLAMA, layout_flags, planned, start_engine, words
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -43,7 +44,7 @@ MASKS = [
 def exact(mask, size):
     generator = torch.Generator().manual_seed(0)
     *qkv, grad = (torch.randn(23, 2, n, size, generator=generator).double().requires_grad_() for n in (4, 2, 2, 4))
-    out = attend(*qkv, visible(2, 23, *mask))
+    out = attend(*qkv, dense(2, 23, mask))
     return qkv, grad.detach(), (out, *torch.autograd.grad(out, qkv, grad))
 
 

@@ -5,7 +5,8 @@ import os
 import pytest
 import torch
 from gpus import DEVICE, needs_gpu
-from reference import attend, visible
+from random_trees import dense, random_trees
+from reference import attend
 from torch.nn.attention import current_flash_attention_impl, restore_flash_attention_impl
 
 from megasp.cli.cuda import choose_flash_attention
@@ -22,6 +23,8 @@ MASKS = {
     "causal": lambda samples: AttentionMask(),
     "window": lambda samples: AttentionMask(window=130),
     "packed": lambda samples: AttentionMask(starts=((1, 2, 70, 150), (99,))[:samples]),
+    "trees": lambda samples: random_trees(0, samples, 201, 9),
+    "trees in a window": lambda samples: random_trees(0, samples, 201, 9, window=70),
 }
 
 
@@ -35,7 +38,7 @@ def inputs(device, dtype, samples=2, kv_heads=2, size=64):
 def check(got, tensors, mask, sinks=None):
     *qkv, grad = (x.cpu().double() for x in tensors)
     leaves = [x.requires_grad_() for x in qkv + ([] if sinks is None else [sinks.detach().cpu().double()])]
-    out = attend(*qkv, visible(grad.shape[1], len(grad), *mask), sinks=None if sinks is None else leaves[3])
+    out = attend(*qkv, dense(grad.shape[1], len(grad), mask), sinks=None if sinks is None else leaves[3])
     expected = out, *torch.autograd.grad(out, leaves, grad)
     for name, ours, exact in zip(("output", "q", "k", "v", "sinks"), got, expected, strict=False):
         error = (ours.cpu().double() - exact).norm() / exact.norm()

@@ -12,8 +12,9 @@ import pytest
 import torch
 from gpus import ALIGNED, DEVICE, RICH, needs_gpu, outcome
 from grouped_gemms import CASES, check_grouped_gemms
+from random_trees import dense
 from ranks import run_ranks
-from reference import attend, visible
+from reference import attend
 from support import GPT, LLAMA, layout_flags, refusal, start_engine, words
 
 from megasp.cli.main import main
@@ -75,7 +76,7 @@ def _check(kernels, device, fp8):
     for mask in MASKS:
         same(
             lambda *qkv, mask=mask: kernels.attention(*qkv, mask=mask),
-            lambda *qkv, mask=mask: attend(*qkv, visible(2, 64, *mask)),
+            lambda *qkv, mask=mask: attend(*qkv, dense(2, 64, mask)),
             random((64, 2, 4, 32), (64, 2, 2, 32), (64, 2, 2, 32)),
         )
     with torch.no_grad():

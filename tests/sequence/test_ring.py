@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from fake_libraries import CudnnOnCpu
+from random_trees import dense, random_trees
 from ranks import run_ranks
-from reference import attend, visible
+from reference import attend
 from torch.testing import assert_close
 
 from megasp.comm.group import Group
@@ -18,6 +19,7 @@ from megasp.sequence.ring import Ring
 
 LENGTH = 29
 MASKS = AttentionMask(), AttentionMask(window=12), AttentionMask(window=2), AttentionMask(starts=((1, 2, 20), (7,)))
+MASKS += random_trees(0, 2, LENGTH, 9), random_trees(1, 2, LENGTH, 9, window=6)
 
 
 def _on_cuda_kernels():
@@ -31,8 +33,8 @@ def _on_cuda_kernels():
             heads = len(kv_head_of), kv_heads, kv_heads, len(kv_head_of)
             *qkv, grad = (torch.randn(LENGTH, samples, n, 8, generator=generator).double() for n in heads)
             q, k, v = (x.requires_grad_() for x in qkv)
-            own_mask = mask._replace(starts=mask.starts and mask.starts[:samples])
-            whole = attend(q, k[:, :, kv_head_of], v[:, :, kv_head_of], visible(samples, LENGTH, *own_mask))
+            own_mask = AttentionMask(*mask[:2], *(by_sample and by_sample[:samples] for by_sample in mask[2:]))
+            whole = attend(q, k[:, :, kv_head_of], v[:, :, kv_head_of], dense(samples, LENGTH, own_mask))
             expected = [x[mine] for x in (whole, *torch.autograd.grad(whole, qkv, grad))]
             shards = [x.detach()[mine].requires_grad_() for x in qkv]
             with (
@@ -47,7 +49,7 @@ def _on_cuda_kernels():
 
 
 def test_cudnn_takes_the_plain_tiles_and_flash_attention_the_others():
-    causal, wide_window, _, packed = torch.tensor(run_ranks(3, _on_cuda_kernels)).sum(0).tolist()
+    causal, wide_window, _, packed, *_ = torch.tensor(run_ranks(3, _on_cuda_kernels)).sum(0).tolist()
     assert causal == [9, 0]
     assert min(wide_window) > 0
     assert packed[0] == 0

@@ -3,4 +3,5 @@
 - `core` is the entry point. It makes one call to `sdpa` or `flash` where it can.
 - Otherwise `tiles` cuts the mask into rectangles, and `accumulators` merges their results.
 - `tile_kernels` computes one tile. On a GPU, it calls `cudnn` or `flash`.
+- `branches` gathers the keys of trees, so that `flash` takes all their tiles in one call.
 """

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megasp.config.device import AttentionBackend
 from megasp.kernels.attention.tile_kernels import Block, TileKernel, tile_kernel
-from megasp.kernels.attention.tiles import ALL_SAMPLES, Tile
+from megasp.kernels.attention.tiles import ALL_SAMPLES, Tiling
 from megasp.kernels.gemm import accumulation_dtype
 
 
@@ -25,17 +25,17 @@ class AttentionAccumulator:
         self.states: list[Any] = []  # Each block's dropout state, for the backward pass.
         self._out: Tensor | None = None
         self._lse: Tensor | None = None
+        self._reached: dict[int | None, int] = {}  # By sample, the row from which no query has an output yet.
 
-    def add(self, k: Tensor, v: Tensor, work: Sequence[Tile], skip_merge: bool = False) -> None:
-        """Attend over the tiles `work` of `k` and `v`, and merge the result into the output.
-
-        `skip_merge` promises that no query is in two tiles or in an earlier call, which saves the merge.
-        """
+    def add(self, k: Tensor, v: Tensor, work: Tiling) -> None:
+        """Attend over the tiles `work` of `k` and `v`, and merge the result into the output."""
         k, v = k.movedim(0, 2), v.movedim(0, 2)
         for block in self.kernel.blocks(work):
             qkv = _queries(self._q, block), _keys(k, block), _keys(v, block)
             out, lse, state = self.kernel.forward(block, qkv)
             self.states.append(state)
+            reached = self._reached.get(block.samples.start, 0)
+            self._reached[block.samples.start] = max(reached, block.queries.stop)
             if self._out is None and out.shape == self._q.shape:
                 self._out, self._lse = out, lse
                 continue
@@ -43,7 +43,7 @@ class AttentionAccumulator:
             if self._lse is None:
                 self._lse = self._out.new_full(self._out.shape[:-1], -torch.inf)
             total, total_lse = _queries(self._out, block), _queries(self._lse, block)
-            if skip_merge:
+            if block.queries.start >= reached:
                 total.copy_(out)
                 total_lse.copy_(lse)
             else:  # Weighted by the difference of the log-sum-exps, so that nothing overflows.
@@ -102,7 +102,7 @@ class AttentionGradAccumulator:
         self._q_grad: Tensor | None = None
         self._inputs: dict[tuple[int | None, range], tuple[Tensor, ...]] = {}  # A ring's steps share two sets of rows.
 
-    def add(self, k: Tensor, v: Tensor, work: Sequence[Tile]) -> KVGrads | None:
+    def add(self, k: Tensor, v: Tensor, work: Tiling) -> KVGrads | None:
         """Add to the queries' gradient, and return that of `k` and `v` from these queries, or None without tiles."""
         blocks = list(self._kernel.blocks(work))
         if len(blocks) <= 1:

@@ -20,7 +20,7 @@ from megasp.kernels.attention.accumulators import AttentionAccumulator, Attentio
 from megasp.kernels.attention.flash import flash_attention, flash_unsupported_reason
 from megasp.kernels.attention.sdpa import cudnn_attention, sdpa_attention
 from megasp.kernels.attention.tile_kernels import UNFUSED_BACKENDS
-from megasp.kernels.attention.tiles import AttentionMask, Tile, tiles
+from megasp.kernels.attention.tiles import AttentionMask, Tiling, tiles
 from megasp.kernels.gemm import accumulation_dtype
 
 
@@ -46,7 +46,9 @@ def attention(
         if one_call and plain_mask and (out := cudnn_attention(q, k, v, mask.causal, dropout, backend)) is not None:
             return out
         return attend_padded(partial(attention, mask=mask, dropout=dropout, backend=backend, sinks=sinks), q, k, v)
-    if one_call:
+    if q.is_cuda and q.shape[1] > 1 and mask.has_branches:
+        return attend_in_one_row(partial(attention, dropout=dropout, backend=backend, sinks=sinks), q, k, v, mask)
+    if one_call and not mask.has_branches:
         if plain_mask:
             out = sdpa_attention(q, k, v, mask.causal, dropout, backend)
             if out is not None:
@@ -67,6 +69,13 @@ def attend_padded(attend: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor,
         q = q * (value_size / key_size) ** 0.5  # The kernel divides the scores by the root of the padded size.
         q, k = (F.pad(x, (0, value_size - key_size)) for x in (q, k))
     return attend(q, k, v)
+
+
+def attend_in_one_row(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask) -> Tensor:
+    """Call `attend` on one sample that joins all the samples' trees, which one variable-length call then takes."""
+    length, samples = q.shape[:2]
+    out = attend(*(x.transpose(0, 1).flatten(0, 1).unsqueeze(1) for x in (q, k, v)), mask.in_one_row(length))
+    return out.view(samples, length, *out.shape[2:]).transpose(0, 1)
 
 
 def repeat_kv_if_uneven(x: Tensor, kv_head_of: Sequence[int], dim: int) -> Tensor:
@@ -98,12 +107,12 @@ class _Attention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        mask_tiles: Sequence[Tile],
+        mask_tiles: Tiling,
         dropout: float,
         backend: AttentionBackend,
     ) -> Tensor:
         total = AttentionAccumulator(q, dropout, backend)
-        total.add(k, v, mask_tiles, skip_merge=True)
+        total.add(k, v, mask_tiles)
         out, lse = total.finish(sinks)
         ctx.save_for_backward(k, v, q, sinks, out, lse)
         ctx.mask_tiles, ctx.kernel, ctx.states = mask_tiles, total.kernel, total.states

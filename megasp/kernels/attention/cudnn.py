@@ -5,7 +5,7 @@ every micro-batch, stay on FlashAttention. So do windows, which PyTorch's operat
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 
 from megasp.config.device import AttentionBackend
 from megasp.kernels.attention.flash import QKV, Block, CudaFlash
-from megasp.kernels.attention.tiles import ALL_SAMPLES, Tile
+from megasp.kernels.attention.tiles import ALL_SAMPLES, Tile, Tiling
 
 
 def cudnn_rounds(dropout: float) -> bool:
@@ -61,7 +61,7 @@ class CudnnTiles:
         self._flash = CudaFlash(dropout, head_size)
         self._taken: dict[tuple[int, int, bool], bool] = {}  # A ring has many tiles, of three shapes.
 
-    def blocks(self, mask_tiles: Sequence[Tile]) -> Iterator[Block]:
+    def blocks(self, mask_tiles: Tiling) -> Iterator[Block]:
         return self._flash.blocks(mask_tiles)
 
     def forward(self, tile: Block, qkv: QKV) -> tuple[Tensor, Tensor, Any]:

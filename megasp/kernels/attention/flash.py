@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
-from megasp.kernels.attention.tiles import ALL_SAMPLES, AttentionMask, Tile
+from megasp.kernels.attention.branches import Branches, branches, indices_on
+from megasp.kernels.attention.tiles import ALL_SAMPLES, AttentionMask, Tile, Tiling
 
 QKV = tuple[Tensor, Tensor, Tensor]
 
@@ -83,6 +84,7 @@ def attend_packed(attend: Callable[[QKV, Tensor, int], Tensor], qkv: QKV, mask: 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, dropout: float) -> Tensor:
     """Attend over whole sequences of [s, b, n, d] in one call. Check `flash_unsupported_reason` first."""
+    assert not mask.has_branches
     size = q.shape[-1]
     left = -1 if mask.window is None else mask.window
     right = 0 if mask.causal else -1
@@ -129,22 +131,28 @@ class Diagonal(NamedTuple):
         return self._replace(queries=queries, keys=keys, edges=(*self.edges, len(queries)))
 
 
-Block = Tile | Diagonal
+Block = Tile | Diagonal | Branches
 
 
 class CudaFlash:
     """The `TileKernel` that runs any tile on a GPU.
 
     Few documents span two ranks of a ring, so only the diagonal has many tiles. Those are batched into `Diagonal`s.
+    Trees have many tiles anywhere, and run as `Branches`.
     """
 
     def __init__(self, dropout: float, head_size: int) -> None:
         self._dropout, self._head_size = dropout, head_size
 
-    def blocks(self, mask_tiles: Sequence[Tile]) -> Iterator[Block]:
+    def blocks(self, mask_tiles: Tiling) -> Iterator[Block]:
         diagonals: list[Diagonal] = []
-        for tile in mask_tiles:
-            if tile.samples == ALL_SAMPLES or tile.last != 0 or len(tile.queries) != len(tile.keys):
+        work: Sequence[Tile | Branches] = mask_tiles
+        if len(mask_tiles) > 1 and mask_tiles.mask.has_branches:
+            work = branches(mask_tiles.queries, mask_tiles.keys, mask_tiles.mask)
+        for tile in work:
+            if isinstance(tile, Branches):
+                yield tile
+            elif tile.samples == ALL_SAMPLES or tile.last != 0 or len(tile.queries) != len(tile.keys):
                 if tile.hides_earlier:
                     # The operator caps a window at the number of keys, so a block gets no more queries than keys.
                     yield from tile.blocks(max(-tile.first, len(tile.keys)))
@@ -157,7 +165,7 @@ class CudaFlash:
         yield from diagonals
 
     def forward(self, tile: Block, qkv: QKV) -> tuple[Tensor, Tensor, Any]:
-        q, k, v = (_to_flash_layout(x, tile) for x in qkv)
+        q, k, v = _flash_inputs(qkv, tile)
         options = self._options(tile, q.device)
         out, lse, *state, _ = torch.ops.aten._flash_attention_forward.default(
             q, k, v, return_debug_mask=False, **options
@@ -165,12 +173,14 @@ class CudaFlash:
         return self._from_flash_layout(out, tile), lse.view(qkv[0].shape[:-1]), state
 
     def backward(self, tile: Block, qkv: QKV, out: Tensor, lse: Tensor, grad: Tensor, state: Any) -> QKV:
-        tensors = (_to_flash_layout(x, tile) for x in (grad, *qkv, out))
-        if isinstance(tile, Diagonal):
+        tensors = _to_flash_layout(grad, tile), *_flash_inputs(qkv, tile), _to_flash_layout(out, tile)
+        if not isinstance(tile, Tile):
             lse = lse[0]
         q_grad, k_grad, v_grad = torch.ops.aten._flash_attention_backward.default(
             *tensors, lse, rng_state=state[0], unused=state[1], **self._options(tile, out.device)
         )
+        if isinstance(tile, Branches):
+            k_grad, v_grad = map(indices_on(out.device, tile).sum_copies, (k_grad, v_grad))
         return (
             self._from_flash_layout(q_grad, tile),
             self._from_flash_layout(k_grad, tile),
@@ -178,25 +188,35 @@ class CudaFlash:
         )
 
     def _options(self, tile: Block, device: torch.device) -> dict[str, Any]:
-        if isinstance(tile, Diagonal):
-            cu_seqlens, queries = _cu_seqlens(tile.edges, device)
-            keys = queries
+        if isinstance(tile, Branches):
+            cu_seqlens, cu_seqlens_k, *_, queries, keys = indices_on(device, tile)
+            left = tile.window if tile.window is not None and tile.window < keys else -1
+            right = 0 if tile.causal else -1
+        elif isinstance(tile, Diagonal):
+            cu_seqlens, queries = cu_seqlens_k, keys = _cu_seqlens(tile.edges, device)
             left = -tile.first if -tile.first < queries else -1
             right = 0
         else:
-            cu_seqlens = None
+            cu_seqlens = cu_seqlens_k = None
             queries, keys = len(tile.queries), len(tile.keys)
             left = keys - queries - tile.first if tile.hides_earlier else -1
             right = tile.last - (keys - queries) if tile.hides_later else -1
-        sizes = {"cum_seq_q": cu_seqlens, "cum_seq_k": cu_seqlens, "max_q": queries, "max_k": keys}
+        sizes = {"cum_seq_q": cu_seqlens, "cum_seq_k": cu_seqlens_k, "max_q": queries, "max_k": keys}
         return sizes | _window_options(left, right, self._dropout, self._head_size)
 
     def _from_flash_layout(self, x: Tensor, tile: Block) -> Tensor:
         """Undo `_to_flash_layout`."""
-        x = (x[None] if isinstance(tile, Diagonal) else x).transpose(1, 2)
+        x = (x if isinstance(tile, Tile) else x[None]).transpose(1, 2)
         return x if x.shape[-1] == self._head_size else x[..., : self._head_size]
 
 
 def _to_flash_layout(x: Tensor, tile: Block) -> Tensor:
-    """Turn [b, n, s, d] into [b, s, n, d], or into [s, n, d] for packed documents."""
-    return _padded(x[0].transpose(0, 1) if isinstance(tile, Diagonal) else x.transpose(1, 2))
+    """Turn [b, n, s, d] into [b, s, n, d], or into [s, n, d] for a variable-length call."""
+    return _padded(x.transpose(1, 2) if isinstance(tile, Tile) else x[0].transpose(0, 1))
+
+
+def _flash_inputs(qkv: QKV, tile: Block) -> QKV:
+    q, k, v = (_to_flash_layout(x, tile) for x in qkv)
+    if isinstance(tile, Branches):
+        k, v = map(indices_on(q.device, tile).gather, (k, v))
+    return q, k, v

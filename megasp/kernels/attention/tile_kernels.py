@@ -15,7 +15,7 @@ from torch import Tensor
 from megasp.config.device import AttentionBackend
 from megasp.kernels.attention.cudnn import CudnnTiles
 from megasp.kernels.attention.flash import QKV, Block, flash_unsupported_reason
-from megasp.kernels.attention.tiles import Tile
+from megasp.kernels.attention.tiles import Tile, Tiling
 from megasp.kernels.gemm import accumulation_dtype
 
 UNFUSED_BACKENDS = ("unfused", "local")
@@ -26,7 +26,7 @@ _GPU_BLOCK_SCORES = 2**26  # On a GPU, smaller blocks would be bound by kernel l
 class TileKernel(Protocol):
     """An attention kernel that works on tiles."""
 
-    def blocks(self, mask_tiles: Sequence[Tile]) -> Iterable[Block]:
+    def blocks(self, mask_tiles: Tiling) -> Iterable[Block]:
         """Split or join the tiles into blocks, each of which is one call of `forward`."""
 
     def forward(self, tile: Any, qkv: QKV) -> tuple[Tensor, Tensor, Any]:

@@ -1,26 +1,87 @@
 """Attention masks as tiles: rectangles of the score matrix that a kernel can compute without a dense mask.
 
-A tile pairs a range of queries with a range of keys from one document. Inside it, the unmasked scores form a band along
+A tile pairs a range of queries with a range of keys from one segment. Inside it, the unmasked scores form a band along
 the diagonal. Tiles are trimmed, so no row and no column of a tile is masked entirely.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise, product
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
-from megasp.layout.split import Ranges, ranges_of
+from megasp.layout.split import Ranges
 
 _UNLIMITED = 2**40
 ALL_SAMPLES = slice(None)  # The samples of a tile without packed documents.
 
 
 class AttentionMask(NamedTuple):
-    """A query attends to the keys of its own document, up to itself if `causal`."""
+    """A query attends to the keys of its own segment, up to itself if `causal`, and to those of its ancestors.
+
+    A segment is a packed document, or a part of a tree of sequences that share their first tokens. Trees are causal,
+    their segments are in depth-first order, and a window counts the tokens along a path.
+    """
 
     causal: bool = True
     window: int | None = None  # Sliding window: it attends to at most this many earlier keys.
-    starts: tuple[tuple[int, ...], ...] | None = None  # For each sample, where its packed documents start, after 0.
+    starts: tuple[tuple[int, ...], ...] | None = None  # For each sample, where its later segments start.
+    # For each sample and each of its segments, the segment whose end it continues, or -1. None if all are roots.
+    parents: tuple[tuple[int, ...], ...] | None = None
+
+    @property
+    def has_branches(self) -> bool:
+        """Tell whether any segment continues another."""
+        return self.parents is not None and any(max(row) >= 0 for row in self.parents)
+
+    def segments(self, sample: int, length: int) -> list["Segment"]:
+        """List the segments of a sample, the last of which ends at `length`."""
+        starts = self.starts[sample] if self.starts else ()
+        parents = self.parents[sample] if self.parents else (-1,) * (len(starts) + 1)
+        found: list[Segment] = []
+        for (start, stop), parent in zip(pairwise((0, *starts, length)), parents, strict=True):
+            found.append(Segment(start, stop, 0 if parent < 0 else found[parent].end_depth, parent))
+        return found
+
+    def in_one_row(self, length: int) -> "AttentionMask":
+        """Return the mask of these trees for one sample that joins all the samples, of `length` tokens each."""
+        assert self.starts is not None
+        assert self.parents is not None
+        starts = [n * length + start for n, row in enumerate(self.starts) for start in (0, *row)]
+        firsts = accumulate(map(len, self.parents[:-1]), initial=0)
+        rows = zip(firsts, self.parents, strict=True)
+        parents = [-1 if parent < 0 else first + parent for first, row in rows for parent in row]
+        return self._replace(starts=(tuple(starts[1:]),), parents=(tuple(parents),))
+
+
+class Segment(NamedTuple):
+    """The positions from `start` to `stop` of a sample, whose ancestors have `depth` tokens."""
+
+    start: int
+    stop: int
+    depth: int
+    parent: int
+
+    @property
+    def end_depth(self) -> int:
+        return self.depth + self.stop - self.start
+
+    def parts(self, runs: Ranges) -> "list[Part]":
+        """Return the parts of this segment in a tensor that holds the positions `runs`."""
+        found, row = [], 0
+        for run in runs:
+            start, stop = max(self.start, run.start), min(self.stop, run.stop)
+            if start < stop:
+                rows = range(row + start - run.start, row + stop - run.start)
+                found.append(Part(self.depth + start - self.start, rows))
+            row += len(run)
+        return found
+
+
+class Part(NamedTuple):
+    """Consecutive rows of a local tensor, the first of which has `depth` tokens before it on its path."""
+
+    depth: int
+    rows: range
 
 
 def mean_keys_seen(seq_length: int, window: int | None) -> float:
@@ -79,44 +140,72 @@ class Tile(NamedTuple):
             yield block.trimmed()
 
 
+class Tiling(list[Tile]):
+    """The tiles of `mask` for some queries and keys. It keeps those, for a kernel that would rather cut them itself."""
+
+    def __init__(self, queries: Ranges, keys: Ranges, mask: AttentionMask) -> None:
+        self.queries, self.keys, self.mask = queries, keys, mask
+
+
 @lru_cache(maxsize=256)  # Every layer asks the same, forward and backward.
-def tiles(queries: Ranges, keys: Ranges, mask: AttentionMask) -> Sequence[Tile]:
+def tiles(queries: Ranges, keys: Ranges, mask: AttentionMask) -> Tiling:
     """Return the tiles that cover each unmasked pair of a query and a key exactly once.
 
     `queries` and `keys` are the ranges of sequence positions that the two tensors hold, ascending and concatenated.
     """
-    # Without packed documents, one tile serves all samples: its slice is `ALL_SAMPLES`.
-    by_samples = {(None, None): ()} if mask.starts is None else {(n, n + 1): s for n, s in enumerate(mask.starts)}
     first = -_UNLIMITED if mask.window is None else -mask.window
     last = 0 if mask.causal else _UNLIMITED
-    found = []
-    for samples, starts in by_samples.items():
-        for document in pairwise((0, *starts, _UNLIMITED)):
-            query_parts, key_parts = list(_parts(queries, *document)), list(_parts(keys, *document))
+    found, length = Tiling(queries, keys, mask), max(run.stop for run in (*queries, *keys))
+    for sample in range(len(mask.starts) if mask.starts else 1):
+        # Without packed documents, one tile serves all samples.
+        samples = slice(sample, sample + 1) if mask.starts else ALL_SAMPLES
+        segments = mask.segments(sample, length)
+        for segment in segments:
+            query_parts, key_parts = segment.parts(queries), segment.parts(keys)
             if queries == keys and _within_reach(key_parts, -first):
                 # Rows are in the order of their positions, so one tile covers them in spite of the gaps.
-                query_parts = key_parts = [(0, range(key_parts[0][1].start, key_parts[-1][1].stop))]
-            document_tiles: list[Tile] = []
-            for (q_position, q_rows), (k_position, k_rows) in product(query_parts, key_parts):
-                offset = q_position - k_position
-                tile = Tile(slice(*samples), q_rows, k_rows, first + offset, last + offset).trimmed()
-                if not (tile.queries and tile.keys):
-                    continue
-                if document_tiles and (larger := document_tiles[-1].joined(tile)):
-                    document_tiles[-1] = larger
-                else:
-                    document_tiles.append(tile)
-            found += document_tiles
+                query_parts = key_parts = [Part(0, range(key_parts[0].rows.start, key_parts[-1].rows.stop))]
+            found += tiles_between(samples, query_parts, key_parts, first, last)
+        for ancestor, below, reach in _descendants(segments, -first):
+            found += tiles_between(samples, below.parts(queries), ancestor.parts(keys), -reach, 0)
     return found
 
 
-def _within_reach(parts: Sequence[tuple[int, range]], reach: int) -> bool:
+def tiles_between(samples: slice, queries: Sequence[Part], keys: Sequence[Part], first: int, last: int) -> list[Tile]:
+    """Return the tiles in which a query at depth i attends to the keys at depths i + `first` to i + `last`."""
+    found: list[Tile] = []
+    for query, key in product(queries, keys):
+        offset = query.depth - key.depth
+        tile = Tile(samples, query.rows, key.rows, first + offset, last + offset).trimmed()
+        if not (tile.queries and tile.keys):
+            continue
+        if found and (larger := found[-1].joined(tile)):
+            found[-1] = larger
+        else:
+            found.append(tile)
+    return found
+
+
+def _descendants(segments: Sequence[Segment], reach: int) -> Iterator[tuple[Segment, Segment, int]]:
+    """Yield each segment with each descendant that sees it, and how far back that one's queries reach.
+
+    In depth-first order, a segment's descendants follow it in one range. If all see all of it, they come as one.
+    """
+    lasts, deepest = list(range(len(segments))), [segment.end_depth for segment in segments]
+    for number in reversed(range(len(segments))):
+        if (parent := segments[number].parent) >= 0:
+            lasts[parent], deepest[parent] = max(lasts[parent], lasts[number]), max(deepest[parent], deepest[number])
+    for number, segment in enumerate(segments):
+        if lasts[number] == number:
+            continue
+        if deepest[number] - 1 - segment.depth <= reach:
+            yield segment, Segment(segment.stop, segments[lasts[number]].stop, segment.end_depth, number), _UNLIMITED
+            continue
+        for below in segments[number + 1 : lasts[number] + 1]:
+            if below.depth - reach < segment.end_depth:
+                yield segment, below, reach
+
+
+def _within_reach(parts: Sequence[Part], reach: int) -> bool:
     """Tell whether there are parts, and their last position sees their first."""
-    return bool(parts) and parts[-1][0] + len(parts[-1][1]) - 1 - parts[0][0] <= reach
-
-
-def _parts(runs: Sequence[range], start: int, stop: int) -> Iterator[tuple[int, range]]:
-    """Yield the first position and the rows of each run's part from `start` to `stop`."""
-    for run, rows in zip(runs, ranges_of([len(run) for run in runs]), strict=True):
-        if part := rows[max(start - run.start, 0) : max(stop - run.start, 0)]:
-            yield max(start, run.start), part
+    return bool(parts) and parts[-1].depth + len(parts[-1].rows) - 1 - parts[0].depth <= reach
