@@ -27,7 +27,9 @@ def position_ranges(draw):
 
 
 STARTS = st.lists(st.integers(1, 29), unique=True).map(lambda starts: tuple(sorted(starts)))
-MASKS = st.builds(AttentionMask, st.booleans(), st.none() | st.integers(0, 12), st.none() | st.tuples(STARTS, STARTS), st.none())
+MASKS = st.builds(
+    AttentionMask, st.booleans(), st.none() | st.integers(0, 12), st.none() | st.tuples(STARTS, STARTS), st.none()
+)
 
 
 @settings(max_examples=400)

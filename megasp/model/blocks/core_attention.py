@@ -18,6 +18,7 @@ from megasp.layout.specs import BlockSpec, ParamSpec, Sharding
 from megasp.layout.split import ranges_of, split
 from megasp.layout.stages import Stage
 from megasp.model.context import BuildContext, ForwardContext
+from megasp.pipeline.stage import Batch
 from megasp.sequence.ring import Ring
 from megasp.sequence.ulysses import Ulysses
 
@@ -108,6 +109,14 @@ class CoreAttentionSpec(BlockSpec):
         return CoreAttention(self, context)
 
 
+def attention_mask(batch: Batch, window: int | None) -> AttentionMask:
+    """Return the mask of a batch's segments, for a layer with this sliding window."""
+    starts = batch.starts
+    if starts is None and batch.ragged:  # A variable-length kernel takes any s, while cuDNN builds a plan for each.
+        starts = ((),) * batch.ids.shape[1]
+    return AttentionMask(window=window, starts=starts, parents=batch.parents)
+
+
 class CoreAttention(nn.Module):
     def __init__(self, spec: CoreAttentionSpec, context: BuildContext) -> None:
         super().__init__()
@@ -127,7 +136,7 @@ class CoreAttention(nn.Module):
         if context.cache is not None:
             k, v = context.cache.extend(self, k, v)
         stage, group, seq_length = self._stage, self._cp_group, context.batch.seq_length
-        mask = AttentionMask(window=self.spec.window, starts=context.batch.starts)
+        mask = attention_mask(context.batch, self.spec.window)
         dropout = self.spec.dropout if self.training else 0.0
         if stage.cp > 1 and stage.cp_mode == "ring":
             ring = Ring(group, stage.positions(seq_length), self._kv_head_of, mask, self._kernels.backend)
