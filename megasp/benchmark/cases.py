@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from megasp.benchmark import peers
+from megasp.benchmark import muon, peers
 from megasp.benchmark.plain_llama import check_plain
 from megasp.benchmark.race import Contender, idle_contender, megasp_contender
 from megasp.comm.context import connect, single_process_context
@@ -14,7 +14,7 @@ from megasp.comm.group import Group
 from megasp.errors import ConfigError
 from megasp.run.job import Job
 
-Case = Literal["single", "dp", "tp", "pp", "cp", "llama-1b", "qwen-1.5b", "lora-8b"]
+Case = Literal["single", "dp", "tp", "pp", "cp", "muon", "llama-1b", "qwen-1.5b", "lora-8b"]
 _WITHOUT_PEERS = ("qwen-1.5b", "lora-8b")  # Their yardsticks are published figures.
 ONE_PROCESS_CASES = ("single", "llama-1b", *_WITHOUT_PEERS)
 
@@ -47,6 +47,10 @@ def case_flags(case: Case, ranks: int) -> list[str]:
 
 def plan_case(case: Case, plan: Callable[[str, int], Job], ranks: int) -> list[Job]:
     """Plan megasp's job, and then the others'. `plan` makes one from further flags and a number of ranks."""
+    if case == "muon":
+        job = plan(muon.FLAGS, ranks)
+        check_plain(job)
+        return [job]
     if case == "cp":
         modes = (f"--context-parallel-size {ranks} --cp-comm-type {kind}" for kind in ("a2a", "p2p"))
         return [plan("", 1), *(plan(mode, ranks) for mode in modes)]

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from pydantic import Field
 
 from megasp.benchmark.cases import ONE_PROCESS_CASES, Case, case_flags, make_contenders, plan_case
+from megasp.benchmark.muon import race_updates
 from megasp.benchmark.race import race
 from megasp.cli.cuda import configure_cuda
 from megasp.comm.context import choose_device, connect, launched_world_size
@@ -27,6 +28,7 @@ class _Benchmark(Section):
     cases: list[Case] | None = Field(
         default=None,
         description="single, dp, tp or pp beside the peers (default: all); cp is long sequences beside one process; "
+        "muon is the update alone, beside torch.optim.Muon; "
         "llama-1b is Llama 3.2 1B's shape beside transformers; qwen-1.5b is Qwen2.5-1.5B's, and lora-8b is LoRA on "
         "Llama 3 8B's",
     )
@@ -55,9 +57,12 @@ def run(argv: Sequence[str]) -> None:
     device = choose_device(first.options.device.device)
     world = connect(first.layout, device).world
     for case, jobs in plans.items():
-        contenders = make_contenders(case, jobs, world, device, compiled=not config.eager_peers)
-        results = race(jobs[0], contenders, world, device, config.rounds)
-        del contenders  # The next case needs the memory.
+        if case == "muon":
+            results = race_updates(jobs[0], device, config.rounds)
+        else:
+            contenders = make_contenders(case, jobs, world, device, compiled=not config.eager_peers)
+            results = race(jobs[0], contenders, world, device, config.rounds)
+            del contenders  # The next case needs the memory.
         if world.rank == 0:
             title = case if case in ONE_PROCESS_CASES else f"{case} {ranks}"
             print(f"\n{title}, medians of {config.rounds} rounds\n{results}", flush=True)

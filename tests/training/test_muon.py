@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 import torch
 from matching import assert_matches
+from nccl_order import finishes, recorded_calls
+from ranks import run_ranks
 from support import GPT, LLAMA, UNTIED, layout_flags, metrics, planned, refusal, start_engine, stored, train, words
 from torch.testing import assert_close
 
@@ -34,6 +36,22 @@ EXPERTS = "--num-experts 5 --moe-ffn-hidden-size 7 --moe-shared-expert-intermedi
 )
 def test_it_matches_one_process(tmp_path, flags, stages):
     assert_matches(tmp_path, f"{flags} {MUON}", stages)
+
+
+def _calls_of_two_steps(argv):
+    matrices.ROUND_ELEMENTS = 300
+    job, _, engine = start_engine(argv)
+    engine.finish()
+    with recorded_calls() as calls:
+        for _ in range(2):
+            engine.step_on_batch(job.train, job.progress, 0.01)
+        engine.finish()
+    return calls
+
+
+def test_its_rounds_cannot_deadlock_under_nccls_rules(tmp_path):
+    argv = words(LLAMA, MUON, "--mock-data") + layout_flags(tmp_path, "[{dp: 3, layers: 2}, {tp: 2, layers: 1}]")
+    assert finishes(run_ranks(5, _calls_of_two_steps, argv))
 
 
 def _step_on(engine, grads, norm=1.0):
