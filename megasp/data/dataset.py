@@ -1,6 +1,7 @@
 """Defines what training reads, whatever its source: token files, conversations (`chat`) or a user's own data."""
 
 import hashlib
+from collections.abc import Callable
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +18,13 @@ class Pair(NamedTuple):
     reference: tuple[float, float]  # Each side's summed log-probability under the reference model.
 
 
+class TopLogprobs(NamedTuple):
+    """A teacher's likeliest tokens, as a row of k entries for each scored label of a sample."""
+
+    ids: NDArray[np.int32]  # Negative where there is no entry.
+    logprobs: NDArray[np.float32]
+
+
 class Sample(NamedTuple):
     """Up to --seq-length tokens. Masks and boundaries are data here, and nothing later infers them from an id."""
 
@@ -25,6 +33,7 @@ class Sample(NamedTuple):
     document_starts: tuple[int, ...] = ()  # Of the documents after the first.
     weights: NDArray[np.float64] | None = None  # Of each label's cross-entropy, with any sign. None if all are 1.
     pair: Pair | None = None  # Then each document, and not the whole sample, has up to --seq-length tokens.
+    teacher: Callable[[], TopLogprobs] | None = None  # It reads from disk, so only the ranks of the head call it.
 
 
 EMPTY = Sample(np.zeros(0, np.int64), np.zeros(0, np.int64))  # It fills a batch, and adds nothing to the loss.

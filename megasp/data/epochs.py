@@ -1,6 +1,6 @@
 """Repeats data that has an end, each time in a new order."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,25 @@ class Epochs:
     def samples_in(self, epochs: int) -> int:
         """Count the samples that a run has consumed at the end of this many epochs."""
         return self._first_end + (epochs - 1 - self.place.epoch) * self.samples_per_epoch
+
+    def first_epoch(self) -> "Epochs":
+        """Return each item once, in the order of the first epoch, which no batch size changes."""
+        return Epochs(self._dataset, self._seed, EpochPlace(batch_size=1))
+
+    def in_first_epoch(self, index: int) -> int | None:
+        """Return where `first_epoch` has the run's sample `index`, or None if that is an empty one."""
+        epoch, position = self._locate(index)
+        order = self._order(epoch)
+        return int(self._first_positions[order[position]]) if position < len(order) else None
+
+    def items_within(self, samples: int) -> int:
+        """Count the distinct items among the run's first `samples`."""
+        epoch, position = self._locate(samples)
+        return len(self._dataset) if epoch else min(position, len(self._dataset))
+
+    @cached_property
+    def _first_positions(self) -> NDArray[Any]:
+        return np.argsort(self._shuffle(0))
 
     def with_batch_size(self, batch_size: int, consumed: int) -> "Epochs":
         """Go on at the same item after `consumed` samples, in batches of `batch_size`."""

@@ -32,7 +32,7 @@ class Teacher(NamedTuple):
 
     ids: Tensor  # [..., k], distinct where they are not negative. A negative id is no entry.
     logprobs: Tensor  # [..., k], over the teacher's whole vocabulary.
-    weight: float  # Of the divergence. The cross-entropy has 1 minus that.
+    weight: float = 1.0  # Of the divergence. The cross-entropy has 1 minus that.
 
     def probabilities(self, dtype: torch.dtype) -> Tensor:
         """Return the entries' probabilities, with 0 where there is no entry."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megasp.data.dataset import Sample
 from megasp.layout.stages import Chunk
+from megasp.mpu.distillation import Teacher
 from megasp.mpu.output_head import OutputLayerShard, Targets
 
 
@@ -47,6 +48,7 @@ class Batch(NamedTuple):
     ragged: bool = False  # Other micro-batches of the run may have another s.
     samples: tuple[PlacedSample, ...] = ()  # Those with a token here, in one order on all of the replica's ranks.
     own_positions: NDArray[np.int64] | None = None  # [s]: which of a row's positions this CP rank has.
+    teacher: Teacher | None = None  # [s, b, k], on a student's stages that have rows of the head.
 
     @property
     def targets(self) -> Targets:

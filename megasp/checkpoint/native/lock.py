@@ -22,9 +22,9 @@ _LEASE_SECONDS = 15.0
 _leases: dict[Place, str] = {}  # The id of this process's lease on each folder.
 
 
-def lock_save_folder(root: Place) -> AbstractContextManager[object]:
-    """Lock `root` for the length of the returned context, or refuse the run."""
-    return _file_lock(root) if isinstance(root, Path) else _lease(root)
+def lock_save_folder(root: Place, option: str = "--save") -> AbstractContextManager[object]:
+    """Lock `root`, which the flag `option` names, for the length of the returned context, or refuse the run."""
+    return _file_lock(root, option) if isinstance(root, Path) else _lease(root, option)
 
 
 def check_lock(root: Place) -> None:
@@ -37,18 +37,18 @@ def _holder() -> str:
     return f"process {os.getpid()} on {socket.gethostname()}"
 
 
-def _refusal(root: Place, holder: str) -> str:
-    return f"Another run is saving in {root}: {holder}. Stop it, or change --save."
+def _refusal(root: Place, holder: str, option: str) -> str:
+    return f"Another run is saving in {root}: {holder}. Stop it, or change {option}."
 
 
 @contextmanager
-def _file_lock(root: Path) -> Iterator[None]:
+def _file_lock(root: Path, option: str) -> Iterator[None]:
     root.mkdir(parents=True, exist_ok=True)
     with (root / _LOCK).open("a+b", buffering=0) as file:
         if not lock(file):
             file.seek(0)
             holder = file.read(200).decode(errors="replace").strip() or "an unknown process"
-            raise ConfigError(f"{_refusal(root, holder)} If its node is dead, remove {file.name}.")
+            raise ConfigError(f"{_refusal(root, holder, option)} If its node is dead, remove {file.name}.")
         with suppress(OSError):  # On a full disk, the lock holds all the same.
             file.truncate(0)
             file.write(f"{_holder()}\n".encode())
@@ -56,7 +56,7 @@ def _file_lock(root: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _lease(root: Url) -> Iterator[None]:
+def _lease(root: Url, option: str) -> Iterator[None]:
     """Hold an object that a thread keeps writing anew. A store has no locks, and a killed run must not block the next.
 
     A wrong clock can only end the wait too soon. `check_lock` then stops the earlier run before its next save.
@@ -64,7 +64,7 @@ def _lease(root: Url) -> Iterator[None]:
     if first := _read_lease(root):
         time.sleep(min(max(first["time"] + _LEASE_SECONDS - time.time(), 0), _LEASE_SECONDS))
         if (later := _read_lease(root)) not in (first, None):
-            raise ConfigError(_refusal(root, later["holder"]))
+            raise ConfigError(_refusal(root, later["holder"], option))
     own, ended = uuid.uuid4().hex, threading.Event()
 
     def write() -> None:

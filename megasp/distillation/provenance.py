@@ -1,0 +1,121 @@
+"""Records what a teacher's logits are of, so that a student or a later pass can tell whether they are its own."""
+
+import warnings
+from datetime import date
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from megasp.checkpoint.checkpoint import Checkpoint
+from megasp.config.base import Section, flag
+from megasp.config.model import ModelConfig
+from megasp.config.options import Options
+from megasp.data.chat.carried import carried_date
+from megasp.data.dataset import Dataset, key_of
+from megasp.data.tokenizers.kinds import Tokenizer
+from megasp.errors import ConfigError
+
+MOST_TEACHER_IDS = 2**24  # Ids travel in fp32, and are stored in three bytes.
+_WEIGHTS_READ = 256
+# These decide what the model sees of a sample, although the sample is the same.
+_CONTEXT_FLAGS = ("reset_attention_mask", "reset_position_ids")
+_DATA_FLAGS = (
+    *("seq_length", "split", "dataloader_type", "eod_mask_loss", *_CONTEXT_FLAGS),
+    *("sft", "sft_overlong", "sft_unscored", "no_sft_packing", "chat_template_kwargs"),
+)
+
+
+class Vocabulary(Section):
+    """Identifies what a model's ids mean. The keys are None where no tokenizer gives them a meaning."""
+
+    size: int = Field(gt=0, le=MOST_TEACHER_IDS)  # The rows of the head.
+    ordinary_tokens_key: str | None
+    added_tokens_key: str | None
+
+    @classmethod
+    def of(cls, model: ModelConfig, tokenizer: Tokenizer | None) -> "Vocabulary":
+        """Describe a run's vocabulary by its tokens' texts, since one tokenizer can come in different files."""
+        ordinary_key = added_key = None
+        if tokenizer and tokenizer.kind != "NullTokenizer":
+            added = sorted(tokenizer.added_ids())
+            ordinary = sorted(set(range(tokenizer.vocab_size)) - set(added))
+            ordinary_key = key_of([len(ordinary), tokenizer.decode(ordinary)])
+            added_key = key_of([(number, tokenizer.token(number)) for number in added])
+        return cls.model_construct(size=model.vocab_size, ordinary_tokens_key=ordinary_key, added_tokens_key=added_key)
+
+    def check_student(self, student: "Vocabulary", folder: object) -> None:
+        """Refuse a `student` to which the ids of this teacher, whose logits are in `folder`, mean other tokens."""
+        fault = f"The logits in {folder} are of another vocabulary"
+        if not (self.ordinary_tokens_key and student.ordinary_tokens_key):
+            if self.size != student.size:
+                raise ConfigError(
+                    f"{fault}: the teacher has {self.size:,} ids, and this model {student.size:,}. If they differ only "
+                    "in padding, give both runs their tokenizer."
+                )
+        elif self.ordinary_tokens_key != student.ordinary_tokens_key:
+            raise ConfigError(f"{fault}: the teacher's ids mean other tokens. Take a teacher with this tokenizer.")
+        elif self.added_tokens_key != student.added_tokens_key:
+            # A chat model's tokenizer often gives names to its base model's reserved tokens.
+            warnings.warn(f"The teacher of {folder} has other added tokens than this model.", stacklevel=1)
+
+
+class TeacherRecord(Section):
+    """Identifies the model whose logits a folder holds."""
+
+    name: str  # For messages only.
+    key: str
+
+    @classmethod
+    def of(cls, model: ModelConfig, start: Checkpoint) -> "TeacherRecord":
+        """Hash the architecture, and a row from each of many weights throughout the model."""
+        read, params = start.sources["weight"], sorted(start.shapes.items())
+        # An odd stride meets both factors of an adapter.
+        chosen = params[:: len(params) // _WEIGHTS_READ | 1]
+        rows = [read(name, (*[range(1)] * (len(shape) - 1), *map(range, shape[-1:]))) for name, shape in chosen]
+        values = np.concatenate([row.flatten().double().numpy() for row in rows])
+        architecture = {name: v for name, v in model.architecture_fields().items() if isinstance(v, int | float | str)}
+        return cls(name=str(start.folder), key=key_of(sorted(architecture.items()), values))
+
+
+class DataRecord(Section):
+    """Describes a teacher's data. What decides a match is each sample's checksum, and this explains a mismatch."""
+
+    order_key: str
+    tokens_key: str
+    flags: dict[str, Any]
+    template_date: date | None  # What a chat template printed for today, which later runs must print too.
+
+    @classmethod
+    def of(cls, options: Options, dataset: Dataset, tokenizer: Tokenizer | None) -> "DataRecord":
+        """Describe the training data `dataset` of a run with these `options`."""
+        return cls(
+            order_key=dataset.order_key,
+            tokens_key=dataset.tokens_key,
+            flags={"seed": options.run.seed, **options.data.model_dump(mode="json", include=set(_DATA_FLAGS))},
+            template_date=carried_date(tokenizer) if tokenizer and options.data.sft else None,
+        )
+
+    def has_keys_of(self, other: "DataRecord") -> bool:
+        """Tell whether both have the same fingerprints. Data may be the same without that, as under two tokenizers."""
+        return (self.order_key, self.tokens_key, self.flags) == (other.order_key, other.tokens_key, other.flags)
+
+    def has_context_of(self, other: "DataRecord") -> bool:
+        """Tell whether both keep a sample's documents apart in the same way."""
+        return all(self.flags.get(name) == other.flags[name] for name in _CONTEXT_FLAGS)
+
+    def explain(self, ours: "DataRecord") -> str:
+        """Say why the data `ours` of this run is not the teacher's, and what to do."""
+        changed = [name for name, value in ours.flags.items() if self.flags.get(name, value) != value]
+        if changed:
+            shown = "; ".join(
+                f"{flag(name)} is {self.flags[name]} there and {ours.flags[name]} here" for name in changed
+            )
+            return f"{shown}. Give both runs the same."
+        if self.tokens_key == ours.tokens_key:
+            return (
+                "the order differs. It follows from the blend and the run's length, so give both runs the same "
+                "--data-path, --global-batch-size and --train-iters, or the same --train-epochs."
+            )
+        template = ", chat template (--chat-template)" * bool(ours.flags["sft"])
+        return f"the tokens differ. Give both runs the same files{template} and tokenizer."
