@@ -15,6 +15,7 @@ from megasp.config.base import Section, flag
 from megasp.config.flags import Parser, build
 from megasp.config.options import RunConfig
 from megasp.config.parallel import ParallelConfig
+from megasp.cost.optimizer_cost import optimizer_cost
 from megasp.errors import ConfigError
 from megasp.files import write_file
 from megasp.layout.request import requested_layout
@@ -65,7 +66,9 @@ def run(argv: Sequence[str]) -> None:
     _check_outputs(config, parallel)
     cluster = for_attention_of(options, model, read_cluster(config.cluster, shape))
     copied = copied_bytes(options.checkpoint)
-    problem = Problem(spec, shape.seq_length, batch_size, options.device.element_bytes, cluster, copied_bytes=copied)
+    size = options.device.element_bytes
+    optimizer = optimizer_cost(options.optimizer, spec, size)
+    problem = Problem(spec, shape.seq_length, batch_size, size, cluster, copied_bytes=copied, optimizer=optimizer)
     if parallel.hetero_config or parallel.stages:
         plan = problem.evaluate(requested_layout(parallel), parallel, options.run.micro_batch_size)
         print(describe(problem, plan))

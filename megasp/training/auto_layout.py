@@ -138,6 +138,7 @@ def _plan(job: Job, reports: list[Any], started: float) -> list[dict[str, Any]]:
         cluster,
         uses_all_devices=True,
         copied_bytes=copied_bytes(job.options.checkpoint),
+        optimizer=workload.optimizer,
     )
     (plan, *_), _ = best_plans(problem, 1)
     if not plan.prediction.score.fits:
