@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+from reference_delta_net import delta_net, delta_net_shapes, has_delta_net
 from reference_experts import Routing, activation, bias_change, expert_shapes, has_experts, mixture, router_losses
 from reference_muon import PlainMuon
 from torch import Tensor
@@ -34,7 +35,7 @@ def random_weights(config: ModelConfig, seed: int = 0) -> Weights:
             shapes[f"{name}.bias"] = shape[:1]
 
     def add_attention(name: str) -> None:
-        for part, rows in {"q": queries, "k": keys, "v": keys}.items():
+        for part, rows in {"q": queries * (1 + config.attention_output_gate), "k": keys, "v": keys}.items():
             add(f"{name}.{part}", (rows, hidden), config.qkv_bias)
         for part, size in {"q_norm": queries, "k_norm": keys}.items() if config.qk_layernorm else ():
             add(f"{name}.{part}", (size if config.qk_norm_across_heads else config.kv_channels,), centred)
@@ -59,8 +60,11 @@ def random_weights(config: ModelConfig, seed: int = 0) -> Weights:
         layer = f"layers.{number}"
         for norm in norms:
             add(f"{layer}.attention_{norm}", (hidden,), centred)
-        (add_latent_attention if config.multi_latent_attention else add_attention)(f"{layer}.attention")
-        if config.softmax_type == "learnable":
+        if has_delta_net(config, number):
+            shapes |= delta_net_shapes(config, f"{layer}.attention")
+        else:
+            (add_latent_attention if config.multi_latent_attention else add_attention)(f"{layer}.attention")
+        if config.softmax_type == "learnable" and not has_delta_net(config, number):
             shapes[f"{layer}.attention.sinks"] = (heads,)
         for norm in norms:
             add(f"{layer}.mlp_{norm}", (hidden,), centred)
@@ -143,8 +147,13 @@ def logits(
         x = x / (x.square().mean(-1, keepdim=True) + (epsilon or config.norm_epsilon)).sqrt()
         return x * (weights[f"{name}.weight"] + config.zero_centered_norms) + weights.get(f"{name}.bias", 0)
 
+    def half_of_each_head(x: Tensor, half: int) -> Tensor:
+        return x.unflatten(-1, (-1, 2, config.kv_channels))[..., half, :].flatten(-2)
+
     def plain_heads(name: str, x: Tensor, rotate: Callable[[Tensor], Tensor]) -> QKV:
         q, k, v = (linear(f"{name}.{p}", x) for p in "qkv")
+        if config.attention_output_gate:
+            q = half_of_each_head(q, 0)
         if config.qk_norm_across_heads:
             q, k = norm(f"{name}.q_norm", q), norm(f"{name}.k_norm", k)
         q, k, v = (part.unflatten(-1, (-1, config.kv_channels)).transpose(1, 2) for part in (q, k, v))
@@ -167,6 +176,8 @@ def logits(
         return q, k, kv[..., content:]
 
     def attention(name: str, x: Tensor, number: int) -> Tensor:
+        if has_delta_net(config, number):
+            return delta_net(config, weights, name, x, linear, masked_at)
         window = None if _skips(config.window_attn_skip_freq, number, 0) else config.window
         has_rope = config.position_embedding_type != "learned_absolute" and not _skips(config.no_rope_freq, number, 1)
 
@@ -180,7 +191,8 @@ def logits(
         sinks = x.new_zeros(q.shape[1]) if config.softmax_type == "off-by-one" else weights.get(f"{name}.sinks")
         seen = visible(len(ids), length, True, window, masked_at)
         out = attend(q.movedim(2, 0), k.movedim(2, 0), v.movedim(2, 0), seen, scale, sinks)
-        return linear(f"{name}.proj", out.transpose(0, 1).flatten(2))
+        gate = half_of_each_head(linear(f"{name}.q", x), 1).sigmoid() if config.attention_output_gate else 1
+        return linear(f"{name}.proj", out.transpose(0, 1).flatten(2) * gate)
 
     def dense_mlp(name: str, x: Tensor) -> Tensor:
         gate = linear(f"{name}.gate", x) if config.swiglu else None

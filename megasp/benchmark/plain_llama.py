@@ -39,6 +39,8 @@ _ASSUMED = {
     "glu_linear_offset": 0.0,
     "softmax_type": "vanilla",
     "multi_latent_attention": False,
+    "attention_output_gate": False,
+    "experimental_attention_variant": None,
     "num_experts": None,
 }
 _DATA_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")

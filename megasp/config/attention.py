@@ -1,16 +1,21 @@
-"""Declares the part of `ModelConfig` for attention sinks and multi-latent attention, under Megatron's names."""
+"""Declares the part of `ModelConfig` for sinks and for latent, gated and linear attention, under Megatron's names."""
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from megasp.config.base import WIDEST, Section
+from megasp.config.layer_patterns import LayerPattern
 
 SoftmaxType = Literal["vanilla", "off-by-one", "learnable"]
 
 _LATENT_FIELDS = (
     *("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
     *("latent_down_bias", "latent_norm_epsilon", "latent_rope_interleaved"),
+)
+DELTA_NET_SIZES = (
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    "linear_conv_kernel_dim",
 )
 
 
@@ -33,6 +38,22 @@ class AttentionFields(Section):
     rope_type: Literal["rope", "yarn"] | None = Field(
         default=None, description="whether MLA reads YaRN's flags, such as --rotary-scaling-factor (default: yarn)"
     )
+    attention_output_gate: bool = Field(
+        default=False, description="multiply each head's output by a sigmoid gate, which is projected with its query"
+    )
+    experimental_attention_variant: Literal["gated_delta_net", "gdn"] | None = Field(
+        default=None, description="use Gated DeltaNet, under either name, in the layers of --linear-attention-freq"
+    )
+    linear_attention_freq: LayerPattern | None = Field(
+        default=None, description="softmax attention only in every Nth layer, or where a list such as [1,1,1,0]*8 has 0"
+    )
+    linear_num_key_heads: int = Field(default=16, gt=0, le=WIDEST, description="Gated DeltaNet's query and key heads")
+    linear_num_value_heads: int = Field(
+        default=32, gt=0, le=WIDEST, description="its value heads, a multiple of those; each has a state"
+    )
+    linear_key_head_dim: int = Field(default=128, gt=0, le=WIDEST, description="size of its query and key heads")
+    linear_value_head_dim: int = Field(default=128, gt=0, le=WIDEST, description="size of its value heads")
+    linear_conv_kernel_dim: int = Field(default=4, gt=0, le=64, description="tokens that its convolution spans")
     # Only a Hugging Face config sets these, where it differs from Megatron's MLA.
     latent_down_bias: bool = False  # On the projections to the latents. MLA does not read `qkv_bias`.
     latent_norm_epsilon: float | None = Field(default=None, gt=0)  # In place of `norm_epsilon`, for the latents' norms.
@@ -44,6 +65,28 @@ class AttentionFields(Section):
 
     def unused_attention_fields(self) -> dict[str, str]:
         """Map each of these fields that has no effect in this model to the flag that would give it one."""
+        unused = {}
+        if not self.experimental_attention_variant:
+            unused = dict.fromkeys((*DELTA_NET_SIZES, "linear_attention_freq"), "--experimental-attention-variant gdn")
         if not self.multi_latent_attention:
-            return dict.fromkeys(_LATENT_FIELDS, "--multi-latent-attention")
-        return {"qkv_bias": "no --multi-latent-attention"}
+            return unused | dict.fromkeys(_LATENT_FIELDS, "--multi-latent-attention")
+        return unused | {"qkv_bias": "no --multi-latent-attention"}
+
+    def check_linear_attention(self) -> None:
+        """Raise `ValueError` if the flags of Gated DeltaNet describe no model."""
+        if not self.experimental_attention_variant:
+            return
+        if self.linear_attention_freq is None:
+            raise ValueError(
+                "--experimental-attention-variant needs its layers. Give --linear-attention-freq; Qwen3.5 has 4."
+            )
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError(
+                f"{self.linear_num_value_heads} value heads do not fall into {self.linear_num_key_heads} equal groups. "
+                "Make --linear-num-key-heads a divisor of --linear-num-value-heads."
+            )
+
+    @field_validator("experimental_attention_variant")
+    @classmethod
+    def _use_the_long_name(cls, variant: str | None) -> str | None:
+        return variant and "gated_delta_net"

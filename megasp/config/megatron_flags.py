@@ -118,13 +118,13 @@ LACKING = {
     "making experts from a dense checkpoint": "--moe-use-upcycling --moe-upcycling-granularity",
     "other forms of experts": "--moe-latent-size --moe-apply-probs-on-input",
     "multi-token prediction": "--mtp-*",
-    "Mamba and linear attention (import such a model from Hugging Face)": """--mamba-* --hybrid-layer-pattern
-        --hybrid-override-pattern --linear-* --experimental-attention-variant --heterogeneous-layers-*""",
+    "Mamba and other hybrids (import such a model from Hugging Face)": """--mamba-* --hybrid-layer-pattern
+        --hybrid-override-pattern --heterogeneous-layers-*""",
     "encoders and vision models": "--encoder-* --decoder-num-layers --decoder-seq-length --bert-* --vision-* --img-*",
     "other activations": "--squared-relu",
     "other positions": "--rotary-interleaved --relative-attention-*",
     "other forms of a layer": """--apply-residual-connection-post-layernorm --fp32-residual-connection
-        --qk-l2-norm --attention-output-gate""",
+        --qk-l2-norm""",
     "other initial weights": """--init-method-xavier-uniform --embedding-init-method-std --use-mup --mup-*
         --data-parallel-random-init""",
     "QK-clip, since the attention kernels do not give the largest logit (use --qk-layernorm)": "--qk-clip*",

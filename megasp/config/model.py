@@ -246,6 +246,12 @@ class ModelConfig(ExpertFields, AttentionFields):
             bool(self.rotary_size) and not skips for skips in marked_layers(self.no_rope_freq, self.num_layers, mark=1)
         ]
 
+    @property
+    def linear_layers(self) -> list[bool]:
+        """Whether each layer has Gated DeltaNet in place of softmax attention."""
+        softmax = marked_layers(self.linear_attention_freq, self.num_layers, mark=0)
+        return [bool(self.experimental_attention_variant) and not has_softmax for has_softmax in softmax]
+
     def architecture_fields(self) -> dict[str, Any]:
         """Return the fields that decide what given weights compute. Two ways to say one thing give one value."""
         values = self.model_dump(exclude={*RECIPE_FIELDS, *self.unused_fields()})
@@ -258,6 +264,8 @@ class ModelConfig(ExpertFields, AttentionFields):
             "window_size": self.window_size if any(window is not None for window in windows) else None,
             "window_attn_skip_freq": [int(w is not None) for w in windows] if len(set(windows)) > 1 else None,
             "no_rope_freq": None if all(self.layers_with_rope) else [int(not has) for has in self.layers_with_rope],
+            "experimental_attention_variant": self.experimental_attention_variant if any(self.linear_layers) else None,
+            "linear_attention_freq": list(map(int, self.linear_layers)),
             "softmax_scale": round(self.custom_softmax_scale or self.kv_channels**-0.5, 12),
             "position_embedding_type": "yarn" if self.rope_scaling == "yarn" else self.position_embedding_type,
             "latent_norm_epsilon": self.latent_norm_epsilon or self.norm_epsilon,
@@ -341,11 +349,14 @@ class ModelConfig(ExpertFields, AttentionFields):
         if self.rope_high_freq_factor <= self.rope_low_freq_factor:
             raise ValueError("--rope-high-freq-factor must be above --rope-low-freq-factor.")
         self._check_rope_scaling()
-        for name in ("window_attn_skip_freq", "no_rope_freq", "moe_layer_freq"):
+        for name in ("window_attn_skip_freq", "no_rope_freq", "moe_layer_freq", "linear_attention_freq"):
             pattern = getattr(self, name)
             if isinstance(pattern, list) and len(pattern) != self.num_layers:
                 raise ValueError(f"{flag(name)} lists {len(pattern)} layers, but the model has {self.num_layers}.")
         self.check_experts(self.num_layers)
+        self.check_linear_attention()
+        if self.attention_output_gate and self.qk_norm_across_heads:
+            raise ValueError("--attention-output-gate does not go with --qk-norm-across-heads. Drop one of them.")
         rms_qk_norm = self.qk_layernorm and self.normalization == "RMSNorm"
         needs(self, rms_qk_norm, "--qk-layernorm and --normalization RMSNorm", "qk_norm_across_heads")
         return self
@@ -362,7 +373,7 @@ class ModelConfig(ExpertFields, AttentionFields):
             )
         if self.qk_pos_emb_head_dim % 2:
             raise ValueError("Rotary positions turn pairs of channels. Make --qk-pos-emb-head-dim even.")
-        if unsupported := first_changed(self, "rotary_percent", "qk_norm_across_heads"):
+        if unsupported := first_changed(self, "rotary_percent", "qk_norm_across_heads", "attention_output_gate"):
             raise ValueError(f"{unsupported} does not go with --multi-latent-attention. Drop it.")
 
     def _check_rope_scaling(self) -> None:

@@ -8,7 +8,7 @@ from megasp.errors import ConfigError
 from megasp.families.family import Family, HFConfig
 from megasp.families.registry import families, family_of, spec_name
 
-_ROPE_KEYS = ("rope_theta", "rope_local_base_freq", "rope_scaling", "rope_parameters")
+_ROPE_KEYS = ("rope_theta", "rope_local_base_freq", "rope_scaling", "rope_parameters", "partial_rotary_factor")
 _SHARED_WITH_TEXT = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 
 

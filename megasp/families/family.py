@@ -45,6 +45,7 @@ class Family:
     expert_files: ClassVar[ExpertFiles | None] = None  # None if files keep a layer's experts stacked, as in memory.
     # The stacks are [experts, inputs, outputs], and the gate's outputs alternate with the up projection's.
     interleaved_experts: ClassVar[bool] = False
+    prediction_module: ClassVar[str | None] = None  # Files may hold multi-token prediction here. An import skips it.
     multimodal: ClassVar[Multimodal | None] = None
     spec: ClassVar[Callable[[ModelConfig], Any] | None] = None  # As for --spec, if it has blocks of its own.
     export_order: ClassVar[int] = 100  # A model that several families describe is exported as the lowest one's.
@@ -84,6 +85,10 @@ class Family:
     def export_unsupported_reason(self, model: ModelConfig) -> str | None:
         """Return what `transformers` would refuse of this model's config, though it describes the model truly."""
         return None
+
+    def row_groups(self, name: str, model: ModelConfig) -> int:
+        """Return how many runs the rows of their tensor `name` form. Each run has an equal part of all of ours."""
+        return 1
 
     def prediction_layers(self, config: HFConfig) -> range:
         """Return the numbers of the layers for multi-token prediction, which files may hold and an import skips."""

@@ -12,6 +12,7 @@ from megasp.config.device import AttentionBackend
 from megasp.kernels import adam, eager_ops, fusible_ops
 from megasp.kernels.attention import core as attention
 from megasp.kernels.attention.flash import flash_name
+from megasp.kernels.delta_net import chunked
 from megasp.kernels.experts.grouped_gemm import GroupedGemms
 from megasp.kernels.gemm import LinearGemms
 
@@ -50,6 +51,7 @@ class Kernels:
             finish=choose(fusible_ops.finish_softmax, eager_ops.finish_softmax, sizes_vary=True),
         )
         self.attention: Callable[..., Tensor] = partial(attention.attention, backend=backend)
+        self.delta_rule: chunked.DeltaRule = chunked.delta_rule
         self.gemms: Callable[[], LinearGemms] = LinearGemms  # Called once for each parallel linear.
         self.grouped_gemms: Callable[[Tensor], GroupedGemms] = GroupedGemms  # Called in each forward pass of experts.
         self.head_gemms = LinearGemms()  # Never in FP8.

@@ -27,8 +27,9 @@ if TYPE_CHECKING:
 GEMM_ALIGNMENT = 128  # The widest alignment that GEMM kernels gain from.
 
 # "residual" is normal with a deviation that shrinks with depth, for a linear that writes to the residual stream.
-# "kaiming_uniform" is within 1 / sqrt of the last axis, as `nn.Linear` starts.
-InitName = Literal["normal", "residual", "kaiming_uniform", "ones", "zeros"]
+# "kaiming_uniform" is within 1 / sqrt of the last axis, as `nn.Linear` starts. "filter" is that for a depthwise
+# convolution's [channels, 1, width]. "log_rate" is the logarithm of a rate of decay between 0.01 and 16.
+InitName = Literal["normal", "residual", "kaiming_uniform", "filter", "log_rate", "ones", "zeros"]
 Init = InitName | float
 # How many layers there are of each of `ModelSpec.distinct_layers`. An estimate may hold fractions.
 LayerCounts = tuple[float, ...]

@@ -11,6 +11,7 @@ from megasp.kernels.experts.routing import RoutingRule
 from megasp.layout.block_costs import BlockCost, Gemm, RankShape
 from megasp.layout.specs import BlockSpec, ModelSpec, ParamSpec, Sharding
 from megasp.model.blocks.attention import AttentionSpec
+from megasp.model.blocks.gated_delta_net import GatedDeltaNetSpec
 from megasp.model.blocks.latent_attention import LatentAttentionSpec
 from megasp.model.blocks.layer import LayerSpec, SublayerSpec
 from megasp.model.blocks.mlp import MLPSpec
@@ -26,6 +27,7 @@ __all__ = [
     "BlockSpec",
     "BuildContext",
     "ForwardContext",
+    "GatedDeltaNetSpec",
     "Gemm",
     "LatentAttentionSpec",
     "LayerSpec",

@@ -8,6 +8,7 @@ from megasp.kernels.experts.routing import RoutingRule
 from megasp.layout.specs import BlockSpec, HeadSpec, ModelSpec
 from megasp.model.blocks.attention import AttentionSpec
 from megasp.model.blocks.embedding import EmbeddingSpec
+from megasp.model.blocks.gated_delta_net import GatedDeltaNetSpec
 from megasp.model.blocks.latent_attention import LatentAttentionSpec
 from megasp.model.blocks.layer import LayerSpec, SublayerSpec
 from megasp.model.blocks.mlp import MLPSpec
@@ -22,9 +23,8 @@ def gpt_spec(config: ModelConfig) -> ModelSpec:
 
     A function for --spec usually starts from it, and replaces some blocks.
     """
-    kinds = list(
-        zip(config.layer_windows, config.layers_with_rope, config.sparse_layers(config.num_layers), strict=True)
-    )
+    sparse = config.sparse_layers(config.num_layers)
+    kinds = list(zip(config.layer_windows, config.layers_with_rope, config.linear_layers, sparse, strict=True))
     layers = {kind: _layer(config, *kind) for kind in set(kinds)}
     multiplier = config.embedding_multiplier * (math.sqrt(config.hidden_size) if config.scale_embeddings else 1)
     embedding = EmbeddingSpec(
@@ -54,9 +54,10 @@ def rope_spec(config: ModelConfig, sliding: bool = False) -> RopeSpec:
     return RopeSpec(config.rotary_size, config.rotary_base, _rope_scaling(config), config.rope_amplitude)
 
 
-def _layer(config: ModelConfig, window: int | None, has_rope: bool, is_sparse: bool) -> LayerSpec:
+def _layer(config: ModelConfig, window: int | None, has_rope: bool, is_linear: bool, is_sparse: bool) -> LayerSpec:
     rope = rope_spec(config, sliding=window is not None) if has_rope else None
-    attention = (_latent_attention if config.multi_latent_attention else _attention)(config, window, rope)
+    softmax_attention = _latent_attention if config.multi_latent_attention else _attention
+    attention = _gated_delta_net(config) if is_linear else softmax_attention(config, window, rope)
     mlp = _experts(config) if is_sparse else _mlp(config, config.ffn_hidden_size)
     norm = _norm(config, config.hidden_size)
     sublayers = (
@@ -88,6 +89,19 @@ def _attention(config: ModelConfig, window: int | None, rope: RopeSpec | None) -
         softmax_scale=config.custom_softmax_scale,
         dropout=config.attention_dropout,
         softmax_type=config.softmax_type,
+        output_gate=config.attention_output_gate,
+    )
+
+
+def _gated_delta_net(config: ModelConfig) -> BlockSpec:
+    return GatedDeltaNetSpec(
+        hidden_size=config.hidden_size,
+        key_heads=config.linear_num_key_heads,
+        value_heads=config.linear_num_value_heads,
+        key_size=config.linear_key_head_dim,
+        value_size=config.linear_value_head_dim,
+        conv_width=config.linear_conv_kernel_dim,
+        norm_epsilon=config.norm_epsilon,
     )
 
 

@@ -10,7 +10,7 @@ from megasp.comm.context import ParallelContext
 from megasp.config.base import no_effect
 from megasp.config.device import DeviceConfig
 from megasp.errors import ConfigError
-from megasp.kernels import onednn
+from megasp.kernels import fla, onednn
 from megasp.kernels.attention.flash import capability
 from megasp.kernels.experts import choice as expert_gemms
 from megasp.kernels.provider import Kernels
@@ -56,6 +56,8 @@ def choose_kernels(config: DeviceConfig, model: ModelSpec, context: ParallelCont
             no_fp8 = _install(kernels, config, stage, _count_linears(model, stage), device)
             if any(param.is_expert for param in _params(model, stage)):
                 expert_gemms.install(kernels, device, dtype, beside_fp8=not no_fp8)
+            if any(param.name.endswith(".attention.A_log") for param in _params(model, stage)):
+                fla.install(kernels, device, dtype)
         elif onednn.is_faster(device, dtype):
             onednn.install(kernels)
         if stage.fp8 and no_fp8:

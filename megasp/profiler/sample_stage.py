@@ -161,6 +161,9 @@ def _narrowed(config: ModelConfig, max_layer_params: int) -> ModelConfig:
         "num_query_groups": kv_heads,
         "num_attention_heads": kv_heads * config.num_attention_heads // config.num_query_groups,
     }
+    key_heads = max(config.linear_num_key_heads // tp, 1)
+    sizes["linear_num_key_heads"] = key_heads
+    sizes["linear_num_value_heads"] = key_heads * config.linear_num_value_heads // config.linear_num_key_heads
     for name in ("ffn_hidden_size", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size"):
         if width := getattr(config, name):
             sizes[name] = min(math.ceil(width / tp / GEMM_ALIGNMENT) * GEMM_ALIGNMENT, width)

@@ -30,9 +30,10 @@ def miniature(config: RunnerConfig) -> RunnerConfig:
     layers = [min(len(chunk.layers), 2) for chunk in chunks]
     head = next(chunk.head.shares for chunk in chunks if chunk.head)
     layout = with_layers(config.pipeline.layout, [chunk.stage for chunk in chunks], layers, head)
+    stand_ins = [number for chunk in chunks for number in _stand_ins(config, chunk)]
     for length in (64 * 2**power for power in count()):  # The first at which every rank has some of the work.
         own = config.spec.miniature_config(config.model, sum(layers))
-        model = own or _miniature_config(config.model, sum(layers), length, config.device.element_bytes < 4)
+        model = own or _miniature_config(config.model, stand_ins, length, config.device.element_bytes < 4)
         spec = model_spec(model)
         try:
             check_work(layout, spec, length)
@@ -40,7 +41,6 @@ def miniature(config: RunnerConfig) -> RunnerConfig:
         except ConfigError:
             if length > max(config.data.seq_length, config.model.vocab_size, config.model.ffn_hidden_size):
                 raise
-    stand_ins = [number for chunk in chunks for number in _stand_ins(config.spec, chunk)]
     workload = replace(config.pipeline.workload, model=_finetuned_like(config.spec, spec, stand_ins), seq_length=length)
     return replace(
         config,
@@ -51,9 +51,13 @@ def miniature(config: RunnerConfig) -> RunnerConfig:
     )
 
 
-def _stand_ins(model: ModelSpec, chunk: Chunk) -> list[int]:
-    """Choose the layers that the miniature's chunk is trained like: the first, and the last that is trained."""
-    later = sorted(chunk.layers[1:], key=lambda number: model.layers[number].is_trained)
+def _stand_ins(config: RunnerConfig, chunk: Chunk) -> list[int]:
+    """Choose the layers that the miniature's chunk is trained like: the first, and the last that is trained.
+
+    In a hybrid, the second has the other kind of attention where it can.
+    """
+    layers, is_linear = config.spec.layers, config.model.linear_layers
+    later = sorted(chunk.layers[1:], key=lambda n: (layers[n].is_trained, is_linear[n] != is_linear[chunk.layers[0]]))
     return [*chunk.layers[:1], *later[-1:]]
 
 
@@ -69,10 +73,10 @@ def _finetuned_like(model: ModelSpec, small: ModelSpec, layers: list[int]) -> Mo
     return finetuned(small, small_frozen, [lora for lora in loras if lora.weights[0] in small.params], token_ids)
 
 
-def _miniature_config(model: ModelConfig, layers: int, length: int, is_16_bit: bool) -> ModelConfig:
+def _miniature_config(model: ModelConfig, stand_ins: list[int], length: int, is_16_bit: bool) -> ModelConfig:
     """Set fixed widths where the layout allows, even for a smaller model, since the error limits hold for those."""
     values: dict[str, Any] = {
-        "num_layers": layers,
+        "num_layers": len(stand_ins),
         "hidden_size": 128,
         "kv_channels": max(model.kv_channels, 16),  # It decides which attention kernel runs.
         "ffn_hidden_size": 4 * length,
@@ -84,6 +88,9 @@ def _miniature_config(model: ModelConfig, layers: int, length: int, is_16_bit: b
         values |= _miniature_experts(model, length, is_16_bit)
     if model.multi_latent_attention:
         values |= _miniature_latents(model)
+    if model.experimental_attention_variant:
+        values["linear_attention_freq"] = [int(model.linear_layers[number]) for number in stand_ins]
+        values |= {name: max(getattr(model, name), 16) for name in ("linear_key_head_dim", "linear_value_head_dim")}
     if model.kv_channels < 16 and model.rotary_percent < 1:
         values["rotary_percent"] = 0.5
     if model.window is not None:

@@ -24,6 +24,10 @@ SIGMOID = "--moe-router-score-function sigmoid"
 MLA = """--multi-latent-attention --num-query-groups 6 --kv-lora-rank 10 --qk-head-dim 4 --qk-pos-emb-head-dim 8
 --v-head-dim 3 --qk-layernorm --norm-epsilon 1e-6"""
 OSS = "--softmax-type learnable --glu-activation quick_gelu --glu-linear-offset 1 --activation-func-clamp-value 1"
+HYBRID = """--experimental-attention-variant gated_delta_net --linear-attention-freq [1,0,1] --attention-output-gate
+--linear-num-key-heads 2 --linear-num-value-heads 4 --linear-key-head-dim 5 --linear-value-head-dim 7
+--qk-layernorm --zero-centered-norms --kv-channels 8 --rotary-percent 0.5"""
+SHARED = "--num-experts 3 --moe-shared-expert-intermediate-size 7 --moe-shared-expert-gate"
 EAGER = {"experts_implementation": "eager"}  # The default takes only aligned widths.
 _GPT2 = {"n_embd": 24, "n_layer": 2, "n_head": 6, "n_positions": 16}
 _LLAMA = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2}
@@ -45,6 +49,8 @@ _LATENT = {"num_key_value_heads": 6, "kv_lora_rank": 10, "qk_nope_head_dim": 5, 
 _DEEPSEEK = _LLAMA | _GROUPS | _LATENT | {"rms_norm_eps": 1e-2, "rope_scaling": _YARN | {"mscale_all_dim": 0.7}}
 _MSCALE = {"rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}
 _OSS = {"head_dim": 8, "sliding_window": 5, "swiglu_limit": 1.0}
+_HYBRID = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 5, "linear_value_head_dim": 7}
+_HYBRID |= {"head_dim": 16, "full_attention_interval": 2, "rms_norm_eps": 1e-2}
 FAMILIES = {
     "gpt2": ("gpt2", _GPT2),
     "gpt2 untied": ("gpt2", _GPT2 | {"n_inner": 24, "activation_function": "gelu", "tie_word_embeddings": False}),
@@ -78,6 +84,9 @@ FAMILIES = {
         _DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
     ),
     "gpt_oss": ("gpt_oss", _EXPERTS | _OSS),
+    "qwen3_5": ("qwen3_5_text", _LLAMA | _HYBRID | {"attention_bias": True, "rope_scaling": _YARN}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_MOE | _SHARED | _HYBRID),
+    "qwen3_next": ("qwen3_next", _QWEN_MOE | _SHARED | _HYBRID | {"mlp_only_layers": [1], "norm_topk_prob": False}),
 }
 
 
@@ -146,6 +155,9 @@ def test_import_and_export_give_their_logits(tmp_path, name):
         (f"{LLAMA} {MLA} --num-experts 3 {SIGMOID} --moe-shared-expert-intermediate-size 29", "deepseek_v3"),
         (f"{LLAMA} {MLA} --rotary-scaling-factor 4 --mscale-all-dim 0.5", "deepseek_v3"),
         (f"{LLAMA.replace('--disable-bias-linear', '')} {OSS} --num-experts 3", "gpt_oss"),
+        (f"{LLAMA} {HYBRID}", "qwen3_5_text"),
+        (f"{LLAMA} {HYBRID} {SHARED}", "qwen3_5_moe_text"),
+        (f"{LLAMA} {HYBRID} {SHARED} --moe-layer-freq 2", "qwen3_next"),
     ],
     ids=lambda value: value[-8:],
 )
@@ -234,7 +246,8 @@ def test_what_we_lack_is_refused_by_name(tmp_path, capsys, change, message):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2 untied", "llama 3", "qwen2", "gemma3", "olmo3", "phi3 long", "granite", "deepseek_v3", "gpt_oss"]
+    "name",
+    ["gpt2 untied", "llama 3", "qwen2", "gemma3", "olmo3", "phi3 long", "granite", "deepseek_v3", "gpt_oss", "qwen3_5"],
 )
 def test_greedy_text_is_theirs_up_to_the_last_position(tmp_path, capsys, name):
     model, ids = their_model(tmp_path, name), [5, 9, 2]

@@ -26,7 +26,7 @@ from support import (
     words,
     write_documents,
 )
-from tiers import crossed
+from tiers import crossed, every_other
 
 from megasp import ConfigError
 
@@ -66,6 +66,9 @@ LATENTS = [
     f"{_LATENT} --qk-head-dim 1 --v-head-dim 8 --rope-type rope",
     f"{_LATENT} --q-lora-rank 8 --qk-head-dim 2 --v-head-dim 8 --no-rope-freq 2 --softmax-scale 0.2",
 ]
+GATED = "--attention-output-gate"
+DELTA_NET = """--experimental-attention-variant gdn --linear-attention-freq 2 --linear-num-key-heads 2
+    --linear-num-value-heads 4 --linear-key-head-dim 5 --linear-value-head-dim 7"""
 PACKED = "--reset-attention-mask --reset-position-ids"
 HETEROGENEOUS = "[{tp: 2, dp: 2}, {tp: 3}]"
 
@@ -270,6 +273,28 @@ def test_latent_attention(tmp_path, stages, flags):
     assert_matches(tmp_path, f"{GPT} {flags}", stages)
 
 
+@pytest.mark.parametrize(
+    ("stages", "flags"),
+    every_other(
+        [
+            ("[{tp: 3, layers: 2}, {cp: 3, cp_shares: [1, 3, 2], recompute: full}]", f"{SP} {PACKED} --qk-layernorm"),
+            (
+                "[{tp: 2, tp_shares: [3, 1], cp: 2, recompute: selective}, {cp: 2, cp_mode: ulysses}]",
+                f"{PACKED} {LORAS[2]} --pipeline-schedule zbv",
+            ),
+            # There are more CP ranks than heads, and a span has fewer tokens than the convolution reads.
+            ("[{cp: 5}]", "--num-layers 1 --micro-batch-size 1 --global-batch-size 2 --freeze *.conv_k *.in_z"),
+            (
+                "[{cp: 2, dp: 2, sharding: optim_grads_params}]",
+                "--seq-length 150 --max-position-embeddings 150 --global-batch-size 2 --linear-conv-kernel-dim 1",
+            ),
+        ]
+    ),
+)
+def test_gated_delta_net_and_gated_attention(tmp_path, stages, flags):
+    assert_matches(tmp_path, f"{LLAMA} {DELTA_NET} {GATED} {flags}", stages)
+
+
 def test_transfers_through_host_buffers(tmp_path):
     stages = "[{tp: 2, dp: 2}, {cp: 2, cp_mode: ulysses, sequence_parallel: false}]"
     assert_matches(tmp_path, f"{GPT} {SP}", stages, staged=True)
@@ -401,6 +426,15 @@ def cases(draw):
     chosen = [switch for switch in switches if draw(st.booleans())] + [draw(st.sampled_from([*positions, *families]))]
     if draw(st.booleans()) and "--add-qkv-bias" not in chosen:
         chosen[-1] = f"{draw(st.sampled_from(LATENTS))} --num-query-groups {heads}"
+    elif "--qk-norm-across-heads" not in chosen[-1] and draw(st.booleans()):
+        chosen.append(GATED)
+    if draw(st.booleans()):
+        key_heads = number(1, 3)
+        value_heads = key_heads * number(-(-max(stage["tp"] for stage in stages) // key_heads), 4)
+        chosen.append(
+            f"""{DELTA_NET} --linear-attention-freq {number(2, 4)} --linear-conv-kernel-dim {number(1, 5)}
+            --linear-num-key-heads {key_heads} --linear-num-value-heads {value_heads}"""
+        )
     flags = " ".join([flags, *chosen, draw(st.sampled_from(SINKS))])
     for stage, axis in product(stages, ("tp", "cp", "dp")):  # Keep the shares that leave no rank without work.
         shares = stage[f"{axis}_shares"] = [number(1, 3) for _ in range(stage[axis])]

@@ -146,12 +146,13 @@ def _describes(path: Path, model: ModelConfig) -> bool:
 def _peft_stacks(modules: HFModules, peft: PeftConfig, copies: list[str]) -> dict[str, Stack]:
     """Return the factors, trained rows and whole `copies` of tensors, by their keys in an adapter's file."""
     stacks: dict[str, Stack] = {}
-    interleaved = {stack.params[0].name for stack in modules.tensors.values() if stack.interleaved}
+    stack_of = {stack.params[0].name: stack for stack in modules.tensors.values()}
     for path, lora in modules.loras(peft).items():
         a, *bs = lora.factors([modules.spec.params[name] for name in lora.weights])
         kind_of_a, kind_of_b = (ExpertsFactorA, ExpertsFactorB) if a.is_expert else (Stack, Stack)
         stacks[f"{PREFIX}{path}.lora_A.weight"] = kind_of_a([a])
-        stacks[f"{PREFIX}{path}.lora_B.weight"] = kind_of_b(bs, interleaved=lora.weights[0] in interleaved)
+        adapted = stack_of[lora.weights[0]]  # B's outputs have its order.
+        stacks[f"{PREFIX}{path}.lora_B.weight"] = kind_of_b(bs, interleaved=adapted.interleaved, groups=adapted.groups)
     for table, ids in modules.token_rows(peft).items():
         height, width = modules.spec.params[table].shape
         param = TokenRowsSpec(table, tuple(sorted(ids))).param(width, range(height))

@@ -1,7 +1,7 @@
 """Maps boxes between a tensor of Hugging Face's or PEFT's ("theirs") and the parameters of ours that make it up."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -59,6 +59,7 @@ class Stack:
     params: list[ParamSpec]
     transposed: bool = False  # Its last two axes are swapped, as in GPT-2's Conv1D.
     interleaved: bool = False  # Of experts: the gate's outputs alternate with the up projection's.
+    groups: int = 1  # Its rows form this many runs, and each run has an equal part of every parameter's rows.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,6 +68,8 @@ class Stack:
 
     def theirs(self, source: WeightSource, box: Box) -> Tensor:
         """Read a box of their tensor from our parameters."""
+        if self.groups > 1:
+            return _take(partial(replace(self, groups=1).theirs, source), box, self._grouped_rows(), axis=0)
         wanted, *rest = _swapped(box) if self.transposed else box
         parts = []
         for param, rows in self._rows():
@@ -78,6 +81,9 @@ class Stack:
 
     def ours(self, read_theirs: BoxReader, name: str, box: Box) -> Tensor:
         """Read a box of our parameter `name` from their tensor."""
+        if self.groups > 1:
+            ungrouped = partial(_take, read_theirs, order=self._grouped_rows().argsort(), axis=0)
+            return replace(self, groups=1).ours(ungrouped, name, box)
 
         def read(box: Box) -> Tensor:
             return read_theirs(_swapped(box)).mT if self.transposed else read_theirs(box)
@@ -90,6 +96,11 @@ class Stack:
         first = 0
         for param in self.params:
             yield param, range(first, first := first + param.shape[0])
+
+    def _grouped_rows(self) -> Tensor:
+        """Return, for each of their rows, its index among the rows of our parameters in order."""
+        by_group = [torch.arange(rows.start, rows.stop).view(self.groups, -1) for _, rows in self._rows()]
+        return torch.cat(by_group, dim=1).flatten()
 
     def _order(self) -> Tensor:
         """Return, for each of their interleaved outputs, its index among ours."""
@@ -171,8 +182,8 @@ def _swapped(box: Box) -> Box:
     return (*box[:-2], box[-1], box[-2])
 
 
-def _take(read: BoxReader, box: Box, order: Tensor) -> Tensor:
-    """Read a box of the tensor whose axis 1 is that of `read` in this `order`."""
-    indices = order[box[1].start : box[1].stop]
+def _take(read: BoxReader, box: Box, order: Tensor, axis: int = 1) -> Tensor:
+    """Read a box of the tensor whose `axis` is that of `read` in this `order`."""
+    indices = order[box[axis].start : box[axis].stop]
     first, last = int(indices.min()), int(indices.max())
-    return read((box[0], range(first, last + 1), *box[2:])).index_select(1, indices - first)
+    return read((*box[:axis], range(first, last + 1), *box[axis + 1 :])).index_select(axis, indices - first)

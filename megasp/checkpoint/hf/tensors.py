@@ -69,13 +69,19 @@ def file_tensors(folder: Path, names: list[str]) -> NamedTensors:
 
 
 def without_layers(tensors: NamedTensors, family: Family, layers: range, folder: Path) -> NamedTensors:
-    """Leave out the tensors of `layers`, which are for multi-token prediction, and say so."""
+    """Leave out the tensors for multi-token prediction, in `layers` or in the family's module for it, and say so."""
     in_layer = re.compile(rf"(?:{re.escape(family.modules['layers'])}|layers)\.(\d+)\.")
     skipped = {key for key in tensors.shapes if (found := in_layer.match(key)) and int(found[1]) in layers}
     if skipped:
         warnings.warn(
             f"Layer {layers[0]} of {folder} is for multi-token prediction, and is not imported.", stacklevel=1
         )
+    module = family.prediction_module
+    if in_module := {key for key in tensors.shapes if key.partition(".")[0] == module}:
+        warnings.warn(
+            f"The module {module} of {folder} is for multi-token prediction, and is not imported.", stacklevel=1
+        )
+    skipped |= in_module
     return tensors._replace(shapes={key: shape for key, shape in tensors.shapes.items() if key not in skipped})
 
 
@@ -94,7 +100,7 @@ def stacks_of(model: ModelConfig, family: Family, keep_unnamed: bool = False) ->
             stacks[name] = Stack(params, transposed=len(first.shape) == 3, interleaved=".gate_up." in first.name)
         else:
             is_layers_matrix = first.name.startswith("layers.") and len(first.shape) == 2
-            stacks[name] = Stack(params, transposed=family.transposed and is_layers_matrix)
+            stacks[name] = Stack(params, family.transposed and is_layers_matrix, groups=family.row_groups(name, model))
     return stacks
 
 

@@ -79,7 +79,13 @@ _YARN_FIELDS = ("yarn_", "mscale", "rotary_scaling")  # How their names start.
 # Megatron's latent attention makes its own RoPE, and reads none of these. It has three of them without the prefix.
 _NOT_OF_LATENT_ATTENTION = ("num_query_groups", "use_rope_scaling", "no_rope_freq", "rotary_seq_len", "yarn_")
 _YARN_OF_LATENT_ATTENTION = ("original_max_position_embeddings", "beta_fast", "beta_slow")
-# The arguments that switch on a feature which we lack.
+_NOT_WRITTEN = {
+    "num_experts": "experts",
+    "multi_latent_attention": "multi-latent attention",
+    "experimental_attention_variant": "linear attention",
+    "attention_output_gate": "gated attention",
+}
+# The arguments that switch on a feature which we do not read from Megatron's files.
 _LACKED = {
     "experimental_attention_variant": "another kind of attention",
     "linear_attention_type": "linear attention",
@@ -123,7 +129,9 @@ def import_args(args: dict[str, Any], vocab_size: int, path: Path | str) -> Mode
     args = {name: value for name, value in args.items() if value is not None}
     for name, feature in (_LACKED | _LACKED_OF_EXPERTS if args.get("num_experts") else _LACKED).items():
         if args.get(name):
-            raise ConfigError(f"{path} was trained with {feature} ({name} is {args[name]!r:.60}), which megasp lacks.")
+            raise ConfigError(
+                f"{path} was trained with {feature} ({name} is {args[name]!r:.60}), which megasp does not import."
+            )
     for name, supported in _SUPPORTED.items():
         if args.get(name, supported[0]) not in supported:
             raise ConfigError(
@@ -232,7 +240,7 @@ def export_args(model: ModelConfig) -> dict[str, Any]:
     if not model.is_builtin:
         kind = "blocks of its own" if model.spec else "the layers of transformers"
         raise ConfigError(f"This model has {kind}, which Megatron lacks. Use --saver hf or --saver megasp.")
-    for name, feature in {"num_experts": "experts", "multi_latent_attention": "multi-latent attention"}.items():
+    for name, feature in _NOT_WRITTEN.items():
         if getattr(model, name):
             raise ConfigError(
                 f"--saver megatron does not write models with {feature} ({flag(name)}). "

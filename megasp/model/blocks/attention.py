@@ -34,6 +34,7 @@ class AttentionSpec(BlockSpec):
     softmax_scale: float | None = None  # In place of 1 / sqrt(head_size).
     dropout: float = 0.0
     softmax_type: SoftmaxType = "vanilla"  # The others add a sink to each head: a logit of 0, or a learned one.
+    output_gate: bool = False  # Each head's rows of `q` are its query and then a gate, whose sigmoid scales its output.
 
     @cached_property
     def core(self) -> CoreAttentionSpec:
@@ -57,7 +58,8 @@ class AttentionSpec(BlockSpec):
 
     def params(self) -> list[ParamSpec]:
         q_size, k_size = self.heads * self.head_size, self.kv_heads * self.head_size
-        inputs = {"q": (q_size, self.queries), "k": (k_size, self.keys), "v": (k_size, self.keys)}
+        queries = (2 * q_size, self.core.per_head(2 * self.head_size)) if self.output_gate else (q_size, self.queries)
+        inputs = {"q": queries, "k": (k_size, self.keys), "v": (k_size, self.keys)}
         params = [
             ParamSpec(f"{name}.weight", (size, self.hidden_size), "normal", sharding, fused_into="qkv.weight")
             for name, (size, sharding) in inputs.items()
@@ -80,7 +82,8 @@ class AttentionSpec(BlockSpec):
     def cost(self, rank: RankShape) -> BlockCost:
         heads, kv_heads = self.core.local_heads(rank.stage, rank.tp_rank)
         norm_inputs = rank.num_tokens * (len(heads) + len(kv_heads)) * self.head_size if self.qk_norm else 0
-        return super().cost(rank) + self.core.cost(rank) + BlockCost(saved=norm_inputs)
+        gated = rank.num_tokens * len(heads) * self.head_size if self.output_gate else 0
+        return super().cost(rank) + self.core.cost(rank) + BlockCost(saved=norm_inputs + gated, recomputable=gated)
 
     def check(self, stage: Stage) -> None:
         self.core.check(stage)
@@ -104,6 +107,7 @@ class Attention(nn.Module):
             self.q_norm, self.k_norm = (spec.qk_norm.build(context.under(name)) for name in ("q_norm.", "k_norm."))
             self._head_norms = self.q_norm.weights, self.k_norm.weights
         self._query_scale = spec.core.query_scale(spec.softmax_scale)
+        self._take_gates, self._apply_gates = context.kernels.fuse(_take_gates), context.kernels.fuse(_apply_gates)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         spec = self.spec
@@ -112,11 +116,26 @@ class Attention(nn.Module):
             qkv = self.norm_across_heads(qkv, context)
         rotation = context.rotation(spec.rope) if spec.rope else None
         heads = qkv.unflatten(-1, (-1, spec.head_size))
+        heads, gates = self._take_gates(heads, self.core.kv_heads) if spec.output_gate else (heads, None)
         q, k, v = self._kernels.split_heads(heads, self.core.kv_heads, self._head_norms, rotation)
         del qkv, heads  # Backward may need neither.
         if self._query_scale != 1:
             q = q * self._query_scale
-        return self.proj(self.core(q, k, v, context), context)  # [s/t, b, h]
+        out = self.core(q, k, v, context)
+        if gates is not None:
+            out = context.recomputable(self._apply_gates, out, gates)
+        return self.proj(out, context)  # [s/t, b, h]
+
+
+def _take_gates(heads: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:
+    """Split [s, b, 2 * n + 2 * kv_heads, d] into the heads without the gates, and the gates as [s, b, n * d]."""
+    pairs, keys_and_values = heads.split([heads.shape[2] - 2 * kv_heads, 2 * kv_heads], dim=2)
+    queries, gates = pairs.unflatten(2, (-1, 2)).unbind(3)
+    return torch.cat([queries, keys_and_values], dim=2), gates.contiguous().flatten(2)
+
+
+def _apply_gates(x: Tensor, gates: Tensor) -> Tensor:
+    return x * gates.sigmoid()
 
 
 class _NormAcrossHeads(nn.Module):
