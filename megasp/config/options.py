@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from megasp.config.base import PathOrName, Section, at_most_one, flag, needs
+from megasp.config.base import PathOrName, PathOrUrl, Section, at_most_one, flag, needs
 from megasp.config.data import DataConfig, TokenizerConfig
 from megasp.config.device import DeviceConfig
 from megasp.config.files.yaml_files import MOST_RANKS
@@ -164,7 +164,7 @@ class CheckpointConfig(Section):
         default=None,
         description="start from this hub name or folder, resume from --save, and choose what is not given",
     )
-    save: Path | None = Field(default=None, description="folder to save in")
+    save: PathOrUrl | None = Field(default=None, description="folder to save in, or a URL such as s3://bucket/run")
     save_interval: int | None = Field(default=None, gt=0, description="steps between saves (default: every half hour)")
     async_save: bool = Field(default=False, description="copy the state to host memory, and write it while training")
     most_recent_k: int = Field(default=-1, ge=-1, description="keep only the last N saves; -1 keeps all")

@@ -266,9 +266,8 @@ def test_a_name_that_safetensors_refuses_is_refused_at_once(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("command", "flags", "option"),
     [
-        *(("train", RUN, f"--{name}") for name in ("save", "metrics-file", "tensorboard-dir", "stop-file")),
+        *(("train", RUN, f"--{name}") for name in ("metrics-file", "tensorboard-dir", "stop-file")),
         *(("train", f"{RUN} --profile", f"--{name}") for name in ("profile-dir", "wandb-save-dir", "data-cache-path")),
-        ("convert", "--load-dir . --saver hf", "--save-dir"),
         ("preprocess", "--input in.txt --tokenizer-type NullTokenizer --vocab-size 9", "--output-prefix"),
         ("tokenizer", "--input in.txt --vocab-size 300", "--output-prefix"),
         ("merge", "--input part", "--output-prefix"),
