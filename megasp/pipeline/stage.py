@@ -10,6 +10,7 @@ from megasp.data.dataset import Sample
 from megasp.layout.stages import Chunk
 from megasp.mpu.distillation import Teacher
 from megasp.mpu.output_head import OutputLayerShard, Targets
+from megasp.pipeline.membership import Membership
 
 
 class PlacedSample(NamedTuple):
@@ -49,6 +50,7 @@ class Batch(NamedTuple):
     samples: tuple[PlacedSample, ...] = ()  # Those with a token here, in one order on all of the replica's ranks.
     own_positions: NDArray[np.int64] | None = None  # [s]: which of a row's positions this CP rank has.
     teacher: Teacher | None = None  # [s, b, k], on a student's stages that have rows of the head.
+    membership: Membership | None = None  # For routers. None if each row is one sample.
 
     @property
     def targets(self) -> Targets:

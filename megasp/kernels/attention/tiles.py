@@ -186,24 +186,27 @@ def tiles_between(samples: slice, queries: Sequence[Part], keys: Sequence[Part],
     return found
 
 
+def last_descendants(segments: Sequence[Segment]) -> list[int]:
+    """Return the number of the last segment in each segment's subtree, which is its own for a leaf."""
+    lasts = list(range(len(segments)))
+    for number in reversed(range(len(segments))):
+        if (parent := segments[number].parent) >= 0:
+            lasts[parent] = max(lasts[parent], lasts[number])
+    return lasts
+
+
 def _descendants(segments: Sequence[Segment], reach: int) -> Iterator[tuple[Segment, Segment, int]]:
     """Yield each segment with each descendant that sees it, and how far back that one's queries reach.
 
     In depth-first order, a segment's descendants follow it in one range. If all see all of it, they come as one.
     """
-    lasts, deepest = list(range(len(segments))), [segment.end_depth for segment in segments]
-    for number in reversed(range(len(segments))):
-        if (parent := segments[number].parent) >= 0:
-            lasts[parent], deepest[parent] = max(lasts[parent], lasts[number]), max(deepest[parent], deepest[number])
-    for number, segment in enumerate(segments):
-        if lasts[number] == number:
+    for number, (segment, last) in enumerate(zip(segments, last_descendants(segments), strict=True)):
+        if not (subtree := segments[number + 1 : last + 1]):
             continue
-        if deepest[number] - 1 - segment.depth <= reach:
-            yield segment, Segment(segment.stop, segments[lasts[number]].stop, segment.end_depth, number), _UNLIMITED
-            continue
-        for below in segments[number + 1 : lasts[number] + 1]:
-            if below.depth - reach < segment.end_depth:
-                yield segment, below, reach
+        if max(below.end_depth for below in subtree) - 1 - segment.depth <= reach:
+            yield segment, Segment(segment.stop, subtree[-1].stop, segment.end_depth, number), _UNLIMITED
+        else:
+            yield from ((segment, below, reach) for below in subtree if below.depth - reach < segment.end_depth)
 
 
 def _within_reach(parts: Sequence[Part], reach: int) -> bool:

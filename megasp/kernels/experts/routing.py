@@ -99,11 +99,7 @@ def balance_statistics(
     Both are [b, e]. As in Megatron, that top k knows nothing of the bias or the groups. Where the router has neither,
     the `counts` of its own choices save a second sort.
     """
-    if rule.sigmoid:
-        scores = logits.sigmoid()
-        probabilities = scores / (scores.sum(-1, keepdim=True) + _TINY)
-    else:
-        probabilities = logits.softmax(-1)
+    probabilities = _probabilities(logits, rule)
     if counts is None:
         counts = count_choices(best(probabilities.detach(), rule.top_k), logits.shape[-1], is_padding)
     return (probabilities * token_weights.to(logits.dtype).unsqueeze(-1)).sum(0), counts
@@ -116,6 +112,23 @@ def balance_loss(probabilities: Tensor, counts: Tensor) -> Tensor:
     """
     shares = counts.to(probabilities.dtype) / counts.sum(-1, keepdim=True).clamp(min=1)
     return probabilities.shape[-1] * (shares * probabilities).sum()
+
+
+def likeliest(logits: Tensor, rule: RoutingRule) -> Tensor:
+    """Return the top k that `balance_statistics` counts, as [..., k]."""
+    return best(_probabilities(logits, rule), rule.top_k)
+
+
+def balance_loss_by_token(logits: Tensor, rule: RoutingRule, shares: Tensor) -> Tensor:
+    """Compute `balance_loss` where rows are not samples. `shares` has each token's weighted sum of its samples'."""
+    return logits.shape[-1] * (_probabilities(logits, rule) * shares).sum()
+
+
+def _probabilities(logits: Tensor, rule: RoutingRule) -> Tensor:
+    if not rule.sigmoid:
+        return logits.softmax(-1)
+    scores = logits.sigmoid()
+    return scores / (scores.sum(-1, keepdim=True) + _TINY)
 
 
 def z_loss(logits: Tensor, token_weights: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.specs import BlockSpec, ParamSpec
 from megasp.model.context import BuildContext, ForwardContext
 from megasp.model.linears import saving_recomputably
+from megasp.pipeline.membership import Membership
 
 EXPERT_BIAS = "expert_bias"
 # As Megatron logs them.
@@ -60,6 +61,7 @@ class Router(nn.Module):
         self._dtype = torch.float64 if spec.fp64 else accumulation_dtype(context.dtype)
         # The ranks that hold other tokens of the same samples.
         self._sequence_groups = [context.cp_group] + [context.tp_group] * context.stage.sequence_parallel
+        self._takes_the_best = not (spec.expert_bias or spec.rule.group_limit or spec.force_balance)
 
     def forward(self, x: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         spec, batch = self.spec, context.batch
@@ -73,35 +75,67 @@ class Router(nn.Module):
         in_turn = None if mask is None else (mask, context.local(batch.positions))
         experts, weights = self._fuse(routing.route)(logits, self.expert_bias, spec.rule, in_turn)
         if self.training and batch.token_weights is not None:
-            loads = self._fuse(routing.count_choices)(experts, spec.experts, is_padding)
-            context.expert_loads[self._name] = loads.sum(0)
-            takes_the_best = not (spec.expert_bias or spec.rule.group_limit or spec.force_balance)
-            terms = self._losses(
-                logits, context.local(batch.token_weights), is_padding, loads if takes_the_best else None
-            )
+            token_weights = context.local(batch.token_weights)
+            if batch.membership is None:
+                loads, terms = self._balance_of_rows(logits, experts, token_weights, is_padding)
+            else:
+                membership = batch.membership._replace(groups=context.local(batch.membership.groups))
+                loads, terms = self._balance_of_samples(logits, experts, membership)
+            context.expert_loads[self._name] = loads
+            if spec.z_loss:
+                terms[_Z_LOSS] = spec.z_loss * self._fuse(routing.z_loss)(logits, token_weights)
             # A recomputed term would keep its graph, with the layer's attention, until the whole backward pass ends.
             if not _in_backward_pass():
                 for name, term in terms.items():
                     context.add_summed_loss(name, term)
         return experts, weights
 
-    def _losses(
-        self, logits: Tensor, token_weights: Tensor, is_padding: Tensor | None, counts: Tensor | None
-    ) -> dict[str, Tensor]:
-        """Compute the router's loss terms, by name. `counts` is as in `balance_statistics`, and is overwritten."""
+    def _balance_of_rows(
+        self, logits: Tensor, experts: Tensor, token_weights: Tensor, is_padding: Tensor | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the experts' loads and the balance losses by name, where each row is one sample."""
         spec, fuse, terms = self.spec, self._fuse, {}
-        if spec.z_loss:
-            terms[_Z_LOSS] = spec.z_loss * fuse(routing.z_loss)(logits, token_weights)
+        counts = fuse(routing.count_choices)(experts, spec.experts, is_padding)
+        loads = counts.sum(0)
         if not (spec.seq_aux_loss or spec.aux_loss):
-            return terms
-        probabilities, counts = fuse(routing.balance_statistics)(logits, spec.rule, token_weights, is_padding, counts)
-        for group in self._sequence_groups:
-            counts = group.all_reduce(counts, blocking=True).wait()
+            return loads, {}
+        known = counts if self._takes_the_best else None
+        probabilities, counts = fuse(routing.balance_statistics)(logits, spec.rule, token_weights, is_padding, known)
+        counts = self._of_whole_samples(counts)
         if spec.seq_aux_loss:
             terms[_SEQ_AUX_LOSS] = spec.seq_aux_loss * fuse(routing.balance_loss)(probabilities, counts)
         if spec.aux_loss:  # Over the replica's whole micro-batch.
             terms[_AUX_LOSS] = spec.aux_loss * fuse(routing.balance_loss)(probabilities, counts.sum(0, keepdim=True))
-        return terms
+        return loads, terms
+
+    def _balance_of_samples(
+        self, logits: Tensor, experts: Tensor, membership: Membership
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return what `_balance_of_rows` would if each sample had a row of its own, for samples that are packed."""
+        spec, fuse, terms = self.spec, self._fuse, {}
+        counts = membership.count(experts, spec.experts)
+        loads = counts.sum(0, dtype=torch.int64)
+        if not (spec.seq_aux_loss or spec.aux_loss):
+            return loads, {}
+        if not self._takes_the_best:
+            counts = membership.count(fuse(routing.likeliest)(logits.detach(), spec.rule), spec.experts)
+        counts = self._of_whole_samples(counts)
+
+        def loss(counts: Tensor) -> Tensor:
+            shares = membership.spread(nn.functional.normalize(counts, p=1), logits.dtype)
+            return fuse(routing.balance_loss_by_token)(logits, spec.rule, shares)
+
+        if spec.seq_aux_loss:
+            terms[_SEQ_AUX_LOSS] = spec.seq_aux_loss * loss(counts)
+        if spec.aux_loss:
+            terms[_AUX_LOSS] = spec.aux_loss * loss(counts.sum(0, keepdim=True))
+        return loads, terms
+
+    def _of_whole_samples(self, counts: Tensor) -> Tensor:
+        """Add, in place, the `counts` of the ranks that hold other tokens of the same samples."""
+        for group in self._sequence_groups:
+            counts = group.all_reduce(counts, blocking=True).wait()
+        return counts
 
 
 def _in_backward_pass() -> bool:
