@@ -197,5 +197,14 @@ def longrope_context(settings: HFConfig) -> float:
     return values["original_max_position_embeddings"] if values.get("rope_type") == "longrope" else math.inf
 
 
+def fixed_rope_context(settings: HFConfig) -> float:
+    """Return the length up to which RoPE's frequencies do not depend on the longest sequence of a batch."""
+    values: dict[str, Any] = {}
+    map_settings(settings, values.setdefault)
+    return (
+        values["max_position_embeddings"] if "dynamic" in str(values.get("rope_type")) else longrope_context(settings)
+    )
+
+
 def _is_dropout(key: str, value: Any) -> bool:
     return bool(_DROPOUT.search(key)) and type(value) in (int, float)

@@ -13,7 +13,7 @@ from megasp.config.model import ModelConfig
 from megasp.config.options import Options
 from megasp.errors import ConfigError
 from megasp.families.family import HFConfig
-from megasp.layout.specs import HeadSpec, ModelSpec, ParamSpec
+from megasp.layout.specs import HeadSpec, ModelSpec, ParamSpec, RowKind
 from megasp.layout.stages import Layout
 from megasp.transformers_model.backends import choose_backends
 from megasp.transformers_model.checks import PACKING_FLAGS, check_dropout, check_kernel_flags, check_packing_flags
@@ -23,6 +23,7 @@ from megasp.transformers_model.library import (
     Backends,
     Unsupported,
     describe,
+    fixed_rope_context,
     for_training,
     longrope_context,
     quiet,
@@ -76,6 +77,9 @@ class TransformersSpec(ModelSpec):
                 "document of a micro-batch, which depends on the layout"
             )
         return None
+
+    def row_kind(self, seq_length: int) -> RowKind:
+        return "padded" if seq_length > fixed_rope_context(self.settings) else "single"
 
     def miniature_config(self, config: ModelConfig, layers: int) -> ModelConfig:
         """Return the model's first `layers` layers at a small width, with a small vocabulary and no dropout."""
