@@ -1,6 +1,9 @@
 """Megatron's distillation loss on whole logits, written from its definition."""
 
+from itertools import pairwise
+
 import torch
+from safetensors.torch import load_file
 
 
 def divergence(logits, ids, logprobs):
@@ -11,3 +14,16 @@ def divergence(logits, ids, logprobs):
     p_rest = (1 - p.sum(-1)).clamp(min=1e-8)
     q_rest = (log_q.exp() * (1 - listed.sum(-2))).sum(-1).clamp(min=1e-8)
     return (torch.xlogy(p, p) - p * log_q).sum(-1) + p_rest * (p_rest / q_rest).log()
+
+
+def stored_entries(folder):
+    """Each sample's (ids, log-probabilities) for each scored token, read as docs/distillation.md specifies."""
+    samples = {}
+    for path in folder.glob("samples-*.safetensors"):
+        file, first = load_file(path), int(path.name.split("-")[1])
+        ids = sum(column.long() << 8 * place for place, column in enumerate(file["ids"].T))
+        counts = file["counts"].tolist()
+        tokens = list(zip(ids.split(counts), file["logprobs"].split(counts), strict=True)) if counts else []
+        for number, (start, stop) in enumerate(pairwise([0, *file["index"][:, 0].tolist()]), first):
+            samples[number] = tokens[start:stop]
+    return samples

@@ -99,6 +99,8 @@ NOTED = {
     "--verify checks a layout before the run": """--rerun-mode=N --test-mode
         --check-weight-hash-across-dp-replicas-interval=N --result-rejected-tracker-filename=N
         --gpu-sniff-test-interval=N""",
+    "a teacher's logits are read with their samples, and matched to them by their tokens": """
+        --logits-load-decode-threads=N --logits-load-msc-prefetch-depth=N --logits-load-ignore-hash""",
     "no code from a model's folder ever runs": "--trust-remote-code",
     "only inference or another optimizer reads that": """--flash-decode --max-tokens-to-oom=N --cache-mla-latents
         --sgd-momentum=N --inference-* --mlp-chunks-for-prefill=N --enable-chunked-prefill""",
@@ -138,6 +140,10 @@ LACKING = {
     "SFTTokenizer's prompt formats (use HuggingFaceTokenizer, with its template or --chat-template)": """
         --sft-tokenizer-prompt-format""",
     "infilling and reinforcement learning": "--fim-* --perform-rl-step --rl-* --grpo-*",
+    "a teacher in memory, or one that takes steps (use --skip-train --logits-save-dir)": """--export-kd-*
+        --freeze-all-layers""",
+    "a student that goes on without its teacher's logits, or reads its samples from them": """
+        --logits-load-ignore-errors --logits-load-inputs""",
     "batch-size ramps (use --step-batch-size-schedule)": "--rampup-batch-size",
     "saves on local disks": "--non-persistent-* --replication*",
     "restarts inside a process (use torchrun's --max-restarts)": "--inprocess-* --enable-ft-package",

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from megasp.config.base import PathOrName, PathOrUrl, Section, at_most_one, flag, needs
 from megasp.config.data import DataConfig, TokenizerConfig
 from megasp.config.device import DeviceConfig
+from megasp.config.distillation import DistillationConfig
 from megasp.config.files.yaml_files import MOST_RANKS
 from megasp.config.finetuning import FinetuningConfig
 from megasp.config.model import ModelImpl
@@ -57,7 +58,7 @@ class RunConfig(Section):
         description="samples in each batch of a validation (default: --global-batch-size)",
     )
     full_validation: bool = Field(default=False, description="score every token of the validation and test data once")
-    skip_train: bool = Field(default=False, description="only validate and test")
+    skip_train: bool = Field(default=False, description="only validate and test, or write a teacher's logits")
     log_interval: int = Field(default=100, gt=0, description="steps between log lines")
     log_params_norm: bool = Field(default=False, description="log the L2 norm of all weights")
     log_num_zeros_in_grad: bool = Field(default=False, description="log how many elements of the gradient are zero")
@@ -99,8 +100,6 @@ class RunConfig(Section):
             raise ValueError(f"--step-batch-size-schedule has a size above {_LARGEST_BATCH}, the limit. Lower it.")
         at_most_one(self, "train_iters", "train_samples", "train_epochs")
         at_most_one(self, "train_epochs", "step_batch_size_schedule")
-        if self.skip_train and not (self.eval_iters or self.full_pass):
-            raise ValueError("--skip-train with --eval-iters 0 leaves nothing to do. Raise --eval-iters.")
         if self.world_size and not self.dry_run:
             raise ValueError("--world-size goes with --dry-run. A real run takes its size from torchrun.")
         return self
@@ -243,6 +242,7 @@ class Options(Section):
     tokenizer: TokenizerConfig
     data: DataConfig
     objective: ObjectiveConfig
+    distillation: DistillationConfig
     optimizer: OptimizerConfig
     learning_rate: LRConfig
     run: RunConfig

@@ -183,8 +183,8 @@ class LogitsFolder:
         before, (tokens, entries, of_sample, of_record) = self._index(samples)[row : row + 2].tolist()
         if of_sample != sample_checksum(sample):
             raise ConfigError(
-                f"The logits of sample {number:,} in {self.path} are of other tokens than this run reads. Give the data "
-                "that the teacher had, or run its pass again into a new folder."
+                f"The logits of sample {number:,} in {self.path} are of other tokens than this run reads. Give the "
+                "data that the teacher had, or run its pass again into a new folder."
             )
         counts = self._tensors.read(name, "counts", (slice(before[0], tokens),))
         ids, logprobs = (self._tensors.read(name, key, (slice(before[1], entries),)) for key in ("ids", "logprobs"))

@@ -82,8 +82,8 @@ def student_data(
     check_data(folder, DataRecord.of(options, order, tokenizer), order, wanted)
     if missing := folder.missing(wanted):
         raise ConfigError(
-            f"{path} lacks the logits of {sum(map(len, missing)):,} of the {len(wanted):,} samples that this run reads, "
-            f"from sample {missing[0].start:,} on. Repeat the teacher's command with this run's length and "
+            f"{path} lacks the logits of {sum(map(len, missing)):,} of the {len(wanted):,} samples that this run "
+            f"reads, from sample {missing[0].start:,} on. Repeat the teacher's command with this run's length and "
             "--global-batch-size. It goes on where it stopped."
         )
     return StudentData(train, folder, model.vocab_size)

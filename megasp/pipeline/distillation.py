@@ -102,7 +102,7 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class TopLogits(HeadObjective):
-    """A teacher's pass, whose loss is the cross-entropy. A rank that `collects` keeps the `top_k` entries in `found`."""
+    """A teacher's pass, whose loss is the cross-entropy. A rank that `collects` adds its entries to `found`."""
 
     top_k: int
     collects: bool

@@ -22,6 +22,7 @@ _MOST_MICRO_BATCHES = 2**17  # In a step. Start-up simulates each.
 def check_flags(options: Options) -> None:
     """Refuse a run that lacks a length, a writable path or a tool, before any work is done."""
     run, data, save = options.run, options.data, options.checkpoint.save
+    _check_distillation(options)
     if not (run.train_iters or run.train_samples or run.train_epochs or run.skip_train):
         raise ConfigError("The run has no length. Give --train-iters, --train-samples or --train-epochs.")
     _check_writable("--save", save, folder=True)
@@ -49,6 +50,24 @@ def check_flags(options: Options) -> None:
     _warn_of_idle_flags(options)
 
 
+def _check_distillation(options: Options) -> None:
+    run, saved, loaded = options.run, options.distillation.logits_save_dir, options.distillation.logits_load_dir
+    if run.skip_train and not (run.eval_iters or run.full_pass or saved):
+        raise ConfigError("--skip-train with --eval-iters 0 leaves nothing to do. Raise --eval-iters.")
+    if saved and not run.skip_train:
+        raise ConfigError("--logits-save-dir writes the logits of a teacher that does not change. Add --skip-train.")
+    if saved and not (run.train_iters or run.train_samples or run.train_epochs):
+        raise ConfigError(
+            "--logits-save-dir needs the student's length. Give its --train-iters, --train-samples or --train-epochs."
+        )
+    if (saved or loaded) and options.objective.on_pairs:
+        option = "--logits-save-dir" if saved else "--logits-load-dir"
+        raise ConfigError(f"{option} and --objective {options.objective.objective} exclude each other. Keep one.")
+    if loaded and run.skip_train:
+        no_effect("--logits-load-dir", "because --skip-train takes no steps")
+    _check_writable("--logits-save-dir", saved, folder=True)
+
+
 def _warn_of_idle_flags(options: Options) -> None:
     """Warn of settings of features that are off. Scripts keep those, and Megatron accepts that."""
     run, data, checkpoint = options.run, options.data, options.checkpoint
@@ -66,7 +85,7 @@ def _warn_of_idle_flags(options: Options) -> None:
     warn(loggers, loggers.wandb_project, "--wandb-project", "wandb_exp_name", "wandb_entity", "wandb_save_dir")
     warn(loggers, loggers.tensorboard_dir or loggers.wandb_project, "--tensorboard-dir", "log_memory_to_tensorboard")
     for name, value in options.exits:
-        if value and name != "exit_signal" and not checkpoint.save:
+        if value and name != "exit_signal" and not (checkpoint.save or options.distillation.logits_save_dir):
             warnings.warn(f"{flag(name)} has no --save, so the run's weights will be lost.", stacklevel=1)
     if run.skip_train:
         idle = changed_flags(options.parallel, "rebalance") + changed_flags(checkpoint, "save")
