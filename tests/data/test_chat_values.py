@@ -120,7 +120,7 @@ def test_a_template_that_takes_only_parts_gets_text_as_one(tmp_path):
     expected = [message | {"content": parts(message["content"])} for message in TURNS]
     assert_renders_as(chat, {"messages": TURNS}, {"messages": expected})
     prompt = chat.theirs.apply_chat_template(expected[:1], add_generation_prompt=True, return_dict=False)
-    assert chat.ours.prompt("Q1", None) == prompt
+    assert chat.ours.prompt([{"role": "user", "content": "Q1"}], {}) == prompt
 
 
 @pytest.mark.parametrize(

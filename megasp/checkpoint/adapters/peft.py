@@ -35,6 +35,7 @@ from megasp.families.config_files import import_config
 from megasp.files import write_file
 from megasp.layout.boxes import WeightSource
 from megasp.layout.specs import TokenRowsSpec
+from megasp.urls import Place, place
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 _ONE_EXPERTS_FACTOR = re.compile(r"\.experts\.\d+\.\w+\.lora_A\.")
@@ -96,7 +97,7 @@ def save_peft(folder: Path, checkpoint: Checkpoint, source: WeightSource, tokeni
     if adapter.model_type is None or checkpoint.model.spec:
         raise ConfigError("No model of Hugging Face's is like this one, so PEFT has no base. Use --saver megasp.")
     modules, base = hf_modules(checkpoint.model, adapter.model_type), adapter.base
-    base_name = base and (base.hub_name or (base.folder if Path(base.folder, CONFIG).is_file() else None))
+    base_name = base and (base.hub_name or (base.folder if (place(base.folder) / CONFIG).is_file() else None))
     if checkpoint.is_lora_save:
         _check_base(adapter, checkpoint.model, is_hugging_face=bool(base_name))
     changed = checkpoint.shapes.keys() - base.weights if base else checkpoint.altered
@@ -121,7 +122,7 @@ def _check_base(adapter: Adapter, model: ModelConfig, is_hugging_face: bool) -> 
     """Refuse an adapter whose base is not the model that it was trained over, since PEFT would not notice."""
     if adapter.base is None:
         raise ConfigError("The adapter was trained over random weights, which only its save holds. Use --saver hf.")
-    if adapter.changed_fields and not _describes(Path(adapter.base.folder, CONFIG), model):
+    if adapter.changed_fields and not _describes(place(adapter.base.folder) / CONFIG, model):
         raise ConfigError(
             f"The run has changed the base model's {', '.join(adapter.changed_fields)}, which an adapter cannot "
             "record. Use --saver hf, or give --lora-base a copy of the base whose config.json is changed alike."
@@ -134,7 +135,7 @@ def _check_base(adapter: Adapter, model: ModelConfig, is_hugging_face: bool) -> 
         )
 
 
-def _describes(path: Path, model: ModelConfig) -> bool:
+def _describes(path: Place, model: ModelConfig) -> bool:
     """Tell whether the config file `path` computes what `model` does, with any vocabulary."""
     if not path.is_file():
         return False

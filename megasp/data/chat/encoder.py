@@ -15,7 +15,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from megasp.config.data import CHAT_VERSION
-from megasp.data.chat.formats import Completion, RowReader
+from megasp.data.chat.formats import Completion, Message, RowReader
 from megasp.data.chat.pair_formats import Side, SideReader
 from megasp.data.chat.templates.conventions import Conventions
 from megasp.data.chat.templates.omissions import Omissions
@@ -132,10 +132,9 @@ class ChatEncoder:
                 sequences.append(tokens[: scored[-1] + 1])
         return EncodedRow(sequences, encoded.skipped)
 
-    def prompt(self, question: str, system: str | None) -> list[int]:
-        """Return the ids after which the model replies to a user's `question`."""
-        messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": question}]
-        prefixes = Prefixes(messages, {}, self.conventions({}).template)
+    def prompt(self, messages: list[Message], variables: Mapping[str, Any]) -> list[int]:
+        """Return the ids after which the model replies to `messages`. `variables` are those of a `Conversation`."""
+        prefixes = Prefixes(messages, variables, self.conventions(variables).template)
         text = prefixes.render(len(messages), prompt=True)
         Omissions(prefixes).check_prompt(0, len(messages), text)
         return self._encode_text(text).ids

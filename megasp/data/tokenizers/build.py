@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from megasp.config.base import flag, no_effect
 from megasp.config.data import TokenizerConfig, TokenizerType
+from megasp.data.node_cache import local_file
 from megasp.data.tokenizers.files import (
     CHAT_FILES,
     CONFIG,
@@ -28,6 +29,7 @@ from megasp.data.tokenizers.kinds import (
     hugging_face_tokenizer,
 )
 from megasp.errors import ConfigError
+from megasp.urls import place
 
 # The options that name each kind's files. The kinds that are not listed read `tokenizer_model`.
 _FILE_OPTIONS: dict[str | None, tuple[str, ...]] = {
@@ -120,11 +122,11 @@ def _from_options(config: TokenizerConfig, base_config: bytes | None = None) -> 
         case "GPT2BPETokenizer", _:
             if not (config.vocab_file and config.merge_file):
                 raise ConfigError("GPT2BPETokenizer needs --vocab-file and --merge-file.")
-            return GPT2BPETokenizer(config.vocab_file, config.merge_file)
+            return GPT2BPETokenizer(local_file(config.vocab_file), local_file(config.merge_file))
         case "HuggingFaceTokenizer", str(name):
             return hugging_face_tokenizer(name, base_config)
         case _, str(name):
-            return SentencePieceTokenizer(Path(name))
+            return SentencePieceTokenizer(local_file(place(name)))
     raise ConfigError(f"{config.tokenizer_type} needs --tokenizer-model.")
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from megasp.config.base import Section, key_in, read_json, validate
 from megasp.config.data import TokenizerConfig
 from megasp.errors import ConfigError
+from megasp.urls import Place
 
 Files = dict[str, bytes]  # Contents by file name.
 
@@ -165,7 +166,7 @@ def json_bytes(content: Any) -> bytes:
     return f"{json.dumps(content, indent=2)}\n".encode()
 
 
-def read_file(path: Path, option: str) -> bytes:
+def read_file(path: Place, option: str) -> bytes:
     """Return the bytes of the file that the flag `option` names."""
     if not path.is_file():
         raise ConfigError(f"{path} is not a file. Check {option}.")

@@ -42,6 +42,7 @@ from megasp.data.tokenizers.formats import (
 )
 from megasp.data.tokenizers.long_texts import LONG_TEXT, encode_in_parts
 from megasp.errors import ConfigError
+from megasp.urls import place
 
 _ID_LIMIT = 2**31  # The `tokenizers` library raises on ids that overflow its integers.
 _END_OF_TEXT = "<|endoftext|>"
@@ -352,8 +353,8 @@ class PythonTokenizer(Tokenizer):
 
 def hugging_face_tokenizer(name: str, base_config: bytes | None = None) -> Tokenizer:
     """Load the tokenizer of a Hugging Face folder, hub name or tokenizer.json. `base_config` is its config.json."""
-    path = Path(name)
-    folder = path.parent if path.is_file() else local_folder(name, HF_TOKENIZER_FILES)
+    path = place(name)
+    folder = local_folder(str(path.parent) if path.is_file() else name, HF_TOKENIZER_FILES)
     files = read_folder(folder)
     if path.is_file():  # It may have another name.
         files[TOKENIZER_JSON] = path.read_bytes()

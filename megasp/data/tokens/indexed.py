@@ -15,10 +15,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megasp.data.mmap_files import map_file
+from megasp.data.node_cache import copies
 from megasp.data.text.files import format_by_suffix
 from megasp.data.tokens.record import RECORD_SUFFIX, TokenizerRecord, record_bytes
 from megasp.errors import ConfigError
 from megasp.files import atomic_file, is_locked
+from megasp.urls import Place, place
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, documents + 1.
@@ -30,16 +32,18 @@ _DAMAGE_ADVICE = "Copy it again, or preprocess the text again."
 class IndexedDataset:
     """The memory-mapped files `prefix.bin` and `prefix.idx`. `option` is the flag to name in errors.
 
+    For a URL, they are this node's copies.
     `tokens` holds all sequences end to end, and `lengths` their numbers of tokens. Document i is the sequences from
     `boundaries[i]` up to `boundaries[i + 1]`.
     """
 
     def __init__(self, prefix: str, option: str = "--data-path") -> None:
         self.name = prefix
-        index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
-        for path in (index, data):
+        sources = place(f"{prefix}.idx"), place(f"{prefix}.bin")
+        index, data = copies(sources)
+        for source, path in zip(sources, (index, data), strict=True):
             if not path.is_file():
-                raise ConfigError(f"{path} does not exist. {_prefix_advice(Path(prefix), option)}")
+                raise ConfigError(f"{source} does not exist. {_prefix_advice(place(prefix), option)}")
         with index.open("rb") as file:
             header = file.read(_HEADER.size).ljust(_HEADER.size)
         magic, version, code, count, documents = _HEADER.unpack(header)
@@ -112,12 +116,12 @@ class TokenRange(IndexedDataset):
         self._offsets = edges[kept] * self.tokens.itemsize
 
 
-def _prefix_advice(given: Path, option: str) -> str:
-    stem = given.stem if given.suffix in (".bin", ".idx", ".jsonl", ".json", ".txt") else given.name
+def _prefix_advice(given: Place, option: str) -> str:
+    stem = Path(given.name).stem if given.suffix in (".bin", ".idx", ".jsonl", ".json", ".txt") else given.name
     folder, stem = (given, "") if given.is_dir() else (given.parent, stem)
-    near = sorted(path.with_suffix("") for path in folder.glob("*.idx") if path.name.startswith(stem))
+    near = sorted((path.with_suffix("") for path in folder.glob("*.idx") if path.name.startswith(stem)), key=str)
     hint = f" Did you mean {near[0]}?" if near and near[0] != given else ""
-    if format_by_suffix(given) not in (None, "text") and option.endswith("-path"):
+    if format_by_suffix(Path(given.name)) not in (None, "text") and option.endswith("-path"):
         hint += " If the file holds conversations, add --sft."
     return f"{option} takes the prefix of the .bin and .idx that `megasp preprocess` writes.{hint}"
 

@@ -17,9 +17,11 @@ from pydantic import Field
 
 from megasp.config.base import Section, key_in, read_json, validate
 from megasp.config.data import MOST_IDS, TokenizerConfig
+from megasp.data.node_cache import copies
 from megasp.data.tokenizers.files import NO_SPECIAL_TOKENS
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.errors import ConfigError
+from megasp.urls import place
 
 RECORD_SUFFIX = ".tokenizer"
 _CHECKED_BYTES = 2**16
@@ -61,10 +63,10 @@ class _File(Section):
 def record_of(tokenizer: Tokenizer, flags: TokenizerConfig, is_used: NDArray[np.bool_]) -> TokenizerRecord:
     """Describe the tokenizer that `flags` name, as the author of data whose ids are those that `is_used` marks."""
     # A path may hold bytes that are not UTF-8, which JSON cannot.
-    place = str(flags.tokenizer_model or flags.vocab_file).encode(errors="replace").decode()
+    origin = str(flags.tokenizer_model or flags.vocab_file).encode(errors="replace").decode()
     added = tokenizer.added_ids()
     return TokenizerRecord(
-        name=f"{tokenizer.kind} {place}",
+        name=f"{tokenizer.kind} {origin}",
         vocab_size=tokenizer.vocab_size,
         added_ids=sorted(added),
         vocabulary_sha256=_vocabulary_sha256(tokenizer, tokenizer.vocab_size, added),
@@ -82,7 +84,7 @@ def record_bytes(records: Sequence[TokenizerRecord], tokens: Path) -> bytes:
 
 def read_records(prefix: str) -> list[TokenizerRecord]:
     """Return the records of the tokenizers that wrote a dataset. Megatron's files have none."""
-    path, tokens = Path(f"{prefix}{RECORD_SUFFIX}"), Path(f"{prefix}.bin")
+    path, tokens = copies([place(f"{prefix}{RECORD_SUFFIX}"), place(f"{prefix}.bin")])
     if not (path.is_file() and tokens.is_file()):
         return []
     try:
