@@ -99,7 +99,9 @@ class DataConfig(ChatTemplateConfig):
 
     # Only --model goes without this flag. The value here then stands in until the data has been measured.
     seq_length: int = Field(default_factory=lambda: 2048, gt=0, le=_LONGEST_SAMPLE, description="tokens in a sample")
-    data_path: list[PathOrName] = Field(default=[], description="PREFIX..., or WEIGHT PREFIX pairs to blend")
+    data_path: list[PathOrName] = Field(
+        default=[], description="files of text or chats, or prefixes of token files; a weight before each blends them"
+    )
     train_data_path: list[PathOrName] = Field(default=[], description="the same, for training alone; replaces --split")
     valid_data_path: list[PathOrName] = Field(default=[], description="the same, for validation alone")
     test_data_path: list[PathOrName] = Field(default=[], description="the same, for the test alone")
@@ -114,6 +116,10 @@ class DataConfig(ChatTemplateConfig):
     )
     mock_data: bool = Field(default=False, description="train on generated tokens")
     split: str = Field(default="969,30,1", description="shares of training, validation and test documents")
+    shuffle_split: bool = Field(default=False, description="draw those shares at random, and not in the files' order")
+    json_keys: list[str] = Field(
+        default=["text"], max_length=1, description="the field or column that holds a row's text (default: text)"
+    )
     eod_mask_loss: bool = Field(default=False, description="do not score the token after a document's end")
     reset_position_ids: bool = Field(default=False, description="count positions from each document's start")
     reset_attention_mask: bool = Field(default=False, description="let a token see only its own document")
@@ -133,6 +139,9 @@ class DataConfig(ChatTemplateConfig):
         default=[], description="fields of rows and messages that are not to be read, such as a `label` that is a class"
     )
     no_sft_packing: bool = Field(default=False, description="give each conversation a sample of its own")
+    no_prefix_sharing: bool = Field(
+        default=False, description="compute each sequence whole, even where several of a step begin alike"
+    )
     objective: ObjectiveName = "lm"  # The flag of `ObjectiveConfig`. Pairs are read as conversations, so it sets `sft`.
 
     @property
@@ -170,6 +179,10 @@ class DataConfig(ChatTemplateConfig):
         needs(self, self.multiple_validation_sets, "--multiple-validation-sets", "validation_set_names")
         if self.per_split_data_args_path:
             own = "per_split_data_args_path"
+        if self.sft:
+            no_effect(changed_flags(self, "json_keys"), "because --sft knows its rows' fields", refuse=True)
+        if own and self.shuffle_split:
+            no_effect("--shuffle-split", f"because {flag(own)} is used whole", refuse=True)
         if own and "split" in self.model_fields_set:
             raise ValueError(f"--split divides --data-path, but {flag(own)} is used whole. Drop --split.")
         return self

@@ -43,8 +43,8 @@ class RunConfig(Section):
     )
     train_iters: int | None = Field(default=None, gt=0, le=_MOST_STEPS, description="steps in the whole run")
     train_samples: int | None = Field(default=None, gt=0, le=_MOST_SAMPLES, description="samples in the whole run")
-    train_epochs: int | None = Field(
-        default=None, gt=0, le=_MOST_STEPS, description="passes over the data in the whole run"
+    train_epochs: float | None = Field(
+        default=None, gt=0, le=_MOST_STEPS, description="passes over the data in the whole run, such as 2 or 0.5"
     )
     seed: int = Field(default=1234, ge=0, lt=2**32, description="for weights, dropout and sample order")
     eval_interval: int = Field(default=1000, gt=0, description="steps between validations")

@@ -1,5 +1,6 @@
 """Works out how long a run is, from --train-iters, --train-samples or --train-epochs."""
 
+import math
 from dataclasses import dataclass
 
 from megasp.checkpoint.checkpoint import Progress
@@ -17,11 +18,11 @@ class RunLength:
     batch_sizes: BatchSizes
 
 
-def run_length(run: RunConfig, batch_sizes: BatchSizes, progress: Progress, epoch_samples: int) -> RunLength:
+def run_length(run: RunConfig, batch_sizes: BatchSizes, progress: Progress, epoch_samples: float) -> RunLength:
     """Work out the run's length. `epoch_samples` are those of all its --train-epochs."""
     done, consumed = progress.iteration, progress.consumed_samples
     if run.train_epochs or (run.train_samples and run.step_batch_size_schedule):
-        wanted = run.train_samples or epoch_samples
+        wanted = run.train_samples or max(math.ceil(round(epoch_samples, 6)), 1)  # 0.1 * 30 is a little above 3.
         left = batch_sizes.steps_to(consumed, wanted)  # Megatron too finishes the last batch of a schedule.
         return RunLength(done + left, batch_sizes.samples_after(consumed, left), batch_sizes)
     if run.train_samples:

@@ -148,7 +148,7 @@ def test_every_format_gives_the_same_messages():
     ("name", "content", "message"),
     [
         ("a.jsonl", f"{GOOD}\n\n{GOOD[:-1]}", "line 3: The text from .* is not JSON"),
-        ("a.jsonl", f'{GOOD}\n{{"text": "a"}}', r"line 2: The fields with a value are \['text'\]"),
+        ("a.jsonl", f'{GOOD}\n{{"text": "a", "b": 1}}', r"line 2: The fields with a value are \['text', 'b'\]"),
         ("a.jsonl", GOOD.replace("assistant", "asistant"), r"line 1: `messages\[1\]` .* Did you mean assistant"),
         ("a.jsonl", GOOD.replace('"Count"', '[{"type": "image_url"}]'), "line 1: The content of .* type text"),
         ("a.jsonl", GOOD.replace('"1, 2"', 'null, "text": "a"'), "line 1: .* has no `content`"),
@@ -183,8 +183,6 @@ def test_splits_divide_each_file_by_conversations(tmp_path, files):
         assert sequences_in(dataset) == expected_sequences(chats[:10][own] + chats[10:][own])
     with pytest.raises(ConfigError, match="leaves no validation conversation"):
         files(tmp_path / "a.jsonl", split="99,1").datasets("validation", None)
-    with pytest.raises(ConfigError, match="takes no weights"):
-        files(1, tmp_path / "a.jsonl", 2, tmp_path / "b.jsonl")
     with pytest.raises(ConfigError, match=r"a\.jsonl 2 times"):
         files(tmp_path / "a.jsonl", tmp_path / "*.jsonl")
     with pytest.raises(ConfigError, match=r"line 1 has the token '<\|im_end\|>', for which the model has no"):

@@ -33,7 +33,7 @@ def test_the_index_ends_documents_that_have_no_end_id(tmp_path, size, special):
     apart = samples(prefixes, size, special, reset_attention_mask=True)
     masked = samples(prefixes, size, special, eod_mask_loss=True)
     assert any(sample.document_starts for sample in apart)
-    for (ids, labels, no_starts), packed, unscored in zip(plain, apart, masked, strict=True):
+    for (ids, labels, no_starts, *_), packed, unscored in zip(plain, apart, masked, strict=True):
         assert list(packed.document_starts) == [at for at in range(1, len(ids)) if ids[at] == 0]
         assert packed.labels.tolist() == labels.tolist()
         assert unscored.labels.tolist() == [label or -100 for label in labels.tolist()]

@@ -7,23 +7,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Protocol, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megasp.config.data import CHAT_VERSION, DataConfig
 from megasp.data.cache import cached_once
+from megasp.data.chat.blend import ChatBlend, ChatSamples
 from megasp.data.chat.encoder import ChatEncoder, Tokens, ids_of
 from megasp.data.chat.packing import pack
 from megasp.data.chat.preview import preview
 from megasp.data.chat.rows import check_file
 from megasp.data.chat.selection import Selection, check_losses, rows_of, select
 from megasp.data.chat.tokenized import TokenizedFile, tokenize_file
-from megasp.data.dataset import UNSCORED, Dataset, Sample, key_of
+from megasp.data.dataset import UNSCORED, Sample, key_of
 from megasp.data.text.files import expand_patterns
 from megasp.data.tokens.datasets import Split, check_set_names
-from megasp.data.tokens.sources import Share, named_blends, parse_blend
+from megasp.data.tokens.sources import NamedBlend, Share, named_blends, parse_blend
 from megasp.errors import ConfigError
 
 _PACKING_VERSION = 1  # Raise it whenever the same sequences would be packed in another way.
@@ -37,20 +38,22 @@ class ChatSource:
     option: str  # The flag that names the files.
     files: dict[str, list[Path]]  # By the word that names them, which may be a pattern.
     share: Share  # Of each file's conversations.
+    weights: list[float] | None = None  # One for each word, in a blend of training data.
+
+    def apart(self) -> list["ChatSource"]:
+        """Return one source for each word."""
+        return [replace(self, files={word: paths}, weights=None) for word, paths in self.files.items()]
 
     @property
     def paths(self) -> list[Path]:
         return list(chain(*self.files.values()))
 
 
-class ChatSamples(Dataset, Protocol):
-    """A split's samples, of conversations or of preference pairs, and what the log shows of them."""
+class RowLengths(NamedTuple):
+    """The sizes of one file's rows."""
 
-    name: str
-
-    def describe(self) -> str: ...
-
-    def preview(self, encoder: ChatEncoder) -> str: ...
+    longest: NDArray[np.int64]  # For each row, the --seq-length that it needs.
+    tokens: int  # In all rows.
 
 
 def sample_of(sequences: Sequence[Tokens]) -> Sample:
@@ -125,7 +128,7 @@ class ChatFiles:
         self._encoder = encoder
         self._config, self._vocab_size, self._seed, self._packs = config, vocab_size, seed, packs
         self.sources: dict[Split, ChatSource] = {
-            split: ChatSource(blend.option, _files_of(blend.option, blend.words), blend.share)
+            split: _source(split, blend, config)
             for split, blend in zip(get_args(Split), named_blends(config), strict=True)
             if blend
         }
@@ -146,13 +149,17 @@ class ChatFiles:
         sources = [source]
         if split == "validation" and self._config.multiple_validation_sets:
             check_set_names(self._config, source.option, len(source.files))
-            sources = [replace(source, files={word: paths}) for word, paths in source.files.items()]
+            sources = source.apart()
         return [dataset for own in sources if (dataset := self._dataset(split, own))]
 
     def one_epoch(self) -> ChatSamples:
         """Return a dataset that holds each training conversation once."""
         (dataset,) = self.datasets("training", None)
         return dataset
+
+    def row_lengths(self, split: Split) -> list[RowLengths]:
+        """Measure all rows of each file that `split` has a share of."""
+        return [_row_lengths(self._files(path)) for path in self.sources[split].paths]
 
     def describe(self, with_example: bool) -> list[str]:
         """List the counts of each dataset that has been opened, and a conversation of the first."""
@@ -173,7 +180,11 @@ class ChatFiles:
             )
         # A few long conversations may be much of a small validation set. They stop only a run that does not train.
         is_main = all(opened == split for opened, _ in self._opened)
-        dataset = self._samples(split, name, source, is_main)
+        if source.weights:
+            members = [self._samples(split, " ".join(own.files), own, is_main) for own in source.apart()]
+            dataset: ChatSamples = ChatBlend(name, members, source.weights)
+        else:
+            dataset = self._samples(split, name, source, is_main)
         self._opened.append((split, dataset))
         return dataset
 
@@ -207,7 +218,14 @@ class ChatFiles:
                 f"{file.place(beyond[0]['row'])} has the token {token!r}, for which the model has no embedding. "
                 "Remove it from the data or from the chat template."
             )
-        return file
+        return file.shuffled(self._seed) if self._config.shuffle_split else file
+
+
+def _row_lengths(sides: Sequence[TokenizedFile]) -> RowLengths:
+    longest = np.zeros(len(sides[0].lines), np.int64)
+    for side in sides:
+        np.maximum.at(longest, side.sequences["row"], side.sequences["length"] - 1)
+    return RowLengths(longest, sum(int(side.starts[-1]) for side in sides))
 
 
 def cache_folder(config: DataConfig) -> Path:
@@ -216,10 +234,20 @@ def cache_folder(config: DataConfig) -> Path:
     return config.data_cache_path or Path(home, "megasp", "chats")
 
 
-def _files_of(option: str, words: list[str]) -> dict[str, list[Path]]:
-    names, weights = parse_blend(option, words)
-    if weights and len(names) > 1:
-        raise ConfigError(f"--sft reads each conversation once in an epoch, so {option} takes no weights. Drop them.")
+def _source(split: Split, blend: NamedBlend, config: DataConfig) -> ChatSource:
+    """Find the files of `blend`. Weights act on training alone, since an evaluation scores each row once."""
+    names, weights = parse_blend(blend.option, blend.words)
+    weights = weights if len(names) > 1 else None
+    if weights and config.objective != "lm":
+        raise ConfigError(f"Each pair is read once in an epoch, so {blend.option} takes no weights. Drop them.")
+    if weights and split != "training" and not (config.data_path or config.data_args_path):
+        raise ConfigError(f"An evaluation reads each conversation once, so {blend.option} takes no weights. Drop them.")
+    return ChatSource(
+        blend.option, _files_of(blend.option, names), blend.share, weights if split == "training" else None
+    )
+
+
+def _files_of(option: str, names: list[str]) -> dict[str, list[Path]]:
     files = [(name, expand_patterns([Path(name)])) for name in names]
     for path, times in Counter(path for _, paths in files for path in paths).items():
         check_file(path, option)

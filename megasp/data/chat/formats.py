@@ -113,9 +113,14 @@ class RowReader:
                 )
             messages = [message | {"weight": 0} for message in self._messages(row, "prompt")]
             messages += self._messages(row, "completion")
+        elif list(row) == ["text"]:
+            text = as_text(row["text"], "`text`")
+            return Completion("", text, bool(text.strip()))
         else:
             self._check_is_no_pair(row, None)
-            raise ConfigError(f"The fields with a value are {list(row)!r:.200}. {FORMATS_ADVICE}")
+            # Beside another field, such as `answer`, the text may be only a question.
+            of_text = " To score all of `text`, name the others in --sft-ignore-fields." * ("text" in row)
+            raise ConfigError(f"The fields with a value are {list(row)!r:.200}. {FORMATS_ADVICE}{of_text}")
         self._check_is_no_pair(row, messages[-1] if messages else None)
         if system := as_text(row.get("system", ""), "`system`"):
             if not messages or messages[0]["role"] != "system":

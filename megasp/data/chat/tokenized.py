@@ -19,6 +19,7 @@ from megasp.console import ERRORS
 from megasp.data.cache import Arrays, cached_once
 from megasp.data.chat.encoder import ChatEncoder, Tokens, ids_of
 from megasp.data.chat.rows import RowBatch, parse_row, place, read_rows
+from megasp.data.split_order import split_order
 from megasp.data.text.csv_rows import csv_delimiter
 from megasp.data.text.files import compression_of, format_by_suffix
 from megasp.data.workers import map_in_order
@@ -41,17 +42,38 @@ class TokenizedFile(NamedTuple):
     key: str  # Equal keys mean equal tokens.
     tokens: Tokens  # Of all sequences, end to end.
     sequences: NDArray[Any]  # Of the type `_SEQUENCE`. Rows count from 0.
-    starts: NDArray[np.int64]  # Of each sequence in `tokens`.
+    starts: NDArray[np.int64]  # Of each sequence, as if they lay end to end, and last their total length.
     lines: NDArray[np.int64]  # Of each row, or 0 in a format whose rows have none.
     warnings: list[str]
+    stored_rows: NDArray[Any] | None = None  # After `shuffled`, the number that each row has in the file.
+    stored_starts: NDArray[np.int64] | None = None  # After `shuffled`, where each sequence lies in `tokens`.
 
     def place(self, row: int) -> str:
         """Return the file and the line of a row, for a message."""
-        return place(self.path, int(self.lines[row]), int(row) + 1)
+        return place(
+            self.path, int(self.lines[row]), int(row if self.stored_rows is None else self.stored_rows[row]) + 1
+        )
 
     def read(self, sequence: int) -> Tokens:
         """Return the tokens of one sequence."""
-        return self.tokens[self.starts[sequence] : self.starts[sequence + 1]]
+        start = (self.starts if self.stored_starts is None else self.stored_starts)[sequence]
+        return self.tokens[start : start + self.starts[sequence + 1] - self.starts[sequence]]
+
+    def shuffled(self, seed: int) -> "TokenizedFile":
+        """Return the file as it would be with its rows in a random order. No token is copied."""
+        rows = split_order(len(self.lines), seed)
+        new_rows = np.argsort(rows)[self.sequences["row"]]
+        order = np.argsort(new_rows, kind="stable")
+        sequences = self.sequences[order]
+        sequences["row"] = new_rows[order]
+        return self._replace(
+            key=f"{self.key}-{seed}",
+            sequences=sequences,
+            starts=np.concatenate([[0], sequences["length"].cumsum()]),
+            lines=self.lines[rows],
+            stored_rows=rows,
+            stored_starts=self.starts[order],
+        )
 
 
 class _Encoded(NamedTuple):

@@ -15,6 +15,7 @@ from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.data.tokens.blend import Blend
 from megasp.data.tokens.continued import BlendPlace, Continued, CyclicRound, DatasetPlace, unread_dataset
 from megasp.data.tokens.cyclic import Cyclic
+from megasp.data.tokens.from_text import TextTokenizer
 from megasp.data.tokens.samples import Concatenation, Documents, DocumentSamples, Samples, Span
 from megasp.data.tokens.sources import Source, open_sources
 from megasp.data.tokens.windows import Windows
@@ -70,6 +71,10 @@ class TokenDataset:
     def samples_per_epoch(self) -> float:
         return self.source.tokens / self.seq_length
 
+    def has_full_rows(self, indices: range) -> bool:
+        """Tell whether each of these samples is one sequence of --seq-length tokens, so that a step needs no plan."""
+        return not self.packed
+
     def __len__(self) -> int:
         return len(self.samples)
 
@@ -97,11 +102,12 @@ class TokenFiles:
         seed: int,
         ends_by_index: bool = True,
         may_cut: bool = True,
+        text: TextTokenizer | None = None,
     ) -> None:
         """Open the files. A run that began under earlier rules has neither `ends_by_index` nor `may_cut`."""
         self._may_cut = may_cut
         self._config, self._tokenizer, self._vocab_size, self._seed = config, tokenizer, vocab_size, seed
-        sources = zip(get_args(Split), open_sources(config, tokenizer, vocab_size, may_cut), strict=True)
+        sources = zip(get_args(Split), open_sources(config, tokenizer, vocab_size, may_cut, seed, text), strict=True)
         self.sources: dict[Split, Source] = {split: source for split, source in sources if source}
         self._pad = None if tokenizer.pad in (tokenizer.eos, tokenizer.bos) else tokenizer.pad
         self._ends = None
@@ -167,7 +173,8 @@ class TokenFiles:
     def cut(self) -> str:
         """Name the settings without which no dataset's order can be kept."""
         config, share = self._config, self.sources["training"].share
-        return f"seed {self._seed}, length {config.seq_length}, share {share[1]:.12g}, {config.dataloader_type}"
+        drawn = " at random" * config.shuffle_split
+        return f"seed {self._seed}, length {config.seq_length}, share {share[1]:.12g}{drawn}, {config.dataloader_type}"
 
     @property
     def _is_by_size(self) -> bool:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from megasp.config.base import Prefix, Section
 from megasp.config.data import TokenizerConfig
+from megasp.console import ERRORS
 from megasp.data.text.corpus import CorpusConfig, TextBatch, read_batches
 from megasp.data.tokenizers.build import build_tokenizer
 from megasp.data.tokenizers.kinds import Frame, Tokenizer
@@ -55,6 +56,13 @@ def preprocess(corpus: CorpusConfig, flags: TokenizerConfig, config: PreprocessC
         raise ConfigError(
             f"--vocab-size is {flags.vocab_size}, but this tokenizer has {tokenizer.vocab_size} ids. Drop the flag."
         )
+    return write_token_files(corpus, tokenizer, flags, config)
+
+
+def write_token_files(
+    corpus: CorpusConfig, tokenizer: Tokenizer, flags: TokenizerConfig, config: PreprocessConfig
+) -> list[IndexedWriter]:
+    """Do the work of `preprocess` with a `tokenizer` that is already built."""
     encode = partial(_encode, tokenizer=tokenizer, frame=_document_frame(tokenizer, flags, config.append_eod))
     dtype = token_type(tokenizer.vocab_size)
     is_used = np.zeros((len(corpus.json_keys), tokenizer.vocab_size), bool)  # By key and id.
@@ -62,7 +70,7 @@ def preprocess(corpus: CorpusConfig, flags: TokenizerConfig, config: PreprocessC
         prefixes = [Path(f"{config.output_prefix}_{key}_document") for key in corpus.json_keys]
         writers = [stack.enter_context(closing(IndexedWriter(prefix, dtype))) for prefix in prefixes]
         size = sum(path.stat().st_size for path in corpus.input)
-        bar = stack.enter_context(tqdm(total=size, desc="tokenizing", unit="B", unit_scale=True))
+        bar = stack.enter_context(tqdm(total=size, desc="tokenizing", unit="B", unit_scale=True, file=ERRORS))
         batches = read_batches(corpus, advance=bar.update)
         results = stack.enter_context(closing(map_in_order(encode, batches, config.workers)))
         for encoded in results:

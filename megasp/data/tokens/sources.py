@@ -16,6 +16,8 @@ from megasp.config.base import expand_home, flag, read_json
 from megasp.config.data import SPLIT_PATHS, DataConfig
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.data.tokens.blend import normalised
+from megasp.data.tokens.drawn import DrawnPart
+from megasp.data.tokens.from_text import TextTokenizer, names_text
 from megasp.data.tokens.indexed import IndexedDataset, TokenRange
 from megasp.data.tokens.record import check_records
 from megasp.data.tokens.samples import Documents, MockDocuments, check_ids
@@ -40,7 +42,7 @@ class Source:
 
     def ids(self, corpus: Documents) -> range:
         """Return the indices of the split's documents in `corpus`."""
-        if isinstance(corpus, TokenRange):  # It was cut for this split.
+        if isinstance(corpus, TokenRange | DrawnPart):  # It was cut for this split.
             return range(len(corpus.lengths))
         start, stop = (round(edge * len(corpus.lengths)) for edge in self.share)
         return range(start, stop)
@@ -99,12 +101,17 @@ def named_blends(config: DataConfig) -> list[NamedBlend | None]:
 
 
 def open_sources(
-    config: DataConfig, tokenizer: Tokenizer, vocab_size: int, may_cut: bool = True
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    may_cut: bool = True,
+    seed: int = 0,
+    text: TextTokenizer | None = None,
 ) -> list[Source | None]:
     """Open the sources of the training, validation and test splits, with None for a split that has no data.
 
     Ids are checked against `vocab_size`, and the files' records against `tokenizer`. With `may_cut`, documents that
-    are too few for --split are divided by tokens.
+    are too few for --split are divided by tokens. `seed` is for --shuffle-split. With `text`, the flags may name text.
     """
     if config.mock_data:
         mock = MockDocuments(tokenizer.vocab_size, tokenizer.eod("--mock-data"))
@@ -112,16 +119,23 @@ def open_sources(
     blends = named_blends(config)
     words = {blend.option: blend.words for blend in blends if blend}  # Splits of one flag share its open files.
     check_records((prefix for option, own in words.items() for prefix in parse_blend(option, own)[0]), tokenizer)
-    opened = {option: _open_source(option, own, vocab_size) for option, own in words.items()}
+    opened = {option: _open_source(option, own, vocab_size, text) for option, own in words.items()}
     if not (config.data_path or config.data_args_path):
         # Here, unlike in --data-path, Megatron drops the weight of a lone prefix, and the margin with it.
         opened |= {option: replace(own, weights=None) for option, own in opened.items() if len(own.corpora) == 1}
     shares = [blend.share for blend in blends if blend]
 
+    def part_of(corpus: Documents, share: Share) -> Documents:
+        if config.shuffle_split and len(shares) > 1 and isinstance(corpus, IndexedDataset):
+            if _fills_all(len(corpus.boundaries) - 1, shares):
+                return DrawnPart(corpus, share, seed, block=None)
+            if _fills_all(-(-len(corpus.tokens) // config.seq_length), shares):
+                return DrawnPart(corpus, share, seed, block=config.seq_length)
+        return _part_for_split(corpus, share, shares) if may_cut else corpus
+
     def source_of(blend: NamedBlend) -> Source:
         whole = opened[blend.option]
-        corpora = [_part_for_split(corpus, blend.share, shares) if may_cut else corpus for corpus in whole.corpora]
-        return replace(whole, corpora=corpora, share=blend.share)
+        return replace(whole, corpora=[part_of(corpus, blend.share) for corpus in whole.corpora], share=blend.share)
 
     return [source_of(blend) if blend else None for blend in blends]
 
@@ -132,13 +146,15 @@ def _part_for_split(corpus: Documents, share: Share, shares: Sequence[Share]) ->
     Megatron's rule counts sequences, and `corpus` is returned whole for it. Where that would leave a split empty, the
     shares count tokens instead, and the result is this split's alone.
     """
-
-    def fills_all(count: int) -> bool:
-        return all(round(start * count) < round(stop * count) for start, stop in shares)
-
-    if not isinstance(corpus, IndexedDataset) or fills_all(len(corpus.lengths)) or not fills_all(len(corpus.tokens)):
+    if not isinstance(corpus, IndexedDataset) or _fills_all(len(corpus.lengths), shares):
+        return corpus
+    if not _fills_all(len(corpus.tokens), shares):
         return corpus
     return TokenRange(corpus, *(round(edge * len(corpus.tokens)) for edge in share))
+
+
+def _fills_all(count: int, shares: Sequence[Share]) -> bool:
+    return all(round(start * count) < round(stop * count) for start, stop in shares)
 
 
 def _read_blend_file(path: Path) -> list[str]:
@@ -165,9 +181,11 @@ def _read_per_split_file(path: Path) -> dict[str, list[str]]:
     return blends
 
 
-def _open_source(option: str, words: list[str], vocab_size: int) -> Source:
+def _open_source(option: str, words: list[str], vocab_size: int, text: TextTokenizer | None) -> Source:
     prefixes, weights = parse_blend(option, words)
-    files = [IndexedDataset(prefix, option) for prefix in prefixes]
+    files = [
+        text.open(word, option) if text and names_text(word) else IndexedDataset(word, option) for word in prefixes
+    ]
     for file in files:  # A wrong tokenizer shows at once. Each sample is checked as it is read, too.
         check_ids(file.tokens[: 2**20], vocab_size, file.name)
     return Source(option, files, weights)

@@ -1,0 +1,88 @@
+"""Lets the data flags name text, which is made into token files in the cache when a run first reads it."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from megasp.config.base import validate
+from megasp.config.data import DataConfig, TokenizerConfig
+from megasp.data.cache import Arrays, cached_once
+from megasp.data.node_cache import cache_home, local_files
+from megasp.data.text.corpus import CorpusConfig
+from megasp.data.text.files import format_by_suffix
+from megasp.data.tokenizers.files import CHAT_FILES, NO_SPECIAL_TOKENS, ORIGIN, RUN_TOKENIZER
+from megasp.data.tokenizers.kinds import Tokenizer
+from megasp.data.tokens.indexed import IndexedDataset
+from megasp.data.tokens.preprocess import PreprocessConfig, write_token_files
+from megasp.errors import ConfigError
+from megasp.urls import place
+
+_VERSION = 1  # Raise it whenever the same text would give other tokens.
+_NOT_OF_TOKENS = (*CHAT_FILES, ORIGIN, RUN_TOKENIZER, NO_SPECIAL_TOKENS)  # A save has these, and its first model not.
+_BYTES_PER_WORKER = 2**22  # With less to do, a worker is not worth its start.
+_MOST_WORKERS = 32
+
+
+def names_text(word: str) -> bool:
+    """Tell whether a word of the data flags names text, and not the prefix of token files."""
+    return format_by_suffix(Path(PurePosixPath(word).name)) is not None and not place(f"{word}.idx").is_file()
+
+
+@dataclass(frozen=True)
+class TextTokenizer:
+    """Tokenizes text as `megasp preprocess --append-eod` does with the run's tokenizer."""
+
+    tokenizer: Tokenizer
+    flags: TokenizerConfig
+    config: DataConfig
+
+    def open(self, word: str, option: str) -> IndexedDataset:
+        """Return the tokens of the text that `word`, of the flag `option`, names."""
+        paths = local_files(word)
+        if missing := next((path for path in paths if not path.is_file()), None):
+            raise ConfigError(f"{missing} is not a file. Check {option}.")
+        corpus = validate(CorpusConfig, {"input": paths, "json_keys": self.config.json_keys})
+        folder, key = self.config.data_cache_path or cache_home() / "text", f"text-{self._key(corpus)}"
+        prefix = f"{folder / key}_{corpus.json_keys[0]}_document"
+        if not all(Path(prefix + suffix).is_file() for suffix in (".bin", ".idx")):
+            for mark in folder.glob(f"{key}-*.npy"):  # Someone has cleared a part of the cache.
+                mark.unlink(missing_ok=True)
+        # The one array only marks the files as written. This way, ranks wait for each other and share a refusal.
+        cached_once(folder, key, ("written",), partial(self._write, corpus, key))
+        dataset = IndexedDataset(prefix, option)
+        dataset.name = word  # For messages and for the run's record.
+        return dataset
+
+    def _key(self, corpus: CorpusConfig) -> str:
+        tokenizer = self.tokenizer
+        frame = tokenizer.frame(self.flags.tokenizer_hf_include_special_tokens)
+        files = sorted(item for item in tokenizer.files.items() if item[0] not in _NOT_OF_TOKENS)
+        settings = _VERSION, tokenizer.kind, tokenizer.vocab_size, tokenizer.eos, frame, corpus.json_keys
+        digest = hashlib.sha256(repr(settings).encode())
+        for name, content in files:
+            digest.update(name.encode() + hashlib.sha256(content).digest())
+        for path in corpus.input:
+            digest.update(repr((path.suffixes[-2:], path.stat().st_size)).encode())
+            with path.open("rb") as file:
+                for block in iter(partial(file.read, 2**20), b""):
+                    digest.update(block)
+        return digest.hexdigest()[:32]
+
+    def _write(self, corpus: CorpusConfig, key: str, folder: Path | None) -> Arrays:
+        if folder is None:
+            raise ConfigError(f"The tokens of {corpus.input[0]} need a folder to lie in. Give --data-cache-path.")
+        size = sum(path.stat().st_size for path in corpus.input)
+        workers = max(1, min(size // _BYTES_PER_WORKER, os.cpu_count() or 1, _MOST_WORKERS))
+        output = PreprocessConfig(
+            output_prefix=folder / key, append_eod=self.tokenizer.eos is not None, workers=workers
+        )
+        try:
+            write_token_files(corpus, self.tokenizer, self.flags, output)
+        except ConfigError as error:
+            is_other_row = any(sign in str(error) for sign in ("has no key", "--json-keys", "JSON object", "not JSON"))
+            raise ConfigError(f"{error}{' If the file holds conversations, add --sft.' * is_other_row}") from None
+        return [np.ones(1, np.uint8)]
