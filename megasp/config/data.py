@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from megasp.config.base import PathOrName, Section, at_most_one, changed_flags, flag, needs, no_effect
+from megasp.config.base import PathOrName, PathOrUrl, Section, at_most_one, changed_flags, flag, needs, no_effect
 from megasp.config.objective import ObjectiveName
 
 TokenizerType = Literal[
@@ -38,8 +38,8 @@ class TokenizerConfig(Section):
     tokenizer_model: PathOrName | None = Field(
         default=None, description="a SentencePiece file, or a Hugging Face folder, tokenizer.json or hub name"
     )
-    vocab_file: Path | None = Field(default=None, description="GPT2BPETokenizer's vocab.json")
-    merge_file: Path | None = Field(default=None, description="GPT2BPETokenizer's merges.txt")
+    vocab_file: PathOrUrl | None = Field(default=None, description="GPT2BPETokenizer's vocab.json")
+    merge_file: PathOrUrl | None = Field(default=None, description="GPT2BPETokenizer's merges.txt")
     vocab_size: int | None = Field(default=None, gt=0, le=MOST_IDS, description="NullTokenizer's number of ids")
     tiktoken_pattern: Literal["v1", "v2"] | None = Field(
         default=None, description="accepted for Megatron's scripts; as there, these kinds of tokenizer do not read it"
@@ -69,7 +69,9 @@ class TokenizerConfig(Section):
 class ChatTemplateConfig(Section):
     """Chat template"""
 
-    chat_template: Path | None = Field(default=None, description="a Jinja file, in place of the tokenizer's template")
+    chat_template: PathOrUrl | None = Field(
+        default=None, description="a Jinja file, in place of the tokenizer's template"
+    )
     chat_template_kwargs: str | None = Field(
         default=None, description="""a JSON object of variables for the template, as in '{"enable_thinking": false}'"""
     )

@@ -1,6 +1,5 @@
 """Builds the datasets that the data flags name under `--sft`: from each split's conversations to its packed samples."""
 
-import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +21,7 @@ from megasp.data.chat.rows import check_file
 from megasp.data.chat.selection import Selection, check_losses, rows_of, select
 from megasp.data.chat.tokenized import TokenizedFile, tokenize_file
 from megasp.data.dataset import UNSCORED, Sample, key_of
-from megasp.data.text.files import expand_patterns
+from megasp.data.node_cache import cache_home, local_files
 from megasp.data.tokens.datasets import Split, check_set_names
 from megasp.data.tokens.sources import NamedBlend, Share, named_blends, parse_blend
 from megasp.errors import ConfigError
@@ -230,8 +229,7 @@ def _row_lengths(sides: Sequence[TokenizedFile]) -> RowLengths:
 
 def cache_folder(config: DataConfig) -> Path:
     """Return --data-cache-path, or else the user's own cache."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111  # `Path`'s may raise.
-    return config.data_cache_path or Path(home, "megasp", "chats")
+    return config.data_cache_path or cache_home() / "chats"
 
 
 def _source(split: Split, blend: NamedBlend, config: DataConfig) -> ChatSource:
@@ -248,7 +246,7 @@ def _source(split: Split, blend: NamedBlend, config: DataConfig) -> ChatSource:
 
 
 def _files_of(option: str, names: list[str]) -> dict[str, list[Path]]:
-    files = [(name, expand_patterns([Path(name)])) for name in names]
+    files = [(name, local_files(name)) for name in names]
     for path, times in Counter(path for _, paths in files for path in paths).items():
         check_file(path, option)
         if times > 1:

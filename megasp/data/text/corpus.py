@@ -11,11 +11,11 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 
-from megasp.config.base import Section, did_you_mean
+from megasp.config.base import Section, did_you_mean, expand_home
+from megasp.data.node_cache import local_files
 from megasp.data.text.csv_rows import Columns, csv_rows
 from megasp.data.text.files import (
     check_library,
-    expand_patterns,
     format_by_suffix,
     numbered_lines,
     parquet_rows,
@@ -34,7 +34,7 @@ class CorpusConfig(Section):
     """Input"""
 
     input: list[Path] = Field(
-        description="files or patterns: UTF-8 JSON Lines, CSV or text, also as .gz or .zst; or Parquet"
+        description="files, patterns or URLs: UTF-8 JSON Lines, CSV or text, also as .gz or .zst; or Parquet"
     )
     input_format: Literal["jsonl", "text", "csv", "parquet"] | None = Field(
         default=None, description="default: by the suffix"
@@ -53,10 +53,11 @@ class CorpusConfig(Section):
         """Return the error for an input without any document."""
         return ConfigError(f"There is no text in {', '.join(map(str, self.input)):.200}. Check --input.")
 
-    @field_validator("input")
+    @field_validator("input", mode="before")
     @classmethod
-    def _expand(cls, paths: list[Path]) -> list[Path]:
-        return expand_patterns(paths)
+    def _expand(cls, words: list[str | Path]) -> list[Path]:
+        """Expand patterns, since a quoted one can name more files than a command line holds, and download URLs."""
+        return [path for word in words for path in local_files(expand_home(str(word)))]
 
     @model_validator(mode="after")
     def _check(self) -> "CorpusConfig":

@@ -1,11 +1,10 @@
 """Opens a corpus's files: their formats by suffix, their lines of text, and their rows of Parquet."""
 
-import glob
 import gzip
 import io
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,18 +38,6 @@ def format_by_suffix(path: Path) -> str | None:
     """Return the format that a file's name shows: "jsonl", "text", "csv", "parquet" or None."""
     unpacked = path.with_suffix("") if compression_of(path) else path
     return _FORMATS.get(unpacked.suffix.lower())
-
-
-def expand_patterns(paths: Iterable[Path]) -> list[Path]:
-    """Expand glob patterns, since a quoted one can name more files than a command line holds.
-
-    A pattern without matches stays, for the caller to report.
-    """
-    expanded = []
-    for path in paths:
-        matches = [] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
-        expanded += [Path(name) for name in matches] or [path]
-    return expanded
 
 
 def check_library(kind: str | None, path: Path) -> None:
