@@ -11,6 +11,7 @@ from megasp.config.base import Section
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
 from megasp.layout.boxes import WeightSource
+from megasp.layout.specs import ModelSpec
 from megasp.model.context import KVCache
 from megasp.model.decoder import StageBase
 from megasp.model.one_process import build_whole_model
@@ -29,11 +30,18 @@ class SamplingConfig(Section):
 
 
 class Sampler:
-    """A model that is loaded for generation."""
+    """A model that is loaded for generation. A `spec` replaces that of `config`, to keep its weights quantized."""
 
-    def __init__(self, config: ModelConfig, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        source: WeightSource,
+        device: torch.device,
+        dtype: torch.dtype,
+        spec: ModelSpec | None = None,
+    ) -> None:
         self._config = config
-        self.module: StageBase = build_whole_model(model_spec(config), source, device, dtype).eval()
+        self.module: StageBase = build_whole_model(spec or model_spec(config), source, device, dtype).eval()
 
     def logits(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         """Return the logits [s, b, vocabulary] of `ids`.

@@ -4,6 +4,7 @@ In float64, the loss, the norm before clipping, every reassembled gradient and t
 each AdamW step. Every element has exactly one owner, and all its copies are bit-equal.
 """
 
+import nf4
 import pytest
 import reference
 import torch
@@ -31,6 +32,7 @@ def assert_matches(folder, flags, stages, *, data=None, steps=3, collectives=Fal
     initial = initial_weights(job.spec, job.options.run.seed)
     factors = {name: param for name, param in job.spec.params.items() if name not in weights}
     weights |= {name: initial(name, whole(param.shape)).double() for name, param in factors.items()}
+    weights |= {name: nf4.rounded(weights[name]) for name, param in job.spec.params.items() if param.storage}
     expected = list(reference.train(job, weights, steps))
     for step, (loss, norm, grads, new_weights) in enumerate(expected):
         figures, owned, held = zip(*(result[step] for result in results), strict=True)

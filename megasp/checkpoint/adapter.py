@@ -1,5 +1,7 @@
 """Defines what a LoRA save records beside its tensors."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from megasp.config.base import Section
@@ -21,6 +23,13 @@ class Base(Section):
     weights: dict[str, BaseWeight]
 
 
+class Quantization(Section):
+    """How the base of an adapter is quantized."""
+
+    type: Literal["nf4"] = "nf4"
+    skipped: list[str] = Field(default=[])  # Hugging Face's names of the linears' weights that are left as they are.
+
+
 class Adapter(Section):
     """A LoRA adapter's options, and the model that it adapts."""
 
@@ -28,3 +37,4 @@ class Adapter(Section):
     peft: PeftConfig
     base: Base | None = None  # None if the save holds the frozen weights itself, or if there is no save yet.
     changed_fields: list[str] = Field(default=[])  # Of `ModelConfig`, those that flags have changed from the base's.
+    quantization: Quantization | None = Field(default=None, exclude_if=lambda value: value is None)

@@ -95,6 +95,7 @@ def convert(config: ConvertConfig, megatron: MegatronTarget) -> Checkpoint:
     checkpoint = open_with_adapter(config.load_dir, config, config.model_impl, config.saver != "peft", chosen)
     if config.spec:
         checkpoint = with_spec(checkpoint, config.spec)
+    needs(config, checkpoint.adapter, "a LoRA adapter", "quantize_base")
     if config.saver == "peft" and not checkpoint.adapter:
         raise ConfigError(f"{config.load_dir} holds no LoRA adapter. Use --saver hf for the whole model.")
     dtype = getattr(torch, _DTYPES.get(config.dtype, config.dtype)) if config.dtype else None

@@ -1,13 +1,16 @@
 """Recognises a checkpoint's format and opens it, together with the base model of a LoRA save."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megasp.checkpoint.adapter import Base
 from megasp.checkpoint.adapters.base_model import with_base
 from megasp.checkpoint.adapters.peft import ADAPTER_CONFIG, with_peft_adapter
+from megasp.checkpoint.adapters.quantized_base import with_base_type
 from megasp.checkpoint.checkpoint import Checkpoint, with_choices
 from megasp.checkpoint.hf.folder import CONFIG, WEIGHT_FILES, open_hf
+from megasp.checkpoint.hf.modules import hf_modules
 from megasp.checkpoint.implementations import with_implementation
 from megasp.checkpoint.megatron.reader import is_megatron, open_megatron
 from megasp.checkpoint.native.folder import INDEX, TRACKER_FILE, latest_iteration, open_native, saves
@@ -82,7 +85,11 @@ def open_with_adapter(
     checkpoint = with_choices(checkpoint, chosen or {})
     if files.lora_base and not checkpoint.adapter:
         raise ConfigError(f"{name} is no LoRA save, so it has no base model. Drop --lora-base.")
-    return with_peft_adapter(checkpoint, files.lora_load) if files.lora_load else checkpoint
+    checkpoint = with_peft_adapter(checkpoint, files.lora_load) if files.lora_load else checkpoint
+    if checkpoint.adapter and files.quantize_base:
+        modules = hf_modules(checkpoint.model, checkpoint.adapter.model_type)
+        return replace(checkpoint, adapter=with_base_type(checkpoint.adapter, files.quantize_base, modules, checkpoint))
+    return checkpoint
 
 
 def _with_base_model(save: Checkpoint, given: str | None, needs_weights: bool, began_from: str | None) -> Checkpoint:

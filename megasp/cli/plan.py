@@ -13,12 +13,14 @@ from pydantic import Field
 from megasp.cli.pasted_flags import parse_training_flags
 from megasp.config.base import Section, flag
 from megasp.config.flags import Parser, build
+from megasp.config.model import ModelConfig
 from megasp.config.options import RunConfig
 from megasp.config.parallel import ParallelConfig
 from megasp.cost.optimizer_cost import optimizer_cost
 from megasp.errors import ConfigError
 from megasp.files import write_file
 from megasp.layout.request import requested_layout
+from megasp.peft.quantization import with_quantized_base
 from megasp.planner.cluster import Cluster, for_attention_of, nodes_of
 from megasp.planner.cluster_file import read_cluster
 from megasp.planner.report import (
@@ -75,7 +77,7 @@ def run(argv: Sequence[str]) -> None:
         if not plan.prediction.score.fits:
             print(f"it does not fit: it {describe_shortage(plan)}")
     else:
-        plan = _search(problem, parallel, config.plans)
+        plan = _search(problem, model, parallel, config.plans)
     print(describe_links(cluster))
     if estimated := [name for name, type in cluster.items() if not type.measured]:
         print(f"the speeds of {', '.join(estimated)} are estimates from data sheets; `megasp profile` measures them")
@@ -106,13 +108,13 @@ def _check_outputs(config: _Planning, parallel: ParallelConfig) -> None:
         check_format(config.picture)
 
 
-def _search(problem: Problem, parallel: ParallelConfig, count: int) -> Plan:
+def _search(problem: Problem, model: ModelConfig, parallel: ParallelConfig, count: int) -> Plan:
     """Print the best `count` plans, and return the first."""
     if replaced := sorted(map(flag, parallel.model_fields_set - _COMPATIBLE_FLAGS)):
         warnings.warn(f"The plan replaces {', '.join(replaced)}. Drop that from the training command.", stacklevel=1)
     plans, uniform = best_plans(problem, count)
     if not plans[0].prediction.score.fits:
-        raise ConfigError(explain_no_fit(problem, plans[0]))
+        raise ConfigError(explain_no_fit(problem, plans[0], with_quantized_base(problem.model, model)))
     fitting = [plan for plan in plans if plan.prediction.score.fits]
     for number, plan in enumerate(fitting, start=1):
         print(f"plan {number}: {describe(problem, plan)}\n{compare_with_uniform(plan, uniform)}\n")

@@ -1,10 +1,13 @@
 """Declares the flags for LoRA and frozen weights."""
 
+from typing import Literal
+
 from pydantic import Field, field_validator
 
 from megasp.config.base import PathOrName, Section
 
 MOST_LORA_RANK = 2**16
+BaseType = Literal["nf4", "none"]
 
 
 class AdapterFiles(Section):
@@ -14,6 +17,11 @@ class AdapterFiles(Section):
         default=None, description="a PEFT adapter for the model: a folder or a hub name"
     )
     lora_base: PathOrName | None = Field(default=None, description="the base model of a LoRA save, if it has moved")
+    quantize_base: BaseType | None = Field(
+        default=None,
+        description="keep the layers' frozen linears and experts in 4 bits, as QLoRA does (default: as a loaded LoRA "
+        "save was trained, or else none)",
+    )
 
 
 class FinetuningConfig(AdapterFiles):

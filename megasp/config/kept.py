@@ -35,7 +35,7 @@ _ALSO_SUPPLIED = {
     "data": ("chat_template",),
     "finetuning": (
         *("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"),
-        *("lora_trainable_tokens", "lora_load"),
+        *("lora_trainable_tokens", "lora_load", "quantize_base"),
     ),
 }
 

@@ -130,6 +130,7 @@ class RankWork:
         """Add up what the device holds between steps: weights, fp32 gradients and its part of the optimizer state."""
         params = self.params(contents)
         kept = self.state.device_bytes(params) - round((1 - self.shape.stage.offload) * self._spared_bytes(contents))
+        kept += max(compress(self._decoded_bytes, contents.layers), default=0)
         if not self.state.is_sharded:
             return kept
         tied = self.model.head.tied and contents.embedding and contents.final_norm and not contents.head
@@ -202,6 +203,15 @@ class RankWork:
         return {}
 
     @cached_property
+    def _decoded_bytes(self) -> list[int]:
+        """The size of the buffer that quantized weights are decoded into, by kind of layer."""
+        sizes = []
+        for layer in self.model.distinct_layers:
+            shapes = {param.tensor_name: shape for param, shape in layer.local_matrices(self.shape) if param.storage}
+            sizes.append(max((place.stop for place in self.model.decoded_places(shapes).values()), default=0))
+        return [size * self.shape.element_bytes for size in sizes]
+
+    @cached_property
     def _saved(self) -> list[float]:
         return [layer.saved for layer in self.layers]
 
@@ -226,7 +236,8 @@ class RankWork:
     def _count(self, block: BlockSpec) -> ParamCount:
         counts = [0] * len(KINDS)
         for param, shape in block.local_matrices(self.shape):
-            counts[-1 if param.stays_in_fp32 else KINDS.index(BufferKind.of(param))] += math.prod(shape)
+            size = param.storage.word_count(shape) if param.storage else math.prod(shape)
+            counts[-1 if param.stays_in_fp32 else KINDS.index(BufferKind.of(param))] += size
         return ParamCount(*counts)
 
 

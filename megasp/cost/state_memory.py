@@ -7,15 +7,18 @@ from megasp.config.optimizer import ADAM_STATE
 from megasp.layout.sharding import BufferSharding, buffer_sharding, masters_are_shard
 from megasp.layout.specs import BufferKind, ModelSpec
 from megasp.layout.stages import Stage
+from megasp.layout.storage import WORD_BYTES
 
 
 class ParamCount(NamedTuple):
-    """Elements on one rank, without gains and biases, for each of `KINDS`."""
+    """Elements on one rank, without gains and biases, for each of `KINDS`. Quantized weights count in words."""
 
     dense: float = 0
     experts: float = 0
     frozen_dense: float = 0
     frozen_experts: float = 0
+    quantized_dense: float = 0
+    quantized_experts: float = 0
     in_fp32: float = 0
 
     @property
@@ -28,6 +31,8 @@ KINDS = (
     BufferKind(experts=True),
     BufferKind(frozen=True),
     BufferKind(experts=True, frozen=True),
+    BufferKind(frozen=True, quantized=True),
+    BufferKind(experts=True, frozen=True, quantized=True),
     BufferKind(frozen=True, fp32=True),
 )
 
@@ -123,6 +128,8 @@ def _element_costs(
     training: bool,
     states: int,
 ) -> ElementCosts:
+    if kind.quantized:
+        element_bytes = WORD_BYTES
     sharding = buffer_sharding(model, stage, kind, ep_rank=rank % stage.ep)
     replica = rank // (stage.ep if kind.experts else stage.tp)
     shard, gathered = sharding.shard_fraction(replica), element_bytes * sharding.weights

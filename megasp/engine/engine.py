@@ -17,8 +17,10 @@ from megasp.data.dataset import Dataset
 from megasp.engine.hooks import ExpertBalance, Fp8Scales, OptimizerMetrics, StepHook
 from megasp.engine.moved_state import MovedState, State
 from megasp.engine.runner import RunnerConfig, StageRunner, watched
-from megasp.layout.boxes import Piece, WeightSource
+from megasp.layout.boxes import Piece, WeightSource, whole
 from megasp.layout.ownership import plan_ownership
+from megasp.layout.parameters import stage_params
+from megasp.layout.split import split
 from megasp.optim.adamw import AdamW
 from megasp.optim.buffers import GradBuffers
 from megasp.optim.distributed import DistributedOptimizer
@@ -194,13 +196,18 @@ class Engine:
         """
         state = self.optimizer.pieces_by_kind()
         for buffer, piece, held in self._owned_frozen():
-            if piece.name not in left_out:
+            if piece.name not in left_out and not buffer.plan.kind.quantized:
                 # A frozen weight is saved as it was loaded. If the run has rounded it, the host keeps the original.
                 loaded_type = type_of(self._weight_source, self._spec.params[piece.name])
                 is_exact = buffer.plan.kind.fp32 or torch.promote_types(loaded_type, held.dtype) == held.dtype
                 if not (is_exact or piece in self._originals):
                     self._originals[piece] = self._weight_source(*piece).clone()
                 state["weight"].append((piece, self._originals.get(piece, held)))
+        for piece in self._share_of_quantized():
+            if piece.name not in left_out:  # The run began from random weights, which no base holds.
+                if piece not in self._originals:
+                    self._originals[piece] = self._weight_source(*piece).clone()
+                state["weight"].append((piece, self._originals[piece]))
         return state
 
     def owned_state(self) -> State:
@@ -208,6 +215,7 @@ class Engine:
         self.finish()
         state = self.optimizer.pieces_by_kind()
         state["weight"] += [(piece, self._originals.get(piece, held)) for _, piece, held in self._owned_frozen()]
+        state["weight"] += [pair for pair in self._originals.items() if self._spec.params[pair[0].name].storage]
         return state
 
     def take_over(self, moved: MovedState) -> None:
@@ -223,6 +231,13 @@ class Engine:
         """Give up the tensors, which a garbage collection then frees."""
         self.runner.release()
         del self.buffers, self.optimizer, self._hooks, self._originals
+
+    def _share_of_quantized(self) -> Iterator[Piece]:
+        """Divide the rows of the stage's quantized weights among its ranks, to save them as they were loaded."""
+        stage, rank = self._context.place.stage, self._context.world.rank
+        for *_, param in stage_params(self._spec, stage):
+            if param.storage and (rows := split(param.shape[0], len(stage.ranks))[rank - stage.first_rank]):
+                yield Piece(param.name, (rows, *whole(param.shape[1:])))
 
     def _owned_frozen(self) -> Iterator[tuple[WeightBuffer, Piece, Tensor]]:
         layout, rank = self._context.layout, self._context.world.rank

@@ -50,6 +50,7 @@ class BlockCost:
     # Fine-tuning sets these.
     frozen_macs: float = 0  # The part of `gemm_macs` that has no weight gradient.
     adapter_gemms: tuple[Gemm, ...] = ()  # LoRA's. Their weight gradients are too small to defer.
+    decoded: tuple[int, ...] = ()  # The elements of each quantized weight. Every pass decodes them all.
     unsaved: float = 0  # What it would save if all its weights were trained, and now does not.
     runs_backward: bool = True
     windowed_macs: float = 0  # The part of `attention_macs` under a sliding window, which takes another GPU kernel.
@@ -101,6 +102,7 @@ class BlockCost:
             traffic=self.traffic + other.traffic,
             frozen_macs=self.frozen_macs + other.frozen_macs,
             adapter_gemms=self.adapter_gemms + other.adapter_gemms,
+            decoded=self.decoded + other.decoded,
             unsaved=self.unsaved + other.unsaved,
             runs_backward=self.runs_backward or other.runs_backward,
             windowed_macs=self.windowed_macs + other.windowed_macs,

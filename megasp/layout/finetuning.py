@@ -1,9 +1,10 @@
-"""Adapts a model's spec for fine-tuning: it freezes some weights, and puts LoRA's factors beside others.
+"""Adapts a model's spec for fine-tuning: it freezes or quantizes some weights, and puts LoRA's factors beside them.
 
-Blocks know nothing of either. Each is wrapped in a spec that changes its parameters and its cost, so ownership,
+Blocks know nothing of this. Each is wrapped in a spec that changes its parameters and its cost, so ownership,
 checkpoints, the layer split and the planner treat a fine-tuning run as they do any other.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from megasp.layout.block_costs import BlockCost, RankShape
 from megasp.layout.specs import BlockSpec, LoraSpec, ModelSpec, ParamSpec, TokenRowsSpec, gemm_of, token_rows_name
 from megasp.layout.stages import Stage
+from megasp.layout.storage import Storage
 
 if TYPE_CHECKING:
     from torch import nn
@@ -32,6 +34,7 @@ class FinetunedBlock(BlockSpec):
     loras: tuple[LoraSpec, ...] = ()
     runs_backward: bool = True  # Not if it lies before the model's first trained weight.
     token_rows: ParamSpec | None = None  # Of the embedding.
+    storages: frozenset[tuple[str, Storage]] = frozenset()  # Of its quantized weights, by name.
 
     @property
     def loss_terms(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -51,7 +54,7 @@ class FinetunedBlock(BlockSpec):
         own_names = {param.name for param in self.block.params()}
         adapted = {self._tensor_of[name] for lora in self.loras for name in lora.weights}
         macs, frozen_macs, inputs, unsaved_inputs = 0, 0, 0, 0
-        factors = []
+        factors, decoded = [], []
         for param, shape in self.local_matrices(rank):
             if param == self.token_rows:  # They are looked up.
                 continue
@@ -59,6 +62,8 @@ class FinetunedBlock(BlockSpec):
             if param.name not in own_names:
                 factors.append(gemm)
                 continue
+            if param.storage:
+                decoded.append(math.prod(shape))
             macs += gemm.macs
             inputs += gemm.rows * gemm.inputs
             if param.name in self.frozen:
@@ -70,6 +75,7 @@ class FinetunedBlock(BlockSpec):
             cost,
             frozen_macs=cost.gemm_macs * frozen_macs / max(macs, 1),
             adapter_gemms=tuple(factors),
+            decoded=tuple(decoded),
             saved=cost.saved - unsaved + rank.num_tokens * sum(lora.rank for lora in self.loras),
             unsaved=unsaved,
             recomputable=cost.recomputable - unsaved,
@@ -89,12 +95,14 @@ class FinetunedBlock(BlockSpec):
         return [*own.values(), *self._with_frozen(ordered), *filter(None, [self.token_rows])]
 
     def _with_frozen(self, params: Iterable[ParamSpec]) -> list[ParamSpec]:
-        """Freeze the named `params`. A tensor is in one buffer, so a partly frozen fused linear becomes several."""
+        """Freeze the named `params`. A tensor is in one buffer, so a fused linear of unlike parts is split."""
         params = [param.as_frozen() if param.name in self.frozen else param for param in params]
+        storages = dict(self.storages)
+        params = [param.quantized(storages[param.name]) if param.name in storages else param for param in params]
         states = defaultdict(set)
         for param in params:
-            states[param.tensor_name].add(param.frozen)
-        mixed = {_module(tensor) for tensor, frozen in states.items() if len(frozen) > 1}
+            states[param.tensor_name].add((param.frozen, param.storage))
+        mixed = {_module(tensor) for tensor, own in states.items() if len(own) > 1}
         return [replace(param, unfused=True) if _module(param.tensor_name) in mixed else param for param in params]
 
 
@@ -147,3 +155,21 @@ def finetuned(
     return replace(
         model, embedding=embedding, layers=tuple(layers), final_norm=final_norm, head=head, loras=tuple(loras)
     )
+
+
+def with_storage(model: ModelSpec, weights: Iterable[ParamSpec]) -> ModelSpec:
+    """Return the `finetuned` `model` with these frozen `weights` of its layers quantized, each in its `storage`."""
+    by_layer = defaultdict(set)
+    for weight in weights:
+        number = model.layer_of(weight.name)
+        assert weight.storage is not None
+        by_layer[number].add((weight.name.removeprefix(f"{model.layer_prefix}.{number}."), weight.storage))
+    if not by_layer:
+        return model
+    layers: list[BlockSpec] = []
+    distinct: dict[FinetunedBlock, FinetunedBlock] = {}
+    for number, block in enumerate(model.layers):
+        assert isinstance(block, FinetunedBlock)
+        layer = replace(block, storages=frozenset(by_layer[number]))
+        layers.append(distinct.setdefault(layer, layer))
+    return replace(model, layers=tuple(layers))

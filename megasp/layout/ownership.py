@@ -168,7 +168,9 @@ def plan_buffer(
 ) -> BufferPlan:
     """Lay a TP or EP rank's parameters end to end in the order of use, and cut buckets between them."""
     sharding = buffer_sharding(model, stage, kind, ep_rank=rank)
-    params = [used for used in stage_params(model, stage) if BufferKind.of(used[2]) == kind]
+    params = [
+        (chunk, part, own.stored) for chunk, part, own in stage_params(model, stage) if BufferKind.of(own) == kind
+    ]
     shapes = local_shapes((param for *_, param in params), stage, tp_rank=rank, ep_rank=rank)
     sizes = {name: math.prod(shape) for name, shape in shapes.items()}
     if sharding.gradients or sharding.weights:
@@ -296,7 +298,7 @@ def _roles(model: ModelSpec, param: ParamSpec, stage: Stage, tp_rank: int) -> It
         for rows, role in ((box[0][:overlap], Role.PARTIAL), (box[0][overlap:], Role.PRIMARY)):
             if rows:
                 yield (rows, *box[1:]), role
-    else:
+    else:  # Of a quantized weight, two ranks that cut one record both own it. It never changes, and is never saved.
         yield box, Role.PRIMARY
 
 

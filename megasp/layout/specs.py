@@ -7,7 +7,7 @@ tensors. So nothing in this package knows what attention or an MLP is. The block
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property, reduce
 from operator import add
@@ -20,6 +20,7 @@ from megasp.layout.block_costs import BlockCost, Gemm, RankShape, Traffic
 from megasp.layout.boxes import Box, whole
 from megasp.layout.split import split
 from megasp.layout.stages import Chunk, Layout, RankCoordinates, Stage
+from megasp.layout.storage import Storage, encoded_name
 
 if TYPE_CHECKING:
     from torch import nn
@@ -105,6 +106,7 @@ class ParamSpec:
     frozen_in_fp32: bool = True  # If it is frozen, it stays in fp32 in a 16-bit run.
     unfused: bool = False  # It has a tensor of its own despite `fused_into`, whose members are not all frozen alike.
     is_router: bool = False  # It is the `weight` of a module that reports its rows' `expert_loads`.
+    storage: Storage | None = None  # Of a frozen weight that ranks hold quantized.
 
     @property
     def tensor_name(self) -> str:
@@ -123,6 +125,18 @@ class ParamSpec:
         """Return this parameter, not trained. It keeps the type that its block computes with."""
         return self if self.frozen else replace(self, frozen=True, frozen_in_fp32=False)
 
+    def quantized(self, storage: Storage) -> "ParamSpec":
+        """Return this parameter, frozen and held in `storage`."""
+        return replace(self.as_frozen(), storage=storage)
+
+    @property
+    def stored(self) -> "ParamSpec":
+        """The logical tensor of which a rank's buffer holds a box: this one, or the words of a quantized weight."""
+        if self.storage is None:
+            return self
+        names = {"name": encoded_name(self.name), "fused_into": self.tensor_name, "unfused": False}
+        return _Words(**(vars(self) | names))
+
     @property
     def decays(self) -> bool:
         """Whether weight decay applies. Gains and biases are exempt."""
@@ -140,17 +154,26 @@ class ParamSpec:
         return replace(self, name=prefix + self.name, fused_into=self.fused_into and prefix + self.fused_into)
 
 
+class _Words(ParamSpec):
+    """The words of a quantized weight. They are divided as the weight is, so `shape` and `sharding` stay its own."""
+
+    def box(self, stage: Stage, rank: int) -> Box:
+        assert self.storage is not None
+        return self.storage.words(super().box(stage, rank))
+
+
 class BufferKind(NamedTuple):
     """Parameters with one set of replicas and one treatment. Each kind has a flat buffer of its own."""
 
     experts: bool = False  # EP ranks shard them, in place of TP ranks.
     frozen: bool = False  # It has the weights alone, with no gradients or optimizer state. Owners only save them.
     fp32: bool = False  # They are frozen, and a 16-bit run does not round them.
+    quantized: bool = False  # They are frozen, and its elements are the 32-bit words of their `Storage`.
 
     @staticmethod
     def of(param: ParamSpec) -> "BufferKind":
         """Return the kind of buffer that `param` is in."""
-        return BufferKind(param.is_expert, param.frozen, param.stays_in_fp32)
+        return BufferKind(param.is_expert, param.frozen, param.stays_in_fp32, param.storage is not None)
 
     def shard_of(self, place: RankCoordinates) -> int:
         """Return a rank's index among those that hold different parts of such parameters."""
@@ -465,6 +488,19 @@ class ModelSpec:
     def head_gradients(self) -> tuple[bool, bool]:
         """Whether the head computes its input's gradient, and whether it computes its weight's."""
         return self.first_trained_layer < len(self.layers) or self.final_norm.is_trained, not self.head_is_frozen
+
+    def decoded_places(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, range]:
+        """Place a layer's quantized tensors, which have these `shapes`, in the buffer that all are decoded into.
+
+        A linear uses its weight at once, so all start at one place. But a module of `transformers` needs all its stacks
+        of experts while it runs, so those lie side by side, before the linears.
+        """
+        places, end = {}, 0
+        for name, shape in shapes.items():
+            if len(shape) > 2 and not self.has_blocks:
+                places[name] = range(end, end + math.prod(shape))
+                end += math.ceil(math.prod(shape) / GEMM_ALIGNMENT) * GEMM_ALIGNMENT
+        return {name: range(end, end + math.prod(shape)) for name, shape in shapes.items()} | places
 
     def runs_backward(self, chunk: Chunk) -> bool:
         """Whether there is a trained weight in `chunk` or before it."""

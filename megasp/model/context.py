@@ -53,6 +53,16 @@ class BuildContext:
 
     def parameter(self, name: str) -> nn.Parameter:
         """Return this rank's shard of a parameter that the block has declared."""
+        parameter = self.linear_weight(name)
+        if hasattr(parameter, "decode"):
+            raise ConfigError(
+                f"--quantize-base cannot quantize {self.prefix + name}, since its block takes it as a parameter and "
+                "not as a parallel linear. Drop the flag, or train that module whole with --lora-modules-to-save."
+            )
+        return parameter
+
+    def linear_weight(self, name: str) -> nn.Parameter:
+        """Return a shard as `parameter` does, for the functions of `megasp.mpu` alone, since it may be quantized."""
         if self.prefix + name not in self.parameters:
             raise ConfigError(
                 f"A block asks for the parameter {self.prefix + name}, which is not among its tensors. Declare it in "
@@ -83,7 +93,8 @@ class BuildContext:
 
         It runs on the tokens of the block's input, and never in FP8.
         """
-        weight, params = self.parameter(f"{name}.weight"), self.model.params_by_tensor[f"{self.prefix}{name}.weight"]
+        weight = self.linear_weight(f"{name}.weight")
+        params = self.model.params_by_tensor[f"{self.prefix}{name}.weight"]
         if any(param.sharding for param in params):
             raise ConfigError(f"{params[0].tensor_name} is used as a replicated linear. Declare it with no `sharding`.")
         return ColumnLinear(
@@ -161,7 +172,7 @@ class BuildContext:
         return Dropout(column_keys(self.seed, self.prefix + name, self.model.hidden_size).to(self.device), rate)
 
     def _linear_arguments(self, name: str, axis: int) -> dict[str, Any]:
-        weight, full_name = self.parameter(f"{name}.weight"), f"{self.prefix}{name}.weight"
+        weight, full_name = self.linear_weight(f"{name}.weight"), f"{self.prefix}{name}.weight"
         params = self.model.params_by_tensor[full_name]
         if any(param.sharding is None or param.axis != axis for param in params):
             raise ConfigError(

@@ -12,6 +12,7 @@ from megasp.layout.parameters import head_aliases_embedding, head_rows
 from megasp.layout.specs import token_rows_name, vocab_sharding
 from megasp.layout.stages import Chunk
 from megasp.model.context import BuildContext, ForwardContext, KVCache
+from megasp.model.quantized import with_decoders
 from megasp.mpu.output_head import OutputLayerShard
 from megasp.pipeline.stage import Batch, ChunkOutput
 
@@ -119,4 +120,4 @@ class Decoder(StageBase):
 
 def build_stage(context: BuildContext) -> StageBase:
     """Build one rank's module for any spec."""
-    return (context.model.build_stage or Decoder)(context)
+    return (context.model.build_stage or Decoder)(with_decoders(context))

@@ -10,26 +10,36 @@ from megasp.cost.costs import ONE_RANK
 from megasp.kernels.experts import choice as expert_gemms
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.provider import Kernels
-from megasp.layout.boxes import WeightSource, whole
+from megasp.layout.boxes import WeightSource
 from megasp.layout.resolve import with_layers
 from megasp.layout.specs import ModelSpec
 from megasp.layout.stages import Layout
 from megasp.model.context import BuildContext
 from megasp.model.decoder import StageBase, build_stage
+from megasp.model.quantized import with_encodings
 
 
 def build_whole_model(
-    model: ModelSpec, source: WeightSource, device: torch.device, dtype: torch.dtype, **settings: Any
+    model: ModelSpec,
+    source: WeightSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    encodes: bool = True,
+    **settings: Any,
 ) -> StageBase:
     """Build the whole model from `source`, with no parameter that needs a gradient.
 
-    `settings` replace fields of the `BuildContext`.
+    Without `encodes`, quantized weights are held as `source` gives them. `settings` replace fields of the
+    `BuildContext`.
     """
     (stage,) = with_layers(Layout((ONE_RANK,)), [0], [len(model.layers)]).stages
-    parameters = {}
+    parameters, source = {}, with_encodings(source, model.params.values())
     for name, params in model.params_by_tensor.items():
-        stacked = torch.cat([source(param.name, whole(param.shape)) for param in params])
+        held = [param.stored if encodes else param for param in params]
+        stacked = torch.cat([source(param.name, param.box(stage, 0)) for param in held])
         own_dtype = accumulation_dtype(dtype) if params[0].stays_in_fp32 else dtype
+        if encodes and params[0].storage:
+            own_dtype = stacked.dtype
         parameters[name] = nn.Parameter(stacked.to(device, own_dtype), requires_grad=False)
     if "kernels" not in settings:
         settings["kernels"] = Kernels()

@@ -48,13 +48,19 @@ class _Gemm:
         return torch.ops.aten._unsafe_view.default(product, (*x.shape[:-1], self.width))
 
 
+def _values(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `weight` in `dtype`. A quantized one is decoded, and stays valid only until the next one is."""
+    decode = getattr(weight, "decode", None)
+    return (weight if decode is None else decode()).to(dtype)
+
+
 def _forward(gemms: LinearGemms, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> _Gemm:
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    weight, bias = _values(weight, dtype), None if bias is None else bias.to(dtype)
     return _Gemm(lambda x, out: gemms.forward(x, weight, bias, out), weight.shape[-2])
 
 
 def _backward(gemms: LinearGemms, weight: Tensor, dtype: torch.dtype) -> _Gemm:
-    weight = weight.to(dtype)
+    weight = _values(weight, dtype)
     return _Gemm(lambda grad, out: gemms.backward(grad, weight, out), weight.shape[-1])
 
 

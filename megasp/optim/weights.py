@@ -184,6 +184,8 @@ def weight_buffer(
 ) -> WeightBuffer:
     """Make the empty buffer that `plan` describes. If it is `trained`, an optimizer will keep master weights."""
     stage, wide = context.place.stage, accumulation_dtype(dtype)
+    if plan.kind.quantized:
+        dtype = torch.int32
     if not plan.sharding.weights:
         return WholeWeights(plan, context, wide if plan.kind.fp32 else dtype)
     shard_dtype = wide if trained and masters_are_shard(plan.sharding, stage) else dtype

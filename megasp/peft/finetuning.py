@@ -9,6 +9,7 @@ from typing import Any
 
 from megasp.checkpoint.adapter import Adapter
 from megasp.checkpoint.adapters.peft import with_peft_adapter
+from megasp.checkpoint.adapters.quantized_base import quantized_under, with_base_type
 from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.checkpoint.hf.modules import HFModules, hf_model_type, hf_modules
 from megasp.config.base import did_you_mean, first_changed, flag, needs
@@ -17,10 +18,11 @@ from megasp.config.finetuning import FinetuningConfig
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
 from megasp.errors import ConfigError
-from megasp.layout.finetuning import finetuned
+from megasp.layout.finetuning import finetuned, with_storage
 from megasp.layout.specs import ModelSpec, token_rows_name
 from megasp.peft.added_tokens import check_new_rows, with_added_tokens
 from megasp.peft.base_record import check_base_is_kept
+from megasp.peft.quantization import check_quantization
 from megasp.registry import model_spec
 
 _ADAPTER_SETTINGS = (
@@ -36,6 +38,7 @@ _GATE_AND_UP = r".*\.gate_up_proj"  # PEFT's own pattern for the experts' first 
 def finetuning_start(start: Checkpoint | None, options: Options) -> Checkpoint | None:
     """Return `start` with the adapter of --lora-load and rows for added tokens. A resumed run has both already."""
     config, training = options.finetuning, not options.run.skip_train
+    check_quantization(start, options)
     if start is None:
         if asked := first_changed(config, "lora_load", "lora_base"):
             raise ConfigError(f"{asked} needs a model to load. Give --load or --pretrained-checkpoint.")
@@ -62,6 +65,7 @@ def resolve_finetuning(
     """Return the spec that the run trains, and its adapter."""
     adapter, spec = start.adapter if start else None, model_spec(model)
     needs(config, adapter or config.lora_rank, "--lora-rank", *_ADAPTER_SETTINGS)
+    needs(config, adapter or config.lora_rank or config.quantize_base == "none", "--lora-rank", "quantize_base")
     if not (adapter or config.lora_rank or config.freeze):
         return spec, None
 
@@ -75,6 +79,7 @@ def resolve_finetuning(
 
     if adapter:
         _check_dropout(adapter.peft, modules)
+        adapter = with_base_type(adapter, config.quantize_base, modules, start)
     spec = adapted_spec(config, modules, adapter)
     check_new_rows(spec, start)
     return spec, adapter
@@ -86,6 +91,7 @@ def adapted_spec(config: FinetuningConfig, modules: HFModules, adapter: Adapter 
     if adapter:
         frozen |= spec.params.keys() - modules.our_names(modules.saved_tensors(adapter.peft))
         spec = finetuned(spec, frozen, list(modules.loras(adapter.peft).values()), modules.token_rows(adapter.peft))
+        spec = with_storage(spec, quantized_under(adapter, modules))
     else:
         spec = finetuned(spec, frozen)
     if all(param.frozen for param in spec.params.values()):

@@ -2,15 +2,18 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import yaml
 
 from megasp.cost.costs import ONE_RANK
 from megasp.layout.display import describe_sharding, share_list, span, table, without_columns
+from megasp.layout.specs import ModelSpec
 from megasp.layout.stages import Stage
 from megasp.planner.cluster import Cluster, nodes_of
 from megasp.planner.profiles import Link
+from megasp.planner.search.best_plans import best_plans
 from megasp.planner.search.problem import Plan, Problem, devices_of
 
 _GIB = 2**30
@@ -76,10 +79,15 @@ def describe_shortage(plan: Plan) -> str:
     return f"needs {_gib(size)} GiB {place}, which is {excess}"
 
 
-def explain_no_fit(problem: Problem, nearest: Plan) -> str:
-    """Say by how much the plan that is `nearest` to fitting misses, and what would help."""
+def explain_no_fit(problem: Problem, nearest: Plan, quantized: ModelSpec | None = None) -> str:
+    """Say by how much the plan that is `nearest` to fitting misses, and what would help.
+
+    `quantized` is the model as --quantize-base would make it, if the run could take that flag.
+    """
     memory, host = nearest.prediction.fullest, nearest.prediction.host
     shortage = f"No layout fits. The nearest {describe_shortage(nearest)}."
+    if quantized and best_plans(replace(problem, model=quantized), 1)[0][0].prediction.score.fits:
+        return f"{shortage} With --quantize-base nf4 a layout fits, but the adapter is then trained over a 4-bit base."
     if host and host.fraction > memory.fraction:
         without_copies = "; dropping --async-save" if problem.copied_bytes else ""
         return f"{shortage} What would help: hosts with more memory than `host_memory_gb`{without_copies}."
@@ -98,6 +106,8 @@ def explain_no_fit(problem: Problem, nearest: Plan) -> str:
         remedies.append("hosts with more memory than `host_memory_gb`, for offloading")
     if work.params(whole_model).trained > sum(work.params(whole_model)) / 2:
         remedies.append("--lora-rank, if this is fine-tuning")
+    if quantized:
+        remedies.append("--quantize-base nf4, though not alone")
     return (
         f"{shortage} Weights, gradients and Adam's state alone take {_gib(state)} GiB in all. "
         f"What would help: {'; '.join(remedies)}."

@@ -77,7 +77,9 @@ def _trained(job: Job, parameters: int) -> str:
         return ""
     trained = sum(math.prod(param.shape) for param in job.spec.params.values() if not param.frozen)
     lora = f", with LoRA on {len(job.spec.loras)} linears" if job.adapter else ""
-    return f" ({trained:,} or {trained / parameters:.2%} are trained{lora})"
+    quantized = sum(math.prod(param.shape) for param in job.spec.params.values() if param.storage)
+    in_nf4 = f"; {quantized:,} are frozen in NF4" if quantized else ""
+    return f" ({trained:,} or {trained / parameters:.2%} are trained{lora}{in_nf4})"
 
 
 def _row(job: Job, stage: Stage) -> tuple[str, ...]:

@@ -24,6 +24,7 @@ from megasp.console import say
 from megasp.errors import ConfigError
 from megasp.files import write_file
 from megasp.layout.request import Request
+from megasp.peft.quantization import with_quantized_base
 from megasp.planner.cluster import for_attention_of
 from megasp.planner.measured import MeasuredDevice, measured_cluster
 from megasp.planner.profiles import Profile
@@ -142,7 +143,7 @@ def _plan(job: Job, reports: list[Any], started: float) -> list[dict[str, Any]]:
     )
     (plan, *_), _ = best_plans(problem, 1)
     if not plan.prediction.score.fits:
-        raise ConfigError(explain_no_fit(problem, plan))
+        raise ConfigError(explain_no_fit(problem, plan, with_quantized_base(job.spec, job.model_config)))
     if (batch := job.batch_size(job.progress)) < min(plan.pipeline.workload.samples, job.global_batch_size):
         warnings.warn(
             f"--auto-layout plans for the last size of --step-batch-size-schedule. Its micro-batches have "

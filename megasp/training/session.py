@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from megasp.activity import Patience, doing
+from megasp.checkpoint.adapters.quantized_base import with_cached_encodings
 from megasp.checkpoint.checkpoint import Progress
 from megasp.checkpoint.native.saver import Saver
 from megasp.checkpoint.resume.fallback import skip_damaged
@@ -25,6 +26,7 @@ from megasp.engine.runner import StageRunner
 from megasp.errors import DamagedCheckpointError
 from megasp.metrics.timing import StepTimer
 from megasp.peft.base_record import adapter_to_save
+from megasp.peft.quantization import encodings_folder
 from megasp.run.host_memory import check_host_memory, host_shortage
 from megasp.run.job import Job
 from megasp.training.build import recipe, runner_config
@@ -56,6 +58,9 @@ class Session:
         self.saver: Saver | None = None
         self.saved_bytes = 0  # This rank's part of a save.
         sources = moved.placeholders if moved else state_sources(job.spec, job.start, job.options.run.seed)
+        if job.adapter and job.adapter.quantization and not moved:
+            cache = encodings_folder(job.options.data)
+            sources["weight"] = with_cached_encodings(sources["weight"], job.spec, job.adapter.base, cache)
         if job.train:
             self.engine = Engine(runner_config(job), recipe(job), context, sources)
             self.runner = self.engine.runner

@@ -25,25 +25,28 @@ def fuse_weight_gradient(module: nn.Module, kernels: Kernels) -> None:
     One that is not quite a plain linear or look-up is left alone.
     """
     if type(module) is nn.Linear:
-        replace_forward(module, partial(_linear, module, _on_one_rank(kernels)))
+        replace_forward(module, partial(_linear, module, on_one_rank(kernels)))
     elif isinstance(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq:
         module.__class__ = _with_fused_lookup(type(module))
 
 
 def add_lora(
-    module: Any, transposed: bool, adapters: LinearAdapters, kernels: Kernels, token_keys: Callable[[], Tensor | None]
+    module: Any,
+    weight: Callable[[], Tensor],
+    adapters: LinearAdapters,
+    kernels: Kernels,
+    token_keys: Callable[[], Tensor | None],
 ) -> None:
     """Add LoRA's update to one of `Structure.linears`.
 
-    `token_keys` gives the keys of the tokens that it is running on.
+    `weight` gives its weight as [outputs, inputs], and `token_keys` gives the keys of the tokens that it is running on.
     """
-    call = _on_one_rank(kernels)
+    call = on_one_rank(kernels)
 
     def forward(x: Tensor) -> Tensor:
         keys = token_keys() if adapters.has_dropout else None
         lora = adapters.call(None if keys is None else keys.reshape(*x.shape[:-1], 2))
-        weight = module.weight.T if transposed else module.weight
-        return ColumnLoraFunction.apply(x, weight, module.bias, call, lora, *lora.weights)
+        return ColumnLoraFunction.apply(x, weight(), module.bias, call, lora, *lora.weights)
 
     replace_forward(module, forward)
 
@@ -54,7 +57,8 @@ def add_token_rows(embedding: nn.Module, context: BuildContext) -> None:
         embedding.token_rows = context.take_embedding_rows()
 
 
-def _on_one_rank(kernels: Kernels) -> LinearCall:
+def on_one_rank(kernels: Kernels) -> LinearCall:
+    """Return the call of a linear that no other rank shares."""
     return LinearCall(Group(), sp_ranges=None, ring_overlap=False, gemms=kernels.gemms(), saves_cast=False)
 
 

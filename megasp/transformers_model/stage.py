@@ -31,6 +31,7 @@ from megasp.transformers_model.backends import cache_works
 from megasp.transformers_model.fused_gradients import add_lora, add_token_rows, fuse_weight_gradient
 from megasp.transformers_model.library import Backends, cache_arguments, dropout_rates, longrope_context
 from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward, set_tensor
+from megasp.transformers_model.quantized import use_quantized_experts, use_quantized_linear
 from megasp.transformers_model.structure import Structure, layer_input
 
 _LayerCalls = dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # By layer, its arguments without the activation.
@@ -161,6 +162,9 @@ class TransformersStage(StageBase):
             if is_factor(param.name) and param.name not in self._placeholders:
                 continue
             parameter, path = context.parameters[param.name], param.name.removesuffix(".weight")
+            if param.storage:
+                self._bind_quantized(param, parameter)
+                continue
             like = self._placeholders[param.name]
             if any(re.search(pattern, param.name) for pattern in kept_in_fp32):
                 like = torch.empty(like.shape, dtype=torch.float32, device="meta")
@@ -172,10 +176,25 @@ class TransformersStage(StageBase):
                 fuse_weight_gradient(self.model.get_submodule(path), context.kernels)
             if adapters := context.adapters([param]):
                 module, transposed = self.model.get_submodule(path), self._structure.linears[path].transposed
-                add_lora(module, transposed, adapters, context.kernels, lambda: self._dropout_keys)
+                weight = partial(_weight_of, module, transposed)
+                add_lora(module, weight, adapters, context.kernels, lambda: self._dropout_keys)
             for key in self._keys[param.name]:
                 set_tensor(self.model, key, parameter)
         return converted
+
+    def _bind_quantized(self, param: ParamSpec, weight: nn.Parameter) -> None:
+        path, _, attribute = param.name.rpartition(".")
+        module = self.model.get_submodule(path)
+        if path not in self._structure.linears:
+            use_quantized_experts(module, attribute, weight)
+        elif adapters := self.context.adapters([param]):
+            add_lora(module, lambda: weight, adapters, self.context.kernels, lambda: self._dropout_keys)
+        else:
+            use_quantized_linear(module, weight, self.context)
+
+
+def _weight_of(linear: Any, transposed: bool) -> Tensor:
+    return linear.weight.T if transposed else linear.weight
 
 
 def _usable(backends: Backends, context: BuildContext) -> Backends:

@@ -14,10 +14,11 @@ from megasp.data.dataset import UNSCORED, Sample
 from megasp.engine.runner import RunnerConfig
 from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, WeightSource, whole, within
-from megasp.layout.finetuning import finetuned, is_factor
+from megasp.layout.finetuning import finetuned, is_factor, with_storage
 from megasp.layout.resolve import check_work, with_layers
 from megasp.layout.specs import ModelSpec, ParamSpec
 from megasp.layout.stages import Chunk
+from megasp.layout.storage import Storage
 from megasp.model.init import initial_weights
 from megasp.registry import model_spec
 
@@ -62,7 +63,7 @@ def _stand_ins(config: RunnerConfig, chunk: Chunk) -> list[int]:
 
 
 def _finetuned_like(model: ModelSpec, small: ModelSpec, layers: list[int]) -> ModelSpec:
-    """Give `small` the adapters and the frozen weights that `model` has in these layers and outside its layers."""
+    """Give `small` the adapters and frozen or quantized weights that `model` has in these layers and outside."""
     frozen = [name for name, param in model.params.items() if param.frozen and not param.stays_in_fp32]
     small_frozen, loras = {name for name in frozen if model.layer_of(name) is None}, []
     for number, original in enumerate(layers):
@@ -70,7 +71,15 @@ def _finetuned_like(model: ModelSpec, small: ModelSpec, layers: list[int]) -> Mo
         small_frozen |= {new + name.removeprefix(old) for name in frozen if name.startswith(old)}
         loras += [lora.renamed(old, new) for lora in model.loras if lora.a_name.startswith(old)]
     token_ids = {rows.table: (1, small.vocab_size // 2, small.vocab_size - 1) for rows in model.token_rows}
-    return finetuned(small, small_frozen, [lora for lora in loras if lora.weights[0] in small.params], token_ids)
+    small = finetuned(small, small_frozen, [lora for lora in loras if lora.weights[0] in small.params], token_ids)
+    quantized = []
+    for number, original in enumerate(layers):
+        storages = {param.name: param.storage for param in model.layers[original].params()}
+        for param in small.layers[number].params():
+            if storage := storages.get(param.name):
+                named = param.under(f"{model.layer_prefix}.{number}.")
+                quantized.append(named.quantized(Storage.of(param.shape, storage.transposed)))
+    return with_storage(small, quantized)
 
 
 def _miniature_config(model: ModelConfig, stand_ins: list[int], length: int, is_16_bit: bool) -> ModelConfig:

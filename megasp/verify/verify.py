@@ -37,6 +37,7 @@ from megasp.layout.display import table
 from megasp.model.decoder import StageBase
 from megasp.model.one_process import build_whole_model, unstacked
 from megasp.model.providers import choose_kernels, gather_descriptions
+from megasp.model.quantized import dequantized, with_encodings
 from megasp.optim.lr_scheduler import LRScheduler
 from megasp.optim.muon import Muon
 from megasp.pipeline.stage import Batch
@@ -83,9 +84,11 @@ def verify(job: Job, context: ParallelContext) -> None:
     small = miniature(config)
     recipe, weights = _recipe(small, job.options, samples), random_weights(small.spec)
     small_context = replace(context, layout=small.pipeline.layout)
-    engine = Engine(small, recipe, small_context, {"weight": weights}, _BUCKET_SIZE)
+    sources = {"weight": with_encodings(weights, small.spec.params.values())}
+    engine = Engine(small, recipe, small_context, sources, _BUCKET_SIZE)
     _attend_as_with_dropout(engine.runner.kernels, config.model.attention_dropout, context.device)
     overlaps = _overlap_choices(config, context)
+    weights = dequantized(weights, small.spec.params.values())  # The reference holds them as plain matrices.
     errors += _compare(engine, recipe, weights, context, overlaps, None if at_full_size else watch)
 
     description = gather_descriptions(watch.describe(kernels, config, context.place.stage), context)
@@ -289,7 +292,9 @@ class _Reference:
             return weight if config.spec.params[name].stays_in_fp32 else weight.to(config.dtype)
 
         kernels = Kernels(backend="unfused", plain=True)
-        module = build_whole_model(config.spec, source, device, torch.float64, kernels=kernels, seed=config.seed)
+        module = build_whole_model(
+            config.spec, source, device, torch.float64, encodes=False, kernels=kernels, seed=config.seed
+        )
         for name, weight in module.context.parameters.items():
             weight.requires_grad_(not config.spec.params_by_tensor[name][0].frozen)
         return module.train()

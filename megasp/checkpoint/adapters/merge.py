@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from megasp.checkpoint.adapters.quantized_base import quantized_under
 from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.checkpoint.hf.modules import hf_modules
 from megasp.checkpoint.hf.tensors import is_expert_bias
@@ -13,14 +14,18 @@ from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.boxes import Box
 from megasp.layout.finetuning import is_factor
 from megasp.layout.specs import factor_name, token_rows_name
+from megasp.model.quantized import dequantized
 
 
 def merged(checkpoint: Checkpoint) -> Checkpoint:
-    """Return `checkpoint` with its adapter, if it has one, added into the weights in fp32 or wider."""
+    """Return `checkpoint` with its adapter, if it has one, added into the weights in fp32 or wider.
+
+    Weights that the adapter has as quantized are first given the values that it was trained over.
+    """
     if checkpoint.adapter is None:
         return checkpoint
-    source = checkpoint.sources["weight"]
     modules, peft = hf_modules(checkpoint.model, checkpoint.adapter.model_type), checkpoint.adapter.peft
+    source = dequantized(checkpoint.sources["weight"], quantized_under(checkpoint.adapter, modules))
     by_weight = {name: lora for lora in modules.loras(peft).values() for name in lora.weights}
     token_ids = {table: torch.tensor(sorted(ids)) for table, ids in modules.token_rows(peft).items()}
 
@@ -54,6 +59,10 @@ def merged_in_base_type(checkpoint: Checkpoint) -> Checkpoint:
     # A weight that was trained whole has lost its first type, and takes that of one that was not.
     typed_like = {name: adapted[0] for name in saved if not is_expert_bias(name)} | {name: name for name in adapted}
     typed_like |= {table: table for table in modules.token_rows(checkpoint.adapter.peft)}
+    # A folder of bitsandbytes gives its 4-bit weights in fp32, so quantized ones take the type of a frozen norm.
+    norms = (name for name in modules.spec.params if name.endswith("norm.weight") and name not in saved)
+    norm = next(norms, None)
+    typed_like |= {own.name: norm or own.name for own in quantized_under(checkpoint.adapter, modules)}
 
     def read(name: str, box: Box) -> Tensor:
         if name not in typed_like:

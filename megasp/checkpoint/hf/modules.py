@@ -60,6 +60,15 @@ class HFModules:
             path for path in self.linears if path not in self.off_by_default and routers.isdisjoint(path.split("."))
         ]
 
+    @property
+    def expert_stacks(self) -> list[str]:
+        """The names of the layers' stacks of experts' matrices, also where LoRA cannot adapt them."""
+        return [
+            name
+            for name, stack in self.tensors.items()
+            if "expert" in name and len(stack.shape) == 3 and self.spec.layer_of(stack.params[0].name) is not None
+        ]
+
     def experts_named(self, names: list[str]) -> list[str]:
         """List the stacks of experts that `names` select: by their module, their own names or their matrices'."""
         selected = []

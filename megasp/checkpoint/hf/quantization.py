@@ -1,4 +1,4 @@
-"""Dequantizes a Hugging Face folder's weights box by box. It reads MXFP4, and FP8 with scales."""
+"""Dequantizes a Hugging Face folder's weights box by box. It reads MXFP4, FP8 with scales, and 4-bit bitsandbytes."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megasp.checkpoint.hf.bitsandbytes import from_bitsandbytes
 from megasp.checkpoint.hf.stacks import NamedTensors
 from megasp.errors import ConfigError
 from megasp.families.family import HFConfig
@@ -18,6 +19,7 @@ _FP8_OPTIONS = {"activation_scheme": ("dynamic", "static"), "fmt": ("e4m3",), "e
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Of E2M1's low three bits. The fourth is the sign.
 _MX_BLOCK = 32  # Values that share a scale, at two to a byte.
 _E8M0_BIAS = 127
+_WITH_CONV1D = ("gpt2", "openai-gpt")
 _WHOLE_MATRIX = 2**40  # The side of a block that covers any matrix.
 
 
@@ -29,15 +31,19 @@ def dequantizer(config: HFConfig, path: Path) -> Callable[[NamedTensors], NamedT
 
     def refusal(key: str, value: object) -> ConfigError:
         return ConfigError(
-            f"{path}: {QUANTIZATION} has {key} {value!r:.60}, but megasp dequantizes only mxfp4, and fp8 with a scale "
-            "for each block or matrix. Use the model's weights in bf16, fp16 or fp32."
+            f"{path}: {QUANTIZATION} has {key} {value!r:.60}, but megasp dequantizes only mxfp4, 4-bit bitsandbytes, "
+            "and fp8 with a scale for each block or matrix. Use the model's weights in bf16, fp16 or fp32."
         )
 
     type_name = config.get("dtype") or config.get("torch_dtype")
     dtype = getattr(torch, type_name) if type_name in ("float32", "float16") else torch.bfloat16
     method = settings.get("quant_method") if isinstance(settings, dict) else settings
-    if not isinstance(settings, dict) or method not in ("mxfp4", "fp8"):
+    if not isinstance(settings, dict) or method not in ("mxfp4", "fp8", "bitsandbytes"):
         raise refusal("quant_method", method)
+    if method == "bitsandbytes":
+        if settings.get("load_in_8bit"):
+            raise refusal("load_in_8bit", True)
+        return partial(from_bitsandbytes, folder=path.parent, has_conv1d=config.get("model_type") in _WITH_CONV1D)
     if method == "mxfp4":
         return partial(_from_mxfp4, dtype=dtype, folder=path.parent)
     for key, supported in _FP8_OPTIONS.items():

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from megasp.checkpoint.checkpoint import Checkpoint, Progress
 from megasp.checkpoint.formats import holds_checkpoint, open_checkpoint
 from megasp.checkpoint.history import Command, History, StartFlags
@@ -17,9 +19,10 @@ from megasp.config.options import CheckpointConfig, Options
 from megasp.data.tokenizers.build import build_tokenizer, differing_tokens
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.errors import ConfigError
-from megasp.layout.boxes import WeightSource
+from megasp.layout.boxes import Box, WeightSource
 from megasp.layout.specs import ModelSpec
 from megasp.model.init import initial_weights
+from megasp.model.quantized import with_encodings
 
 _ACT_ONCE = {"finetune": False, "ckpt_step": None, "no_load_optim": False}  # With the values that do nothing.
 
@@ -152,12 +155,19 @@ def _weights_of(start: Checkpoint, progress: Progress | None = None) -> Checkpoi
 
 
 def state_sources(spec: ModelSpec, start: Checkpoint | None, seed: int) -> dict[str, WeightSource]:
-    """Return the source of each kind of state. Parameters that a spec adds to a checkpoint get initial values."""
+    """Return the source of each kind of state. Parameters that a spec adds to a checkpoint get initial values.
+
+    The source of the weights also encodes those that the spec has as quantized.
+    """
     initial = initial_weights(spec, seed)
     if start is None:
-        return {"weight": initial}
+        return {"weight": with_encodings(initial, spec.params.values())}
     stored, shapes = start.sources["weight"], start.shapes
-    return start.sources | {"weight": lambda name, box: (stored if name in shapes else initial)(name, box)}
+
+    def read(name: str, box: Box) -> Tensor:
+        return (stored if name in shapes else initial)(name, box)
+
+    return start.sources | {"weight": with_encodings(read, spec.params.values())}
 
 
 def _check_later_saves(latest: Path, damaged: DamagedCheckpoints) -> None:

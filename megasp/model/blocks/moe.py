@@ -176,7 +176,7 @@ class _GroupedLinear(nn.Module):
 
     def __init__(self, name: str, context: BuildContext) -> None:
         super().__init__()
-        self.weight = context.parameter(f"{name}.weight")
+        self.weight = context.linear_weight(f"{name}.weight")
         self.bias = context.parameters.get(f"{context.prefix}{name}.bias")
         self._lora = context.take_lora(f"{name}.weight")
         if self._lora:

@@ -20,12 +20,14 @@ _RING_STEP = (_RING_8 - _ONE_GPU) / 7
 # These two are assumptions. LoRA adds two small GEMMs to a linear, and experts take half of Ulysses' all-to-alls.
 _ADAPTER_GEMM = _LINEAR / 2
 _EP = _ULYSSES / 2
+_DECODING = _LINEAR / 4  # An assumption too: a quantized linear has one more launch in each pass.
 
 
 def host_seconds(cost: BlockCost, stage: Stage) -> float:
     """Estimate the host's time for one layer and micro-batch, without recomputation."""
     groups = {part.group for part in cost.traffic}
     seconds = _LINEAR * len(cost.gemms) + _ADAPTER_GEMM * len(cost.adapter_gemms)
+    seconds += _DECODING * len(cost.decoded)
     if "tp" in groups:
         seconds += _TP
     if "cp" in groups:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from megasp.cost.rank_work import RankWork
 from megasp.layout.block_costs import ATTENTION_BACKWARD, BlockCost, RankShape, Traffic
 from megasp.layout.stages import Stage
+from megasp.layout.storage import ENCODED_BYTES
 from megasp.planner.cluster import Cluster
 from megasp.planner.predict.host_times import FORWARD_SHARE, host_seconds
 from megasp.planner.predict.links import StageLinks
@@ -156,11 +157,12 @@ def _compute_seconds(cost: BlockCost, rates: Rates, element_bytes: int) -> Layer
     """Time a block's GEMMs and pointwise work."""
     gemms = sum(rates.gemm_seconds(gemm, element_bytes) for gemm in cost.gemms)
     adapters = sum(rates.gemm_seconds(gemm, element_bytes) for gemm in cost.adapter_gemms)
+    decoding = sum(cost.decoded) * (ENCODED_BYTES + element_bytes) / rates.operand_bytes
     pointwise = cost.pointwise_elements * element_bytes / rates.pointwise_bytes
     return _passes(
         cost,
-        forward=gemms + adapters + _POINTWISE_FORWARD * pointwise,
-        backward=gemms + 2 * adapters + (1 - _POINTWISE_FORWARD) * pointwise,
+        forward=decoding + gemms + adapters + _POINTWISE_FORWARD * pointwise,
+        backward=decoding + gemms + 2 * adapters + (1 - _POINTWISE_FORWARD) * pointwise,
         wgrad=gemms * cost.trained_share,
         selective=_SELECTIVE_SHARE * _POINTWISE_FORWARD * pointwise if cost.recomputable else 0.0,
     )
