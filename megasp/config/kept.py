@@ -23,6 +23,7 @@ _KEPT = {
     "run": ("seed", "step_batch_size_schedule"),
     "data": (
         *("objective", "split", "dataloader_type", "eod_mask_loss", "reset_position_ids", "reset_attention_mask"),
+        *("shuffle_split", "json_keys"),
         *("sft_overlong", "sft_unscored", "sft_ignore_fields", "no_sft_packing", "chat_template_kwargs"),
     ),
     "objective": ("objective", "preference_beta", "simpo_gamma", "preference_sft_weight"),

@@ -9,6 +9,7 @@ from megasp.config.kept import settings_of, with_settings
 from megasp.config.model import RECIPE_FIELDS, ModelConfig
 from megasp.config.optimizer import LRConfig
 from megasp.config.options import CheckpointConfig, Options
+from megasp.config.settings import spelled
 from megasp.data.tokenizers.files import CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TEMPLATE_BUNDLE
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.errors import ConfigError
@@ -28,7 +29,7 @@ def with_kept_flags(options: Options, start: Checkpoint | None) -> tuple[Options
         thaws = options.checkpoint.no_load_optim
         options = with_settings(options, {name: v for name, v in saved.items() if not (thaws and name == "freeze")})
     ours = settings_of(options)
-    kept = [_spelled(name, value) for name, value in ours.items() if value != given[name]]
+    kept = [spelled(name, value) for name, value in ours.items() if value != given[name]]
     changed = [f"{flag(name)} from {saved[name]} to {ours[name]}" for name in _changed_settings(options, saved)]
     notes = [f"the run keeps its {' '.join(kept)} (--no-load-args would take the defaults)"] if kept else []
     return options, notes + ([f"the run changes {', '.join(changed)}"] if changed else [])
@@ -39,13 +40,6 @@ def _changed_settings(options: Options, saved: dict[str, Any]) -> list[str]:
     given = {name for _, section in options for name in section.model_fields_set}
     differing = [name for name, value in settings_of(options).items() if saved.get(name, value) != value]
     return [name for name in differing if name in given or options.checkpoint.no_load_args]
-
-
-def _spelled(name: str, value: Any) -> str:
-    if value is False:
-        return flag(f"no_{name}")
-    words = [] if value is True else value if isinstance(value, list) else [value]
-    return " ".join([flag(name), *map(str, words)])
 
 
 def keep_chat_template(tokenizer: Tokenizer, options: Options, start: Checkpoint) -> None:
