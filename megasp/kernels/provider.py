@@ -1,8 +1,8 @@
 """The kernels that a rank computes with. They are chosen once, at start-up."""
 
 from collections.abc import Callable
-from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.nn.attention
@@ -12,14 +12,10 @@ from megasp.config.device import AttentionBackend
 from megasp.kernels import adam, eager_ops, fusible_ops
 from megasp.kernels.attention import core as attention
 from megasp.kernels.attention.flash import flash_name
+from megasp.kernels.compiled import Op, compiled_op
 from megasp.kernels.delta_net import chunked
 from megasp.kernels.experts.grouped_gemm import GroupedGemms
 from megasp.kernels.gemm import LinearGemms
-
-Op = TypeVar("Op", bound=Callable[..., Any])
-
-# Compilations of one op in a process. Training, validation, recomputation and each further model have their own.
-_VARIANTS = 64
 
 
 class Kernels:
@@ -36,6 +32,7 @@ class Kernels:
             return self.fuse(definition, sizes_vary) if compiled or plain else eager
 
         self.compiled, self.backend = compiled, backend
+        self.lengths_vary = False  # Each forward pass sets it to its batch's `ragged`.
         self._fused: dict[tuple[Callable[..., Any], bool], Any] = {}
         self.names = dict.fromkeys(("GEMMs", "weight gradients", "norms", "attention", "AdamW"), "PyTorch")
         self.norm: Callable[[Tensor, fusible_ops.NormWeights], Tensor] = choose(fusible_ops.norm, eager_ops.norm)
@@ -65,10 +62,13 @@ class Kernels:
 
         It must be a module's function, and not communicate.
 
-        With `sizes_vary`, it is compiled for any size once it has met two.
+        With `sizes_vary`, it is compiled for any size once it has met two. Where micro-batches differ in length,
+        one compilation serves all lengths if tokens are the first axis of the arguments.
         """
         if (op, sizes_vary) not in self._fused:
-            self._fused[op, sizes_vary] = _compiled(op, sizes_vary) if self.compiled else op
+            self._fused[op, sizes_vary] = (
+                compiled_op(op, sizes_vary, lambda: self.lengths_vary) if self.compiled else op
+            )
         return cast(Op, self._fused[op, sizes_vary])
 
     def fuse_rows(self, op: Op) -> Op:
@@ -84,7 +84,7 @@ class Kernels:
         return cast(Op, run) if self.compiled else op
 
     def forget_shapes(self) -> None:
-        """Drop what was compiled, since a run that keeps changing its layout would use up `_VARIANTS`."""
+        """Drop what was compiled, since a run that keeps changing its layout would pass the limit on variants."""
         for op, _ in self._fused if self.compiled else ():
             torch._dynamo.reset_code(op.__code__)
 
@@ -103,17 +103,3 @@ class Kernels:
         own = "PyTorch" + ", compiled" * self.compiled + f", {self.backend} attention" * (self.backend != "auto")
         own += f", {flash_name()}" * bool(torch.nn.attention.current_flash_attention_impl())
         return "; ".join([own, *(f"{name} for {', '.join(jobs[name])}" for name in jobs if name != "PyTorch")])
-
-
-def _compiled(definition: Op, sizes_vary: bool) -> Op:
-    compiled = torch.compile(definition, fullgraph=True, dynamic=None if sizes_vary else False)
-    config = torch._dynamo.config
-
-    @wraps(definition)
-    def run(*arguments: Any, **options: Any) -> Any:
-        # At each call, because the setting is a thread's own, and a GPU recomputes in autograd's thread.
-        if config.recompile_limit < _VARIANTS:
-            config.recompile_limit = _VARIANTS
-        return compiled(*arguments, **options)
-
-    return cast(Op, run)

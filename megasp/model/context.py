@@ -212,6 +212,7 @@ class ForwardContext:
 
     def __init__(self, build: BuildContext, batch: Batch, cache: KVCache | None = None) -> None:
         stage = build.stage
+        build.kernels.lengths_vary = batch.ragged
         self.batch = batch
         self.cache = cache
         self.sp_ranges: Ranges = stage.sp_ranges(len(batch.ids))  # Each TP rank's, under sequence parallelism.
@@ -237,7 +238,10 @@ class ForwardContext:
                 f"A block adds the loss term {name!r} with shape {list(per_token.shape)}. List the name in its spec's "
                 f"loss_terms, and give one value for each token of its input, here {list(scored.shape)}."
             )
-        self.add_summed_loss(name, per_token.where(scored, 0).sum(dtype=accumulation_dtype(per_token.dtype)))
+        terms = per_token.where(scored, 0).to(accumulation_dtype(per_token.dtype))
+        if (counts := self.batch.label_counts) is not None:  # A shared token counts for each sequence that scores it.
+            terms = terms * self.local(counts).to(terms.dtype)
+        self.add_summed_loss(name, terms.sum())
 
     def add_summed_loss(self, name: str, term: Tensor) -> None:
         """Add a term that is a sum over the block's tokens.
@@ -267,7 +271,7 @@ class ForwardContext:
     def rotation(self, rope: RopeSpec) -> Rotation:
         """Return RoPE's tables for the batch's positions. Layers with equal settings share them."""
         if rope not in self._rotations:
-            length = self.batch.seq_length + (self.cache.length if self.cache else 0)
+            length = (self.batch.max_length or self.batch.seq_length) + (self.cache.length if self.cache else 0)
             self._rotations[rope] = rope.rotation(self.batch.positions, length, self._build.dtype)
         return self._rotations[rope]
 

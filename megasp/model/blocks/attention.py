@@ -163,17 +163,17 @@ class _NormAcrossHeads(nn.Module):
 
 
 def _mean_squares(qkv: Tensor, q_stop: int, keys: tuple[int, int], sizes: tuple[int, int]) -> Tensor:
-    """Return this rank's terms of the queries' and the keys' mean squares, as [2, s, b, 1]."""
+    """Return this rank's terms of the queries' and the keys' mean squares, as [s, b, 2]."""
     parts = qkv[..., :q_stop], qkv[..., keys[0] : keys[1]]
     squares = [part.to(accumulation_dtype(qkv.dtype)).square().sum(-1, keepdim=True) for part in parts]
-    return torch.stack([squares[0] / sizes[0], squares[1] / sizes[1]])
+    return torch.cat([squares[0] / sizes[0], squares[1] / sizes[1]], dim=-1)
 
 
 def _normalise(
     qkv: Tensor, mean_squares: Tensor, gains: tuple[Tensor, Tensor], epsilon: float, zero_centered: bool
 ) -> Tensor:
     q, k, v = qkv.split([len(gains[0]), len(gains[1]), len(gains[1])], dim=-1)
-    scales = (mean_squares + epsilon).rsqrt()
-    q = q * scales[0] * (gains[0].to(scales.dtype) + zero_centered)
-    k = k * scales[1] * (gains[1].to(scales.dtype) + zero_centered)
+    scales = (mean_squares + epsilon).rsqrt().chunk(2, dim=-1)
+    q = q * scales[0] * (gains[0].to(mean_squares.dtype) + zero_centered)
+    k = k * scales[1] * (gains[1].to(mean_squares.dtype) + zero_centered)
     return torch.cat([q.to(v.dtype), k.to(v.dtype), v], dim=-1)
