@@ -1,8 +1,10 @@
 """The test before training: a model's miniature, cut after every layer, against its own uncut forward pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,14 +16,14 @@ from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.provider import Kernels
 from megasp.layout.parameters import stage_params
 from megasp.layout.resolve import with_layers
-from megasp.layout.specs import ModelSpec
+from megasp.layout.specs import ModelSpec, RowKind
 from megasp.layout.stages import Layout, Recompute
 from megasp.model.context import BuildContext
-from megasp.model.decoder import build_stage
 from megasp.pipeline.stage import Batch
 from megasp.transformers_model.backends import TOLERANCE, choose_backends, relative_error
 from megasp.transformers_model.library import Unsupported, describe, quiet
 from megasp.transformers_model.miniature import SEQ_LENGTH, random_model, sample_ids
+from megasp.transformers_model.segments import Masking
 from megasp.transformers_model.structure import Structure
 
 _CUT = 9  # The position at which a sample is changed, or a second document starts.
@@ -33,11 +35,11 @@ class Comparison:
     Each check raises `Unsupported`, with the reason. They run on the CPU, and give every rank the same answer.
     """
 
-    def __init__(self, spec: ModelSpec, structure: Structure) -> None:
-        """Build the miniature, whose spec is `spec`, with random weights."""
-        self._settings = structure.miniature
+    def __init__(self, spec: ModelSpec, settings: HFConfig, structure: Structure) -> None:
+        """Build the miniature, which `spec` and `settings` describe, with random weights."""
+        self._settings = settings
         self._spec = spec
-        self._model = random_model(structure.miniature, choose_backends(structure))
+        self._model = random_model(settings, choose_backends(structure))
         self._ids = sample_ids(self._model)
 
     def check_own_forward(self) -> None:
@@ -77,15 +79,39 @@ class Comparison:
             self._staged_logits(self._parameters(dtype), dtype).mean().backward()
 
     def separates_documents(self) -> bool:
-        """Tell whether two documents in one sample get the logits that each gets alone."""
-        ids = self._ids
+        """Tell whether `transformers` itself keeps apart the documents of a sample, by their positions."""
+        return self._computes_alike("positions", [(ids, -1) for ids in self._ids[0].tensor_split([_CUT])])
+
+    def best_rows(self) -> tuple[RowKind, Masking]:
+        """Find the most that a row may hold, and the masking by which each sequence then gets its own logits."""
+        first, second = self._ids
+        tree = [(first[:_CUT], -1), (first[_CUT:], 0), (second[_CUT:], 0), (second, -1)]
+        if self._computes_alike("tiles", tree):
+            return "trees", "tiles"
+        if self._computes_alike("dense", tree):
+            return "trees", "dense"
+        if self._computes_alike("tiles", [(ids, -1) for ids, _ in tree]):
+            return "packed", "tiles"
         with torch.no_grad(), quiet():
-            expected = torch.cat([self._own_logits(ids[:, :_CUT]), self._own_logits(ids[:, _CUT:])], dim=1)
+            error = relative_error(self._own_logits(self._ids[:, :_CUT]), self._own_logits(self._ids)[:, :_CUT])
+        return "single" if error <= TOLERANCE else "padded", "positions"
+
+    def _computes_alike(self, masking: Masking, segments: Sequence[tuple[Tensor, int]]) -> bool:
+        """Tell whether one row of `segments`, which are ids and a parent, gets the logits that each path gets alone."""
+        paths: list[Tensor] = []
+        for ids, parent in segments:
+            paths.append(ids if parent < 0 else torch.cat([paths[parent], ids]))
+        own_ids, parents = zip(*segments, strict=True)
+        positions = [torch.arange(len(path))[-len(ids) :] for path, ids in zip(paths, own_ids, strict=True)]
+        row, starts = torch.cat(own_ids).unsqueeze(1), tuple(accumulate(map(len, own_ids[:-1])))
+        batch = Batch(row, row, torch.cat(positions).unsqueeze(1), len(row), starts=(starts,), parents=(parents,))
+        with torch.no_grad(), quiet():
+            expected = [self._own_logits(path[None])[:, own] for path, own in zip(paths, positions, strict=True)]
             try:
-                logits = self._staged_logits(self._parameters(torch.float32), torch.float32, packed=True)
-            except Exception:  # It takes no positions.
+                logits = self._staged_logits(self._parameters(torch.float32), torch.float32, batch, masking)
+            except Exception:  # It takes no positions, or no such mask.
                 return False
-        return relative_error(logits, expected) <= TOLERANCE
+        return relative_error(logits, torch.cat(expected, dim=1)) <= TOLERANCE
 
     def _own_logits(self, ids: Tensor) -> Tensor:
         return self._model(input_ids=ids, use_cache=False).logits
@@ -102,7 +128,13 @@ class Comparison:
             parameters[name] = nn.Parameter(tensor.view(param.shape), requires_grad=not param.frozen)
         return parameters
 
-    def _staged_logits(self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, packed: bool = False) -> Tensor:
+    def _staged_logits(
+        self,
+        parameters: dict[str, nn.Parameter],
+        dtype: torch.dtype,
+        batch: Batch | None = None,
+        masking: Masking = "positions",
+    ) -> Tensor:
         """Compute the logits [b, s, vocabulary] on four stages.
 
         They hold the embedding, the even layers, the odd ones (recomputed) and the head.
@@ -112,20 +144,20 @@ class Comparison:
         stages = [replace(ONE_RANK, index=index, first_rank=index) for index in range(owners[-1] + 1)]
         stages[-2] = replace(stages[-2], recompute=Recompute("full"))
         layout = with_layers(Layout(tuple(stages)), owners, [0, *[1] * count, 0])
+        assert spec.build_stage is not None
         modules = []
         for stage in layout.stages:
             held = {param.tensor_name: parameters[param.name] for *_, param in stage_params(spec, stage)}
-            modules.append(build_stage(BuildContext(spec, stage, held, torch.device("cpu"), dtype, Kernels())))
+            context = BuildContext(spec, stage, held, torch.device("cpu"), dtype, Kernels())
+            modules.append(partial(spec.build_stage, masking=masking)(context))
 
-        ids, positions = self._ids.T, torch.arange(SEQ_LENGTH).unsqueeze(1)
-        batch = Batch(ids, ids, positions, SEQ_LENGTH)
-        if packed:
-            batch = batch._replace(positions=positions - _CUT * (positions >= _CUT), starts=((_CUT,),) * ids.shape[1])
+        if batch is None:
+            batch = Batch(self._ids.T, self._ids.T, torch.arange(SEQ_LENGTH).unsqueeze(1), SEQ_LENGTH)
         x = None
         for chunk in layout.chunks:
             x = modules[chunk.stage](chunk, x, batch).activation
         assert x is not None
-        head = modules[-1].output_layer_shard(SEQ_LENGTH)
+        head = modules[-1].output_layer_shard(batch.seq_length)
         logits = nn.functional.linear(x.transpose(0, 1), head.weight, head.bias).float() * spec.head.scale
         return spec.head.softcap * torch.tanh(logits / spec.head.softcap) if spec.head.softcap else logits
 

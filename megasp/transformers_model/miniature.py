@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megasp.families.family import HFConfig
-from megasp.transformers_model.library import Backends, Unsupported, build_model, describe, quiet
+from megasp.transformers_model.library import Backends, Unsupported, build_model, describe, map_settings, quiet
 
 VOCAB_SIZE = 512
 SEQ_LENGTH = 23  # A prime, so that no other axis is likely to have this size.
@@ -38,6 +38,9 @@ _LIMITS = {
 _EXPERTS = re.compile(r"^(num|n|moe_num)_(local_|routed_)?experts$")
 _EXPERTS_CHOSEN = re.compile(r"experts_per_tok|^moe_top_?k$")
 _EXPERT_GROUPS = ("n_group", "num_expert_group")
+_LONGEST_SEQUENCE = re.compile(
+    r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len(gth)?|floor_scale)$|_positions$"
+)
 _TOKEN_ID = re.compile(r"token_(id|index)s?$|^(pad|bos|eos)_index$")
 
 
@@ -56,6 +59,18 @@ def miniature(settings: HFConfig) -> HFConfig:
             faults.append(describe(error.__cause__ if isinstance(error.__cause__, Exception) else error))
     detail = f" ({faults[0]})" if faults else ""
     raise Unsupported(settings, f"it does not run at a small size, so it cannot be checked{detail}")
+
+
+def with_short_context(settings: HFConfig) -> HFConfig:
+    """Lower a miniature's limits on positions to just above `SEQ_LENGTH`.
+
+    A packed row may be longer than any sequence. This exposes a model that goes by a token's place in its row.
+    """
+
+    def shorten(key: str, value: Any) -> Any:
+        return min(value, SEQ_LENGTH + 4) if _LONGEST_SEQUENCE.search(key) and type(value) is int else value
+
+    return map_settings(settings, shorten)
 
 
 def random_model(settings: HFConfig, backends: Backends, dtype: torch.dtype = torch.float32) -> Any:

@@ -29,8 +29,10 @@ from megasp.transformers_model.library import (
     quiet,
     size_of,
 )
+from megasp.transformers_model.miniature import with_short_context
 from megasp.transformers_model.module_spec import ModuleSpec
 from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward
+from megasp.transformers_model.segments import Masking
 from megasp.transformers_model.stage import TransformersStage
 from megasp.transformers_model.structure import Structure, layer_input, structure_of
 
@@ -79,7 +81,7 @@ class TransformersSpec(ModelSpec):
         return None
 
     def row_kind(self, seq_length: int) -> RowKind:
-        return "padded" if seq_length > fixed_rope_context(self.settings) else "single"
+        return "padded" if seq_length > fixed_rope_context(self.settings) else _best_rows(self.structure)[0]
 
     def miniature_config(self, config: ModelConfig, layers: int) -> ModelConfig:
         """Return the model's first `layers` layers at a small width, with a small vocabulary and no dropout."""
@@ -96,7 +98,8 @@ def transformers_spec(config: ModelConfig) -> ModelSpec:
     structure = structure_of(config.transformers_config)
     _check_miniature(structure)
     settings = for_training(config.transformers_config, config.attention_dropout)
-    spec = _spec(settings, structure, config.num_attention_heads, config.kv_channels)
+    _, masking = _best_rows(structure)
+    spec = _spec(settings, structure, config.num_attention_heads, config.kv_channels, masking)
     model_type = config.transformers_config.get("model_type")
     return replace(
         spec, origin=f"the model runs on the {model_type} layers of transformers (--model-impl transformers)"
@@ -104,7 +107,16 @@ def transformers_spec(config: ModelConfig) -> ModelSpec:
 
 
 def _comparison(structure: Structure) -> Comparison:
-    return Comparison(_spec(structure.miniature, structure), structure)
+    return Comparison(_spec(structure.miniature, structure), structure.miniature, structure)
+
+
+@lru_cache(maxsize=8)
+def _best_rows(structure: Structure) -> tuple[RowKind, Masking]:
+    settings = with_short_context(structure.miniature)
+    try:
+        return Comparison(_spec(settings, structure), settings, structure).best_rows()
+    except Exception:  # The model does not run at some length, so it gets the one that it was checked for.
+        return "padded", "positions"
 
 
 @lru_cache(maxsize=8)
@@ -114,7 +126,9 @@ def _check_miniature(structure: Structure) -> None:
     comparison.check_stages()
 
 
-def _spec(settings: HFConfig, structure: Structure, heads: int = 0, head_size: int = 0) -> ModelSpec:
+def _spec(
+    settings: HFConfig, structure: Structure, heads: int = 0, head_size: int = 0, masking: Masking = "positions"
+) -> ModelSpec:
     """Build the spec of the model or of its miniature. The heads only enter attention's cost."""
     model = placeholder_model(settings, Backends(), torch.device("cpu"), torch.float32)
     head = model.get_submodule(structure.head)
@@ -159,7 +173,10 @@ def _spec(settings: HFConfig, structure: Structure, heads: int = 0, head_size: i
         embedding_name=embedding_name,
         layer_prefix=structure.layers,
         final_norm_prefix="",
-        build_stage=partial(TransformersStage, settings=settings, structure=structure, backends=backends),
+        build_stage=partial(
+            TransformersStage, settings=settings, structure=structure, backends=backends, masking=masking
+        ),
+        dense_attention=masking == "dense",
         settings=settings,
         structure=structure,
     )

@@ -32,6 +32,7 @@ from megasp.transformers_model.fused_gradients import add_lora, add_token_rows, 
 from megasp.transformers_model.library import Backends, cache_arguments, dropout_rates, longrope_context
 from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward, set_tensor
 from megasp.transformers_model.quantized import use_quantized_experts, use_quantized_linear
+from megasp.transformers_model.segments import Masking, RowMasks
 from megasp.transformers_model.structure import Structure, layer_input
 
 _LayerCalls = dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # By layer, its arguments without the activation.
@@ -50,6 +51,7 @@ class _Call:
     chunk: Chunk
     x: Tensor | None  # [b, s, h]. The chunk's input, and in the end its output.
     dropout_keys: Tensor | None  # [b, s, 2]
+    masks: RowMasks
     finishes: bool  # The model runs to its end, to return its cache.
     layer_calls: _LayerCalls = field(default_factory=dict)
 
@@ -61,15 +63,18 @@ _Converted = list[tuple[str, nn.Parameter, Tensor]]
 class TransformersStage(StageBase):
     """The `StageModule` of a `transformers` model. Inside it, activations are [b, s, h], as that library has them."""
 
-    def __init__(self, context: BuildContext, settings: HFConfig, structure: Structure, backends: Backends) -> None:
+    def __init__(
+        self, context: BuildContext, settings: HFConfig, structure: Structure, backends: Backends, masking: Masking
+    ) -> None:
         super().__init__(context)
         spec, stage = context.model, context.stage
-        self._structure = structure
+        self._structure, self._masking = structure, masking
         self._longest_cached = longrope_context(settings)
         self._avoids_cudnn = any(map(cudnn_rounds, dropout_rates(settings)[1]))  # The layers call SDPA themselves.
         self._call: _Call | None = None
         self._dropout_keys: Tensor | None = None  # For LoRA, of the layers that are running.
         self.model = placeholder_model(settings, _usable(backends, context), context.device, context.dtype)
+        self._own_attention = self.model.config._attn_implementation
         self._placeholders = self.model.state_dict()
         self._keys = defaultdict(list)  # By logical parameter.
         for key in self._placeholders:
@@ -91,9 +96,10 @@ class TransformersStage(StageBase):
         if cache and not (cache.capacity <= self._longest_cached and cache_works(self._structure)):
             cache = None  # It stays empty, so the caller sends the whole text again.
         ids = batch.ids.T.contiguous()
-        inputs = {"input_ids": ids, "use_cache": cache is not None}
-        if batch.starts:  # `transformers` finds the documents by where the positions restart.
-            inputs["position_ids"] = batch.positions.T.expand(ids.shape).contiguous()
+        self.context.kernels.lengths_vary = batch.ragged
+        masks = RowMasks(self._masking, batch, self.context.kernels.attention)
+        self._choose_attention(masks)
+        inputs = {"input_ids": ids, "use_cache": cache is not None, **masks.model_inputs()}
         if cache:
             inputs |= cache.layers.get(self, {})
         if x is None:
@@ -103,7 +109,7 @@ class TransformersStage(StageBase):
             None if batch.dropout_keys is None or not self.context.model.loras else batch.dropout_keys.transpose(0, 1)
         )
         x = None if x is None else x.transpose(0, 1).contiguous()
-        call = self._call = _Call(chunk, x, keys, finishes=cache is not None)
+        call = self._call = _Call(chunk, x, keys, masks, finishes=cache is not None)
         try:
             outputs = self.model(**inputs)
         except _ChunkDone:
@@ -122,9 +128,10 @@ class TransformersStage(StageBase):
         if call.x is None:
             call.x = x
         if number in chunk.layers:
+            args, kwargs = call.masks.layer_arguments(self._layer_forwards[number], args, kwargs)
             call.layer_calls[number] = args[1:], {key: kwargs[key] for key in kwargs if key != "hidden_states"}
         if number >= chunk.layers.stop - 1:
-            run = partial(self._run_layers, call.layer_calls, call.dropout_keys)
+            run = partial(self._run_layers, call.layer_calls, call.dropout_keys, call.masks)
             x = call.x = self.run_chunk_layers(chunk, call.x, run)
             if not chunk.has_final_norm:
                 raise _ChunkDone
@@ -139,8 +146,12 @@ class TransformersStage(StageBase):
             raise _ChunkDone
         return x.new_zeros(len(x), 1, self.context.model.vocab_size)
 
-    def _run_layers(self, calls: _LayerCalls, keys: Tensor | None, numbers: Sequence[int], x: Tensor) -> Tensor:
-        self._dropout_keys = keys  # Set here, since recomputation comes after other micro-batches have run.
+    def _run_layers(
+        self, calls: _LayerCalls, keys: Tensor | None, masks: RowMasks, numbers: Sequence[int], x: Tensor
+    ) -> Tensor:
+        # Set here, since recomputation comes after other micro-batches have run.
+        self._dropout_keys = keys
+        self._choose_attention(masks)
         with sdpa_kernel(_WITHOUT_CUDNN) if self._avoids_cudnn and self.training else nullcontext():
             for number in numbers:
                 self._prepare(self._layer_weights[number])
@@ -148,6 +159,9 @@ class TransformersStage(StageBase):
                 output = self._layer_forwards[number](x, *args, **kwargs)
                 x = output if isinstance(output, Tensor) else output[0]
         return x
+
+    def _choose_attention(self, masks: RowMasks) -> None:
+        self.model.config._attn_implementation = masks.implementation(self._own_attention)
 
     def _prepare(self, converted: _Converted) -> None:
         for key, parameter, like in converted:
