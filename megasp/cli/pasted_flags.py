@@ -25,7 +25,8 @@ def parse_training_flags(argv: Sequence[str]) -> tuple[Options, ModelConfig, Mod
     start = start and (start if start.adapter else finetuning_start(replace(start, progress=None), options))
     tokenizer_size = 0 if start else options.tokenizer.vocab_size or build_tokenizer(options.tokenizer).vocab_size
     model = resolve_model(model_flags, start, options.checkpoint.use_checkpoint_args, tokenizer_size)
-    return options, model, resolve_finetuning(options.finetuning, model, start)[0], model_shape(options, model)
+    spec = resolve_finetuning(options.finetuning, model, start)[0].for_pairs(options.objective.on_pairs)
+    return options, model, spec, model_shape(options, model)
 
 
 def _defining_checkpoint(options: Options, model_flags: dict[str, Any]) -> Checkpoint | None:

@@ -83,7 +83,9 @@ class Workload:
         key = _work_key(stage)
         if (ranks := self._work.get(key)) is None:  # A key may have a thousand devices to hash.
             bare = replace(stage, **_NOT_OF_WORK)
-            ranks = distinct_work(self.model, bare, self.seq_length, self.samples, self.element_bytes, self.cost_cache)
+            # A pair stays in one micro-batch, so a replica needs room for two sequences.
+            samples = max(self.samples, 2 * stage.dp) if self.model.head.scores_pairs else self.samples
+            ranks = distinct_work(self.model, bare, self.seq_length, samples, self.element_bytes, self.cost_cache)
             if not self.training or self.optimizer != ADAMW:
                 ranks = [replace(work, training=self.training, optimizer=self.optimizer) for work in ranks]
             self._work[key] = ranks
@@ -167,6 +169,7 @@ class Workload:
 
         head = chunk.head_costs(shape.num_tokens * work.head_weights, self.model.head_gradients)
         macs = [total(layers, by_kind) + of_head for by_kind, of_head in zip(work.macs_by_pass, head, strict=True)]
+        macs[0] += shape.num_tokens * work.head_weights * self.model.repeated_head_share(chunk)
         macs[1] += total(recomputed, work.recomputed_macs)
         forward, backward, wgrad = (max(1, round(count / work.device.speed)) for count in macs)
 

@@ -1,8 +1,7 @@
 """Defines what training reads, whatever its source: token files, conversations (`chat`) or a user's own data."""
 
 import hashlib
-from collections.abc import Callable
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np

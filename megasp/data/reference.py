@@ -37,7 +37,8 @@ def parse_reference(content: bytes, name: object) -> StoredReference | None:
         header = json.loads(line)
         if header["version"] > _VERSION:
             raise ConfigError(
-                f"{name} has format version {header['version']}, but this megasp reads up to {_VERSION}. Upgrade megasp."
+                f"{name} has format version {header['version']}, but this megasp reads up to {_VERSION}. "
+                "Upgrade megasp."
             )
         if header["checksum"] == zlib.crc32(data):
             return StoredReference(header["run_id"], header["model"], np.frombuffer(data, ENTRY))

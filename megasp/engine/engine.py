@@ -1,8 +1,9 @@
 """`Engine`: a `StageRunner`, an optimizer and hooks, and the training step that joins them."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,9 @@ from torch.profiler import record_function
 from megasp.checkpoint.checkpoint import Progress
 from megasp.checkpoint.streams import type_of
 from megasp.comm.context import ParallelContext
+from megasp.config.objective import ObjectiveConfig
 from megasp.config.optimizer import OptimizerConfig
-from megasp.data.dataset import Dataset
+from megasp.data.dataset import Dataset, GivenSamples, Sample
 from megasp.engine.hooks import ExpertBalance, Fp8Scales, OptimizerMetrics, StepHook
 from megasp.engine.moved_state import MovedState, State
 from megasp.engine.runner import RunnerConfig, StageRunner, watched
@@ -30,7 +32,11 @@ from megasp.optim.muon import Muon
 from megasp.optim.optimizer import Optimizer
 from megasp.optim.weights import WeightBuffer
 from megasp.pipeline.objective import Objective, cross_entropy
+from megasp.pipeline.preferences import METRICS, PairObjective, pair_metrics
 from megasp.pipeline.sums import Sums
+
+# A sample's number seeds its dropout. Each step's given samples get numbers of their own, beyond those of any data.
+_FIRST_GIVEN, _GIVEN_IN_A_STEP = 2**40, 2**24
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,18 @@ class Recipe:
     optimizer_config: OptimizerConfig
     optimizer: Optimizer | None = None  # By default, AdamW on the rank's own kernel.
     objective: Objective = cross_entropy
+    preferences: ObjectiveConfig | None = None  # If the samples are pairs, their loss, in place of `objective`.
     log_num_zeros: bool = False
     log_params_norm: bool = False
+
+
+class GivenBatch(NamedTuple):
+    """The samples that a script brings for one step, in place of the recipe's."""
+
+    samples: Sequence[Sample]
+    # The value and metrics of a user's loss, whose gradient the samples' weights give. That holds only without dropout.
+    loss: float | None = None
+    metrics: Mapping[str, float] = MappingProxyType({})
 
 
 class Step(NamedTuple):
@@ -55,13 +71,24 @@ class Step(NamedTuple):
     lr: float
     loss_scale: float  # Of the last time that its batch was taken.
     retakes: int  # How often its batch overflowed, and was taken again at a lower scale.
+    samples: int
     loss_terms: dict[str, float]
+    loss_metrics: dict[str, float]  # Those of a preference loss, or of a user's.
     metrics: dict[str, float]  # Those of the hooks.
     signals: frozenset[str]  # Those of `Control` that were raised.
 
     @property
     def skipped(self) -> bool:
         return not math.isfinite(self.grad_norm)
+
+
+class _StepBatch(NamedTuple):
+    """A step's samples, and how they are trained on."""
+
+    dataset: Dataset
+    indices: range
+    objective: Objective
+    dropout: bool
 
 
 class Engine:
@@ -105,19 +132,22 @@ class Engine:
             metrics = OptimizerMetrics(self.optimizer, context.world, recipe.log_num_zeros, recipe.log_params_norm)
             self._hooks.append(metrics)
 
-    def train_step(self, progress: Progress) -> tuple[Step, Progress]:
+    def train_step(self, progress: Progress, given: GivenBatch | None = None) -> tuple[Step, Progress]:
         """Take the step that follows `progress`. A batch that overflows is taken again at a lower loss scale."""
         scaling, state = self._loss_scale, progress.loss_scale
-        step = self._take_batch(progress, scaling.value(state), retakes=0)
+        step = self._take_batch(progress, given, scaling.value(state), retakes=0)
         # A loss that is not finite is divergence, not an fp16 overflow.
         while step.skipped and math.isfinite(step.loss) and (lower := scaling.lower(step.loss_scale)):
-            step = self._take_batch(progress, lower, step.retakes + 1)
+            step = self._take_batch(progress, given, lower, step.retakes + 1)
         if step.skipped or (progress.updates and state):
             state = scaling.after(state, overflowed=step.skipped or step.retakes > 0)
         else:
             state = scaling.after_first_update(state, step.loss_scale)
-        progress = progress.model_copy(update={"loss_scale": state})
-        return step, progress.after_step(self._recipe.batch_size(progress.consumed_samples), step.skipped)
+        after = progress.after_step(self._recipe.batch_size(progress.consumed_samples), step.skipped)
+        if given:  # The learning rate moves as for any step, and a run that has data keeps its place there.
+            consumed = progress.consumed_samples + (0 if progress.order_key else step.samples)
+            after = after.model_copy(update={"consumed_samples": consumed})
+        return step, after.model_copy(update={"loss_scale": state})
 
     def step_on_batch(self, dataset: Dataset, progress: Progress, lr: float, samples: int | None = None) -> Tensor:
         """Take a step at a fixed rate, on a global batch or so many `samples`, without waiting for the device.
@@ -125,47 +155,60 @@ class Engine:
         Returns [loss, gradient norm].
         """
         loss_scale = self._loss_scale.value(progress.loss_scale)
-        results = self._forward_backward_update(dataset, progress, loss_scale, lr, samples=samples)
+        results = self._forward_backward_update(self._next_batch(dataset, progress, samples), progress, loss_scale, lr)
         if self.runner.batches.error:
             raise self.runner.batches.error
         return torch.stack([results["loss"], results["grad_norm"]])
 
-    def _take_batch(self, progress: Progress, loss_scale: float, retakes: int) -> Step:
+    def _next_batch(self, dataset: Dataset, progress: Progress, samples: int | None = None) -> _StepBatch:
+        """Return the batch of `dataset` that follows `progress`."""
+        first, config = progress.consumed_samples, self._recipe.preferences
+        indices = range(first, first + (samples or self._recipe.batch_size(first)))
+        if config is None:
+            return _StepBatch(dataset, indices, self._recipe.objective, dropout=True)
+        objective = PairObjective(config, dataset, indices, self._context, bool(self._spec.loss_terms))
+        return _StepBatch(dataset, indices, objective, dropout=False)
+
+    def _take_batch(self, progress: Progress, given: GivenBatch | None, loss_scale: float, retakes: int) -> Step:
         """Train on the batch that follows `progress`. The host waits for the device once, to read the results."""
         scheduler = self._recipe.lr_scheduler
         lr, decoupled_lr = scheduler(progress.updated_samples), scheduler.decoupled(progress.updated_samples)
-        values = self._forward_backward_update(self._recipe.data, progress, loss_scale, lr, decoupled_lr).read()
+        if given:
+            data = GivenSamples(given.samples, _FIRST_GIVEN + _GIVEN_IN_A_STEP * progress.iteration)
+            batch = _StepBatch(data, data.indices, cross_entropy, dropout=given.loss is None)
+        else:
+            batch = self._next_batch(self._recipe.data, progress)
+        values = self._forward_backward_update(batch, progress, loss_scale, lr, decoupled_lr).read()
         step = Step(
             loss=values.pop("loss"),
             grad_norm=values.pop("grad_norm"),
             lr=lr,
             loss_scale=loss_scale,
             retakes=retakes,
+            samples=len(batch.indices),
             loss_terms=dict(zip(self._spec.loss_terms, values.pop("loss_terms"), strict=True)),
+            loss_metrics={name: values.pop(name) for name in METRICS if name in values},
             signals=self.runner.raised_signals(values.pop("signals")),
             metrics=values,
         )
+        if given and given.loss is not None:
+            step = step._replace(loss=given.loss, loss_metrics=dict(given.metrics))
         if step.skipped:
             for hook in self._hooks:
                 hook.after_skip()
         return step
 
     def _forward_backward_update(
-        self,
-        dataset: Dataset,
-        progress: Progress,
-        loss_scale: float,
-        lr: float,
-        decoupled_lr: float | None = None,
-        samples: int | None = None,
+        self, batch: _StepBatch, progress: Progress, loss_scale: float, lr: float, decoupled_lr: float | None = None
     ) -> Sums:
         """Take one step, and return its results on the device."""
-        first = progress.consumed_samples
-        indices = range(first, first + (samples or self._recipe.batch_size(first)))
+        dataset, indices, objective, _ = batch
         # The loss is a mean over the objective's count, which no rank knows yet. So divide by all tokens now, and
         # correct that in the update.
         loss_multiplier = loss_scale / (len(indices) * self.runner.config.data.seq_length)
-        sums = self.runner.forward_backward(dataset, indices, self._recipe.objective, loss_multiplier)
+        sums = self.runner.forward_backward(dataset, indices, objective, loss_multiplier)
+        if isinstance(objective, PairObjective):
+            sums["pairs"] = objective.sums
 
         with record_function("sum gradients"):
             self.buffers.finish_grad_sync()
@@ -181,6 +224,8 @@ class Engine:
             self.optimizer.step(progress.updates + 1, lr, correction, norm, decoupled_lr)
             loss, loss_terms = sums["loss"] / count, sums["loss_terms"] / count
             results = Sums(loss=loss, grad_norm=norm, loss_terms=loss_terms, signals=sums["signals"])
+            if "pairs" in sums:
+                results.update(pair_metrics(sums["pairs"]))
             for hook in self._hooks:
                 results.update(hook.after_update(sums, norm))
         return results

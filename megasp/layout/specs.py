@@ -378,6 +378,7 @@ class HeadSpec:
     softcap: float | None = None
     frozen: bool = False  # A tied weight follows the embedding instead.
     bias_frozen: bool = False
+    scores_pairs: bool = False  # Its loss couples a sample's two sequences, so its last chunk runs forward twice.
 
 
 @dataclass(frozen=True)
@@ -501,6 +502,14 @@ class ModelSpec:
                 places[name] = range(end, end + math.prod(shape))
                 end += math.ceil(math.prod(shape) / GEMM_ALIGNMENT) * GEMM_ALIGNMENT
         return {name: range(end, end + math.prod(shape)) for name, shape in shapes.items()} | places
+
+    def for_pairs(self, on_pairs: bool) -> "ModelSpec":
+        """Return the spec with the costs of a preference loss, if the run is `on_pairs`."""
+        return replace(self, head=replace(self.head, scores_pairs=True)) if on_pairs else self
+
+    def repeated_head_share(self, chunk: Chunk) -> float:
+        """Return the share of the head's rows whose logits `chunk` computes a second time in training."""
+        return chunk.head.fraction if self.head.scores_pairs and chunk.last and chunk.head else 0.0
 
     def runs_backward(self, chunk: Chunk) -> bool:
         """Whether there is a trained weight in `chunk` or before it."""

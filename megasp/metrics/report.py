@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from statistics import fmean
@@ -40,6 +41,8 @@ _CURVES = {  # The name of the curve for each of these keys of a row.
     "tflops_per_device": "throughput",
     "mfu": "mfu",
 }
+# The metrics of a user's loss may not take these names.
+ROW_KEYS = (*_CURVES, "iteration", "loss", "grad_norm", "consumed_samples", "loss_scale")
 
 
 class Reporter:
@@ -59,7 +62,7 @@ class Reporter:
         self._options, self._length, self._train, self._context = options, length, train, context
         self._seq_length, self._flops_per_token = workload.seq_length, workload.flops_per_token
         self._writes = context.world.rank == 0
-        self._steps: list[tuple[Step, float, int]] = []  # Since the last log line, with their seconds and samples.
+        self._steps: list[tuple[Step, float, int]] = []  # Since the last log line, with their seconds and batch sizes.
         self._peak = PeakMemory(context)
         self._loggers: Loggers | None = None
         path = options.run.metrics_file
@@ -98,9 +101,9 @@ class Reporter:
         """Log the step if that is due, and return its row."""
         self._peak.after_step(step.signals)
         self._steps.append((step, seconds, progress.batch_size))
-        row = self._row(progress, step, seconds, progress.batch_size)
+        row = self._row(progress, step, seconds, step.samples)
         if self._loggers and progress.iteration % self._options.loggers.tensorboard_log_interval == 0:
-            self._loggers.add(progress, self._curves(row, step, progress.batch_size))
+            self._loggers.add(progress, self._curves(row, step, step.samples))
         if step.skipped:
             self._say(f"skipped iteration {progress.iteration}: its gradient norm is {step.grad_norm}")
         elif step.retakes:
@@ -113,9 +116,9 @@ class Reporter:
 
     def _log(self, progress: Progress, step: Step) -> None:
         """Write a log line in Megatron's form, and a row of metrics, for the steps since the last line."""
-        (steps, times, sizes), self._steps = zip(*self._steps, strict=True), []
+        (steps, times, planned), self._steps = zip(*self._steps, strict=True), []
         losses = [step.loss for step in steps if math.isfinite(step.loss)]
-        seconds, samples = fmean(times), fmean(sizes)
+        seconds, samples = fmean(times), fmean(own.samples for own in steps)
         left = self._length.batch_sizes.samples_after(
             progress.consumed_samples, self._length.iterations - progress.iteration
         )
@@ -128,9 +131,10 @@ class Reporter:
             "elapsed time per iteration (ms)": f"{seconds * 1000:.1f}",
             **throughput,
             "learning rate": f"{step.lr:.6E}",
-            "global batch size": f"{progress.batch_size:5d}",
+            "global batch size": f"{step.samples:5d}",
             "lm loss": f"{fmean(losses or [math.nan]):.6E}",
             **{name: f"{fmean(own.loss_terms[name] for own in steps):.6E}" for name in step.loss_terms},
+            **{name: f"{_mean_of(name, steps):.4g}" for name in step.loss_metrics},
             **({"max expert load": f"{step.metrics[MAX_LOAD]:.2f}"} if MAX_LOAD in step.metrics else {}),
             "loss scale": f"{step.loss_scale:.1f}",
             "grad norm": f"{step.grad_norm:.3f}",
@@ -142,7 +146,7 @@ class Reporter:
             "consumed tokens": row["consumed_tokens"],
             "epochs": f"{row['epochs']:.4f}",
             "peak memory (GiB)": f"{self._peak.bytes / 2**30:.2f}",
-            "time left": timedelta(seconds=round(seconds / samples * (left - progress.consumed_samples))),
+            "time left": timedelta(seconds=round(seconds * (left - progress.consumed_samples) / fmean(planned))),
         }
         place = f"{progress.iteration:8d}/{self._length.iterations:8d}"
         head = f" [{datetime.now():%Y-%m-%d %H:%M:%S}] iteration {place} |"
@@ -165,6 +169,7 @@ class Reporter:
             "epochs": progress.consumed_samples / self._train.samples_per_epoch,
             "max_memory_bytes": self._peak.bytes,
             **step.loss_terms,
+            **step.loss_metrics,
             **step.metrics,
         }
         if self._peak_flops:
@@ -177,14 +182,21 @@ class Reporter:
     def evaluation(self, progress: Progress, eval_set: EvalSet, result: EvalResult) -> dict[str, Any]:
         """Log the result, and return its row."""
         split, title, path, loss = eval_set.split, eval_set.title, eval_set.path, result.loss
-        perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
-        self._say(
-            f" {title} loss at iteration {progress.iteration} | lm loss value: {loss:.6E} |"
-            f" lm loss PPL: {perplexity:.6E} | tokens: {result.tokens} |" + (f" set: {path} |" if path else "")
-        )
+        if metrics := getattr(result, "pair_metrics", None):
+            shown = "".join(f" {name}: {value:.4g} |" for name, value in metrics.items()) + f" pairs: {result.tokens} |"
+            curves = {f"{name} {title}": value for name, value in metrics.items()}
+            figures = {
+                f"{split}_{name}": value for name, value in {"loss": loss, "pairs": result.tokens, **metrics}.items()
+            }
+        else:
+            perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
+            shown = f" lm loss PPL: {perplexity:.6E} | tokens: {result.tokens} |"
+            curves = {f"lm loss {title} ppl": perplexity}
+            figures = {f"{split}_loss": loss, f"{split}_tokens": result.tokens, f"{split}_ppl": perplexity}
+        head = f" {title} loss at iteration {progress.iteration} | lm loss value: {loss:.6E} |"
+        self._say(head + shown + (f" set: {path} |" if path else ""))
         if self._loggers:
-            self._loggers.add(progress, {f"lm loss {title}": loss, f"lm loss {title} ppl": perplexity})
-        figures = {f"{split}_loss": loss, f"{split}_tokens": result.tokens, f"{split}_ppl": perplexity}
+            self._loggers.add(progress, {f"lm loss {title}": loss, **curves})
         row = {"iteration": progress.iteration, **figures, **({"set": path} if path else {})}
         self._record(row)
         return row
@@ -206,12 +218,17 @@ class Reporter:
         if self._options.loggers.log_memory_to_tensorboard:
             curves |= allocator_curves(self._context.device)
         if not step.skipped:
-            curves |= {"lm loss": step.loss, "grad-norm": step.grad_norm, **step.loss_terms}
+            curves |= {"lm loss": step.loss, "grad-norm": step.grad_norm, **step.loss_terms, **step.loss_metrics}
         return curves
 
     def _record(self, row: dict[str, Any]) -> None:
         if self._metrics:
             self._backlog.add(partial(self._metrics.append, _line(row)))
+
+
+def _mean_of(name: str, steps: Sequence[Step]) -> float:
+    """Average a metric of the loss over the steps that have it."""
+    return fmean(step.loss_metrics[name] for step in steps if name in step.loss_metrics)
 
 
 def _line(row: dict[str, Any]) -> bytes:

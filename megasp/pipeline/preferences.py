@@ -86,11 +86,11 @@ class PairObjective:
         if has_loss_terms or config.preference_sft_weight:
             lengths = np.array([reply_lengths(dataset[index]) for index in indices])
             pairs, chosen_tokens = max(np.count_nonzero(lengths[:, 0]), 1), max(lengths[:, 0].sum(), 1)
-            self._unit = float(max(lengths.sum(), 1) / pairs)
+            self._unit = float(max(lengths.sum(), 1) / pairs) if has_loss_terms else 1.0
             # The cross-entropy is a mean over all the chosen tokens of `indices`, whichever micro-batch has them.
             self._sft_weight = float(config.preference_sft_weight * pairs / chosen_tokens)
-        # This rank's terms of the sums of `METRICS`, and then of the pairs and of their scored tokens.
-        self.sums = torch.zeros(len(METRICS) + 2, dtype=torch.float64, device=context.device)
+        # This rank's terms of the sums of `METRICS`, and then its count of pairs.
+        self.sums = torch.zeros(len(METRICS) + 1, dtype=torch.float64, device=context.device)
 
     def __call__(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the summed loss of the batch's pairs, and their count. Only the first CP rank's are not zero."""
@@ -102,7 +102,7 @@ class PairObjective:
         if self._context.tp.rank == 0:
             margins = _margin(rewards)
             columns = [*rewards.T, margins, (margins > 0).double(), *replies.logprobs.T, torch.ones_like(margins)]
-            self.sums += torch.stack([*columns, replies.lengths.sum(1)]).detach().sum(1)
+            self.sums += torch.stack(columns).detach().sum(1)
         return loss, torch.full_like(loss, self._unit * len(losses))
 
     def _replies(self, logprobs: Tensor, batch: Batch) -> Replies:
@@ -129,4 +129,4 @@ class PairObjective:
 
 def pair_metrics(sums: Tensor) -> dict[str, Tensor]:
     """Turn all ranks' `PairObjective.sums` into the means of `METRICS`."""
-    return dict(zip(METRICS, sums[: len(METRICS)] / sums[len(METRICS)].clamp(min=1), strict=True))
+    return dict(zip(METRICS, sums[:-1] / sums[-1].clamp(min=1), strict=True))

@@ -1,5 +1,6 @@
 """Opens the datasets of a run, from the data flags or from a `Trainer`'s arguments."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from megasp.data.chat.datasets import ChatFiles, ChatSamples
 from megasp.data.chat.encoder import ChatEncoder
 from megasp.data.chat.pairs import PairFiles
 from megasp.data.chat.templates.template import load_template
-from megasp.data.dataset import Dataset
+from megasp.data.dataset import EMPTY, Dataset, GivenSamples
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.data.tokens.datasets import Split, TokenDataset, TokenFiles
 from megasp.data.user_dataset import UserDataset, packs_documents
@@ -35,6 +36,14 @@ class UserData(NamedTuple):
 
     train: Any = None
     valid: Any = None
+
+
+class NoData(GivenSamples):
+    """Stands for the training data of a `Trainer` whose steps each bring their own items."""
+
+    def __init__(self) -> None:
+        super().__init__([EMPTY])
+        self.samples_per_epoch = math.inf
 
 
 class EvalSet(NamedTuple):
@@ -124,6 +133,10 @@ def _training_order(
     run = options.run
     if run.skip_train:
         return None, run_length(run, batch_sizes, progress, 0)
+    if user.train is None and not (files and "training" in files.sources):
+        # The learning rate then follows the steps, however many items each has.
+        length = run_length(run, batch_sizes, progress.model_copy(update={"consumed_samples": 0}), 0)
+        return SampleOrder(NoData(), progress, has_other_data=False), length
     if isinstance(files, TokenFiles) and user.train is None and not _reads_epochs(options, files, progress):
         epoch_samples = run.train_epochs * len(files.one_epoch()) if run.train_epochs else 0
         length = run_length(run, batch_sizes, progress, epoch_samples)
@@ -173,12 +186,32 @@ def _open_chats(
     encoder = ChatEncoder(tokenizer, template, adds_bos, version, config.sft_ignore_fields)
     carry_along(tokenizer, encoder, config)
     if options.objective.on_pairs:
+        _check_reference(options, progress)
+        if options.objective.needs_reference and not progress.iteration:
+            notes.append("before the first step, one forward pass of the starting model gives the pairs' reference")
         return PairFiles(config, encoder, model.vocab_size, options.run.seed, packs=False), notes
     packs = not config.no_sft_packing
     if packs and (obstacle := model_spec(model).packing_obstacle(config.seq_length)):
         packs = False
         notes.append(f"conversations are not packed: {obstacle}")
     return ChatFiles(config, encoder, model.vocab_size, options.run.seed, packs), notes
+
+
+def _check_reference(options: Options, progress: Progress) -> None:
+    """Refuse a run for which it is unclear which model is the reference."""
+    name = options.objective.objective
+    if not options.objective.needs_reference or progress.settings.get("objective") in ("dpo", "ipo"):
+        return
+    if options.run.skip_train:
+        raise ConfigError(
+            f"--objective {name} compares a model with the one that its run began from. Give --load with a save of "
+            "such a run, or use --objective simpo, which has no reference."
+        )
+    if progress.iteration:
+        raise ConfigError(
+            f"The run was trained without --objective {name}, so it has no reference model. Start a new one from its "
+            "weights: give them with --pretrained-checkpoint, and another folder with --save and --load."
+        )
 
 
 def _rules(options: Options, progress: Progress) -> int:
@@ -219,10 +252,8 @@ def _check_splits(options: Options, user: UserData | None, files: _Files | None)
     config, training = options.data, not options.run.skip_train
     sources = files.sources if files else {}
     if options.objective.on_pairs and (not files or (user and user.train is not None)):
-        raise ConfigError(
-            f"--objective {config.objective} reads files of preference pairs. Name them with --data-path or "
-            "--train-data-path" + ", in place of train_data." * bool(user) + "." * (not user)
-        )
+        fix = "Name them with --data-path or --train-data-path" + ", in place of train_data" * bool(user)
+        raise ConfigError(f"--objective {config.objective} reads files of preference pairs. {fix}.")
     if config.sft and not files:
         raise ConfigError("--sft reads files of conversations. Name them with --data-path or --train-data-path.")
     if user and not files and "split" in config.model_fields_set:
@@ -233,6 +264,8 @@ def _check_splits(options: Options, user: UserData | None, files: _Files | None)
     if user and user.valid is not None and "validation" in sources and not is_split:
         raise ConfigError(f"valid_data and {sources['validation'].option} both give validation data. Keep one.")
     if user and (user.train is not None or not training):  # `Trainer.evaluate` may bring the data.
+        return
+    if user and options.run.train_iters and not (is_split or options.objective.on_pairs):  # `Trainer.step` may.
         return
     wanted: tuple[Split, ...] = ("training",) if training else ("validation", "test")
     if any(split in sources for split in wanted):
@@ -245,4 +278,5 @@ def _check_splits(options: Options, user: UserData | None, files: _Files | None)
         fix = "--train-data-path too, or --skip-train" if training else "--valid-data-path or --test-data-path"
     else:
         fix = "train_data, " * bool(user) + "--data-path PREFIX or --mock-data"
+    fix += ", or --train-iters if each step brings its items" * bool(user and not options.objective.on_pairs)
     raise ConfigError(f"There is nothing to {'train on' if training else 'evaluate'}. Give {fix}.")

@@ -17,7 +17,7 @@ from megasp.checkpoint.resume.model_flags import check_training_choices, resolve
 from megasp.checkpoint.resume.repeats import check_repeated_command, history_of
 from megasp.checkpoint.resume.start import check_tokenizer, find_start
 from megasp.comm.context import launched_world_size
-from megasp.config.base import validate
+from megasp.config.base import flag, no_effect, validate
 from megasp.config.kept import settings_of
 from megasp.config.model import ModelConfig
 from megasp.config.optimizer import LRConfig
@@ -182,6 +182,7 @@ def prepare_job(
 
     data, length, order = open_data(options, user_data, tokenizer, model, batch_sizes, start)
     spec, adapter, start = with_token_rows(Trained(spec, adapter, start), options, model, tokenizer, data.train)
+    spec = spec.for_pairs(options.objective.on_pairs)
     optimizer = optimizer_cost(options.optimizer, spec, options.device.element_bytes)
     workload = Workload(spec, options.data.seq_length, samples, options.device.element_bytes, optimizer=optimizer)
     pipeline = plan_pipeline(request, options.parallel, bare_layout, workload, -(-batch_sizes.last // samples))
@@ -238,6 +239,12 @@ def _model(
 ) -> ModelConfig:
     if not options.run.skip_train:
         check_training_choices(flags, start)
+    if options.objective.on_pairs:
+        rates = {name: flags.get(name) for name in ("hidden_dropout", "attention_dropout")}
+        asked = [
+            flag(name) for name, rate in (rates | {"lora_dropout": options.finetuning.lora_dropout}).items() if rate
+        ]
+        no_effect(asked, f"because --objective {options.objective.objective} trains without dropout", refuse=True)
     model = resolve_model(
         flags, start, options.checkpoint.use_checkpoint_args, tokenizer.vocab_size if tokenizer else 0
     )

@@ -21,6 +21,7 @@ def recipe(job: Job) -> Recipe:
         batch_size=job.length.batch_sizes.at,
         lr_scheduler=job.lr_scheduler,
         optimizer_config=job.options.optimizer,
+        preferences=job.options.objective if job.options.objective.on_pairs else None,
         log_num_zeros=job.options.run.log_num_zeros_in_grad,
         log_params_norm=job.options.run.log_params_norm,
     )

@@ -7,12 +7,16 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from megasp.activity import Patience, doing
+from megasp.comm.context import ParallelContext
 from megasp.comm.hangs import HangLimit
-from megasp.config.options import RunConfig
+from megasp.config.options import Options
 from megasp.console import ERRORS
+from megasp.data.chat.pairs import PairDataset
 from megasp.data.dataset import Dataset
 from megasp.engine.runner import EvalResult, StageRunner
+from megasp.pipeline.objective import Objective, cross_entropy
 from megasp.pipeline.plan import Pipeline
+from megasp.pipeline.preferences import PairObjective, pair_metrics
 from megasp.run.data import EvalSet
 from megasp.training.stopping import stop_request
 
@@ -26,13 +30,13 @@ class Evaluator:
     def __init__(
         self,
         runner: StageRunner,
-        config: RunConfig,
+        options: Options,
         pipeline: Pipeline,
         global_batch_size: int,
         hang_limit: HangLimit,
-        shows_bar: bool,
+        context: ParallelContext,
     ) -> None:
-        self._runner, self._run, self._hang_limit, self._shows_bar = runner, config, hang_limit, shows_bar
+        self._runner, self._options, self._hang_limit, self._context = runner, options, hang_limit, context
         self.is_cold = True  # Until a step or a pass has made the connections and compiled the kernels.
         size, stages = pipeline.workload.samples, len(pipeline.layout.stages)
         self._samples_per_pass = max(global_batch_size // size, _MIN_MICRO_BATCHES_PER_STAGE * stages) * size
@@ -44,19 +48,24 @@ class Evaluator:
         """
         count = eval_set.samples
         indices = range(len(eval_set.dataset)) if count is None else range(earlier * count, (earlier + 1) * count)
-        total = EvalResult()
-        bar = progress_bar(eval_set.title, len(indices), self._shows_bar, at_once=self._run.skip_train)
+        total, context, pairs = EvalResult(), self._context, None
+        if isinstance(eval_set.dataset, PairDataset):
+            pairs = PairObjective(self._options.objective, eval_set.dataset, indices, context, has_loss_terms=False)
+        bar = progress_bar(eval_set.title, len(indices), context.world.rank == 0, at_once=self._options.run.skip_train)
         with doing("evaluating"), bar:
             for first in range(0, len(indices), self._samples_per_pass):
                 part = indices[first : first + self._samples_per_pass]
-                result = self._score_pass(eval_set.dataset, part)
+                result = self._score_pass(eval_set.dataset, part, pairs or cross_entropy)
                 total = EvalResult(total.summed_loss + result.summed_loss, total.tokens + result.tokens)
                 bar.update(len(part))
                 if may_stop and stop_request(result.signals) and part.stop < indices.stop:
                     return total._replace(signals=result.signals)
+        if pairs:
+            metrics = pair_metrics(context.world.all_reduce(pairs.sums).wait().cpu())
+            return total._replace(pair_metrics={name: value.item() for name, value in metrics.items()})
         return total
 
-    def _score_pass(self, dataset: Dataset, indices: range) -> EvalResult:
+    def _score_pass(self, dataset: Dataset, indices: range, objective: Objective) -> EvalResult:
         """Take one pass through the pipeline. Where no step has come before, the watchdog takes it for the first."""
         if not self.is_cold:
             return self._runner.score(dataset, indices)

@@ -21,7 +21,7 @@ from megasp.comm.hangs import HangLimit
 from megasp.comm.tree import control_tree
 from megasp.console import say
 from megasp.data.user_dataset import UserDataset
-from megasp.engine.engine import Step
+from megasp.engine.engine import GivenBatch, Step
 from megasp.engine.runner import EvalResult
 from megasp.errors import DataError, RankFailureError
 from megasp.layout.request import Request
@@ -141,14 +141,14 @@ class TrainingLoop:
             self._evaluate(self.job.data.test)
         self._finish()
 
-    def _take_step(self) -> dict[str, Any]:
+    def _take_step(self, given: GivenBatch | None = None) -> dict[str, Any]:
         """Take one step, with the save, the validation and the move that follow it. Return its row of metrics."""
         options, timer = self.job.options, self._session.timer
         if self._held:
             self._held.hold()
         with doing(f"taking step {self.progress.iteration + 1}"), self._handling_errors():
             with self._tracer.step(self.progress.iteration):
-                step, self.progress = self._session.train_step(self.progress, self._stragglers.wants_sample)
+                step, self.progress = self._session.train_step(self.progress, self._stragglers.wants_sample, given)
             self._garbage.after_step(self.progress.iteration)
             # A script may act on its rows, so there all ranks get the same times.
             seconds = timer.seconds if self.job.inputs.user_data is None else timer.slowest_seconds()
@@ -205,9 +205,14 @@ class TrainingLoop:
         """Whether the run is at its end, or has been asked to stop."""
         return self.at_end or self._stop_request is not None
 
-    def step(self) -> dict[str, Any]:
-        """Take one step of a script's own loop, which a signal must end too."""
-        row = self._take_step()
+    @property
+    def session(self) -> Session:
+        """The model on its present layout. Do not keep it, since a step may move the run."""
+        return self._session
+
+    def step(self, given: GivenBatch | None = None) -> dict[str, Any]:
+        """Take one step of a script's own loop, which a signal must end too. It may bring its own batch."""
+        row = self._take_step(given)
         if self.finished:
             self._release_signals()
         if self._stop_request in STOP_SIGNALS:

@@ -3,15 +3,17 @@
 import gc
 import time
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from megasp.activity import Patience, doing
 from megasp.checkpoint.adapters.quantized_base import with_cached_encodings
-from megasp.checkpoint.checkpoint import Progress
+from megasp.checkpoint.checkpoint import Checkpoint, Progress
 from megasp.checkpoint.native.saver import Saver
 from megasp.checkpoint.resume.fallback import skip_damaged
 from megasp.checkpoint.resume.start import state_sources
@@ -19,11 +21,15 @@ from megasp.comm.context import ParallelContext
 from megasp.comm.control import Control
 from megasp.comm.hangs import HangLimit
 from megasp.console import say
-from megasp.engine.engine import Engine, Step
+from megasp.data.dataset import Sample
+from megasp.engine.engine import Engine, GivenBatch, Step
 from megasp.engine.hooks import moving_biases
+from megasp.engine.logprobs import sample_logprobs
 from megasp.engine.moved_state import MovedState, state_bytes
 from megasp.engine.runner import StageRunner
+from megasp.engine.whole_weights import gathering_source
 from megasp.errors import DamagedCheckpointError
+from megasp.layout.boxes import Box
 from megasp.metrics.timing import StepTimer
 from megasp.peft.base_record import adapter_to_save
 from megasp.peft.quantization import encodings_folder
@@ -31,6 +37,7 @@ from megasp.run.host_memory import check_host_memory, host_shortage
 from megasp.run.job import Job
 from megasp.training.build import recipe, runner_config
 from megasp.training.evaluation import Evaluator
+from megasp.training.reference import fill_reference
 
 
 class Session:
@@ -75,22 +82,40 @@ class Session:
         self._threads.callback(self.runner.close)
         if self.saver:
             self._threads.callback(self.saver.close)
-        shows_bar = context.world.rank == 0
-        self.evaluator = Evaluator(
-            self.runner, job.options.run, job.pipeline, job.global_batch_size, hang_limit, shows_bar
-        )
+        self.evaluator = Evaluator(self.runner, job.options, job.pipeline, job.global_batch_size, hang_limit, context)
         self.timer = StepTimer(context)
         self.build_seconds = time.monotonic() - started
 
-    def train_step(self, progress: Progress, time_waits: bool) -> tuple[Step, Progress]:
+    def train_step(
+        self, progress: Progress, time_waits: bool, given: GivenBatch | None = None
+    ) -> tuple[Step, Progress]:
         """Take and time the step that follows `progress`. The first on a layout may compile, and gets more time."""
         assert self.engine is not None
         patience = Patience.LONG if self.timer.is_first_step else Patience.STEP
         with doing(f"taking step {progress.iteration + 1}", patience), self.timer.step(progress.iteration, time_waits):
-            result = self.engine.train_step(progress)
+            result = self.engine.train_step(progress, given)
         self.evaluator.is_cold = False
         self._hang_limit.after_step(self.timer.seconds)
         return result
+
+    @doing("computing log-probabilities", Patience.LONG)
+    def logprobs(self, samples: Sequence[Sample]) -> list[Tensor]:
+        """Return for each sample a CPU tensor like its labels, with 0 where a token is not scored."""
+        with self.job.memory.explaining_errors(self.context):
+            return sample_logprobs(self.runner, samples, self.context)
+
+    def as_checkpoint(self) -> Checkpoint:
+        """Return the model as it stands, with the weights that a save would have. All ranks must read it alike."""
+        job = self.job
+        loaded = state_sources(job.spec, job.start, job.options.run.seed)["weight"]
+        live = gathering_source(self.engine.owned_state()["weight"], self.context) if self.engine else loaded
+
+        def source(name: str, box: Box) -> Tensor:
+            # A checkpoint has the values from before quantizing, which the device no longer does.
+            return (loaded if job.spec.params[name].storage else live)(name, box)
+
+        shapes = {name: param.shape for name, param in job.spec.params.items()}
+        return Checkpoint(Path(), job.model_config, {"weight": source}, stored_shapes=shapes, adapter=job.adapter)
 
     def can_move_to(self, job: Job) -> bool:
         """Tell whether every host has room for the state during a move to `job`'s layout, and warn if not."""
@@ -139,10 +164,12 @@ class Session:
 def first_session(job: Job, context: ParallelContext, hang_limit: HangLimit, writers: Control | None) -> Session:
     """Load the run. If reading shows that its newest save is damaged, the session's job starts from an earlier one."""
     if not job.train:
+        fill_reference(job, context)
         return Session(job, context, hang_limit, writers)
     check_host_memory(job.pipeline.workload, job.options.checkpoint, context)
     while True:
         try:
+            fill_reference(job, replace(context, layout=job.layout))
             return Session(_with_base_record(job, context), replace(context, layout=job.layout), hang_limit, writers)
         except DamagedCheckpointError as error:
             start, config = job.start, job.options.checkpoint

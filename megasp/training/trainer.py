@@ -2,21 +2,27 @@
 
 import shlex
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
+from torch import Tensor
+
+from megasp.checkpoint.hf.state_dict import hf_weights
 from megasp.checkpoint.native.folder import iteration_folder
 from megasp.comm.context import launched_world_size
 from megasp.config.train_flags import parse
 from megasp.data.user_dataset import UserDataset
+from megasp.engine.engine import GivenBatch
 from megasp.errors import ConfigError, DataError
+from megasp.metrics.report import ROW_KEYS
 from megasp.registry import SpecFunction
-from megasp.run.data import EvalSet, UserData
+from megasp.run.data import EvalSet, NoData, UserData
 from megasp.run.job import Job, prepare_job
 from megasp.training.auto_layout import with_auto_layout
 from megasp.training.callbacks import Callbacks
+from megasp.training.items import Items, UserLoss
 from megasp.training.loop import SCORING_ADVICE, TrainingLoop
 from megasp.training.rendezvous import broadcast_startup_errors, distributed_context
 from megasp.urls import Place
@@ -34,7 +40,8 @@ class Trainer:
     Args:
         flags: The training command's arguments, as a list or as one string.
         train_data: Anything with `len` and indexing. An item has `input_ids`, and may have `labels`, which are aligned
-            with them as in `transformers`, with -100 where a token is not scored.
+            with them as in `transformers`, with -100 where a token is not scored. With neither this nor data flags,
+            each `step` brings its own items.
         valid_data: The same, to score every --eval-interval steps and at the end.
         callbacks: Objects with any of `on_step(trainer, row)`, `on_evaluation(trainer, row)` and
             `on_save(trainer, path)`.
@@ -54,7 +61,7 @@ class Trainer:
             self._callbacks = Callbacks(self, callbacks)
             job = _job_from_python(flags, UserData(train_data, valid_data), spec)
         job = with_auto_layout(job)
-        self._unscored_steps = 0
+        self._unscored_steps, self._has_own_loss = 0, False
         may_exit = bool(job.options.device.hang_timeout_seconds)  # A library ends the process only if it is told to.
         with ExitStack() as resources:
             context = resources.enter_context(distributed_context(job))
@@ -76,16 +83,56 @@ class Trainer:
         """Whether the run is at its end, or has been asked to stop."""
         return self._loop.finished
 
-    def step(self) -> dict[str, Any]:
-        """Take one step, with the save and the validation that are due after it. Returns its row of metrics."""
+    def step(self, items: Any = None, loss: UserLoss | None = None) -> dict[str, Any]:
+        """Take one step, with the save and the validation that are due after it. Returns its row of metrics.
+
+        Args:
+            items: The step's batch, like `train_data` and of any size. By default, it is the run's next batch.
+            loss: It is called as `loss(items, logprobs)`, with `logprobs` as from that method, and returns a scalar
+                to minimise, or that and a dict of metrics. By default, the loss is the mean cross-entropy.
+        """
         self._check_trains("step")
         if self._loop.at_end:
             raise ConfigError(f"The run has ended, at iteration {self.iteration}. Make it longer, or test `finished`.")
-        return self._loop.step()
+        if items is None:
+            if loss is not None:
+                raise ConfigError("A `loss` needs the step's items. Call step(items, loss=...).")
+            self._check_has_data()
+        elif not self._loop.job.options.run.train_iters:
+            raise ConfigError("A step on items of its own is no part of an epoch. Give the length with --train-iters.")
+        elif not (loss is None or callable(loss)):
+            raise ConfigError(f"loss is a {type(loss).__name__}. Give a function of the items and their logprobs.")
+        given = None if items is None else self._batch(items, loss)
+        self._has_own_loss = loss is not None
+        try:
+            return self._loop.step(given)
+        finally:
+            self._has_own_loss = False
+
+    def logprobs(self, items: Any) -> list[Tensor]:
+        """Return for each item a CPU tensor that is aligned with its `input_ids[1:]`, with 0 where none is scored."""
+        self._check_open()
+        return self._items(items, has_own_fields=True).logprobs(self._loop.session)
+
+    def weights(self, as_in_files: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Yield the model's whole weights on the CPU, one at a time, with any adapter merged in.
+
+        They have the names and shapes of the `state_dict` in `transformers` or, with `as_in_files`, those that
+        `save_pretrained` writes. All ranks must take the same number of them, with no step in between.
+        """
+        self._check_open()
+        iteration = self.iteration
+        for pair in hf_weights(self._loop.session.as_checkpoint(), self._loop.job.tokenizer, as_in_files):
+            yield pair
+            self._check_open()
+            if self.iteration != iteration:
+                raise ConfigError("A step has changed the weights while they were being read. Call weights() again.")
 
     def train(self) -> None:
         """Train to the run's end, then save, validate and test. With --skip-train, only validate and test."""
         self._check_open()
+        if not self.finished:
+            self._check_has_data()
         self._loop.train()
 
     def evaluate(self, data: Any) -> dict[str, Any]:
@@ -126,8 +173,18 @@ class Trainer:
         if resources:
             resources.__exit__(kind, error, traceback)
 
+    def _items(self, items: Any, has_own_fields: bool) -> Items:
+        job = self._loop.job
+        return Items(items, job.options.data, job.model_config.vocab_size, self._loop.session.context, has_own_fields)
+
+    def _batch(self, items: Any, loss: UserLoss | None) -> GivenBatch:
+        read = self._items(items, has_own_fields=loss is not None)
+        if loss is None:
+            return GivenBatch(read.samples)
+        return read.with_loss(loss, self._loop.session, (*ROW_KEYS, *self._loop.job.spec.loss_terms))
+
     def _on_event(self, event: str, argument: Any) -> None:
-        if event == "on_step" and not (argument["loss"] or argument["grad_norm"]):
+        if event == "on_step" and not (argument["loss"] or argument["grad_norm"] or self._has_own_loss):
             self._after_unscored_step()
         self._callbacks.call(event, argument)
 
@@ -141,6 +198,12 @@ class Trainer:
     def _check_open(self) -> None:
         if self._resources is None:
             raise ConfigError("This Trainer is closed. Use it inside its `with` block, or make a new one.")
+
+    def _check_has_data(self) -> None:
+        if isinstance(self._loop.job.train, NoData):
+            raise ConfigError(
+                "There is nothing to train on. Give train_data, --data-path PREFIX or --mock-data, or call step(items)."
+            )
 
     def _check_trains(self, method: str) -> None:
         self._check_open()

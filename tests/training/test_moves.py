@@ -144,8 +144,8 @@ def _slow_down(rank, slow_steps, kill=False):
     stragglers._SAMPLE_SECONDS = 0
     train_step = Session.train_step
 
-    def timed(session, progress, time_waits):
-        result = train_step(session, progress, time_waits)
+    def timed(session, progress, *arguments):
+        result = train_step(session, progress, *arguments)
         stage = session.context.place.stage
         work = session.job.pipeline.workload.macs_by_rank(stage)[rank - stage.first_rank]
         session.timer.seconds = 1000.0

@@ -84,9 +84,9 @@ def _step_with_limit(limit, flags):
     job, _, engine = start_engine(words(LLAMA, "--mock-data --fp16", flags), torch.float32)
     take, tried = engine._take_batch, []
 
-    def overflowing(progress, scale, retakes):
+    def overflowing(progress, given, scale, retakes):
         tried.append(scale)
-        return take(progress, scale if scale <= limit else 1e300, retakes)._replace(loss_scale=scale)
+        return take(progress, given, scale if scale <= limit else 1e300, retakes)._replace(loss_scale=scale)
 
     start = job.progress.model_copy(update={"updates": 5, "loss_scale": ScaleState(scale=64)})
     with mock.patch.object(engine, "_take_batch", overflowing):

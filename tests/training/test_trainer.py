@@ -124,7 +124,7 @@ def test_epochs_of_token_files(tmp_path, capsys):
     samples = [job.train[n].input_ids.tolist() for n in range(job.length.samples)]
     first, second = samples[: len(samples) // 2], samples[len(samples) // 2 :]
     assert sorted(first) == sorted(second) != second != first
-    assert len(first) - first.count([]) == (job.train._dataset.source.tokens - 1) // 11
+    assert len(first) - first.count([]) == (job.train.dataset.source.tokens - 1) // 11
     assert first.count([]) < 7
     assert "no end" in refusal(capsys, "train", argv, "--data-path 1", tmp_path / "data", "2", tmp_path / "data")
 
@@ -259,7 +259,6 @@ def test_all_ranks_raise_at_a_bad_item_that_one_reads_and_the_steps_before_it_ar
         ("--help", {}, "is for the command line"),
         ("--dry-run", {}, "is for the command line"),
         ("--lr x", {}, "--lr"),
-        ("", {"train_data": None}, "Give train_data"),
         ("", {"train_data": []}, "is empty"),
         ("", {"train_data": iter(items(3))}, "with `len`"),
         ("", {"train_data": {"train": items(3)}}, "one split"),

@@ -88,9 +88,9 @@ class StageTimes:
             checkpointed = chunk.layers[: sum(map(len, recompute.checkpointed_groups(chunk.layers)))]
             recomputation = self._sum(self._model.counts_of(checkpointed)).full
         gradients = self._model.head_gradients
-        head_forward, head_backward, head_weights = chunk.head_costs(
-            self.head_seconds / (1 + sum(gradients)), gradients
-        )
+        head_pass = self.head_seconds / (1 + sum(gradients))
+        head_forward, head_backward, head_weights = chunk.head_costs(head_pass, gradients)
+        head_forward += head_pass * self._model.repeated_head_share(chunk)
         return (
             layers.forward + head_forward + self.embedding_seconds * (chunk.number == 0),
             layers.backward + recomputation + head_backward,

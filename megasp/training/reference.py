@@ -1,0 +1,218 @@
+"""Gives each preference pair of a run its two log-probabilities under the model that the run began from.
+
+They are computed once, on the run's own layout, by a runner that is freed before the engine is built. So no second
+model is ever in memory. A file in --save keeps them, both for a resume and for a start that is killed on the way.
+"""
+
+import gc
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megasp.activity import Patience, doing
+from megasp.checkpoint.adapters.peft import with_peft_adapter
+from megasp.checkpoint.checkpoint import Checkpoint
+from megasp.checkpoint.formats import open_checkpoint, same_save_in
+from megasp.checkpoint.hf.modules import hf_modules
+from megasp.checkpoint.history import History
+from megasp.checkpoint.native.lock import lock_save_folder
+from megasp.checkpoint.resume.origins import names_adapter, names_checkpoint
+from megasp.checkpoint.resume.start import state_sources
+from megasp.checkpoint.vocabulary import with_vocabulary
+from megasp.comm.context import ParallelContext
+from megasp.console import say
+from megasp.data.chat.pairs import PairDataset
+from megasp.data.dataset import key_of
+from megasp.data.epochs import Epochs
+from megasp.data.reference import ENTRY, REFERENCE_FILE, StoredReference, look_up, parse_reference, with_entries
+from megasp.engine.logprobs import sample_logprobs
+from megasp.engine.runner import StageRunner
+from megasp.errors import ConfigError
+from megasp.files import write_file
+from megasp.peft.untrained_tokens import with_first_values
+from megasp.run.job import Job
+from megasp.training.build import runner_config
+from megasp.training.evaluation import progress_bar
+from megasp.urls import place
+
+_WRITE_SECONDS = 60  # Between two writes of the file during the pass. A killed run loses no more work than that.
+
+_Pairs = tuple[PairDataset, NDArray[np.int64]]  # Some items of a dataset.
+
+
+@doing("computing the reference model's log-probabilities", Patience.LONG)
+def fill_reference(job: Job, context: ParallelContext) -> None:
+    """Set the `reference` of each pair that the job will read, if it needs one. All ranks must call this."""
+    if not job.options.objective.needs_reference:
+        return
+    store, wanted = _Store(job, context), _pairs_to_read(job)
+    missing = [(data, items[np.isnan(store.look_up(data.keys[items])[:, 0])]) for data, items in wanted]
+    with store.writing():
+        if any(len(items) for _, items in missing):
+            _compute(missing, store, job, context)
+    for data, _ in wanted:
+        data.reference = store.look_up(data.keys)
+
+
+def _pairs_to_read(job: Job) -> list[_Pairs]:
+    """List the pairs of the steps that are left, in their order, and then all those that are evaluated."""
+    pairs = []
+    if isinstance(job.train, Epochs) and isinstance(job.train.dataset, PairDataset):
+        pairs.append((job.train.dataset, job.train.items(range(job.progress.consumed_samples, job.length.samples))))
+    evaluated = [eval_set.dataset for eval_set in (*job.data.valid, *job.data.test)]
+    return pairs + [(data, np.arange(len(data))) for data in evaluated if isinstance(data, PairDataset)]
+
+
+def _compute(missing: list[_Pairs], store: "_Store", job: Job, context: ParallelContext) -> None:
+    count, is_first = sum(len(items) for _, items in missing), context.world.rank == 0
+    # The first pass has the first step's pairs in its order. So it rounds as that step does, whose loss is then ln 2.
+    size = job.batch_size(job.progress)
+    parts = [(data, items[first : first + size]) for data, items in missing for first in range(0, len(items), size)]
+    with _reference_runner(job, context, count) as runner, progress_bar("reference", count, is_first) as bar:
+        if is_first:
+            say(f"computing the reference log-probabilities of {count:,} pairs")
+        for data, items in parts:
+            samples, sums = [data[item] for item in items], []
+            for sample, logprobs in zip(samples, sample_logprobs(runner, samples, context), strict=True):
+                assert sample.pair is not None
+                sums.append(
+                    [side.sum().item() for side in logprobs.double().tensor_split([sample.pair.rejected_start])]
+                )
+            store.add(data.keys[items], np.array(sums))
+            bar.update(len(items))
+
+
+class _Store:
+    """Holds the same entries on all ranks. Rank 0 alone reads and writes the file."""
+
+    def __init__(self, job: Job, context: ParallelContext) -> None:
+        self._job, self._context = job, context
+        self._history = job.progress.history or History()
+        self._root = job.options.checkpoint.save if job.train else None
+        self._is_written, self._written_at = False, time.monotonic()
+        self._new: list[tuple[NDArray[np.int64], NDArray[np.float64]]] = []
+        entries = np.zeros(0, ENTRY)
+        with context.control.agree():
+            if context.world.rank == 0:
+                entries = self._read()
+        size = context.control.broadcast(entries.nbytes)
+        data = torch.from_numpy(entries.view(np.uint8).copy() if len(entries) else np.zeros(size, np.uint8))
+        if size:
+            data = context.world.broadcast(data.to(context.device)).wait().cpu()
+        self._entries = data.numpy().view(ENTRY)
+
+    def look_up(self, keys: NDArray[np.int64]) -> NDArray[np.float64]:
+        return look_up(self._merged(), keys)
+
+    def add(self, keys: NDArray[np.int64], logprobs: NDArray[np.float64]) -> None:
+        if not np.isfinite(logprobs).all():
+            raise ConfigError(
+                "The reference model's log-probabilities are not finite. Check its weights, or use a wider type."
+            )
+        self._new.append((keys, logprobs))
+        self._is_written = False
+        with self._context.control.agree():
+            if time.monotonic() - self._written_at >= _WRITE_SECONDS:
+                self._write()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep other runs out of --save for the length of the body, and then write the file."""
+        with ExitStack() as lock:
+            with self._context.control.agree():
+                if self._root and self._context.world.rank == 0:
+                    lock.enter_context(lock_save_folder(self._root))
+            yield
+            with self._context.control.agree():
+                self._write()
+
+    def _merged(self) -> NDArray[np.void]:
+        if self._new:
+            keys, logprobs = zip(*self._new, strict=True)
+            self._entries, self._new = with_entries(self._entries, np.concatenate(keys), np.concatenate(logprobs)), []
+        return self._entries
+
+    def _read(self) -> NDArray[np.void]:
+        """Return the entries that this run has stored, or that an earlier start on the same model has."""
+        job = self._job
+        resumed_from = job.start.folder.parent if job.start and job.start.progress else None
+        for root in dict.fromkeys(filter(None, (self._root, resumed_from))):
+            if not (path := root / REFERENCE_FILE).is_file():
+                continue
+            if (stored := parse_reference(path.read_bytes(), path)) is None:
+                warnings.warn(f"{path} is damaged, so its numbers are computed again.", stacklevel=1)
+            elif stored.run_id == self._history.run_id or (
+                not job.progress.iteration and stored.model == self._model()
+            ):
+                self._is_written = root == self._root and stored.run_id == self._history.run_id
+                return stored.entries
+        return np.zeros(0, ENTRY)
+
+    def _write(self) -> None:
+        if self._root and self._context.world.rank == 0 and not self._is_written:
+            stored = StoredReference(self._history.run_id, self._model(), self._merged())
+            write_file(self._root / REFERENCE_FILE, stored.to_bytes())
+        self._is_written, self._written_at = True, time.monotonic()
+
+    def _model(self) -> str:
+        """Hash all that decides what the reference model computes."""
+        job, options = self._job, self._job.options
+        origins = [
+            origin and (origin.folder, origin.fingerprint)
+            for origin in (self._history.pretrained, self._history.adapter)
+        ]
+        precision = options.device.dtype_name, options.device.fp8_format
+        return key_of((origins, options.run.seed, job.model_config, options.finetuning, precision))
+
+
+@contextmanager
+def _reference_runner(job: Job, context: ParallelContext, pairs: int) -> Iterator[StageRunner]:
+    """Load the model that the run began from, for forward passes."""
+    start = job.start
+    if job.progress.iteration:
+        with context.control.agree():
+            start = _first_checkpoint(job, pairs)
+    runner = StageRunner(runner_config(job), context, state_sources(job.spec, start, job.options.run.seed)["weight"])
+    try:
+        yield runner
+    finally:
+        runner.release()
+        gc.collect()  # The runner has reference cycles.
+        torch.cuda.empty_cache()
+
+
+def _first_checkpoint(job: Job, pairs: int) -> Checkpoint | None:
+    """Open the weights that a resumed run began from, as its first start had them. None stands for random ones."""
+    history, config = job.progress.history or History(), job.options
+    if not (origin := history.pretrained):
+        return None
+    start, lora_base = None, config.finetuning.lora_base
+    for name in filter(None, (origin.folder, config.checkpoint.pretrained_checkpoint, origin.name)):
+        with suppress(ConfigError):
+            if start is None and names_checkpoint(origin, name, None, lora_base):
+                start = open_checkpoint(same_save_in(name, place(origin.folder)), None, origin.impl, lora_base)
+    if start and history.adapter:
+        base, start = start, None
+        for name in filter(None, (history.adapter.folder, config.finetuning.lora_load, history.adapter.name)):
+            with suppress(ConfigError):
+                if start is None and names_adapter(history.adapter, name):
+                    start = with_peft_adapter(base, name)
+    if start is None:
+        began = origin.name + (f" with the adapter {history.adapter.name}" if history.adapter else "")
+        raise ConfigError(
+            f"{REFERENCE_FILE} lacks {pairs:,} pairs, and the reference model, {began}, is gone or has changed. Name a "
+            f"copy with --pretrained-checkpoint{' and --lora-load' * bool(history.adapter)}, or start a new run with "
+            "--finetune, whose reference is then this save."
+        )
+    if start.model.vocab_size < job.model_config.vocab_size:
+        start = with_vocabulary(start, job.model_config.vocab_size)
+    if job.adapter:  # A new adapter's factors add nothing at their initial values, but its rows replace the base's.
+        start = with_first_values(
+            start, hf_modules(job.model_config, job.adapter.model_type).token_rows(job.adapter.peft)
+        )
+    return start
