@@ -4,10 +4,13 @@ In float64, the loss, the norm before clipping, every reassembled gradient and t
 each AdamW step. Every element has exactly one owner, and all its copies are bit-equal.
 """
 
+from dataclasses import replace
+
 import nf4
 import pytest
 import reference
 import torch
+from ragged_samples import RandomTrees
 from ranks import run_ranks
 from support import layout_flags, planned, random_data, save_weights, start_engine, words
 from torch.testing import assert_close
@@ -19,16 +22,17 @@ from megasp.model.init import initial_weights
 TOLERANCE = 1e-10
 
 
-def assert_matches(folder, flags, stages, *, data=None, steps=3, collectives=False, staged=False):
+def assert_matches(folder, flags, stages, *, data=None, steps=3, collectives=False, staged=False, trees=None):
     """`collectives` takes the calls that NCCL would, where gloo is otherwise given sends and receives.
 
-    `staged` sends everything through separate host buffers, as a GPU does on gloo.
+    `staged` sends everything through separate host buffers, as a GPU does on gloo. `trees` is a seed for ragged
+    samples that share prefixes, in place of the data.
     """
     argv = [*words(flags, f"--train-iters {steps}"), *(data or random_data(folder)), *layout_flags(folder, stages)]
-    job = planned(argv)
+    job = _with_trees(planned(argv), trees)
     weights = reference.random_weights(job.model_config)
     argv += words("--finetune --load", save_weights(folder / "start", job.model_config, weights))
-    results = run_ranks(job.layout.world_size, _train, argv, steps, collectives, staged)
+    results = run_ranks(job.layout.world_size, _train, argv, steps, collectives, staged, trees)
     initial = initial_weights(job.spec, job.options.run.seed)
     factors = {name: param for name, param in job.spec.params.items() if name not in weights}
     weights |= {name: initial(name, whole(param.shape)).double() for name, param in factors.items()}
@@ -60,9 +64,14 @@ def held_weights(engine):
     return [(*piece, values.clone()) for piece, values in engine.buffers.held_weights()]
 
 
-def _train(argv, steps, collectives, staged):
+def _with_trees(job, seed):
+    return job if seed is None else replace(job, data=replace(job.data, train=RandomTrees.of(job, seed)))
+
+
+def _train(argv, steps, collectives, staged, trees):
     Group._is_staged = lambda *_: staged
     job, context, engine = start_engine(argv, bucket_size=700)  # Many buckets, with edges inside rows.
+    job = _with_trees(job, trees)
     for group in context.stage_groups:
         group.prefers_collectives = collectives
     progress, history = job.progress, []

@@ -10,13 +10,13 @@ from support import start_engine
 from megasp.comm.group import Group
 
 
-def calls_of_a_step(argv):
+def calls_of_a_step(argv, samples=None):
     job, context, engine = start_engine(argv, bucket_size=300)
     for group in context.stage_groups:
         group.prefers_collectives = True
     engine.buffers.finish_param_sync()
     with recorded_calls() as calls:
-        engine.step_on_batch(job.train, job.progress, 1e-3)
+        engine.step_on_batch(samples or job.train, job.progress, 1e-3)
         engine.buffers.finish_param_sync()
     return calls
 

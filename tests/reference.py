@@ -279,9 +279,15 @@ def mean_loss(
     loras: Sequence[LoraSpec] = (),
     routings: dict[str, Routing] | None = None,
 ) -> Tensor:
-    """With a `seed`, dropout is on."""
-    ids = torch.tensor(np.stack([dataset[number].input_ids for number in numbers]))
-    labels = torch.tensor(np.stack([dataset[number].labels for number in numbers]))
+    """Each sample is computed whole, in a row of its own. With a `seed`, dropout is on."""
+    samples = [dataset[number] for number in numbers]
+    length = data.seq_length if data else max(len(sample.labels) for sample in samples)
+
+    def padded(rows, fill):
+        return torch.tensor(np.stack([np.pad(row, (0, length - len(row)), constant_values=fill) for row in rows]))
+
+    ids, labels = padded([own.input_ids for own in samples], 0), padded([own.labels for own in samples], -100)
+    factors = padded([np.ones(len(own.labels)) if own.weights is None else own.weights for own in samples], 0)
 
     def dropout(site: str, x: Tensor, rate: float) -> Tensor:
         if seed is None or not rate:
@@ -291,8 +297,8 @@ def mean_loss(
 
     starts = [dataset[number].document_starts for number in numbers]
     scores = logits(config, weights, ids, dropout, data, loras, routings, starts)
-    total = F.cross_entropy(scores.flatten(0, 1), labels.flatten(), reduction="sum")
-    return total / (labels >= 0).sum().clamp(min=1)
+    losses = F.cross_entropy(scores.flatten(0, 1), labels.flatten(), reduction="none")
+    return (losses * factors.flatten().to(losses)).sum() / (labels >= 0).sum().clamp(min=1)
 
 
 def train(job, weights, steps):
@@ -315,7 +321,16 @@ def train(job, weights, steps):
         model, routings = job.model_config, {}
         loss = mean_loss(model, everything, job.train, numbers, seed, data, job.spec.loras, routings)
         scored = torch.tensor([(job.train[number].labels >= 0).sum() for number in numbers], dtype=torch.float64)
-        terms = [term for routing in routings.values() for term in router_losses(model, routing, scored).values()]
+        terms = []
+        for name, routing in routings.items():
+            for row, number in enumerate(numbers):
+                length = len(job.train[number].labels)
+                own = Routing(*(part[row : row + 1, :length] for part in routing))
+                losses = router_losses(model, own, torch.ones(1, dtype=torch.float64)).values() if length else ()
+                terms += [term * scored[row] / scored.sum().clamp(min=1) for term in losses]
+            lengths = torch.tensor([len(job.train[number].labels) for number in numbers])
+            is_token = torch.arange(routing.chosen.shape[1]) < lengths[:, None]
+            routings[name] = routing._replace(chosen=routing.chosen * is_token[..., None])
         sum(terms, loss).backward()
         for name, routing in routings.items():
             if model.moe_router_enable_expert_bias and f"{name}.router.weight" in weights:

@@ -42,6 +42,14 @@ class Epochs:
         order = self._order(epoch)
         return self.dataset[int(order[position])] if position < len(order) else EMPTY
 
+    def has_full_rows(self, indices: range) -> bool:
+        """Tell whether these samples are all full rows of `dataset`, with no empty one among them."""
+        has_full_rows = getattr(self.dataset, "has_full_rows", None)
+        if not (has_full_rows and has_full_rows(range(len(self.dataset)))):
+            return False
+        (epoch, _), (last_epoch, last) = self._locate(indices.start), self._locate(indices.stop - 1)
+        return epoch == last_epoch and last < len(self.dataset)
+
     def items(self, samples: range) -> NDArray[np.int64]:
         """Return the distinct items of `dataset` that these samples read, in the order in which they first come."""
         parts, index = [np.zeros(0, np.int64)], samples.start

@@ -1,8 +1,16 @@
-"""A rank's share of each micro-batch. Which samples make a step does not depend on the layout."""
+"""Reads and plans a rank's micro-batches. Which samples make a step does not depend on the layout.
 
-from collections.abc import Sequence
+Full rows of pretraining tokens need no plan: each sample is a row, and a rank reads only its own. Other steps are
+planned (`megasp/packing/`) while the step before them runs.
+"""
+
+import threading
+import warnings
+import zlib
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,118 +21,282 @@ from megasp.config.data import DataConfig
 from megasp.config.model import ModelConfig
 from megasp.cost.costs import Workload
 from megasp.data.dataset import EMPTY, UNSCORED, Dataset, Sample
+from megasp.engine.collate import collate
 from megasp.errors import ConfigError, DataError
-from megasp.kernels.rng import token_keys
-from megasp.layout.split import Ranges
-from megasp.mpu.output_head import head_tokens
+from megasp.layout.specs import ROW_KINDS, RowKind
+from megasp.model.blocks.router import AUX_LOSS
+from megasp.packing.costs import SequenceCosts
+from megasp.packing.grid import Pool, pool_of
+from megasp.packing.placement import place_samples
+from megasp.packing.plan import Load, Rules, StepPlan, plan_step
 from megasp.pipeline.stage import Batch
 
+# What one more micro-batch costs, in tokens. A GPU idles on a small one, while the host launches its kernels.
+_CPU_OVERHEAD, _GPU_OVERHEAD = 32, 1024
+_UNREADABLE = -1  # In place of a checksum.
 
-class _Cursor(NamedTuple):
-    """The micro-batch that starts at sample `first`, of a pass over the samples `indices`."""
+
+class StepLoad(NamedTuple):
+    """The work of a step."""
+
+    total: Load = Load()  # Of all replicas.
+    # This rank's work over what the layout expects of it, if all replicas had their share of the total.
+    own_ratio: float = 1.0
+
+
+class _Request(NamedTuple):
+    """A pass over the samples `indices`."""
 
     dataset: Dataset
     indices: range
-    first: int
+    training: bool
     dropout: bool
 
 
-class MicroBatches:
-    """Reads this rank's share of each micro-batch, one ahead, in a thread.
+class _Prepared(NamedTuple):
+    """What can be known of a step before it starts."""
 
-    Empty samples fill a short last micro-batch. They also stand in for one that cannot be read, so that the rank stays
-    in step with the others until all can learn of the `error`.
+    plan: StepPlan | None = None  # None gives each sample a row.
+    checksum: int | None = None  # Of the samples that were planned. None if the step needs no plan.
+    load: Load = Load()  # This replica's, under the plan.
+    first_batch: "Future[Batch] | None" = None
+    error: DataError | None = None
+
+
+class MicroBatches:
+    """Gives this rank its share of each micro-batch. One thread builds the next one, and another plans the next step.
+
+    Empty samples stand in for those that cannot be read, so that the rank stays in step with the others until all can
+    learn of the `error`.
     """
 
     def __init__(
-        self, workload: Workload, config: DataConfig, model: ModelConfig, seed: int, context: ParallelContext
+        self,
+        workload: Workload,
+        config: DataConfig,
+        model: ModelConfig,
+        seed: int,
+        context: ParallelContext,
+        fp8: bool = False,
     ) -> None:
-        self._config, self._seed, self._device = config, seed, context.device
+        self._workload, self._config, self._seed, self._context, self._fp8 = workload, config, seed, context, fp8
         spec, self._size = workload.model, workload.samples
         rates = [model.hidden_dropout, model.embedding_dropout_rate, *(lora.dropout for lora in spec.loras)]
-        self._has_dropout = any(rates) or spec.reads_tokens
-        stage, dp_rank, cp_rank, _ = context.place
-        self._own_samples = stage.samples(self._size)[dp_rank]
-        self._own_tokens = stage.positions(self._config.seq_length)[cp_rank]
-        # megasp's own layers read neither ids nor labels, so most middle stages never touch the data.
+        self._needs_keys = any(rates) or spec.reads_tokens
+        self._has_dropout = any(rates) or bool(model.attention_dropout)
+        self._stage, dp_rank, self._cp_rank, _ = context.place
+        self._columns = self._stage.samples(self._size)[dp_rank]
         self._for_routers = bool(spec.routers)  # They must know the padding.
-        self._reads = stage.reads_tokens or self._config.packed or self._for_routers or spec.reads_tokens
+        # megasp's own layers read neither ids nor labels, so on full rows most middle stages never touch the data.
+        self._reads = self._stage.reads_tokens or config.packed or self._for_routers or spec.reads_tokens
         self._reader = ThreadPoolExecutor(1, "megasp reader")
-        self._next: tuple[_Cursor, Future[Batch]] | None = None
+        self._planner = ThreadPoolExecutor(1, "megasp planner")
+        self._reading = threading.Lock()  # A user's dataset need not be thread-safe.
+        self._ahead: tuple[_Request, Future[_Prepared]] | None = None
+        self.shapes: list[tuple[int, int]] = []  # For each micro-batch of the step, its rows' length and number.
+        self.load = StepLoad()
         self.error: DataError | None = None
 
-    def start(self, dataset: Dataset, indices: range, dropout: bool) -> int:
-        """Go to the samples `indices`, and return how many micro-batches they make."""
-        self.error = None
-        cursor = _Cursor(dataset, indices, indices.start, dropout and self._has_dropout)
-        if self._next is None or self._next[0] != cursor:
-            self._prefetch(cursor)
-        return -(-len(indices) // self._size)
+    def start(self, dataset: Dataset, indices: range, training: bool, dropout: bool) -> int:
+        """Go to the samples `indices`, and return how many micro-batches they make. All ranks must call this."""
+        request = _Request(dataset, indices, training, dropout)
+        is_full = self._has_full_rows(request)
+        prepared = self._look_ahead(request, is_full).result()
+        self._request, self._plan, self.error = request, prepared.plan, prepared.error
+        if not is_full:
+            self._agree(prepared)
+        if self._plan is None:
+            self.shapes = [(self._config.seq_length, len(self._columns))] * -(-len(indices) // self._size)
+            tokens = len(indices) * self._config.seq_length
+            self.load = StepLoad(Load(tokens, tokens, tokens * self._workload.flops_per_token))
+
+        first_batch = prepared.first_batch if self._plan is prepared.plan and self._request is request else None
+        self._next_batch = first_batch or self._reader.submit(self._build, self._request, self._plan, 0)
+        self._taken = 0
+        # The next step most likely takes the next samples.
+        self._following = request._replace(indices=range(indices.stop, indices.stop + len(indices)))
+        if not is_full:
+            self._look_ahead(self._following, self._has_full_rows(self._following))
+        return len(self.shapes)
 
     def take(self) -> Batch:
-        assert self._next is not None
-        cursor, reading = self._next
-        indices, first = cursor.indices, cursor.first + self._size
-        if first not in indices:  # The next step most likely takes the next samples.
-            indices, first = range(indices.stop, indices.stop + len(indices)), indices.stop
-        self._prefetch(cursor._replace(indices=indices, first=first))
+        """Return the step's next micro-batch, on the device."""
+        building, index = self._next_batch, self._taken
+        self._taken += 1
+        if self._taken < len(self.shapes):
+            self._next_batch = self._reader.submit(self._build, self._request, self._plan, self._taken)
+        else:
+            self._look_ahead(self._following, self._has_full_rows(self._following))
         try:
-            batch = reading.result()
+            batch = building.result()
         except (ConfigError, OSError) as error:
             self.error = self.error or DataError(str(error))
-            batch = self._read(cursor._replace(indices=range(0)))
-        return Batch._make(self._upload(x) if isinstance(x, Tensor) else x for x in batch)
+            batch = self._filler(index)
+        return self._on_device(batch)
 
     def close(self) -> None:
-        self._reader.shutdown(wait=False, cancel_futures=True)
+        for thread in (self._planner, self._reader):
+            thread.shutdown(wait=False, cancel_futures=True)
 
-    def _prefetch(self, cursor: _Cursor) -> None:
-        self._next = cursor, self._reader.submit(self._read, cursor)
+    # Planning
 
-    def _read(self, cursor: _Cursor) -> Batch:
-        own = [cursor.first + offset for offset in self._own_samples]
-        samples = [cursor.dataset[index] if self._reads and index in cursor.indices else EMPTY for index in own]
-        keys = [token_keys(self._seed, index, self._config.seq_length) for index in own] if cursor.dropout else []
-        return collate(samples, self._config, self._own_tokens, keys, self._for_routers)
+    def _has_full_rows(self, request: _Request) -> bool:
+        """Tell, without reading them, whether the samples go without a plan. All ranks give the same answer."""
+        has_full_rows = getattr(request.dataset, "has_full_rows", None)
+        if has_full_rows and has_full_rows(request.indices):
+            return True
+        return self._rules(request).row_kind == "padded"
+
+    def _rules(self, request: _Request) -> Rules:
+        config, spec, context = self._config, self._workload.model, self._context
+        kinds = [self._row_kind]
+        # A shared token has one dropout mask and one position.
+        restarts = config.reset_position_ids == config.reset_attention_mask
+        if config.no_prefix_sharing or not restarts or (request.dropout and self._has_dropout):
+            kinds.append("packed")
+        if request.training and AUX_LOSS in spec.loss_terms:  # It depends on which samples share a micro-batch.
+            kinds.append("padded")
+        on_gpus = bool(context.on_nccl) if context.world.size > 1 else context.device.type == "cuda"
+        return Rules(
+            row_kind=min(kinds, key=ROW_KINDS.index),
+            splits=config.reset_attention_mask,
+            whole_samples=request.training and self._for_routers,
+            dense_attention=spec.dense_attention,
+            overhead=_GPU_OVERHEAD if on_gpus else _CPU_OVERHEAD,
+        )
+
+    @cached_property
+    def _row_kind(self) -> RowKind:
+        return self._workload.model.row_kind(self._config.seq_length)
+
+    @cached_property
+    def _pool(self) -> Pool:
+        return pool_of(self._context.layout, self._config.seq_length, self._size, self._columns.start, self._fp8)
+
+    @cached_property
+    def _costs(self) -> SequenceCosts:
+        return SequenceCosts.of(self._workload)
+
+    def _look_ahead(self, request: _Request, is_full: bool) -> Future[_Prepared]:
+        """Have the planner's thread prepare `request`, unless it has begun already."""
+        if self._ahead is None or self._ahead[0] != request:
+            if self._ahead:
+                self._ahead[1].cancel()
+            self._ahead = (
+                request,
+                self._planner.submit(self._prepare, request, None if is_full else self._rules(request)),
+            )
+        return self._ahead[1]
+
+    def _prepare(self, request: _Request, rules: Rules | None) -> _Prepared:
+        """Read the pool's samples and plan them by `rules`, if there are any, and start on the first micro-batch."""
+        if rules is None:
+            return _Prepared(first_batch=self._reader.submit(self._build, request, None, 0))
+        indices, pool = request.indices, self._pool
+        numbers = (first + column for first in indices[:: self._size] for column in pool.columns)
+        try:
+            samples = self._read(request, (number for number in numbers if number in indices))
+        except (ConfigError, OSError) as error:
+            return _Prepared(checksum=_UNREADABLE, error=DataError(str(error)))
+        plan = plan_step(samples, indices.start, self._size, pool, rules, self._costs)
+        return _Prepared(
+            plan=plan,
+            checksum=_checksum(samples.values()) if self._context.world.size > 1 else 0,
+            load=plan.load(pool.slots_of(self._columns)) if plan else Load(),
+            first_batch=self._reader.submit(self._build, request, plan, 0),
+        )
+
+    def _agree(self, prepared: _Prepared) -> None:
+        """Learn how many micro-batches the fullest pool has, and that all ranks have planned the same samples.
+
+        It takes one small all-gather, for which the host waits. The device is idle then, between two steps.
+        """
+        context, plan = self._context, prepared.plan
+        count = plan.micro_batches if plan else 0
+        table = np.array([[self._pool.columns.start, prepared.checksum, count, *prepared.load]], np.float64)
+        if context.world.size > 1:
+            table = context.world.stack(self._upload(torch.from_numpy(table[0]))).cpu().numpy()
+        pools, checksums, counts = table[:, :3].T
+
+        if (checksums == _UNREADABLE).any():
+            self._plan, self._request = None, self._request._replace(indices=range(0))
+        elif len(set(zip(pools, checksums, strict=True))) > len(set(pools)):
+            self._plan = None
+            warnings.warn(
+                "The same item has different tokens on different ranks, so each is padded to --seq-length, which is "
+                "slow. Make the data give the same tokens each time that an item is read.",
+                stacklevel=1,
+            )
+        elif plan is None or not counts.all():
+            self._plan = None
+        else:
+            slots = self._pool.slots_of(self._columns)
+            self.shapes = [plan.shape(index, slots) for index in range(int(counts.max()))]
+            first = context.layout.stages[0]  # One rank of each of its replicas speaks for that replica.
+            total = Load(*map(round, table[: len(first.ranks) : first.tp * first.cp, 3:].sum(0)))
+            expected = total.flops * len(self._columns) / self._size
+            self.load = StepLoad(total, max(prepared.load.flops, 1) / max(expected, 1))
+
+    # Building
+
+    def _build(self, request: _Request, plan: StepPlan | None, index: int) -> Batch:
+        """Build this rank's share of micro-batch `index`, on the host."""
+        config = self._config
+        if plan:
+            samples, placement = plan.samples, plan.placement(index, self._pool.slots_of(self._columns))
+        else:
+            samples = self._own_samples(request, index)
+            placement = place_samples(samples, config.seq_length, config.reset_attention_mask)
+        tokens = self._stage.positions(placement.length)[self._cp_rank]
+        seed = self._seed if request.dropout and self._needs_keys else None
+        return collate(samples, placement, config, tokens, seed, self._routers(request), ragged=plan is not None)
+
+    def _filler(self, index: int) -> Batch:
+        """Build a micro-batch of the shape of micro-batch `index`, with nothing in it."""
+        length, rows = self.shapes[index]
+        samples = dict.fromkeys(range(rows), EMPTY)
+        tokens = self._stage.positions(length)[self._cp_rank]
+        placement = place_samples(samples, length, splits=False)
+        batch = collate(samples, placement, self._config, tokens, None, self._routers(self._request), bool(self._plan))
+        return batch._replace(positions=torch.zeros_like(batch.positions), samples=())
+
+    def _routers(self, request: _Request) -> Literal["losses", "choices"] | None:
+        return ("losses" if request.training else "choices") if self._for_routers else None
+
+    def _own_samples(self, request: _Request, index: int) -> dict[int, Sample]:
+        """Read the samples that are this replica's rows, in a step without a plan."""
+        first, length = request.indices.start + index * self._size, self._config.seq_length
+        numbers = range(first + self._columns.start, first + self._columns.stop)
+        if not self._reads:
+            return dict.fromkeys(numbers, Sample(np.zeros(length, np.int64), np.full(length, UNSCORED)))
+        samples = self._read(request, numbers)
+        if any(len(sample.labels) > length for sample in samples.values()):
+            raise DataError(
+                f"A preference pair has more than {length} tokens in all, and this model needs each sample in one row "
+                "of --seq-length. Raise --seq-length to twice the longest side."
+            )
+        return samples
+
+    def _read(self, request: _Request, numbers: Iterable[int]) -> dict[int, Sample]:
+        with self._reading:
+            return {number: request.dataset[number] if number in request.indices else EMPTY for number in numbers}
+
+    def _on_device(self, value: Any) -> Any:
+        """Upload a tensor, or those in a named tuple at any depth."""
+        if isinstance(value, Tensor):
+            return self._upload(value)
+        return value._make(map(self._on_device, value)) if hasattr(value, "_make") else value
 
     def _upload(self, tensor: Tensor) -> Tensor:
         # A copy from pageable memory would make the host wait for the device.
-        return tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor
+        device = self._context.device
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def collate(
-    samples: Sequence[Sample],
-    config: DataConfig,
-    tokens: Ranges,
-    dropout_keys: Sequence[np.ndarray],
-    for_routers: bool = False,
-) -> Batch:
-    """Pad `samples` to --seq-length, and cut them to a CP rank's `tokens`. `dropout_keys` has one entry for each."""
-    ids = np.zeros((config.seq_length, len(samples)), np.int64)
-    labels = np.full_like(ids, UNSCORED)
-    for column, sample in enumerate(samples):
-        ids[: len(sample.input_ids), column] = sample.input_ids
-        labels[: len(sample.labels), column] = sample.labels
-    own = np.concatenate([np.arange(run.start, run.stop) for run in tokens])
-    starts = tuple(sample.document_starts for sample in samples)
-    positions = own[:, None]
-    if config.reset_position_ids:
-        document_starts = [np.array((0, *later))[np.searchsorted(later, own, "right")] for later in starts]
-        positions = positions - np.stack(document_starts, axis=1)
-    batch = Batch(
-        ids=torch.from_numpy(ids[own]),
-        labels=torch.from_numpy(labels[own]),
-        positions=torch.from_numpy(positions),
-        seq_length=config.seq_length,
-        dropout_keys=torch.from_numpy(np.stack([keys[own] for keys in dropout_keys], axis=1)) if dropout_keys else None,
-        starts=starts if config.reset_attention_mask and any(starts) else None,
-        head_tokens=head_tokens(labels[own] >= 0),
-    )
-    if not for_routers:
-        return batch
-    lengths = np.array([len(sample.input_ids) for sample in samples])
-    is_padding = own[:, None] >= lengths
-    weights = np.where(is_padding, 0.0, (labels >= 0).sum(0) / lengths.clip(min=1))
-    return batch._replace(
-        token_weights=torch.from_numpy(weights), is_padding=torch.from_numpy(is_padding) if is_padding.any() else None
-    )
+def _checksum(samples: Iterable[Sample]) -> int:
+    """Hash all that a plan depends on."""
+    checksum = 0
+    for sample in samples:
+        for part in (sample.input_ids, sample.labels, (len(sample.labels), *sample.document_starts)):
+            checksum = zlib.crc32(np.ascontiguousarray(part, np.int64).data, checksum)
+    return checksum

@@ -18,6 +18,7 @@ from megasp.kernels.rng import stream
 from megasp.layout.boxes import Box, WeightSource
 from megasp.layout.ownership import plan_buffer
 from megasp.layout.specs import BufferKind, ModelSpec
+from megasp.model.blocks.router import Router
 from megasp.model.context import BuildContext
 from megasp.model.decoder import build_stage
 from megasp.model.providers import choose_kernels, describe_kernels
@@ -47,7 +48,8 @@ class RunnerConfig:
 
     def micro_batches(self, context: ParallelContext) -> MicroBatches:
         """Start a reader of this rank's share of each micro-batch."""
-        return MicroBatches(self.pipeline.workload, self.data, self.model, self.seed, context)
+        fp8 = bool(self.device.fp8_format)
+        return MicroBatches(self.pipeline.workload, self.data, self.model, self.seed, context, fp8)
 
 
 class EvalResult(NamedTuple):
@@ -56,6 +58,7 @@ class EvalResult(NamedTuple):
     summed_loss: float = 0.0
     tokens: int = 0  # That were scored.
     signals: frozenset[str] = frozenset()  # Those of `Control` that were raised.
+    pair_metrics: dict[str, float] | None = None  # Of preference pairs, which `tokens` then counts.
 
     @property
     def loss(self) -> float:
@@ -102,32 +105,35 @@ class StageRunner:
         )
         with context.control.agree():
             self.module = build_stage(build).train()
+        self._routers_train = True
         self._executor = Executor(self.module, units, context, config.pipeline.workload, config.dtype)
 
     @torch.no_grad()
     def forward(self, dataset: Dataset, indices: range, objective: Objective) -> Sums:
         """Give the log-probabilities of these samples to `objective`, and return this rank's terms of the sums."""
-        micro_batches = self._start(dataset, indices, training=False)
+        micro_batches = self._start(dataset, indices, training=False, dropout=False)
         schedule = actions(self.config.pipeline, self._context.place.stage.index, micro_batches, False)
-        sums = self._executor.run(schedule, self.batches.take, objective)
+        sums = self._executor.run(schedule, self.batches, objective)
         self.kernels.after_evaluation()
         return sums
 
-    def forward_backward(self, dataset: Dataset, indices: range, objective: Objective, loss_multiplier: float) -> Sums:
+    def forward_backward(
+        self, dataset: Dataset, indices: range, objective: Objective, loss_multiplier: float, dropout: bool = True
+    ) -> Sums:
         """Compute the gradients of `loss_multiplier` times the summed loss, and return this rank's terms of the sums.
 
         The gradients' reduction among the replicas may still be under way.
         """
         assert self._trained is not None
-        micro_batches = self._start(dataset, indices, training=True)
+        micro_batches = self._start(dataset, indices, training=True, dropout=dropout)
         schedule = actions(self.config.pipeline, self._context.place.stage.index, micro_batches, True)
         self._trained.start_step(micro_batches)
         with self._seeded_generator(indices.start):
-            return self._executor.run(schedule, self.batches.take, objective, self._trained, loss_multiplier)
+            return self._executor.run(schedule, self.batches, objective, self._trained, loss_multiplier)
 
-    def score(self, dataset: Dataset, indices: range) -> EvalResult:
-        """Compute the language-model loss of these samples, in one pass through the pipeline."""
-        sums = self.forward(dataset, indices, cross_entropy)
+    def score(self, dataset: Dataset, indices: range, objective: Objective = cross_entropy) -> EvalResult:
+        """Compute the loss of these samples, in one pass through the pipeline."""
+        sums = self.forward(dataset, indices, objective)
         values = self.all_reduce(Sums(loss=sums["loss"], count=sums["count"])).read()
         return EvalResult(values["loss"], round(values["count"]), self.raised_signals(values["signals"]))
 
@@ -167,11 +173,15 @@ class StageRunner:
             buffer.read(watched(source))
         return buffer
 
-    def _start(self, dataset: Dataset, indices: range, training: bool) -> int:
+    def _start(self, dataset: Dataset, indices: range, training: bool, dropout: bool) -> int:
         """Begin to read the samples, and return how many micro-batches they make."""
-        if self.module.training != training:  # Otherwise it would walk all modules in each step.
-            self.module.train(training)
-        return self.batches.start(dataset, indices, dropout=training)
+        if (self.module.training, self._routers_train) != (dropout, training):  # Walking all modules takes time.
+            self.module.train(dropout)
+            self._routers_train = training
+            for router in self.module.modules():
+                if isinstance(router, Router):  # Its losses do not depend on dropout.
+                    router.train(training)
+        return self.batches.start(dataset, indices, training, dropout)
 
     @contextmanager
     def _seeded_generator(self, first_sample: int) -> Iterator[None]:

@@ -14,7 +14,6 @@ Experts number a stage's ranks a second time. Each run of `ep` ranks holds one c
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from megasp.config.files.layout_file import NVLINK_GPUS, ContextMode, RecomputeKind, ShardingStrategy, StageSpec
@@ -218,18 +217,24 @@ class Stage:
         return split(count, self.dp_shares or self.dp)
 
     def boundary(self, seq_length: int, samples: int) -> dict[int, list[Box]]:
-        """Return the (position, sample) boxes that each rank sends and receives.
+        """Return the (position, sample) boxes that each rank sends and receives."""
+        return {
+            rank: [(run, own_samples) for run in runs]
+            for replica, own_samples in enumerate(self.samples(samples))
+            for rank, runs in self.boundary_positions(seq_length, replica).items()
+        }
+
+    def boundary_positions(self, seq_length: int, dp_rank: int) -> dict[int, Ranges]:
+        """Return the positions that each rank of one DP replica sends and receives.
 
         TP ranks move disjoint tokens even without sequence parallelism, so that each element crosses a boundary once.
         """
-        positions_by_rank = []  # Within one DP replica.
-        for cp_positions in self.positions(seq_length):
-            for rows in self.sp_ranges(sum(map(len, cp_positions))):
-                positions_by_rank.append(rows_of(cp_positions, rows))
-        boxes: list[list[Box]] = []
-        for own_samples, own_positions in product(self.samples(samples), positions_by_rank):
-            boxes.append([(positions, own_samples) for positions in own_positions])
-        return dict(zip(self.ranks, boxes, strict=True))
+        by_rank = [
+            rows_of(cp_positions, rows)
+            for cp_positions in self.positions(seq_length)
+            for rows in self.sp_ranges(sum(map(len, cp_positions)))
+        ]
+        return dict(enumerate(by_rank, self.first_rank + dp_rank * len(by_rank)))
 
 
 def stage_keys(stage: Stage) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Each rank holds some (position, sample) boxes of the logical activation, and exc
 stage whose boxes intersect its own.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from megasp.comm.context import ParallelContext
 from megasp.comm.group import Message, Pending, rows
 from megasp.kernels.gemm import accumulation_dtype
-from megasp.layout.boxes import Piece, transfers
+from megasp.layout.boxes import Piece, Transfer, transfers
+from megasp.layout.split import Ranges
 from megasp.layout.stages import Stage
 from megasp.mpu.cross_entropy import NUM_SOFTMAX_STATS
 from megasp.mpu.resharding import messages
@@ -25,56 +27,87 @@ class StageTensors(NamedTuple):
     softmax_stats: Tensor | None = None  # Between chunks that share the head. TP ranks hold them whole.
 
 
+class _Route(NamedTuple):
+    """How this rank's part of an activation of one shape crosses the boundary."""
+
+    transfers: Sequence[Transfer]  # Both sides' boxes are disjoint, so the same ones serve both directions.
+    box_lengths: list[int]
+    rows: int
+    tokens_by_tp_rank: Ranges
+
+
 class Boundary:
-    """This rank's side of the boundary with the stage `other`, for logical tensors of `shape` [s, b, h]."""
+    """This rank's side of the boundary with the stage `other`, in a layout for micro-batches of so many `samples`.
 
-    def __init__(self, context: ParallelContext, other: Stage, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
-        seq_length, samples, self._hidden_size = shape
-        self._context = context
-        self._dtype = dtype
-        stage = context.place.stage
-        own_boxes = stage.boundary(seq_length, samples)[context.world.rank]
-        peer_boxes = other.boundary(seq_length, samples)
-        peer_pieces = {peer: [Piece("", box) for box in boxes] for peer, boxes in peer_boxes.items()}
-        # Both sides' boxes are disjoint, so the same transfers serve both directions.
-        self._transfers = transfers([Piece("", box) for box in own_boxes], peer_pieces)
-        self._box_lengths = [len(positions) for positions, _ in own_boxes]
-        self._samples = len(own_boxes[0][1])
-        self._tokens_by_tp_rank = stage.sp_ranges(stage.lengths(seq_length)[context.place.cp_rank])
+    A micro-batch's `shape` is the length of its rows over all CP ranks, and the number of this replica's rows.
+    """
+
+    def __init__(
+        self, context: ParallelContext, other: Stage, samples: int, hidden_size: int, dtype: torch.dtype
+    ) -> None:
+        self._context, self._other, self._hidden_size, self._dtype = context, other, hidden_size, dtype
+        stage, dp_rank, _, _ = context.place
+        self._columns = own = stage.samples(samples)[dp_rank]
+        # The replicas of the other stage that have some of the same samples, and all of their samples.
+        self._peers = {
+            replica: columns
+            for replica, columns in enumerate(other.samples(samples))
+            if max(columns.start, own.start) < min(columns.stop, own.stop)
+        }
         self._replicated = not stage.sequence_parallel  # Every TP rank then holds all of its CP rank's tokens.
+        self._routes: dict[tuple[int, int], _Route] = {}
 
-    def send(self, tensors: StageTensors) -> Pending[None]:
+    def send(self, shape: tuple[int, int], tensors: StageTensors) -> Pending[None]:
         """Start sending a pass's result to the other stage."""
-        world = self._context.world
-        sends = [world.exchange(self._messages(tensors.x, self._replicated), [])]
+        world, route = self._context.world, self.route(shape)
+        sends = [world.exchange(self._messages(route, tensors.x, self._replicated), [])]
         if tensors.softmax_stats is not None:
-            sends.append(world.exchange(self._messages(tensors.softmax_stats, replicated=True), []))
+            sends.append(world.exchange(self._messages(route, tensors.softmax_stats, replicated=True), []))
         return Pending(sends, lambda: None)
 
-    def receive(self, with_softmax_stats: bool) -> Pending[StageTensors]:
+    def receive(self, shape: tuple[int, int], with_softmax_stats: bool) -> Pending[StageTensors]:
         """Post the receives for a result of the other stage."""
-        receives = [self._receive(self._hidden_size, self._dtype, self._replicated)]
+        route = self.route(shape)
+        receives = [self._receive(route, self._hidden_size, self._dtype, self._replicated)]
         if with_softmax_stats:
-            receives.append(self._receive(NUM_SOFTMAX_STATS, accumulation_dtype(self._dtype), replicated=True))
+            receives.append(self._receive(route, NUM_SOFTMAX_STATS, accumulation_dtype(self._dtype), replicated=True))
         return Pending([], lambda: StageTensors(*(pending.wait() for pending in receives)))
 
-    def _receive(self, width: int, dtype: torch.dtype, replicated: bool) -> Pending[Tensor]:
+    def route(self, shape: tuple[int, int]) -> _Route:
+        """Intersect this rank's boxes with its peers', once for each shape."""
+        if shape not in self._routes:
+            length, count = shape
+            stage, dp_rank, cp_rank, _ = self._context.place
+
+            def pieces(stage: Stage, replica: int, columns: range) -> dict[int, list[Piece]]:
+                # A plan joins or divides the rows of all these replicas in one ratio.
+                own_rows = range(*(edge * count // len(self._columns) for edge in (columns.start, columns.stop)))
+                by_rank = stage.boundary_positions(length, replica)
+                return {rank: [Piece("", (run, own_rows)) for run in runs] for rank, runs in by_rank.items()}
+
+            own = pieces(stage, dp_rank, self._columns)[self._context.world.rank]
+            peers = {rank: held for pair in self._peers.items() for rank, held in pieces(self._other, *pair).items()}
+            tokens = stage.sp_ranges(stage.lengths(length)[cp_rank])
+            self._routes[shape] = _Route(transfers(own, peers), [len(piece.box[0]) for piece in own], count, tokens)
+        return self._routes[shape]
+
+    def _receive(self, route: _Route, width: int, dtype: torch.dtype, replicated: bool) -> Pending[Tensor]:
         """Receive this TP rank's tokens of a tensor. If the tensor is `replicated`, the ranks then all-gather them."""
-        tokens = self._tokens_by_tp_rank
-        length = tokens[-1].stop if replicated else sum(self._box_lengths)
-        buffer = torch.empty(length, self._samples, width, dtype=dtype, device=self._context.device)
+        tokens = route.tokens_by_tp_rank
+        length = tokens[-1].stop if replicated else sum(route.box_lengths)
+        buffer = torch.empty(length, route.rows, width, dtype=dtype, device=self._context.device)
 
         def finish() -> Tensor:
             if replicated:
-                self._context.tp.all_gather(self._own_tokens(buffer), tokens, out=buffer, blocking=True).wait()
+                self._context.tp.all_gather(self._own_tokens(route, buffer), tokens, out=buffer, blocking=True).wait()
             return buffer
 
-        return Pending([self._context.world.exchange([], self._messages(buffer, replicated))], finish)
+        return Pending([self._context.world.exchange([], self._messages(route, buffer, replicated))], finish)
 
-    def _messages(self, x: Tensor, replicated: bool) -> list[Message]:
+    def _messages(self, route: _Route, x: Tensor, replicated: bool) -> list[Message]:
         """Return the views of `x` that go to, or come from, each peer."""
-        own = self._own_tokens(x) if replicated else x
-        return messages(self._transfers, own.split(self._box_lengths))
+        own = self._own_tokens(route, x) if replicated else x
+        return messages(route.transfers, own.split(route.box_lengths))
 
-    def _own_tokens(self, x: Tensor) -> Tensor:
-        return rows(x, self._tokens_by_tp_rank[self._context.tp.rank])
+    def _own_tokens(self, route: _Route, x: Tensor) -> Tensor:
+        return rows(x, route.tokens_by_tp_rank[self._context.tp.rank])

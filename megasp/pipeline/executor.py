@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -27,6 +27,15 @@ from megasp.pipeline.unit_runner import UnitRunner
 _SENDS_IN_FLIGHT = 2
 
 
+class BatchSource(Protocol):
+    """The micro-batches of one pass, for one rank."""
+
+    shapes: list[tuple[int, int]]  # Of each: the length of a row over all CP ranks, and the replica's rows.
+
+    def take(self) -> Batch:
+        """Return the next micro-batch."""
+
+
 class Executor:
     """Runs one rank's forward passes, backward passes and transfers to and from other stages."""
 
@@ -46,15 +55,15 @@ class Executor:
         stage = context.place.stage
         adjacent_chunks = {own.number + offset for own in stage.chunks for offset in (-1, 1)}
         neighbours = {chunk.stage for chunk in self.chunks if chunk.number in adjacent_chunks}
-        shape = (workload.seq_length, workload.samples, workload.model.hidden_size)
         self.boundaries = {
-            other: Boundary(context, context.layout.stages[other], shape, dtype) for other in neighbours - {stage.index}
+            other: Boundary(context, context.layout.stages[other], workload.samples, workload.model.hidden_size, dtype)
+            for other in neighbours - {stage.index}
         }
 
     def run(
         self,
         actions: Sequence[Action],
-        next_batch: Callable[[], Batch],
+        batches: BatchSource,
         objective: Objective,
         grads: GradBuffers | None = None,
         loss_multiplier: float = 1.0,
@@ -64,17 +73,19 @@ class Executor:
         Returns this rank's terms of the objective's "loss" and "count", of the model's "loss_terms", and of each of
         `ChunkOutput.counts`. The ranks' terms add up to the whole batch's.
         """
-        step = _Step(self, actions, next_batch, objective, grads, loss_multiplier)
+        step = _Step(self, actions, batches.take, objective, grads, loss_multiplier)
         sending: deque[Pending[None]] = deque()
         for action in actions:
             match action:
                 case Compute():
                     step.compute(action)
                 case Receive(result_of, stage):
-                    step.results[result_of] = self.boundaries[stage].receive(self.carries_softmax_stats(result_of))
+                    shape, has_stats = batches.shapes[result_of.micro_batch], self.carries_softmax_stats(result_of)
+                    step.results[result_of] = self.boundaries[stage].receive(shape, has_stats)
                 case Send(result_of, stage):
                     with record_function(f"send to stage {stage}"):
-                        sending.append(self.boundaries[stage].send(step.results.pop(result_of).wait()))
+                        result = step.results.pop(result_of).wait()
+                        sending.append(self.boundaries[stage].send(batches.shapes[result_of.micro_batch], result))
                         if len(sending) > _SENDS_IN_FLIGHT:
                             sending.popleft().wait()
         for pending in sending:

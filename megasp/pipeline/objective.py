@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from megasp.kernels.gemm import accumulation_dtype
 from megasp.mpu.output_head import HeadLosses, OutputLayerShard
 from megasp.pipeline.stage import Batch
 
@@ -21,14 +22,16 @@ class Objective(Protocol):
         `logprobs` is [s, b] like `batch.labels`, and 0 where a token is not scored. The step's loss is the sum of all
         losses over the sum of all counts, and the model's own loss terms are divided by that count too.
 
-        A call sees one replica's samples, and one CP rank's tokens of them. So the result is the same on all layouts
-        if the loss is a sum over tokens or, without context parallelism, over samples.
+        A call sees one replica's rows, and one CP rank's tokens of them. A row may hold several sequences, which may
+        share positions: `batch.label_counts` says how many score each, and `batch.samples` which ones.
         """
 
 
 def cross_entropy(logprobs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Return the language-model loss, and the number of scored tokens."""
-    return -logprobs.sum(dtype=torch.float64), (batch.labels >= 0).sum(dtype=torch.float64)
+    """Return the language-model loss, and the number of scored tokens. A shared one counts for each sequence."""
+    weighted = logprobs if batch.label_weights is None else logprobs * batch.label_weights
+    counts = batch.labels >= 0 if batch.label_counts is None else batch.label_counts
+    return -weighted.sum(dtype=torch.float64), counts.sum(dtype=torch.float64)
 
 
 def run_head(
@@ -38,8 +41,10 @@ def run_head(
 
     The arguments `scale` and `earlier` are those of `OutputLayerShard.loss_and_backward`.
     """
-    if scale is None or objective is cross_entropy:  # No factors are needed, or all are 1, so one pass is enough.
-        result = head.loss_and_backward(x, batch.targets, scale, earlier)
+    if scale is None or objective is cross_entropy:  # No factors are needed, or they are known: one pass is enough.
+        weights = None if scale is None else batch.label_weights
+        factors = None if weights is None else weights.to(accumulation_dtype(x.dtype))
+        result = head.loss_and_backward(x, batch.targets, scale, earlier, factors)
         return result, *objective(-result.losses, batch)
     losses = head.loss_and_backward(x.detach(), batch.targets, None, earlier).losses.requires_grad_()
     loss, count = objective(-losses, batch)

@@ -151,7 +151,7 @@ class Pipeline:
 Excess = Callable[[Pipeline, Timeline], float]  # The fullest stage's memory over its limit, or 1 if all fit.
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=64)  # The number of micro-batches may vary by step.
 def actions(pipeline: Pipeline, stage: int, micro_batches: int, training: bool) -> list[Action]:
     """List what a stage's ranks do in one step. Without `training`, there are only forward passes."""
     if training:

@@ -117,7 +117,7 @@ def compare_at_full_size(
 def _micro_batch(config: RunnerConfig, context: ParallelContext) -> Batch:
     batches = config.micro_batches(context)
     documents = RandomDocuments(config.data, config.model.vocab_size)
-    batches.start(documents, range(config.pipeline.workload.samples), dropout=True)
+    batches.start(documents, range(config.pipeline.workload.samples), training=True, dropout=True)
     batch = batches.take()
     batches.close()
     return batch

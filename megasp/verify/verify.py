@@ -23,7 +23,7 @@ from megasp.comm.group import Group
 from megasp.config.device import DeviceConfig
 from megasp.config.optimizer import LRConfig
 from megasp.config.options import Options
-from megasp.engine.batches import collate
+from megasp.engine.collate import collate
 from megasp.engine.engine import Engine, Recipe
 from megasp.engine.runner import RunnerConfig
 from megasp.errors import ConfigError
@@ -31,7 +31,6 @@ from megasp.kernels.attention.core import attention
 from megasp.kernels.attention.cudnn import cudnn_rounds
 from megasp.kernels.attention.tile_kernels import UNFUSED_BACKENDS
 from megasp.kernels.provider import Kernels
-from megasp.kernels.rng import token_keys
 from megasp.layout.boxes import Box, WeightSource, whole, within
 from megasp.layout.display import table
 from megasp.model.decoder import StageBase
@@ -40,6 +39,7 @@ from megasp.model.providers import choose_kernels, gather_descriptions
 from megasp.model.quantized import dequantized, with_encodings
 from megasp.optim.lr_scheduler import LRScheduler
 from megasp.optim.muon import Muon
+from megasp.packing.placement import place_samples
 from megasp.pipeline.stage import Batch
 from megasp.run.job import Job
 from megasp.training.build import runner_config
@@ -322,6 +322,7 @@ class _Reference:
 
     def _batch(self, indices: range, device: torch.device) -> Batch:
         data, dataset = self._config.data, self._recipe.data
-        keys = [token_keys(self._config.seed, index, data.seq_length) for index in indices]
-        batch = collate([dataset[index] for index in indices], data, (range(data.seq_length),), keys, for_routers=True)
+        samples = {index: dataset[index] for index in indices}
+        rows = place_samples(samples, data.seq_length, data.reset_attention_mask)
+        batch = collate(samples, rows, data, (range(data.seq_length),), self._config.seed, routers="losses")
         return Batch._make(x.to(device) if isinstance(x, Tensor) else x for x in batch)

@@ -80,7 +80,7 @@ def test_packing_and_windows(tmp_path, model, flags, stages):
 
 def _losses_by_position(argv):
     job, context, engine = start_engine(argv)
-    engine.runner.batches.start(job.train, range(2), dropout=False)
+    engine.runner.batches.start(job.train, range(2), training=False, dropout=False)
     batch = engine.runner.batches.take()
     runs = context.place.stage.positions(batch.seq_length)[context.cp.rank]
     x = engine.runner.module(job.layout.chunks[0], None, batch).activation.detach()

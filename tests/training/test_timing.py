@@ -126,16 +126,16 @@ def test_a_receive_is_posted_before_the_pass_that_it_arrives_behind():
 
 def test_another_thread_reads_the_next_steps_first_micro_batch():
     job, _, engine = start_engine(words(GPT, "--mock-data"))
-    reads, read = [], MicroBatches._read
+    reads, read = [], MicroBatches._build
 
-    def watched(self, cursor):
-        reads.append((cursor.first, threading.current_thread() is threading.main_thread()))
-        return read(self, cursor)
+    def watched(self, request, plan, index):
+        reads.append((request.indices[2 * index], threading.current_thread() is threading.main_thread()))
+        return read(self, request, plan, index)
 
-    with mock.patch.object(MicroBatches, "_read", watched):
+    with mock.patch.object(MicroBatches, "_build", watched):
         engine.step_on_batch(job.train, job.progress, 0.0)
-        engine.runner.batches.start(job.train, range(7, 14), dropout=True)
-        engine.runner.batches._next[1].result()
+        engine.runner.batches.start(job.train, range(7, 14), training=True, dropout=True)
+        engine.runner.batches._next_batch.result()
     assert reads == [(first, False) for first in (0, 2, 4, 6, 7)]
 
 
@@ -211,9 +211,10 @@ def _one_of_1024(argv):
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=777, world_size=1024)
     context = connect(job.layout, CPU)
-    boundaries = [Boundary(context, job.layout.stages[other], (8192, 16, 8192), torch.bfloat16) for other in (5, 7)]
+    boundaries = [Boundary(context, job.layout.stages[other], 16, 8192, torch.bfloat16) for other in (5, 7)]
     plan_ownership(job.spec, job.layout, 777)
-    peers = [sorted({transfer.peer for transfer in boundary._transfers}) for boundary in boundaries]
+    shape = 8192, len(context.place.stage.samples(16)[context.place.dp_rank])
+    peers = [sorted({transfer.peer for transfer in boundary.route(shape).transfers}) for boundary in boundaries]
     return (context.tp.size, context.cp.size, context.dp_cp.size), peers, time.process_time() - started
 
 

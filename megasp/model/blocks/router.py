@@ -15,7 +15,7 @@ from megasp.pipeline.membership import Membership
 
 EXPERT_BIAS = "expert_bias"
 # As Megatron logs them.
-_SEQ_AUX_LOSS, _AUX_LOSS, _Z_LOSS = "seq_load_balancing_loss", "load_balancing_loss", "z_loss"
+_SEQ_AUX_LOSS, AUX_LOSS, _Z_LOSS = "seq_load_balancing_loss", "load_balancing_loss", "z_loss"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class RouterSpec(BlockSpec):
 
     @property
     def loss_terms(self) -> tuple[str, ...]:  # type: ignore[override]
-        coefficients = {_SEQ_AUX_LOSS: self.seq_aux_loss, _AUX_LOSS: self.aux_loss, _Z_LOSS: self.z_loss}
+        coefficients = {_SEQ_AUX_LOSS: self.seq_aux_loss, AUX_LOSS: self.aux_loss, _Z_LOSS: self.z_loss}
         return tuple(name for name, coefficient in coefficients.items() if coefficient)
 
     def params(self) -> list[ParamSpec]:
@@ -105,7 +105,7 @@ class Router(nn.Module):
         if spec.seq_aux_loss:
             terms[_SEQ_AUX_LOSS] = spec.seq_aux_loss * fuse(routing.balance_loss)(probabilities, counts)
         if spec.aux_loss:  # Over the replica's whole micro-batch.
-            terms[_AUX_LOSS] = spec.aux_loss * fuse(routing.balance_loss)(probabilities, counts.sum(0, keepdim=True))
+            terms[AUX_LOSS] = spec.aux_loss * fuse(routing.balance_loss)(probabilities, counts.sum(0, keepdim=True))
         return loads, terms
 
     def _balance_of_samples(
@@ -128,7 +128,7 @@ class Router(nn.Module):
         if spec.seq_aux_loss:
             terms[_SEQ_AUX_LOSS] = spec.seq_aux_loss * loss(counts)
         if spec.aux_loss:
-            terms[_AUX_LOSS] = spec.aux_loss * loss(counts.sum(0, keepdim=True))
+            terms[AUX_LOSS] = spec.aux_loss * loss(counts.sum(0, keepdim=True))
         return loads, terms
 
     def _of_whole_samples(self, counts: Tensor) -> Tensor:
