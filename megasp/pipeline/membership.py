@@ -22,7 +22,7 @@ class Membership(NamedTuple):
     members: Tensor  # [g, n] in float64: how many of a sample's tokens each token of a group stands for.
     sample_weights: Tensor  # [n] in float64: the share of a sample's tokens that are scored.
 
-    def count(self, choices: Tensor, options: int) -> Tensor:
+    def count_choices(self, choices: Tensor, options: int) -> Tensor:
         """Count how often each sample has chosen each of so many `options`: [s, b, k] -> [n, options]."""
         places = choices.add(self.groups.unsqueeze(-1), alpha=options).flatten()
         by_group = self.members.new_zeros(len(self.members) * options)

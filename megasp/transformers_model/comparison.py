@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -144,12 +143,12 @@ class Comparison:
         stages = [replace(ONE_RANK, index=index, first_rank=index) for index in range(owners[-1] + 1)]
         stages[-2] = replace(stages[-2], recompute=Recompute("full"))
         layout = with_layers(Layout(tuple(stages)), owners, [0, *[1] * count, 0])
-        assert spec.build_stage is not None
+        build_stage: Any = spec.build_stage  # It is a `partial`, whose masking a call may replace.
         modules = []
         for stage in layout.stages:
             held = {param.tensor_name: parameters[param.name] for *_, param in stage_params(spec, stage)}
             context = BuildContext(spec, stage, held, torch.device("cpu"), dtype, Kernels())
-            modules.append(partial(spec.build_stage, masking=masking)(context))
+            modules.append(build_stage(context, masking=masking))
 
         if batch is None:
             batch = Batch(self._ids.T, self._ids.T, torch.arange(SEQ_LENGTH).unsqueeze(1), SEQ_LENGTH)

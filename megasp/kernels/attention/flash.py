@@ -188,6 +188,7 @@ class CudaFlash:
         )
 
     def _options(self, tile: Block, device: torch.device) -> dict[str, Any]:
+        cu_seqlens = cu_seqlens_k = None
         if isinstance(tile, Branches):
             cu_seqlens, cu_seqlens_k, *_, queries, keys = indices_on(device, tile)
             left = tile.window if tile.window is not None and tile.window < keys else -1
@@ -197,7 +198,6 @@ class CudaFlash:
             left = -tile.first if -tile.first < queries else -1
             right = 0
         else:
-            cu_seqlens = cu_seqlens_k = None
             queries, keys = len(tile.queries), len(tile.keys)
             left = keys - queries - tile.first if tile.hides_earlier else -1
             right = tile.last - (keys - queries) if tile.hides_later else -1

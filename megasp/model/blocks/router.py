@@ -113,12 +113,12 @@ class Router(nn.Module):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return what `_balance_of_rows` would if each sample had a row of its own, for samples that are packed."""
         spec, fuse, terms = self.spec, self._fuse, {}
-        counts = membership.count(experts, spec.experts)
+        counts = membership.count_choices(experts, spec.experts)
         loads = counts.sum(0, dtype=torch.int64)
         if not (spec.seq_aux_loss or spec.aux_loss):
             return loads, {}
         if not self._takes_the_best:
-            counts = membership.count(fuse(routing.likeliest)(logits.detach(), spec.rule), spec.experts)
+            counts = membership.count_choices(fuse(routing.likeliest)(logits.detach(), spec.rule), spec.experts)
         counts = self._of_whole_samples(counts)
 
         def loss(counts: Tensor) -> Tensor:
