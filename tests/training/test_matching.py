@@ -469,7 +469,7 @@ def cases(draw):
         if draw(st.booleans()):
             stage["state_shares"] = [number(1, 3) for _ in range(replicas)]
     flags += draw(st.sampled_from(["", "", " --optimizer muon --muon-extra-scale-factor 0.2"]))
-    return flags, stages, vocab, draw(st.booleans())
+    return flags, stages, vocab, draw(st.booleans()), draw(st.none() | st.integers(0, 99))
 
 
 def _runs(flags, stages):
@@ -483,6 +483,7 @@ def _runs(flags, stages):
 @settings(phases=[Phase.generate], max_examples=settings().max_examples // 2)
 @given(cases())
 def test_random_layouts_and_shapes(case):
-    flags, stages, vocab, collectives = case
+    flags, stages, vocab, collectives, trees = case
     with tempfile.TemporaryDirectory() as name:
-        assert_matches(Path(name), flags, stages, data=random_data(Path(name), vocab), collectives=collectives)
+        data = random_data(Path(name), vocab)
+        assert_matches(Path(name), flags, stages, data=data, collectives=collectives, trees=trees)
