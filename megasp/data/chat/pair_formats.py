@@ -51,8 +51,10 @@ class SideReader(RowReader):
         if not all(key in row for key in SIDES):
             raise ConfigError(f"The fields are {list(row)!r:.200}. {PAIR_ADVICE}")
         sides = {key: _reply(row[key], key) for key in SIDES}
+        is_alpaca = "instruction" in row  # Its whole question may be in `input`.
         row = {key: value for key, value in present(row).items() if key not in SIDES}
-        prompt_key = next((key for key in PROMPT_FIELDS if row.get(key, "") != ""), None)
+        filled = [key for key in PROMPT_FIELDS if row.get(key, "") != ""]
+        prompt_key = filled[0] if filled else "instruction" if is_alpaca and row.get("input") else None
         is_text = prompt_key is None or (prompt_key == "prompt" and not holds_messages(row["prompt"]))
         others = {key: value for key, value in row.items() if key not in (*PROMPT_FIELDS, "output", "completion")}
         if is_text and all(isinstance(side, str) for side in sides.values()):
