@@ -1,5 +1,6 @@
 """Repeats data that has an end, each time in a new order."""
 
+import math
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -60,9 +61,10 @@ class Epochs:
         items = np.concatenate(parts)
         return items[np.sort(np.unique(items, return_index=True)[1])]
 
-    def samples_in(self, epochs: int) -> int:
+    def samples_in(self, epochs: float) -> int:
         """Count the samples that a run has consumed at the end of this many epochs."""
-        return self._first_end + (epochs - 1 - self.place.epoch) * self.samples_per_epoch
+        later = round((epochs - 1 - self.place.epoch) * self.samples_per_epoch, 6)  # 0.1 * 30 is a little above 3.
+        return self._first_end + math.ceil(later)
 
     def first_epoch(self) -> "Epochs":
         """Return each item once, in the order of the first epoch, which no batch size changes."""

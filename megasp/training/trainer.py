@@ -1,8 +1,7 @@
 """`Trainer` runs the training loop from Python, with a script's own data and callbacks."""
 
-import shlex
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
@@ -11,23 +10,20 @@ from torch import Tensor
 
 from megasp.checkpoint.hf.state_dict import hf_weights
 from megasp.checkpoint.native.folder import iteration_folder
-from megasp.comm.context import launched_world_size
-from megasp.config.train_flags import parse
 from megasp.data.user_dataset import UserDataset
 from megasp.engine.engine import GivenBatch
 from megasp.errors import ConfigError, DataError
 from megasp.metrics.report import ROW_KEYS
 from megasp.registry import SpecFunction
 from megasp.run.data import EvalSet, NoData, UserData
-from megasp.run.job import Job, prepare_job
 from megasp.training.auto_layout import with_auto_layout
 from megasp.training.callbacks import Callbacks
+from megasp.training.from_python import Flags, job_from_python, tokenized
 from megasp.training.items import Items, UserLoss
 from megasp.training.loop import SCORING_ADVICE, TrainingLoop
 from megasp.training.rendezvous import broadcast_startup_errors, distributed_context
 from megasp.urls import Place
 
-_COMMAND_ONLY = ("-h", "--help", "--version", "--dry-run", "--verify")
 _MOST_UNSCORED_STEPS = 100
 
 
@@ -38,7 +34,8 @@ class Trainer:
     results. Use it in a `with` block, or call `close`.
 
     Args:
-        flags: The training command's arguments, as a list or as one string.
+        flags: A dict with the keys of a run file, the `Path` of one, or the training command's arguments, as a list or
+            as one string.
         train_data: Anything with `len` and indexing. An item has `input_ids`, and may have `labels`, which are aligned
             with them as in `transformers`, with -100 where a token is not scored. With neither this nor data flags,
             each `step` brings its own items.
@@ -50,7 +47,7 @@ class Trainer:
 
     def __init__(
         self,
-        flags: Sequence[Any] | str,
+        flags: Flags,
         *,
         train_data: Any = None,
         valid_data: Any = None,
@@ -59,7 +56,7 @@ class Trainer:
     ) -> None:
         with broadcast_startup_errors():
             self._callbacks = Callbacks(self, callbacks)
-            job = _job_from_python(flags, UserData(train_data, valid_data), spec)
+            job = job_from_python(flags, UserData(train_data, valid_data), spec)
         job = with_auto_layout(job)
         self._unscored_steps, self._has_own_loss = 0, False
         may_exit = bool(job.options.device.hang_timeout_seconds)  # A library ends the process only if it is told to.
@@ -139,7 +136,7 @@ class Trainer:
         """Score all of `data`, which is like `train_data`. Returns its mean `loss`, and the `tokens` that count."""
         self._check_open()
         job = self._loop.job
-        dataset = UserDataset(data, "data", job.options.data, job.model_config.vocab_size)
+        dataset = UserDataset(tokenized(data, job), "data", job.options.data, job.model_config.vocab_size)
         eval_set = EvalSet(dataset, None, "eval", "evaluation")
         result = self._loop.score(eval_set)
         if not result.tokens:
@@ -209,21 +206,3 @@ class Trainer:
         self._check_open()
         if not self._loop.job.train:
             raise ConfigError(f"{method}() needs a run that trains. Drop --skip-train.")
-
-
-def _job_from_python(flags: Sequence[Any] | str, data: UserData, spec: SpecFunction | None) -> Job:
-    try:
-        words = shlex.split(flags) if isinstance(flags, str) else [str(word) for word in flags]
-    except ValueError as error:
-        raise ConfigError(f"The flags cannot be split into words ({error}). Give them as a list.") from None
-    if word := next((word for word in words if word in _COMMAND_ONLY), None):
-        raise ConfigError(f"{word} is for the command line. Run `megasp train` with it, and drop it here.")
-    options, model_flags = parse(words)
-    if spec is not None:
-        if "spec" in model_flags:
-            raise ConfigError("spec and --spec both give the model's spec. Keep one.")
-        model_flags["spec"] = spec
-    try:
-        return prepare_job(options, model_flags, launched_world_size(), data)
-    except OSError as error:
-        raise ConfigError(f"{error}. Check the paths in the flags.") from error
