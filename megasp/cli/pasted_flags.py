@@ -11,6 +11,7 @@ from megasp.config.model import ModelConfig
 from megasp.config.options import Options
 from megasp.config.train_flags import parse
 from megasp.data.tokenizers.build import build_tokenizer
+from megasp.distillation.costs import with_top_k
 from megasp.layout.specs import ModelSpec
 from megasp.peft.finetuning import finetuning_start, resolve_finetuning
 from megasp.planner.profiles import ModelShape
@@ -26,7 +27,7 @@ def parse_training_flags(argv: Sequence[str]) -> tuple[Options, ModelConfig, Mod
     tokenizer_size = 0 if start else options.tokenizer.vocab_size or build_tokenizer(options.tokenizer).vocab_size
     model = resolve_model(model_flags, start, options.checkpoint.use_checkpoint_args, tokenizer_size)
     spec = resolve_finetuning(options.finetuning, model, start)[0].for_pairs(options.objective.on_pairs)
-    return options, model, spec, model_shape(options, model)
+    return options, model, with_top_k(spec, options.distillation), model_shape(options, model)
 
 
 def _defining_checkpoint(options: Options, model_flags: dict[str, Any]) -> Checkpoint | None:

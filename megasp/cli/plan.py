@@ -17,6 +17,7 @@ from megasp.config.model import ModelConfig
 from megasp.config.options import RunConfig
 from megasp.config.parallel import ParallelConfig
 from megasp.cost.optimizer_cost import optimizer_cost
+from megasp.distillation.costs import as_planned
 from megasp.errors import ConfigError
 from megasp.files import write_file
 from megasp.layout.request import requested_layout
@@ -63,7 +64,7 @@ def run(argv: Sequence[str]) -> None:
     own_flags, training_flags = Parser("plan", __doc__, _Planning).parse_known_args(argv)
     config = build(_Planning, vars(own_flags))
     options, model, spec, shape = parse_training_flags(training_flags)
-    parallel = options.parallel
+    parallel, spec = options.parallel, as_planned(spec, options.distillation)
     batch_size = _global_batch_size(options.run)
     _check_outputs(config, parallel)
     cluster = for_attention_of(options, model, read_cluster(config.cluster, shape))

@@ -12,6 +12,7 @@ from megasp.config.base import Section, validate
 from megasp.config.optimizer import OptimizerConfig
 from megasp.config.options import Options
 from megasp.errors import ConfigError
+from megasp.urls import Place
 
 # By section of `Options`. A flag comes after those that it needs.
 _KEPT = {
@@ -27,6 +28,7 @@ _KEPT = {
         *("sft_overlong", "sft_unscored", "sft_ignore_fields", "no_sft_packing", "chat_template_kwargs"),
     ),
     "objective": ("objective", "preference_beta", "simpo_gamma", "preference_sft_weight"),
+    "distillation": ("logits_load_dir", "logits_load_kd_loss_alpha"),
     "tokenizer": ("tokenizer_hf_include_special_tokens",),
     "finetuning": ("freeze",),
 }
@@ -57,7 +59,8 @@ def kept_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def settings_of(options: Options) -> dict[str, Any]:
     """Return the kept flags of a run. Defaults are included, since a later release may have others."""
-    return {name: getattr(getattr(options, section), name) for section, names in _KEPT.items() for name in names}
+    values = {name: getattr(getattr(options, section), name) for section, names in _KEPT.items() for name in names}
+    return {name: str(value) if isinstance(value, Place) else value for name, value in values.items()}
 
 
 def with_settings(options: Options, saved: Mapping[str, Any]) -> Options:

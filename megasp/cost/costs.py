@@ -178,7 +178,7 @@ class Workload:
         deferred = round(total(layers, work.gemm_operands)) * shape.element_bytes
         if chunk.head and not chunk.last:  # It keeps its logits until the softmax's statistics come back.
             logits = shape.num_tokens * round(chunk.head.fraction * work.vocab_rows) * shape.element_bytes
-            saved += logits * (2 if self.model.head.softcap else 1) + work.activation_bytes
+            saved += logits * (2 if self.model.head.softcap else 1) + work.activation_bytes + work.teacher_bytes
             if not self.model.head_is_frozen:
                 deferred += logits + shape.num_tokens * shape.hidden_size * shape.element_bytes
         return Cost(forward, backward, wgrad, saved, deferred)

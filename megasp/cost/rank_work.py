@@ -92,6 +92,11 @@ class RankWork:
         return math.ceil(self.shape.num_tokens / calls)
 
     @cached_property
+    def teacher_bytes(self) -> int:
+        """What distillation keeps for a micro-batch: each entry's id and log-probability twice, and a logit."""
+        return 20 * self.model.head.top_k * self.shape.num_tokens
+
+    @cached_property
     def activation_bytes(self) -> int:
         """The size of the activation between two layers."""
         return self.shape.activation * self.shape.element_bytes
@@ -159,6 +164,8 @@ class RankWork:
         if loss_rows:
             logits = self.head_tokens * round(loss_rows * self.vocab_rows) * (2 if self.model.head.softcap else 1)
             in_head = (logits + 2 * gathered) * shape.element_bytes
+            # A teacher's entries, and those in the making for one span, which TP ranks gather from each other.
+            in_head += self.teacher_bytes + self.model.head.top_k * self.head_tokens * (32 + 16 * shape.stage.tp)
         if self.state.is_sharded:
             layer, vocabulary = self._largest_units(contents, recomputed_layers)
             in_layers += self.state.gradient_bytes(params, ParamCount(*map(max, layer, vocabulary)), layer)

@@ -68,7 +68,7 @@ class Epochs:
 
     def first_epoch(self) -> "Epochs":
         """Return each item once, in the order of the first epoch, which no batch size changes."""
-        return Epochs(self._dataset, self._seed, EpochPlace(batch_size=1))
+        return Epochs(self.dataset, self._seed, EpochPlace(batch_size=1))
 
     def in_first_epoch(self, index: int) -> int | None:
         """Return where `first_epoch` has the run's sample `index`, or None if that is an empty one."""
@@ -79,7 +79,7 @@ class Epochs:
     def items_within(self, samples: int) -> int:
         """Count the distinct items among the run's first `samples`."""
         epoch, position = self._locate(samples)
-        return len(self._dataset) if epoch else min(position, len(self._dataset))
+        return len(self.dataset) if epoch else min(position, len(self.dataset))
 
     @cached_property
     def _first_positions(self) -> NDArray[Any]:

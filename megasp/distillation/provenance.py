@@ -21,7 +21,7 @@ _WEIGHTS_READ = 256
 # These decide what the model sees of a sample, although the sample is the same.
 _CONTEXT_FLAGS = ("reset_attention_mask", "reset_position_ids")
 _DATA_FLAGS = (
-    *("seq_length", "split", "dataloader_type", "eod_mask_loss", *_CONTEXT_FLAGS),
+    *("seq_length", "split", "shuffle_split", "dataloader_type", "eod_mask_loss", *_CONTEXT_FLAGS),
     *("sft", "sft_overlong", "sft_unscored", "no_sft_packing", "chat_template_kwargs"),
 )
 

@@ -1,7 +1,9 @@
 """Gives a student's samples the teacher's logits, once it is known that they are of those samples."""
 
+from datetime import date
 from functools import partial
 
+from megasp.config.distillation import DistillationConfig
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
 from megasp.data.dataset import Dataset, Sample
@@ -51,6 +53,13 @@ def required_header(path: Place) -> Header:
     )
 
 
+def template_date(config: DistillationConfig) -> date | None:
+    """Return the date that a chat template printed when the teacher's pass began, if that bears on this run."""
+    path = config.logits_load_dir or config.logits_save_dir
+    header = read_header(path) if path else None
+    return header.data.template_date if header else None
+
+
 class StudentData:
     """The training data `train`, whose samples can each read their teacher's entries."""
 
@@ -58,6 +67,11 @@ class StudentData:
         self._train, self.folder, self._vocab_size = train, folder, vocab_size
         self.order_key, self.tokens_key = train.order_key, train.tokens_key
         self.samples_per_epoch = train.samples_per_epoch
+
+    def has_full_rows(self, indices: range) -> bool:
+        """Tell whether each of these samples is one sequence of --seq-length tokens."""
+        has_full_rows = getattr(self._train, "has_full_rows", None)
+        return bool(has_full_rows and has_full_rows(indices))
 
     def __len__(self) -> int:
         return len(self._train)

@@ -29,6 +29,7 @@ from megasp.packing.costs import SequenceCosts
 from megasp.packing.grid import Pool, pool_of
 from megasp.packing.placement import place_samples
 from megasp.packing.plan import Load, Rules, StepPlan, plan_step
+from megasp.pipeline.distillation import with_teacher
 from megasp.pipeline.stage import Batch
 
 # What one more micro-batch costs, in tokens. A GPU idles on a small one, while the host launches its kernels.
@@ -249,7 +250,8 @@ class MicroBatches:
             placement = place_samples(samples, config.seq_length, config.reset_attention_mask)
         tokens = self._stage.positions(placement.length)[self._cp_rank]
         seed = self._seed if request.dropout and self._needs_keys else None
-        return collate(samples, placement, config, tokens, seed, self._routers(request), ragged=plan is not None)
+        batch = collate(samples, placement, config, tokens, seed, self._routers(request), ragged=plan is not None)
+        return with_teacher(batch) if self._stage.head else batch
 
     def _filler(self, index: int) -> Batch:
         """Build a micro-batch of the shape of micro-batch `index`, with nothing in it."""

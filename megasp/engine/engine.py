@@ -31,7 +31,7 @@ from megasp.optim.lr_scheduler import LRScheduler
 from megasp.optim.muon import Muon
 from megasp.optim.optimizer import Optimizer
 from megasp.optim.weights import WeightBuffer
-from megasp.pipeline.objective import Objective, cross_entropy
+from megasp.pipeline.objective import Objective, cross_entropy, parts_of
 from megasp.pipeline.preferences import METRICS, PairObjective, pair_metrics
 from megasp.pipeline.sums import Sums
 
@@ -73,7 +73,7 @@ class Step(NamedTuple):
     retakes: int  # How often its batch overflowed, and was taken again at a lower scale.
     samples: int
     loss_terms: dict[str, float]
-    loss_metrics: dict[str, float]  # Those of a preference loss, or of a user's.
+    loss_metrics: dict[str, float]  # Those of a preference loss, of distillation, or of a user's loss.
     metrics: dict[str, float]  # Those of the hooks.
     signals: frozenset[str]  # Those of `Control` that were raised.
 
@@ -187,7 +187,7 @@ class Engine:
             retakes=retakes,
             samples=len(batch.indices),
             loss_terms=dict(zip(self._spec.loss_terms, values.pop("loss_terms"), strict=True)),
-            loss_metrics={name: values.pop(name) for name in METRICS if name in values},
+            loss_metrics={name: values.pop(name) for name in (*METRICS, *parts_of(batch.objective)) if name in values},
             signals=self.runner.raised_signals(values.pop("signals")),
             metrics=values,
         )
@@ -202,11 +202,11 @@ class Engine:
         self, batch: _StepBatch, progress: Progress, loss_scale: float, lr: float, decoupled_lr: float | None = None
     ) -> Sums:
         """Take one step, and return its results on the device."""
-        dataset, indices, objective, _ = batch
+        dataset, indices, objective, dropout = batch
         # The loss is a mean over the objective's count, which no rank knows yet. So divide by all tokens now, and
         # correct that in the update.
         loss_multiplier = loss_scale / (len(indices) * self.runner.config.data.seq_length)
-        sums = self.runner.forward_backward(dataset, indices, objective, loss_multiplier)
+        sums = self.runner.forward_backward(dataset, indices, objective, loss_multiplier, dropout)
         if isinstance(objective, PairObjective):
             sums["pairs"] = objective.sums
 
@@ -224,6 +224,7 @@ class Engine:
             self.optimizer.step(progress.updates + 1, lr, correction, norm, decoupled_lr)
             loss, loss_terms = sums["loss"] / count, sums["loss_terms"] / count
             results = Sums(loss=loss, grad_norm=norm, loss_terms=loss_terms, signals=sums["signals"])
+            results.update({name: sums[name] / count for name in parts_of(objective)})
             if "pairs" in sums:
                 results.update(pair_metrics(sums["pairs"]))
             for hook in self._hooks:

@@ -378,6 +378,7 @@ class HeadSpec:
     softcap: float | None = None
     frozen: bool = False  # A tied weight follows the embedding instead.
     bias_frozen: bool = False
+    top_k: int = 0  # Under distillation, a teacher's entries for each token. Only the estimates read it.
     scores_pairs: bool = False  # Its loss couples a sample's two sequences, so its last chunk runs forward twice.
 
 

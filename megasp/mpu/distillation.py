@@ -24,7 +24,7 @@ from megasp.kernels.gemm import accumulation_dtype
 from megasp.mpu.cross_entropy import NUM_SOFTMAX_STATS, gather_parts, pick_target
 
 NUM_STUDENT_STATS = NUM_SOFTMAX_STATS + 2
-_LEAST_REST = 1e-8  # Megatron's floor under the bucket's probability, on both sides.
+LEAST_REST = 1e-8  # Megatron's floor under the bucket's probability, on both sides.
 
 
 class Teacher(NamedTuple):
@@ -57,8 +57,8 @@ class StudentState(NamedTuple):
         p = self.teacher.probabilities(lse.dtype)
         mass = p.sum(-1)
         # A bucket that is at its floor is a constant, and so has no gradient.
-        log_rest = (rest_lse - lse).clamp(min=math.log(_LEAST_REST))
-        teachers_rest = (1 - mass).clamp(min=_LEAST_REST).where(log_rest > math.log(_LEAST_REST), 0.0)
+        log_rest = (rest_lse - lse).clamp(min=math.log(LEAST_REST))
+        teachers_rest = (1 - mass).clamp(min=LEAST_REST).where(log_rest > math.log(LEAST_REST), 0.0)
 
         # Each logit's gradient is its probability times `pull`, less the probability that is wanted there. In the
         # bucket, that is the teacher's total, divided as the student divides its own.
@@ -104,8 +104,8 @@ def divergences(softmax_stats: Tensor, target: Tensor, teacher: Teacher) -> Tens
     lse, _, _, rest_lse, dot = softmax_stats.unbind(-1)
     p = teacher.probabilities(lse.dtype)
     mass = p.sum(-1)
-    rest = (1 - mass).clamp(min=_LEAST_REST)
-    in_bucket = rest * (rest.log() - (rest_lse - lse).clamp(min=math.log(_LEAST_REST)))
+    rest = (1 - mass).clamp(min=LEAST_REST)
+    in_bucket = rest * (rest.log() - (rest_lse - lse).clamp(min=math.log(LEAST_REST)))
     return (torch.xlogy(p, p).sum(-1) + (mass * lse - dot) + in_bucket).where(target >= 0, 0.0)
 
 

@@ -16,7 +16,6 @@ from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.boxes import Piece, Transfer, transfers
 from megasp.layout.split import Ranges
 from megasp.layout.stages import Stage
-from megasp.mpu.cross_entropy import NUM_SOFTMAX_STATS
 from megasp.mpu.resharding import messages
 
 
@@ -65,12 +64,12 @@ class Boundary:
             sends.append(world.exchange(self._messages(route, tensors.softmax_stats, replicated=True), []))
         return Pending(sends, lambda: None)
 
-    def receive(self, shape: tuple[int, int], with_softmax_stats: bool) -> Pending[StageTensors]:
-        """Post the receives for a result of the other stage."""
+    def receive(self, shape: tuple[int, int], num_softmax_stats: int) -> Pending[StageTensors]:
+        """Post the receives for a result of the other stage, which has so many statistics for each token, or none."""
         route = self.route(shape)
         receives = [self._receive(route, self._hidden_size, self._dtype, self._replicated)]
-        if with_softmax_stats:
-            receives.append(self._receive(route, NUM_SOFTMAX_STATS, accumulation_dtype(self._dtype), replicated=True))
+        if num_softmax_stats:
+            receives.append(self._receive(route, num_softmax_stats, accumulation_dtype(self._dtype), replicated=True))
         return Pending([], lambda: StageTensors(*(pending.wait() for pending in receives)))
 
     def route(self, shape: tuple[int, int]) -> _Route:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from megasp.pipeline.stage import Batch, PlacedSample
 class HeadObjective(ABC):
     """An objective that the head computes itself, with its gradient, in one pass. Each is a sum over tokens."""
 
+    parts: ClassVar[tuple[str, ...]] = ()  # The names of the loss's parts, which are reported beside it.
+
     @property
     @abstractmethod
     def num_softmax_stats(self) -> int:
@@ -27,8 +29,8 @@ class HeadObjective(ABC):
         """Say what the head is to compute."""
 
     @abstractmethod
-    def token_losses(self, result: HeadLosses, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return each token's loss [s, b] from the results of the last stage's head, and its parts by name."""
+    def token_losses(self, result: HeadLosses, batch: Batch) -> list[Tensor]:
+        """Return each token's loss [s, b] from the results of the last stage's head, and then each of its `parts`."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Distillation(HeadObjective):
     """A student's loss: `weight` times its divergence from the teacher, and the rest of its cross-entropy."""
 
     weight: float
+    parts = ("kd_loss", "lm_loss")
 
     @property
     def num_softmax_stats(self) -> int:
@@ -44,10 +47,9 @@ class Distillation(HeadObjective):
     def targets(self, batch: Batch) -> Targets:
         return batch.targets._replace(teacher=self._teacher(batch))
 
-    def token_losses(self, result: HeadLosses, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def token_losses(self, result: HeadLosses, batch: Batch) -> list[Tensor]:
         divergence = divergences(result.softmax_stats, batch.labels, self._teacher(batch))
-        mixed = self.weight * divergence + (1 - self.weight) * result.losses
-        return mixed, {"kd_loss": divergence, "lm_loss": result.losses}
+        return [self.weight * divergence + (1 - self.weight) * result.losses, divergence, result.losses]
 
     def _teacher(self, batch: Batch) -> Teacher:
         if batch.teacher:
@@ -115,7 +117,7 @@ class TopLogits(HeadObjective):
     def targets(self, batch: Batch) -> Targets:
         return batch.targets._replace(top_k=self.top_k)
 
-    def token_losses(self, result: HeadLosses, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def token_losses(self, result: HeadLosses, batch: Batch) -> list[Tensor]:
         if self.collects:
             ids, logprobs = top_logprobs(result.softmax_stats.flatten(0, 1))
             shape = batch.ids.to("meta")
@@ -123,7 +125,7 @@ class TopLogits(HeadObjective):
                 shape, shape, shape, batch.seq_length, samples=batch.samples, own_positions=batch.own_positions
             )
             self.found.append(Found(bare, *(x.to("cpu", non_blocking=True) for x in (ids, logprobs.float()))))
-        return result.losses, {}
+        return [result.losses]
 
 
 def _scored(batch: Batch, placed: PlacedSample) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -18,7 +18,7 @@ from megasp.mpu.output_head import HeadLosses, SavedLogits
 from megasp.mpu.weight_gradients import WeightGradJob
 from megasp.optim.buffers import GradBuffers
 from megasp.pipeline.boundary import Boundary, StageTensors
-from megasp.pipeline.objective import Objective, run_head
+from megasp.pipeline.objective import Objective, num_softmax_stats, parts_of, run_head, targets_of
 from megasp.pipeline.schedules import Action, Compute, Receive, Send
 from megasp.pipeline.stage import Batch, StageModule
 from megasp.pipeline.sums import Sums
@@ -70,8 +70,8 @@ class Executor:
     ) -> Sums:
         """Add the gradients of `loss_multiplier` times the summed loss to `grads`, which evaluation leaves out.
 
-        Returns this rank's terms of the objective's "loss" and "count", of the model's "loss_terms", and of each of
-        `ChunkOutput.counts`. The ranks' terms add up to the whole batch's.
+        Returns this rank's terms of the objective's "loss", "count" and parts, of the model's "loss_terms", and of each
+        of `ChunkOutput.counts`. The ranks' terms add up to the whole batch's.
         """
         step = _Step(self, actions, batches.take, objective, grads, loss_multiplier)
         sending: deque[Pending[None]] = deque()
@@ -80,8 +80,9 @@ class Executor:
                 case Compute():
                     step.compute(action)
                 case Receive(result_of, stage):
-                    shape, has_stats = batches.shapes[result_of.micro_batch], self.carries_softmax_stats(result_of)
-                    step.results[result_of] = self.boundaries[stage].receive(shape, has_stats)
+                    num_stats = num_softmax_stats(objective) if self.carries_softmax_stats(result_of) else 0
+                    shape = batches.shapes[result_of.micro_batch]
+                    step.results[result_of] = self.boundaries[stage].receive(shape, num_stats)
                 case Send(result_of, stage):
                     with record_function(f"send to stage {stage}"):
                         result = step.results.pop(result_of).wait()
@@ -124,7 +125,7 @@ class _Step:
         self._grads, self._loss_multiplier = grads, loss_multiplier
         self._stage = executor.context.place.stage
         self._first_tp_rank = executor.context.tp.rank == 0
-        self.sums = Sums.zeros(executor.sum_shapes, executor.context.device)
+        self.sums = Sums.zeros(executor.sum_shapes | dict.fromkeys(parts_of(objective), ()), executor.context.device)
         self.results: dict[Compute, Pending[StageTensors]] = {}  # By the pass that made them, on any stage.
         self._batches: dict[int, Batch] = {}
         self._graphs: dict[tuple[int, int], _Graph] = {}
@@ -170,14 +171,14 @@ class _Step:
         if chunk.last:
             head = module.output_layer_shard(len(batch.labels))
             scale = self._loss_multiplier if runs_backward else None
-            from_loss, loss, count = run_head(self._objective, head, out, batch, scale, softmax_stats)
+            from_loss, figures = run_head(self._objective, head, out, batch, scale, softmax_stats)
             if self._first_tp_rank:
-                self.sums["loss"].add_(loss)
-                self.sums["count"].add_(count)
+                for name, figure in figures.items():
+                    self.sums[name].add_(figure)
         else:
             if chunk.head:
                 head = module.output_layer_shard(len(batch.labels))
-                softmax_stats, logits = head.forward_partial(out, batch.targets, softmax_stats)
+                softmax_stats, logits = head.forward_partial(out, targets_of(self._objective, batch), softmax_stats)
             self.results[action] = ready(StageTensors(out.detach(), softmax_stats))
         if runs_backward:
             graph = _Graph(x if needs_input_grad else None, out, [*loss_terms.values()], from_loss, logits)

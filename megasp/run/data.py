@@ -22,6 +22,8 @@ from megasp.data.dataset import EMPTY, Dataset, GivenSamples
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.data.tokens.datasets import Split, TokenDataset, TokenFiles
 from megasp.data.user_dataset import UserDataset, packs_documents
+from megasp.distillation.student import describe_student, student_data, template_date
+from megasp.distillation.teacher import TeacherPlan, plan_teacher
 from megasp.errors import ConfigError
 from megasp.registry import model_spec
 from megasp.run.batch_sizes import BatchSizes
@@ -64,6 +66,7 @@ class RunData:
     valid: tuple[EvalSet, ...] = ()
     test: tuple[EvalSet, ...] = ()
     notes: tuple[str, ...] = ()  # For the log, and for --dry-run.
+    teacher: TeacherPlan | None = None  # With --logits-save-dir.
 
 
 def open_data(
@@ -97,8 +100,20 @@ def open_data(
     if not _reads_seq_lengths(options, progress) and not config.packed and packs_documents(user.train):
         notes.append("as when this run began, `seq_lengths` is not read (--no-load-args keeps documents apart)")
 
-    order, length = _training_order(options, user, files, vocab_size, batch_sizes, progress, start)
+    if run.skip_train:
+        order, length = None, run_length(run, batch_sizes, progress, 0)
+    else:
+        order, length = _training_order(options, user, files, vocab_size, batch_sizes, progress, start)
     notes += describe_place(progress, order.progress) if order else []
+    train, teacher = order.dataset if order else None, None
+    if order and options.distillation.logits_load_dir:
+        left = range(order.progress.consumed_samples, length.samples)
+        train = student_data(options, order.dataset, left, model, tokenizer)
+        notes.append(describe_student(options, train.folder.header))
+    if options.distillation.logits_save_dir:  # It reads what a new run would, whatever the teacher was trained on.
+        taught, students = _training_order(options, user, files, vocab_size, batch_sizes, Progress(), None)
+        teacher = plan_teacher(options, taught.dataset, students.samples, model, tokenizer, start)
+        notes.append(teacher.describe(config.seq_length))
 
     samples = None if run.full_pass else run.eval_iters * (run.eval_global_batch_size or batch_sizes.last)
     # Data that has an end is scored whole, unless --eval-iters says otherwise.
@@ -115,10 +130,10 @@ def open_data(
     if files:
         test = [EvalSet(dataset, samples, "test", "test") for dataset in files.datasets("test", samples)]
     if isinstance(files, ChatFiles):
-        if run.skip_train and not (valid or test or from_python):
+        if run.skip_train and not (valid or test or from_python or teacher):
             raise ConfigError(f"--split {config.split} leaves no conversation to evaluate. Give --valid-data-path.")
         notes += files.describe(with_example=run.dry_run)
-    return RunData(order.dataset if order else None, tuple(valid), tuple(test), tuple(notes)), length, order
+    return RunData(train, tuple(valid), tuple(test), tuple(notes), teacher), length, order
 
 
 def _training_order(
@@ -129,11 +144,11 @@ def _training_order(
     batch_sizes: BatchSizes,
     progress: Progress,
     start: Checkpoint | None,
-) -> tuple[SampleOrder | None, RunLength]:
+) -> tuple[SampleOrder, RunLength]:
     run = options.run
-    if run.skip_train:
-        return None, run_length(run, batch_sizes, progress, 0)
     if user.train is None and not (files and "training" in files.sources):
+        if options.distillation.logits_save_dir or options.distillation.logits_load_dir:
+            raise ConfigError("A teacher's logits are those of a run's own data. Give train_data or --data-path.")
         # The learning rate then follows the steps, however many items each has.
         length = run_length(run, batch_sizes, progress.model_copy(update={"consumed_samples": 0}), 0)
         return SampleOrder(NoData(), progress, has_other_data=False), length
@@ -177,7 +192,7 @@ def _open_chats(
     """Return the files of --sft, and notes for the log. `tokenizer` gains the files that checkpoints must carry."""
     config, notes = options.data, []
     is_resumed = progress.iteration or options.run.skip_train
-    today = (carried_date(tokenizer) if is_resumed else None) or _today()
+    today = template_date(options.distillation) or (carried_date(tokenizer) if is_resumed else None) or _today()
     template = load_template(config, tokenizer, today)
     if template.today:
         notes.append(f"the chat template's date is {template.today}")
@@ -223,6 +238,10 @@ def _reads_seq_lengths(options: Options, progress: Progress) -> bool:
     return options.run.skip_train or not progress.ignores_seq_lengths
 
 
+def _reads_training_data(options: Options) -> bool:
+    return not options.run.skip_train or options.distillation.logits_save_dir is not None
+
+
 def _today() -> date:
     return datetime.now(timezone.utc).date()  # Nodes may be in different time zones.
 
@@ -231,7 +250,7 @@ def _tokenize(files: ChatFiles, options: Options) -> None:
     """Tokenize the splits that the run reads, which is the slow part of a first start."""
     run = options.run
     evaluates = run.full_pass or run.eval_iters > 0
-    is_read: dict[Split, bool] = {"training": not run.skip_train, "validation": evaluates, "test": evaluates}
+    is_read: dict[Split, bool] = {"training": _reads_training_data(options), "validation": evaluates, "test": evaluates}
     with nullcontext() if run.dry_run else waiting_for_all_nodes(options.device.timeout):
         files.tokenize([split for split in files.sources if is_read[split]])
 
@@ -249,7 +268,7 @@ def _validation_sets(options: Options, files: _Files, samples: int | None, valid
 
 def _check_splits(options: Options, user: UserData | None, files: _Files | None) -> None:
     """Refuse a split that has two sources, and a run that lacks the splits that it needs."""
-    config, training = options.data, not options.run.skip_train
+    config, training = options.data, _reads_training_data(options)
     sources = files.sources if files else {}
     if options.objective.on_pairs and (not files or (user and user.train is not None)):
         fix = "Name them with --data-path or --train-data-path" + ", in place of train_data" * bool(user)

@@ -28,6 +28,7 @@ from megasp.cost.optimizer_cost import optimizer_cost
 from megasp.data.dataset import Dataset
 from megasp.data.tokenizers.build import Tokenizer, build_tokenizer
 from megasp.data.tokenizers.run_tokenizer import settle
+from megasp.distillation.costs import with_top_k
 from megasp.errors import ConfigError
 from megasp.layout.request import Request, requested_layout
 from megasp.layout.resolve import resolve_batch
@@ -182,7 +183,7 @@ def prepare_job(
 
     data, length, order = open_data(options, user_data, tokenizer, model, batch_sizes, start)
     spec, adapter, start = with_token_rows(Trained(spec, adapter, start), options, model, tokenizer, data.train)
-    spec = spec.for_pairs(options.objective.on_pairs)
+    spec = with_top_k(spec.for_pairs(options.objective.on_pairs), options.distillation)
     optimizer = optimizer_cost(options.optimizer, spec, options.device.element_bytes)
     workload = Workload(spec, options.data.seq_length, samples, options.device.element_bytes, optimizer=optimizer)
     pipeline = plan_pipeline(request, options.parallel, bare_layout, workload, -(-batch_sizes.last // samples))

@@ -21,6 +21,7 @@ from megasp.config.files.layout_file import LayoutFile
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
 from megasp.console import say
+from megasp.distillation.costs import as_planned
 from megasp.errors import ConfigError
 from megasp.files import write_file
 from megasp.layout.request import Request
@@ -132,7 +133,7 @@ def _plan(job: Job, reports: list[Any], started: float) -> list[dict[str, Any]]:
     cluster = for_attention_of(job.options, job.model_config, cluster)
     workload = job.pipeline.workload
     problem = Problem(
-        job.spec,
+        as_planned(job.spec, job.options.distillation),
         workload.seq_length,
         job.global_batch_size,
         workload.element_bytes,

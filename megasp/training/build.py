@@ -2,14 +2,23 @@
 
 from megasp.checkpoint.resume.start import state_sources
 from megasp.comm.context import ParallelContext
+from megasp.config.options import Options
 from megasp.engine.engine import Engine, Recipe
 from megasp.engine.runner import RunnerConfig
+from megasp.pipeline.distillation import Distillation
+from megasp.pipeline.objective import Objective, cross_entropy
 from megasp.run.job import Job
 
 
 def runner_config(job: Job) -> RunnerConfig:
     options = job.options
     return RunnerConfig(job.model_config, job.pipeline, options.data, options.device, options.run.seed, job.dtype)
+
+
+def objective_of(options: Options) -> Objective:
+    """Return the loss of a run whose samples are not pairs."""
+    config = options.distillation
+    return Distillation(config.logits_load_kd_loss_alpha) if config.logits_load_dir else cross_entropy
 
 
 def recipe(job: Job) -> Recipe:
@@ -21,6 +30,7 @@ def recipe(job: Job) -> Recipe:
         batch_size=job.length.batch_sizes.at,
         lr_scheduler=job.lr_scheduler,
         optimizer_config=job.options.optimizer,
+        objective=objective_of(job.options),
         preferences=job.options.objective if job.options.objective.on_pairs else None,
         log_num_zeros=job.options.run.log_num_zeros_in_grad,
         log_params_norm=job.options.run.log_params_norm,

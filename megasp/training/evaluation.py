@@ -39,7 +39,7 @@ class Evaluator:
         self._runner, self._options, self._hang_limit, self._context = runner, options, hang_limit, context
         self.is_cold = True  # Until a step or a pass has made the connections and compiled the kernels.
         size, stages = pipeline.workload.samples, len(pipeline.layout.stages)
-        self._samples_per_pass = max(global_batch_size // size, _MIN_MICRO_BATCHES_PER_STAGE * stages) * size
+        self.samples_per_pass = max(global_batch_size // size, _MIN_MICRO_BATCHES_PER_STAGE * stages) * size
 
     def score(self, eval_set: EvalSet, earlier: int = 0, may_stop: bool = False) -> EvalResult:
         """Score the samples that follow those of so many `earlier` evaluations.
@@ -53,8 +53,8 @@ class Evaluator:
             pairs = PairObjective(self._options.objective, eval_set.dataset, indices, context, has_loss_terms=False)
         bar = progress_bar(eval_set.title, len(indices), context.world.rank == 0, at_once=self._options.run.skip_train)
         with doing("evaluating"), bar:
-            for first in range(0, len(indices), self._samples_per_pass):
-                part = indices[first : first + self._samples_per_pass]
+            for first in range(0, len(indices), self.samples_per_pass):
+                part = indices[first : first + self.samples_per_pass]
                 result = self._score_pass(eval_set.dataset, part, pairs or cross_entropy)
                 total = EvalResult(total.summed_loss + result.summed_loss, total.tokens + result.tokens)
                 bar.update(len(part))

@@ -45,6 +45,7 @@ from megasp.training.stopping import (
     watching_launcher,
 )
 from megasp.training.stragglers import StragglerWatch
+from megasp.training.teacher_pass import write_logits
 
 SCORING_ADVICE = "Give items of two tokens or more, with some labels other than -100."
 
@@ -137,6 +138,8 @@ class TrainingLoop:
         while not self.finished:
             self._take_step()
         with self._handling_errors():
+            if self.job.data.teacher:
+                self.request_stop(write_logits(self.job.data.teacher, self._session))
             self._final_validation()
             self._evaluate(self.job.data.test)
         self._finish()
