@@ -68,10 +68,10 @@ class Evaluator:
     def _score_pass(self, dataset: Dataset, indices: range, objective: Objective) -> EvalResult:
         """Take one pass through the pipeline. Where no step has come before, the watchdog takes it for the first."""
         if not self.is_cold:
-            return self._runner.score(dataset, indices)
+            return self._runner.score(dataset, indices, objective)
         started = time.monotonic()
         with doing("evaluating", Patience.LONG):
-            result = self._runner.score(dataset, indices)
+            result = self._runner.score(dataset, indices, objective)
         self._hang_limit.after_step(time.monotonic() - started)
         self.is_cold = False
         return result
