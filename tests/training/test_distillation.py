@@ -253,7 +253,8 @@ def test_a_trainer_teaches_and_learns_on_its_own_items(lesson):
     items = [{"input_ids": [1, 2, 3, 4, own, 6][: 2 + own]} for own in range(5)]
     items += [{"input_ids": [1, 2, 3], "labels": labels} for labels in ([-100] * 3, [-100, -100, 3])]
     flags = words(SMALL, "--train-iters 1 --finetune --load", lesson.checkpoint)
-    with megasp.Trainer([*flags, "--skip-train", "--logits-save-dir", lesson.logits], train_data=items) as teacher:
+    saving = words("--skip-train --logits-save-top-k 6 --logits-save-dir", lesson.logits)
+    with megasp.Trainer(flags + saving, train_data=items) as teacher:
         teacher.train()
     assert sorted(map(len, stored_entries(lesson.logits).values())) == [0, 1, 1, 2, 3, 4, 5]
     with megasp.Trainer([*flags, "--logits-load-dir", lesson.logits], train_data=items) as student:
