@@ -83,11 +83,14 @@ class _Setting(NamedTuple):
 
 
 def compare_at_full_size(
-    config: RunnerConfig, context: ParallelContext, kernels: Kernels, watch: KernelWatch
+    config: RunnerConfig, context: ParallelContext, kernels: Kernels, watch: KernelWatch, planned: bool
 ) -> Iterator[tuple[str, float, str]]:
-    """Yield the kind, the relative error and the place of each result on this rank. All ranks must call this."""
-    stage, model = context.place.stage, config.spec
-    own = _Setting(config, context, _micro_batch(config, context), kernels, config.dtype, choices={}, disagreements={})
+    """Yield the kind, the relative error and the place of each result on this rank. All ranks must call this.
+
+    `planned` says that the run's samples are no full rows, so that its micro-batches hold trees.
+    """
+    stage, model, batch = context.place.stage, config.spec, _micro_batch(config, context, planned)
+    own = _Setting(config, context, batch, kernels, config.dtype, choices={}, disagreements={})
     plain = own._replace(kernels=Kernels(backend="unfused", plain=True), dtype=accumulation_dtype(config.dtype))
     first_of_kind = {model.layer_kinds[number]: number for number in reversed(stage.layers)}
     parts: list[Callable[[_Setting], Pass]] = [partial(_layer, number=n) for n in sorted(first_of_kind.values())]
@@ -114,10 +117,11 @@ def compare_at_full_size(
         del results, expected
 
 
-def _micro_batch(config: RunnerConfig, context: ParallelContext) -> Batch:
+def _micro_batch(config: RunnerConfig, context: ParallelContext, planned: bool) -> Batch:
     batches = config.micro_batches(context)
-    documents = RandomDocuments(config.data, config.model.vocab_size)
-    batches.start(documents, range(config.pipeline.workload.samples), training=True, dropout=True)
+    samples = config.pipeline.workload.samples * (2 if planned else 1)  # Two of them make a tree that fills a row.
+    documents = RandomDocuments(config.data, config.model.vocab_size, samples if planned else None)
+    batches.start(documents, range(samples), training=True, dropout=True)
     batch = batches.take()
     batches.close()
     return batch

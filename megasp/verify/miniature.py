@@ -166,13 +166,20 @@ def random_weight(model: ModelSpec, param: ParamSpec, box: Box, noise: Tensor) -
 
 
 class RandomDocuments:
-    """Samples with about two document ends each, which are masked and packed as the data flags say."""
+    """Samples with about two document ends each, which are masked and packed as the data flags say.
+
+    For a run whose steps are planned, `planned_step` is the number of samples in a step. In every other step, from the
+    first on, the documents then share a prefix, so that both trees and plain packed rows are met.
+    """
 
     order_key = tokens_key = "random"
     samples_per_epoch = 2**31
 
-    def __init__(self, config: DataConfig, vocab_size: int) -> None:
-        self._config, self._vocab_size = config, vocab_size
+    def __init__(self, config: DataConfig, vocab_size: int, planned_step: int | None) -> None:
+        self._config, self._vocab_size, self._planned_step = config, vocab_size, planned_step
+
+    def has_full_rows(self, indices: range) -> bool:
+        return self._planned_step is None
 
     def __len__(self) -> int:
         return self.samples_per_epoch
@@ -181,6 +188,19 @@ class RandomDocuments:
         random, length = np.random.default_rng(index), self._config.seq_length
         tokens = random.integers(self._vocab_size, size=length + 1)
         ends = random.random(length) < 2 / length
+        if self._planned_step and not index // self._planned_step % 2:
+            tokens, ends = self._with_a_shared_prefix(tokens, random)
         labels = np.where(ends & self._config.eod_mask_loss, UNSCORED, tokens[1:])
         starts = np.flatnonzero(ends[:-1] & self._config.packed) + 1
         return Sample(tokens[:-1], labels, tuple(starts.tolist()))
+
+    def _with_a_shared_prefix(self, tokens: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return the tokens and the ends of one or two documents, so short that two samples' tree fits in a row."""
+        length = self._config.seq_length
+        prefix = np.random.default_rng(0).integers(self._vocab_size, size=3 * length // 8)
+        second = max(length // 2 + int(random.integers(-(length // 16), length // 16 + 1)), 1)
+        tokens[: len(prefix)] = prefix
+        if not self._config.packed:
+            return tokens[: second + 1], np.zeros(second, bool)
+        tokens[second : second + len(prefix)] = prefix
+        return tokens, np.arange(length) == second - 1

@@ -75,14 +75,16 @@ def verify(job: Job, context: ParallelContext) -> None:
     kernels = choose_kernels(config.device, config.spec, context, config.dtype)
     _attend_as_with_dropout(kernels, config.model.attention_dropout, context.device)
     at_full_size = config.spec.has_blocks  # Other layers cannot be built one at a time.
+    has_full_rows = getattr(job.train, "has_full_rows", None)
+    planned = not (has_full_rows and has_full_rows(range(job.global_batch_size)))
     errors = []
     if at_full_size:
-        errors += [_Error(*error) for error in compare_at_full_size(config, context, kernels, watch)]
+        errors += [_Error(*error) for error in compare_at_full_size(config, context, kernels, watch, planned)]
 
     # The samples are enough to fill the pipeline, and end in a short micro-batch.
     samples = min(job.global_batch_size, len(job.layout.stages) * job.micro_batch_samples + 1)
     small = miniature(config)
-    recipe, weights = _recipe(small, job.options, samples), random_weights(small.spec)
+    recipe, weights = _recipe(small, job.options, samples, planned), random_weights(small.spec)
     small_context = replace(context, layout=small.pipeline.layout)
     sources = {"weight": with_encodings(weights, small.spec.params.values())}
     engine = Engine(small, recipe, small_context, sources, _BUCKET_SIZE)
@@ -126,11 +128,11 @@ def _attend_as_with_dropout(kernels: Kernels, dropout: float, device: torch.devi
         kernels.names["attention"] = "PyTorch"
 
 
-def _recipe(config: RunnerConfig, options: Options, samples: int) -> Recipe:
+def _recipe(config: RunnerConfig, options: Options, samples: int, planned: bool) -> Recipe:
     """Train with the run's optimizer at constant rates, on so many random samples a step."""
     decoupled_lr = None if options.learning_rate.decoupled_lr is None else _DECOUPLED_LR
     rates = LRConfig(lr=_LR, decoupled_lr=decoupled_lr, lr_decay_style="constant")
-    data = RandomDocuments(config.data, config.model.vocab_size)
+    data = RandomDocuments(config.data, config.model.vocab_size, samples if planned else None)
     # Iterations in bf16 would magnify rounding beyond any limit that finds a fault.
     optimizer = options.optimizer.model_copy(update={"muon_fp32_matmul_prec": "highest"})
     return Recipe(data, lambda _: samples, LRScheduler(rates, samples, _STEPS * samples), optimizer)

@@ -34,6 +34,13 @@ def test_verify(record_property, model):
     record_property("note", closest_to_its_limit(log))
 
 
+def test_verify_on_trees(record_property):
+    """Packed documents make the run plan its steps, so `--verify` gives them a shared prefix."""
+    log = verified(MODELS["Llama 3 8B"], TOY, "--reset-attention-mask --reset-position-ids", share_of_time=0.9)
+    record_property("details", f"Llama 3 8B on trees\n{log}")
+    record_property("note", closest_to_its_limit(log))
+
+
 def failure(*flags, fault):
     """Return the message with which `--verify` fails."""
     status, log = command("--mock-data --verify", *flags, prepare=fault, share_of_time=0.9)

@@ -59,6 +59,30 @@ def test_unlike_stages_are_verified(tmp_path, flags, stages):
     assert not (tmp_path / "save").exists()
 
 
+def _with_trees(argv, faulty):
+    """Return the outcome, and the lengths of the rows that had trees. The fault cuts each branch from its ancestors."""
+    lengths, attend = set(), attention.attention
+
+    def noting(q, k, v, mask, **options):
+        if mask.has_branches:
+            lengths.add(len(q))
+        is_checked = options["backend"] != "unfused"
+        return attend(q, k, v, mask._replace(parents=None) if faulty and is_checked else mask, **options)
+
+    with mock.patch.object(attention, "attention", noting):
+        return *outcome(argv), lengths
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_a_run_that_plans_its_steps_is_verified_on_trees(faulty):
+    sizes = "--seq-length 256 --max-position-embeddings 256 --micro-batch-size 1"
+    argv = words(LLAMA, sizes, "--mock-data --verify --reset-attention-mask --reset-position-ids")
+    ((status, text, lengths),) = run_ranks(1, _with_trees, argv, faulty)
+    assert status == faulty, text
+    assert ("--verify failed: the error in" in text) == faulty
+    assert min(lengths) <= 64 < max(lengths)  # In miniature, and at full size.
+
+
 def _with_fault(argv, fault):
     copy, adamw, swiglu = GradBuffer._copy_weights_to_other_holders, adam.adamw, eager_ops.swiglu
     patches = {
