@@ -7,36 +7,47 @@ each AdamW step. Every element has exactly one owner, and all its copies are bit
 from dataclasses import replace
 
 import nf4
+import numpy as np
 import pytest
 import reference
 import torch
 from ragged_samples import RandomTrees
 from ranks import run_ranks
+from reference_distillation import Taught
 from support import layout_flags, planned, random_data, save_weights, start_engine, words
 from torch.testing import assert_close
 
 from megasp.comm.group import Group
 from megasp.layout.boxes import whole, within
 from megasp.model.init import initial_weights
+from megasp.pipeline.distillation import Distillation
+from megasp.training.teacher_pass import run_teacher
 
 TOLERANCE = 1e-10
+_TOP_K = 4
 
 
-def assert_matches(folder, flags, stages, *, data=None, steps=3, collectives=False, staged=False, trees=None):
+def assert_matches(
+    folder, flags, stages, *, data=None, steps=3, collectives=False, staged=False, trees=None, distils=None
+):
     """`collectives` takes the calls that NCCL would, where gloo is otherwise given sends and receives.
 
     `staged` sends everything through separate host buffers, as a GPU does on gloo. `trees` is a seed for ragged
-    samples that share prefixes, in place of the data.
+    samples that share prefixes, in place of the data. `distils` is a student's weight of the divergence. The model
+    then also takes a teacher's pass first.
     """
     argv = [*words(flags, f"--train-iters {steps}"), *(data or random_data(folder)), *layout_flags(folder, stages)]
-    job = _with_trees(planned(argv), trees)
+    job = _with_data(planned(argv), trees, distils)
     weights = reference.random_weights(job.model_config)
     argv += words("--finetune --load", save_weights(folder / "start", job.model_config, weights))
-    results = run_ranks(job.layout.world_size, _train, argv, steps, collectives, staged, trees)
+    outcomes = run_ranks(job.layout.world_size, _train, argv, steps, collectives, staged, trees, distils)
+    results, (entries, *_) = zip(*outcomes, strict=True)
     initial = initial_weights(job.spec, job.options.run.seed)
     factors = {name: param for name, param in job.spec.params.items() if name not in weights}
     weights |= {name: initial(name, whole(param.shape)).double() for name, param in factors.items()}
     weights |= {name: nf4.rounded(weights[name]) for name, param in job.spec.params.items() if param.storage}
+    if distils:
+        _assert_top_logprobs(job, weights, entries)
     expected = list(reference.train(job, weights, steps))
     for step, (loss, norm, grads, new_weights) in enumerate(expected):
         figures, owned, held = zip(*(result[step] for result in results), strict=True)
@@ -64,21 +75,39 @@ def held_weights(engine):
     return [(*piece, values.clone()) for piece, values in engine.buffers.held_weights()]
 
 
-def _with_trees(job, seed):
-    return job if seed is None else replace(job, data=replace(job.data, train=RandomTrees.of(job, seed)))
+def _with_data(job, trees, distils):
+    data = job.train if trees is None else RandomTrees.of(job, trees)
+    data = Taught(data, job.model_config.vocab_size, distils) if distils else data
+    return replace(job, data=replace(job.data, train=data))
 
 
-def _train(argv, steps, collectives, staged, trees):
+def _assert_top_logprobs(job, weights, entries):
+    """They reach the host in fp32."""
+    assert len(entries) == job.global_batch_size
+    for number, (ids, logprobs) in enumerate(entries):
+        sample, data = job.train[number], job.options.data
+        row = torch.tensor(np.pad(sample.input_ids, (0, data.seq_length - len(sample.labels))))[None]
+        settings = {"data": data, "loras": job.spec.loras, "known_starts": [sample.document_starts]}
+        logits = reference.logits(job.model_config, weights, row, **settings)[0, np.flatnonzero(sample.labels >= 0)]
+        expected = logits.log_softmax(-1).topk(_TOP_K)
+        assert_close((ids.long(), logprobs), (expected.indices, expected.values.float()), rtol=2e-7, atol=0)
+
+
+def _train(argv, steps, collectives, staged, trees, distils):
     Group._is_staged = lambda *_: staged
-    job, context, engine = start_engine(argv, bucket_size=700)  # Many buckets, with edges inside rows.
-    job = _with_trees(job, trees)
+    changes = {"objective": Distillation(distils)} if distils else {}
+    job, context, engine = start_engine(argv, bucket_size=700, **changes)  # Many buckets, with edges inside rows.
+    job = _with_data(job, trees, distils)
     for group in context.stage_groups:
         group.prefers_collectives = collectives
-    progress, history = job.progress, []
+    progress, history, entries = job.progress, [], None
+    if distils:
+        found, _ = run_teacher(engine.runner, context, job.train, range(job.global_batch_size), _TOP_K)
+        entries = found.take_entries() if context.world.rank == 0 else None
     for _ in range(steps):
         figures = engine.step_on_batch(job.train, progress, job.options.learning_rate.lr).tolist()
         progress = progress.after_step(job.global_batch_size, skipped=False)
         owned = [(*piece, g.clone()) for piece, g in zip(engine.optimizer.pieces, engine.optimizer.grads, strict=True)]
         # After the second step, the new weights are left to arrive behind the next forward pass.
         history.append((figures, owned, held_weights(engine) if len(history) != 1 else None))
-    return history
+    return history, entries

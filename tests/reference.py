@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from reference_delta_net import delta_net, delta_net_shapes, has_delta_net
+from reference_distillation import divergence
 from reference_experts import Routing, activation, bias_change, expert_shapes, has_experts, mixture, router_losses
 from reference_muon import PlainMuon
 from torch import Tensor
@@ -298,6 +299,11 @@ def mean_loss(
     starts = [dataset[number].document_starts for number in numbers]
     scores = logits(config, weights, ids, dropout, data, loras, routings, starts)
     losses = F.cross_entropy(scores.flatten(0, 1), labels.flatten(), reduction="none")
+    if weight := getattr(dataset, "kd_weight", None):
+        scored = labels.flatten() >= 0
+        entries = [torch.tensor(np.concatenate(part)) for part in zip(*(own.teacher() for own in samples), strict=True)]
+        losses = (1 - weight) * losses
+        losses[scored] += weight * divergence(scores.flatten(0, 1)[scored], *entries)
     return (losses * factors.flatten().to(losses)).sum() / (labels >= 0).sum().clamp(min=1)
 
 

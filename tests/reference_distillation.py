@@ -2,8 +2,11 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
+
+from megasp.data.dataset import TopLogprobs
 
 
 def divergence(logits, ids, logprobs):
@@ -27,3 +30,21 @@ def stored_entries(folder):
         for number, (start, stop) in enumerate(pairwise([0, *file["index"][:, 0].tolist()]), first):
             samples[number] = tokens[start:stop]
     return samples
+
+
+class Taught:
+    """`dataset` with a teacher whose entries follow from a token and its label. Some tokens have fewer than others."""
+
+    def __init__(self, dataset, vocab_size, weight):
+        self._dataset, self.kd_weight = dataset, weight
+        if hasattr(dataset, "has_full_rows"):
+            self.has_full_rows = dataset.has_full_rows
+        logits = 2 * torch.randn(vocab_size, vocab_size, vocab_size, generator=torch.Generator().manual_seed(0))
+        logprobs, ids = logits.log_softmax(-1).topk(4)
+        ids[::2, :, 2:] = -1
+        self._ids, self._logprobs = ids.numpy().astype(np.int32), logprobs.numpy()
+
+    def __getitem__(self, index):
+        sample = self._dataset[index]
+        key = sample.input_ids[sample.labels >= 0], sample.labels[sample.labels >= 0]
+        return sample._replace(teacher=lambda: TopLogprobs(self._ids[key], self._logprobs[key]))

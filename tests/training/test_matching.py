@@ -295,6 +295,29 @@ def test_gated_delta_net_and_gated_attention(tmp_path, stages, flags):
     assert_matches(tmp_path, f"{LLAMA} {DELTA_NET} {GATED} {flags}", stages)
 
 
+@pytest.mark.parametrize(
+    ("stages", "flags", "trees"),
+    [
+        ("[{tp: 2, head_share: 2}, {dp: 2, head_share: 1}]", f"{GPT} {SP} {PACKED} --pipeline-schedule zbv", 1),
+        pytest.param(
+            "[{dp: 2, ep: 2, sharding: optim_grads_params}, {tp: 2, cp: 2}]",
+            f"{LLAMA} {EXPERTS} {LORAS[1]} --final-logit-softcapping 2 --eod-mask-loss --pipeline-schedule zero-bubble",
+            None,
+            marks=pytest.mark.system,
+        ),
+        pytest.param(
+            "[{tp: 2, head_share: 1}, {head_share: 1}]",
+            f"{GPT} --seq-length 131 --max-position-embeddings 131 --micro-batch-size 8 --num-layers 1 --eod-mask-loss",
+            None,
+            marks=pytest.mark.system,
+        ),
+    ],
+    ids=["a shared head on trees", "experts and lora", "the head in several pieces"],
+)
+def test_distillation(tmp_path, stages, flags, trees):
+    assert_matches(tmp_path, flags, stages, trees=trees, distils=0.7)
+
+
 def test_transfers_through_host_buffers(tmp_path):
     stages = "[{tp: 2, dp: 2}, {cp: 2, cp_mode: ulysses, sequence_parallel: false}]"
     assert_matches(tmp_path, f"{GPT} {SP}", stages, staged=True)
@@ -481,9 +504,9 @@ def _runs(flags, stages):
 @pytest.mark.timeout(3600)
 # Each case starts a world, and shrinking would start hundreds.
 @settings(phases=[Phase.generate], max_examples=settings().max_examples // 2)
-@given(cases())
-def test_random_layouts_and_shapes(case):
+@given(cases(), st.sampled_from([None, 0.7, None, 1.0]))
+def test_random_layouts_and_shapes(case, distils):
     flags, stages, vocab, collectives, trees = case
     with tempfile.TemporaryDirectory() as name:
         data = random_data(Path(name), vocab)
-        assert_matches(Path(name), flags, stages, data=data, collectives=collectives, trees=trees)
+        assert_matches(Path(name), flags, stages, data=data, collectives=collectives, trees=trees, distils=distils)
