@@ -148,6 +148,11 @@ def run_in(folder, argv):
 def test_the_documented_commands_run(page, stock, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
+    if "run_files/" in page.read_text("utf-8"):  # Those files name a hub model and the reader's data.
+        for path in Path("examples/run_files").glob("*.yaml"):
+            path.write_text(re.sub(r"(?m)^model: .*", f"model: {stock / 'hub'}", path.read_text()))
+        write_chats(Path("chats.jsonl"), conversations(40))
+        write_corpus(Path("book.txt"))
     done = set()
     for ranks, command, argv in filter(None, map(unwrapped, commands_of("".join(blocks(page, "bash|sh"))))):
         print(f"$ megasp {command}", *argv)
@@ -188,6 +193,7 @@ def test_the_docs_name_only_flags_that_exist(capsys):
     known |= set(re.findall(r"--[a-z][\w-]+", torch.distributed.run.get_args_parser().format_help()))
     known |= {
         *make_parser()._option_string_actions,
+        *(f"--no-{action.dest}" for action in make_parser()._actions if action.nargs == 0),
         "--hypothesis-profile",
         "--no-build-isolation",
         "--upgrade",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from megasp.checkpoint.checkpoint import Checkpoint
+from megasp.checkpoint.checkpoint import Checkpoint, Progress
 from megasp.checkpoint.formats import holds_checkpoint, open_checkpoint
 from megasp.checkpoint.resume.model_flags import resolve_model
 from megasp.config.model import ModelConfig
@@ -16,16 +16,35 @@ from megasp.layout.specs import ModelSpec
 from megasp.peft.finetuning import finetuning_start, resolve_finetuning
 from megasp.planner.profiles import ModelShape
 from megasp.profiler.measure import model_shape
+from megasp.run.choices.devices import precision
+from megasp.run.choices.recipe import Choice, RecipeChooser, describe_choices
+from megasp.run.choices.sizes import DataSizes, measure
 from megasp.urls import place
 
 
-def parse_training_flags(argv: Sequence[str]) -> tuple[Options, ModelConfig, ModelSpec, ModelShape]:
-    """Return the options, the model and the spec that training would have. No data is read, and no weights."""
+def parse_training_flags(
+    argv: Sequence[str], on_this_node: bool = True
+) -> tuple[Options, ModelConfig, ModelSpec, ModelShape]:
+    """Return the options, the model and the spec that training would have. No weights are read.
+
+    Data is read only where --model must measure it. That chooses the precision for the devices `on_this_node`, or else
+    takes bf16.
+    """
     options, model_flags = parse(argv)
     start = _defining_checkpoint(options, model_flags)
     start = start and (start if start.adapter else finetuning_start(replace(start, progress=None), options))
     tokenizer_size = 0 if start else options.tokenizer.vocab_size or build_tokenizer(options.tokenizer).vocab_size
     model = resolve_model(model_flags, start, options.checkpoint.use_checkpoint_args, tokenizer_size)
+    if options.checkpoint.model and start:
+
+        def sizes() -> DataSizes | None:
+            return measure(options, None, build_tokenizer(options.tokenizer, start.tokenizer), model, Progress())
+
+        chooser = RecipeChooser(options, None, model.max_position_embeddings, sizes)
+        assumed = Choice({"bf16": True}, "the GPUs are taken to have it")
+        options = chooser.choose_work(lambda: precision(options) if on_this_node else assumed)
+        for line in describe_choices(chooser.choices):
+            print(line)
     spec = resolve_finetuning(options.finetuning, model, start)[0].for_pairs(options.objective.on_pairs)
     return options, model, with_top_k(spec, options.distillation), model_shape(options, model)
 

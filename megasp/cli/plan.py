@@ -63,7 +63,7 @@ def run(argv: Sequence[str]) -> None:
     """Run `megasp plan` with the flags `argv`."""
     own_flags, training_flags = Parser("plan", __doc__, _Planning).parse_known_args(argv)
     config = build(_Planning, vars(own_flags))
-    options, model, spec, shape = parse_training_flags(training_flags)
+    options, model, spec, shape = parse_training_flags(training_flags, on_this_node=False)
     parallel, spec = options.parallel, as_planned(spec, options.distillation)
     batch_size = _global_batch_size(options.run)
     _check_outputs(config, parallel)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import date, datetime, timezone
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from megasp.data.chat.templates.template import load_template
 from megasp.data.dataset import EMPTY, Dataset, GivenSamples
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.data.tokens.datasets import Split, TokenDataset, TokenFiles
+from megasp.data.tokens.from_text import TextTokenizer
 from megasp.data.user_dataset import UserDataset, packs_documents
 from megasp.distillation.student import describe_student, student_data, template_date
 from megasp.distillation.teacher import TeacherPlan, plan_teacher
@@ -86,11 +87,13 @@ def open_data(
     files: _Files | None = None
     notes: list[str] = []
     if tokenizer and config.names_data and config.sft:
-        files, notes = _open_chats(options, tokenizer, model, progress)
+        files, notes = open_chats(options, tokenizer, model, progress)
     elif tokenizer and config.names_data:
         eod_only = progress.ends_at_eod_only and not run.skip_train and (config.packed or config.eod_mask_loss)
         progress = progress.model_copy(update={"ends_at_eod_only": eod_only})
-        files = TokenFiles(config, tokenizer, vocab_size, run.seed, not eod_only, _rules(options, progress) > 1)
+        may_cut, text = _rules(options, progress) > 1, TextTokenizer(tokenizer, options.tokenizer, config)
+        with preparing_data(options):
+            files = TokenFiles(config, tokenizer, vocab_size, run.seed, not eod_only, may_cut, text)
         if eod_only:
             notes.append("as when this run began, only the end id ends a document (--no-load-args adds the index)")
     _check_splits(options, user, files)
@@ -186,7 +189,7 @@ def with_packing_flags(options: Options, user: UserData | None, start: Checkpoin
     return options.model_copy(update={"data": data})
 
 
-def _open_chats(
+def open_chats(
     options: Options, tokenizer: Tokenizer, model: ModelConfig, progress: Progress
 ) -> tuple[ChatFiles, list[str]]:
     """Return the files of --sft, and notes for the log. `tokenizer` gains the files that checkpoints must carry."""
@@ -246,12 +249,17 @@ def _today() -> date:
     return datetime.now(timezone.utc).date()  # Nodes may be in different time zones.
 
 
+def preparing_data(options: Options) -> AbstractContextManager[None]:
+    """Have the other nodes wait for this one while it tokenizes, however long that takes."""
+    return nullcontext() if options.run.dry_run else waiting_for_all_nodes(options.device.timeout)
+
+
 def _tokenize(files: ChatFiles, options: Options) -> None:
     """Tokenize the splits that the run reads, which is the slow part of a first start."""
     run = options.run
     evaluates = run.full_pass or run.eval_iters > 0
     is_read: dict[Split, bool] = {"training": _reads_training_data(options), "validation": evaluates, "test": evaluates}
-    with nullcontext() if run.dry_run else waiting_for_all_nodes(options.device.timeout):
+    with preparing_data(options):
         files.tokenize([split for split in files.sources if is_read[split]])
 
 

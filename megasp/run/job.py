@@ -22,6 +22,7 @@ from megasp.config.kept import settings_of
 from megasp.config.model import ModelConfig
 from megasp.config.optimizer import LRConfig
 from megasp.config.options import Options
+from megasp.config.parallel import ParallelConfig
 from megasp.config.train_flags import parse
 from megasp.cost.costs import Workload
 from megasp.cost.optimizer_cost import optimizer_cost
@@ -41,6 +42,9 @@ from megasp.peft.untrained_tokens import Trained, with_token_rows
 from megasp.pipeline.plan import Pipeline, plan_pipeline
 from megasp.run.batch_sizes import BatchSizes
 from megasp.run.checks import check_flags, check_micro_batches, check_profile
+from megasp.run.choices.devices import advise_on_precision
+from megasp.run.choices.recipe import recorded_choices
+from megasp.run.choices.steps import ModelChoices
 from megasp.run.data import RunData, UserData, open_data, with_packing_flags
 from megasp.run.length import RunLength
 from megasp.run.memory_needs import MemoryEstimate
@@ -137,7 +141,13 @@ class Job:
     def with_layout(self, request: Request) -> "Job":
         """Return the same run on another layout of its ranks. `request` gives each stage's layers, and the schedule."""
         settled = dict.fromkeys(("num_layers_per_virtual_pipeline_stage", "pipeline_schedule"))
-        parallel = self.options.parallel.model_copy(update=settled)
+        return self._laid_out(request, self.options.parallel.model_copy(update=settled))
+
+    def with_flags(self, options: Options) -> "Job":
+        """Return the same run with `options`, which differ from its own only in the layout and the micro-batch."""
+        return replace(self, options=options)._laid_out(requested_layout(options.parallel), options.parallel)
+
+    def _laid_out(self, request: Request, parallel: ParallelConfig) -> "Job":
         bare_layout, samples = resolve_batch(
             request, parallel, self.layout.world_size, self.options.run.micro_batch_size
         )
@@ -162,9 +172,11 @@ def prepare_job(
 ) -> Job:
     """Check the flags, find the checkpoint, open the data and plan the layout, which decides a `world_size` of None."""
     start_time = time.monotonic()
+    given, choices = options, ModelChoices(options, user_data, world_size)
+    options = choices.for_start()
     request = requested_layout(options.parallel)
     check_flags(options)
-    given, found = options, find_start(options, damaged, model_flags)
+    found = find_start(options, damaged, model_flags)
     start = finetuning_start(found.checkpoint, options)
     history = None if options.run.skip_train else history_of(options, found)
     options, notes = with_kept_flags(options.model_copy(update={"checkpoint": found.config}), start)
@@ -175,6 +187,8 @@ def prepare_job(
     if tokenizer:
         settle(tokenizer, options.tokenizer, start.tokenizer if start and start.progress else None)
     model = _model(options, model_flags, start, tokenizer)
+    options = choices.for_data(options, start, tokenizer, model)
+    _check_positions(options.data.seq_length, model)
 
     bare_layout, samples = resolve_batch(request, options.parallel, world_size, options.run.micro_batch_size)
     batch_sizes = _batch_sizes(options, progress, samples)
@@ -191,14 +205,16 @@ def prepare_job(
     lr_schedule = lr_scheduler = None
     if order:
         check_repeated_command(options, found, model, order.has_other_data)
-        progress = order.progress.model_copy(update={"settings": settings_of(options), "history": history})
+        choices.check_same_data(order.has_other_data)
+        settings = settings_of(options) | recorded_choices(options)
+        progress = order.progress.model_copy(update={"settings": settings, "history": history})
         flags = options.learning_rate.model_dump(exclude_defaults=True)
         asked = LRSchedule(flags=flags, global_batch_size=batch_sizes.last, run_samples=length.samples)
         lr_schedule = resolve_lr_schedule(asked, start, options.checkpoint)
         options = options.model_copy(update={"learning_rate": validate(LRConfig, lr_schedule.flags)})
         lr_scheduler = LRScheduler(options.learning_rate, lr_schedule.global_batch_size, lr_schedule.run_samples)
 
-    return Job(
+    job = Job(
         inputs=Inputs(given, model_flags, user_data, start_time),
         options=options,
         request=request,
@@ -206,7 +222,7 @@ def prepare_job(
         adapter=adapter,
         tokenizer=tokenizer,
         pipeline=pipeline,
-        data=replace(data, notes=(*notes, *data.notes)),
+        data=data,
         length=length,
         lr_schedule=lr_schedule,
         lr_scheduler=lr_scheduler,
@@ -214,6 +230,11 @@ def prepare_job(
         progress=progress,
         damaged=found.damaged,
     )
+    fitted = choices.for_memory(
+        options, job.layout.world_size, batch_sizes.last, lambda own: job.with_flags(own).memory
+    )
+    notes = [*choices.describe(), *notes, *data.notes, *advise_on_precision(options)]
+    return replace(job if fitted is options else job.with_flags(fitted), data=replace(data, notes=tuple(notes)))
 
 
 def _check_layout(
@@ -246,15 +267,15 @@ def _model(
             flag(name) for name, rate in (rates | {"lora_dropout": options.finetuning.lora_dropout}).items() if rate
         ]
         no_effect(asked, f"because --objective {options.objective.objective} trains without dropout", refuse=True)
-    model = resolve_model(
-        flags, start, options.checkpoint.use_checkpoint_args, tokenizer.vocab_size if tokenizer else 0
-    )
-    if options.data.seq_length > model.max_position_embeddings:
+    return resolve_model(flags, start, options.checkpoint.use_checkpoint_args, tokenizer.vocab_size if tokenizer else 0)
+
+
+def _check_positions(seq_length: int, model: ModelConfig) -> None:
+    if seq_length > model.max_position_embeddings:
         raise ConfigError(
-            f"--seq-length {options.data.seq_length} is above the model's {model.max_position_embeddings} positions. "
+            f"--seq-length {seq_length} is above the model's {model.max_position_embeddings} positions. "
             "Lower it, or raise --max-position-embeddings."
         )
-    return model
 
 
 def _batch_sizes(options: Options, progress: Progress, micro_batch_samples: int) -> BatchSizes:

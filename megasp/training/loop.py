@@ -24,12 +24,14 @@ from megasp.data.user_dataset import UserDataset
 from megasp.engine.engine import GivenBatch, Step
 from megasp.engine.runner import EvalResult
 from megasp.errors import DataError, RankFailureError
+from megasp.files import write_file
 from megasp.layout.request import Request
 from megasp.metrics.report import Reporter
 from megasp.metrics.timing import Tracer
 from megasp.run.data import EvalSet
 from megasp.run.job import Job
 from megasp.run.record import describe_run, run_record
+from megasp.run.resolved import RESOLVED, resolved_text
 from megasp.run.save_folder import rehearse_save, set_damaged_aside
 from megasp.run.summary import summary
 from megasp.training.garbage_collection import GarbageCollection
@@ -125,6 +127,7 @@ class TrainingLoop:
             if self.rank == 0:
                 resources.enter_context(lock_save_folder(root))
                 set_damaged_aside(root, self.job.damaged, self.progress.iteration)
+                write_file(root / RESOLVED, resolved_text(self.job).encode(), follow_link=False)
         if not self.at_end:
             rehearse_save(root, self._session.saved_bytes, control)
         resources.enter_context(watching_launcher(control))

@@ -3,7 +3,8 @@
     python tests/install/readme_job.py newest|oldest
 
 `newest` lets pip choose the dependencies, and `oldest` holds each at the lowest version that pyproject.toml allows.
-It downloads them and the README's model. The training command also runs on the null CUDA device, with --bf16.
+It downloads them and the README's model. The training command also runs on the null CUDA device, with --bf16. A run
+file of five lines then trains a tiny model.
 """
 
 import os
@@ -18,6 +19,13 @@ from pydoc_data.topics import topics
 
 ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT_SECONDS = 1800
+TINY_MODEL = """
+import sys
+sys.path.append(sys.argv[1])
+import chats, pathlib
+chats.chat_model(pathlib.Path("tiny"))
+chats.write_chats(pathlib.Path("chats.jsonl"), chats.conversations(24))
+"""
 
 
 def oldest_versions():
@@ -54,6 +62,24 @@ def run(script, folder, prefix):
     return done.stdout
 
 
+def run_five_lines(work, prefix):
+    """Run examples/run_files/chats_lora.yaml on a tiny model: unbroken, and then stopped halfway and started again."""
+    text = (work / "examples/run_files/chats_lora.yaml").read_text()
+    (work / "run.yaml").write_text(re.sub(r"^model: .*", "model: tiny", text, flags=re.M))
+    (work / "tiny_model.py").write_text(TINY_MODEL)
+    script = f"""python tiny_model.py '{ROOT}/tests'
+        megasp train run.yaml --save runs/unbroken
+        megasp train run.yaml --exit-interval 5
+        megasp train run.yaml
+        megasp generate --load runs/mine --prompt Hello --max-new-tokens 3
+        megasp convert --load-dir runs/mine --save-dir runs/mine-hf --saver hf"""
+    assert "starting at iteration 5" in run(script, work, prefix)
+    last = [max((work / "runs" / name).glob("iter_*")) for name in ("unbroken", "mine")]
+    unbroken, resumed = ([path.read_bytes() for path in sorted(save.glob("weight-*"))] for save in last)
+    assert unbroken and resumed == unbroken
+    assert (work / "runs/mine-hf/model.safetensors").is_file()
+
+
 def main(versions):
     with tempfile.TemporaryDirectory() as name:
         prefix = install(Path(name), {"newest": [], "oldest": oldest_versions()}[versions])
@@ -66,6 +92,7 @@ def main(versions):
         losses = [float(loss) for loss in re.findall(r"lm loss: (\S+)", log)]
         assert losses[-1] < losses[0] < 5, losses  # A model that was imported wrongly starts near 11.
         assert re.search(r"^Once upon a time\W+\w", log, re.M)
+        run_five_lines(work, prefix)
         if sys.platform == "linux" and versions == "newest":
             ranks, flags = re.search(
                 r"torchrun --nproc-per-node (\d+) pretrain_gpt.py (.*?[^\\])$", readme_job(), re.M | re.S

@@ -193,7 +193,7 @@ def test_a_dry_run_marks_the_scored_tokens_and_passes_no_escapes(tmp_path, model
         ("--mock-data --chat-template a.jinja", "--chat-template has no effect without --sft"),
         ("--sft --chat-template-kwargs a=1", "is no JSON object"),
         ("--sft --chat-template-date tomorrow", "is no date"),
-        ("--data-path a.jsonl", "add --sft"),
+        ("--data-path a.jsonl", "a.jsonl is not a file"),
     ],
 )
 def test_flags_that_cannot_work_are_refused_by_name(capsys, more, message):

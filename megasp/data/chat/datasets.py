@@ -125,7 +125,7 @@ class ChatFiles:
 
     def __init__(self, config: DataConfig, encoder: ChatEncoder, vocab_size: int, seed: int, packs: bool) -> None:
         self._encoder = encoder
-        self._config, self._vocab_size, self._seed, self._packs = config, vocab_size, seed, packs
+        self._config, self._vocab_size, self._seed, self.packs = config, vocab_size, seed, packs
         self.sources: dict[Split, ChatSource] = {
             split: _source(split, blend, config)
             for split, blend in zip(get_args(Split), named_blends(config), strict=True)
@@ -195,7 +195,7 @@ class ChatFiles:
         if not any(len(part.kept) for part in parts):
             fix = "Raise --seq-length." if any(len(part.too_long) for part in parts) else "Add the assistant's replies."
             raise ConfigError(f"No {split} conversation of {name:.200} is left with a token to score. {fix}")
-        return ChatDataset(name, parts, config, self._seed, self._packs)
+        return ChatDataset(name, parts, config, self._seed, self.packs)
 
     def _encoders(self) -> list[ChatEncoder]:
         """List the ways in which each row is read."""

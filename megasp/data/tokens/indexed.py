@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from megasp.data.mmap_files import map_file
 from megasp.data.node_cache import copies
-from megasp.data.text.files import format_by_suffix
 from megasp.data.tokens.record import RECORD_SUFFIX, TokenizerRecord, record_bytes
 from megasp.errors import ConfigError
 from megasp.files import atomic_file, is_locked
@@ -121,8 +120,6 @@ def _prefix_advice(given: Place, option: str) -> str:
     folder, stem = (given, "") if given.is_dir() else (given.parent, stem)
     near = sorted((path.with_suffix("") for path in folder.glob("*.idx") if path.name.startswith(stem)), key=str)
     hint = f" Did you mean {near[0]}?" if near and near[0] != given else ""
-    if format_by_suffix(Path(given.name)) not in (None, "text") and option.endswith("-path"):
-        hint += " If the file holds conversations, add --sft."
     return f"{option} takes the prefix of the .bin and .idx that `megasp preprocess` writes.{hint}"
 
 
