@@ -7,16 +7,16 @@ from typing import Literal
 import torch
 
 from megasp.benchmark import muon, peers
-from megasp.benchmark.plain_llama import check_plain
+from megasp.benchmark.plain_llama import check_plain, check_plain_training
 from megasp.benchmark.race import Contender, idle_contender, megasp_contender
 from megasp.comm.context import connect, single_process_context
 from megasp.comm.group import Group
 from megasp.errors import ConfigError
 from megasp.run.job import Job
 
-Case = Literal["single", "dp", "tp", "pp", "cp", "muon", "llama-1b", "qwen-1.5b", "lora-8b"]
+Case = Literal["single", "dp", "tp", "pp", "cp", "muon", "qwen3.5", "llama-1b", "qwen-1.5b", "lora-8b"]
 _WITHOUT_PEERS = ("qwen-1.5b", "lora-8b")  # Their yardsticks are published figures.
-ONE_PROCESS_CASES = ("single", "llama-1b", *_WITHOUT_PEERS)
+ONE_PROCESS_CASES = ("single", "qwen3.5", "llama-1b", *_WITHOUT_PEERS)
 
 _LLAMA = """--group-query-attention --swiglu --normalization RMSNorm --position-embedding-type rope
 --max-position-embeddings 16777216 --disable-bias-linear --hidden-dropout 0 --attention-dropout 0
@@ -33,6 +33,11 @@ _PUBLISHED_SHAPES = {
         --lora-rank 16 --seq-length 4096 --micro-batch-size 2 --global-batch-size 32""",
 }
 _SHORT = "--hidden-size 512 --ffn-hidden-size 1408 --vocab-size 8192 --seq-length 256 --micro-batch-size 2"
+# One period of Qwen3.5's layers, with its head sizes. The vocabulary is small, so that the layers take the time.
+_QWEN3_5 = """--num-layers 4 --hidden-size 512 --ffn-hidden-size 1792 --num-attention-heads 4 --num-query-groups 1
+--kv-channels 256 --rotary-percent 0.25 --qk-layernorm --zero-centered-norms --attention-output-gate
+--experimental-attention-variant gdn --linear-attention-freq 4 --linear-num-key-heads 8 --linear-num-value-heads 8
+--vocab-size 1024 --seq-length 1024 --micro-batch-size 1 --global-batch-size 2"""
 _LONG = "--num-layers 2 --hidden-size 256 --vocab-size 1024 --seq-length 8192 --micro-batch-size 1"
 
 
@@ -40,6 +45,8 @@ def case_flags(case: Case, ranks: int) -> list[str]:
     """Return the case's training flags. From four ranks on, the model and the batch grow to fit the ranks."""
     if case in _PUBLISHED_SHAPES:
         return f"{_LLAMA} {_PUBLISHED_SHAPES[case]} --bf16".split()
+    if case == "qwen3.5":
+        return f"{_LLAMA} {_QWEN3_5}".split()
     sizes = f"--num-attention-heads {max(8, 2 * ranks)} --num-query-groups {max(4, ranks)}"
     grown = f"{_SHORT} --num-layers {max(4, 2 * ranks)} --global-batch-size {max(16, 4 * ranks)}"
     return f"{_LLAMA} --untie-embeddings-and-output-weights {sizes} {_LONG if case == 'cp' else grown}".split()
@@ -91,17 +98,18 @@ def make_contenders(case: Case, jobs: list[Job], world: Group, device: torch.dev
         "dp": peers.ddp,
         "tp": peers.dtensor,
         "pp": peers.pipeline,
+        "qwen3.5": peers.transformers,
         "llama-1b": peers.transformers,
     }[case]
     return [megasp("megasp", jobs[0]), *(peer(job, device, compiled) for job in jobs[1:])]
 
 
 def _check_peers_can_run(case: Case, job: Job, ranks: int) -> None:
-    check_plain(job)
+    (check_plain_training if case == "qwen3.5" else check_plain)(job)
     if job.options.device.fp16:
         raise ConfigError("The peers have no loss scale, so they cannot follow --fp16. Use --bf16.")
-    if case == "llama-1b" and not find_spec("transformers"):
-        raise ConfigError("--cases llama-1b races transformers, which is not installed. Run: pip install transformers")
+    if case in ("qwen3.5", "llama-1b") and not find_spec("transformers"):
+        raise ConfigError(f"--cases {case} races transformers, which is not installed. Run: pip install transformers")
     model, batch = job.model_config, job.global_batch_size
     must_divide = [("--global-batch-size", batch, job.micro_batch_samples)]
     if case == "tp":

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 
 from megasp.benchmark.plain_llama import PlainLlama
 from megasp.benchmark.race import Contender
-from megasp.benchmark.transformers_llama import transformers_llama
+from megasp.benchmark.transformers_twin import transformers_twin
 from megasp.run.job import Job
 
 # Adds up the gradients of a global batch of ids and labels, and returns this rank's term of the mean loss.
@@ -39,7 +39,7 @@ def single(job: Job, device: torch.device, compiled: bool) -> Contender:
 
 def transformers(job: Job, device: torch.device, compiled: bool) -> Contender:
     """Train the model of `transformers`. It is compiled with its loss, so its logits are never widened in memory."""
-    model = transformers_llama(job, device)
+    model = transformers_twin(job, device)
 
     def loss(ids: Tensor, labels: Tensor) -> Tensor:
         return _loss(model(ids, use_cache=False).logits, labels)
@@ -182,8 +182,8 @@ def _trainer(
     steps = count()
     weights = [_local(parameter) for parameter in model.parameters()]
     groups = [
-        {"params": [weight for weight in weights if weight.ndim == axes], "weight_decay": decay}
-        for axes, decay in ((1, 0.0), (2, config.weight_decay))
+        {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": config.weight_decay},
     ]
     betas = config.adam_beta1, config.adam_beta2
     optimizer = torch.optim.AdamW(groups, job.options.learning_rate.lr or 0.0, betas, config.adam_eps, fused=True)

@@ -48,13 +48,20 @@ _DATA_FLAGS = ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
 
 def check_plain(job: Job) -> None:
     """Raise `ConfigError` unless `PlainLlama` computes what the job's model does."""
-    refused = [flag(name) for name, value in _ASSUMED.items() if getattr(job.model_config, name) != value]
-    refused += [flag(name) for name in _DATA_FLAGS if getattr(job.options.data, name)]
+    for name, value in _ASSUMED.items():
+        if getattr(job.model_config, name) != value:
+            raise ConfigError(f"The peers train a plain Llama, which cannot follow {flag(name)}. Drop the flag.")
+    check_plain_training(job)
+
+
+def check_plain_training(job: Job) -> None:
+    """Raise `ConfigError` unless the job trains all of a new model's weights on whole samples, as the peers do."""
+    refused = [flag(name) for name in _DATA_FLAGS if getattr(job.options.data, name)]
     refused += [flag(name) for name, value in job.options.finetuning if value]
     if not job.spec.has_blocks or job.adapter:
         refused.append("--load")
     if refused:
-        raise ConfigError(f"The peers train a plain Llama, which cannot follow {refused[0]}. Drop the flag.")
+        raise ConfigError(f"The peers' plain training cannot follow {refused[0]}. Drop the flag.")
 
 
 class _Attention(nn.Module):

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megasp.benchmark.transformers_llama import transformers_llama
+from megasp.benchmark.transformers_twin import transformers_twin
 from megasp.comm.context import single_process_context
 from megasp.comm.group import Group
 from megasp.engine.batches import MicroBatches
@@ -185,7 +185,7 @@ def test_other_ranks_ids_do_not_pile_up_on_one_row():
 
 
 def _peers_attention(argv):
-    llama, calls = transformers_llama(planned(argv), torch.device("cpu")), []
+    llama, calls = transformers_twin(planned(argv), torch.device("cpu")), []
 
     def backend(graph, _):
         calls.extend(node.kwargs for node in graph.graph.nodes if "scaled_dot_product" in str(node.target))

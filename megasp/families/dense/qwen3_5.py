@@ -30,7 +30,7 @@ class QwenHybrid(LlamaLike):
         "attention.dt_bias": "linear_attn.dt_bias",
     }
     keys: ClassVar[Mapping[str, str]] = {**LlamaLike.keys, **DELTA_NET_KEYS}
-    bias_keys = {"attention_bias": LlamaLike.bias_keys["attention_bias"]}
+    bias_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {"attention_bias": LlamaLike.bias_keys["attention_bias"]}
     fixed = {**LlamaLike.fixed, "qk_layernorm": True, "zero_centered_norms": True, "attention_output_gate": True}
     defaults = {
         "vocab_size": 248320,
