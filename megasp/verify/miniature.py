@@ -22,6 +22,7 @@ from megasp.layout.storage import Storage
 from megasp.model.init import initial_weights
 from megasp.registry import model_spec
 
+_LOG_RATE = -4.0  # A recurrent state then lasts for about 40 tokens.
 _LOSS_SCALE = 1024.0  # Fixed, so that no step is skipped.
 
 
@@ -99,7 +100,8 @@ def _miniature_config(model: ModelConfig, stand_ins: list[int], length: int, is_
         values |= _miniature_latents(model)
     if model.experimental_attention_variant:
         values["linear_attention_freq"] = [int(model.linear_layers[number]) for number in stand_ins]
-        values |= {name: max(getattr(model, name), 16) for name in ("linear_key_head_dim", "linear_value_head_dim")}
+        # The norm of a narrower head's output magnifies rounding wherever a query is nearly orthogonal to the keys.
+        values |= {name: max(getattr(model, name), 128) for name in ("linear_key_head_dim", "linear_value_head_dim")}
     if model.kv_channels < 16 and model.rotary_percent < 1:
         values["rotary_percent"] = 0.5
     if model.window is not None:
@@ -157,6 +159,8 @@ def random_weight(model: ModelSpec, param: ParamSpec, box: Box, noise: Tensor) -
     Matrices keep their inputs' size. Gains and biases are moved off their initial values, at which a mistake might not
     show.
     """
+    if param.init == "log_rate":  # Most new heads forget within a token, which would hide a fault in a carried state.
+        return _LOG_RATE + noise
     if param.stays_in_fp32 or len(param.shape) == 1:
         initial = initial_weights(model, seed=0)(param.name, box).to(noise)
         return initial if param.stays_in_fp32 else initial + 0.2 * noise
