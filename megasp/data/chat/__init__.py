@@ -8,6 +8,7 @@
     tokenized       encodes a file once, on several processes, into the cache
     selection       cuts or drops the conversations that do not fit
     packing         puts whole conversations into samples
+    blend           repeats the samples of several files by their weights
 
 Preference pairs take the same way, once for each side: `pairs` has their datasets, and `pair_formats` their rows.
 
