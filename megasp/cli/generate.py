@@ -40,6 +40,7 @@ from megasp.data.tokenizers.files import NO_SPECIAL_TOKENS
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.errors import ConfigError
 from megasp.generation import Sampler, SamplingConfig
+from megasp.peft.quantization import quantized_spec
 
 _LIMIT = 2**31
 _QUIET_SECONDS = 5
@@ -79,11 +80,14 @@ def run(argv: Sequence[str]) -> None:
             raise ConfigError(f"{flag(name)} is {getattr(sampling, name)}, and the limit is {_LIMIT:,}. Lower it.")
     rows = _rows(request, template)
     device, checkpoint = choose_device(request.device), open_with_adapter(request.load, request, request.model_impl)
-    checkpoint = merged(with_spec(checkpoint, request.spec) if request.spec else checkpoint)
+    checkpoint = with_spec(checkpoint, request.spec) if request.spec else checkpoint
+    quantized = quantized_spec(checkpoint, request.quantize_base)
+    checkpoint = checkpoint if quantized else merged(checkpoint)  # An adapter cannot be merged into 4 bits.
     model, tokenizer = checkpoint.model, _tokenizer(config, checkpoint, request.load)
     encoder = _Encoder(request, template, config, tokenizer, model)
     prompts = [encoder.encode(where, row) for where, row in rows]  # A bad row shows before any work is done.
-    sampler = Sampler(model, checkpoint.sources["weight"], device, torch.bfloat16 if request.bf16 else torch.float32)
+    dtype = torch.bfloat16 if request.bf16 else torch.float32
+    sampler = Sampler(model, checkpoint.sources["weight"], device, dtype, quantized)
 
     def sample(prompt: _Prompt, number: int) -> tuple[list[int], bool]:
         """Return the new ids for the row `number`, and whether the model has ended its text."""

@@ -17,6 +17,7 @@ EXPERTS = "--num-experts 5 --moe-ffn-hidden-size 128 --moe-aux-loss-coeff 0.01"
 DEEPSEEK = """--num-experts 8 --moe-layer-freq 2 --moe-router-score-function sigmoid --moe-router-enable-expert-bias
 --moe-router-num-groups 2 --moe-router-group-topk 1 --moe-shared-expert-intermediate-size 128 --moe-z-loss-coeff 0.01"""
 SHARDING, OFFLOAD = "--data-parallel-sharding-strategy", "--optimizer-cpu-offload --optimizer-offload-fraction 0.7"
+QLORA = "--lora-rank 16 --quantize-base nf4"
 SETTINGS = {
     "gpu": GPUS,
     "precision": ("--bf16", "--fp16", ""),
@@ -26,7 +27,7 @@ SETTINGS = {
     "packing": ("", "--reset-attention-mask --reset-position-ids --eod-mask-loss"),
     "dropout": ("", "--attention-dropout 0.1 --hidden-dropout 0.1"),
     "recompute": ("", "--recompute-granularity selective", "--recompute-granularity full"),
-    "tuning": ("", "--lora-rank 16 --lora-dropout 0.1", "--freeze embedding layers.0 '*.k_proj'"),
+    "tuning": ("", "--lora-rank 16 --lora-dropout 0.1", QLORA, "--freeze embedding layers.0 '*.k_proj'"),
     "experts": ("", EXPERTS, f"{EXPERTS} {DEEPSEEK}"),
     "state": ("", f"{SHARDING} optim_grads", f"{SHARDING} optim_grads_params", f"--use-megatron-fsdp {OFFLOAD}"),
     "schedule": ("1f1b", "interleaved", "zero-bubble", "zbv"),
@@ -88,6 +89,7 @@ def run(folder, case, compiles):
         assert 1 <= rehearsal.steps[-1]["syncs"] <= 1 + dispatches + (OFFLOAD in case["state"])
     logs = "".join(stage.log for stage in (first, *others))
     assert "GEMMs fall back" not in logs
+    assert "NF4 falls back" not in logs
     told = "Attention falls back" in logs
     if case["backend"] != "unfused":
         most = MOST_LAUNCHES + (FOR_ROUTING if case["experts"] else FOR_LORA_DROPOUT * ("dropout" in case["tuning"]))

@@ -12,6 +12,7 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from matching import assemble, assert_matches, held_weights
+from nf4 import QLORA
 from ranks import run_ranks
 from support import (
     GPT,
@@ -48,7 +49,7 @@ FAMILIES = {
     "granite": "--embedding-multiplier 3 --residual-multiplier 0.6 --softmax-scale 0.2 --logits-scaling 2",
 }
 SCHEDULES = ["1f1b", "interleaved", "zero-bubble", "zbv"]
-LORAS = ["", "--lora-rank 3 --lora-alpha 7", "--lora-rank 2 --lora-dropout 0.3"]
+LORAS = ["", "--lora-rank 3 --lora-alpha 7", "--lora-rank 2 --lora-dropout 0.3", QLORA]
 FROZEN = ["", "--freeze '[ep]*' layers.0", "--freeze embedding '*.attention.k.*' '*norm*'", "--freeze *.mlp.*"]
 ROUTERS = [
     "--moe-z-loss-coeff 0.01",

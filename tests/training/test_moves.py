@@ -70,9 +70,10 @@ def _wander(argv, seed):
         f"{GPT} --async-save",
         pytest.param(f"{LLAMA} {UNTIED} {EXPERTS} --freeze layers.1", marks=pytest.mark.system),
         pytest.param(f"{LLAMA} --lora-rank 2 --lora-dropout 0.2", marks=pytest.mark.system),
+        pytest.param(f"{LLAMA} --lora-rank 2 --quantize-base nf4", marks=pytest.mark.system),
         pytest.param(f"{LLAMA} --optimizer muon --muon-extra-scale-factor 0.2", marks=pytest.mark.system),
     ],
-    ids=["tied", "experts", "lora", "muon"],
+    ids=["tied", "experts", "lora", "qlora", "muon"],
 )
 def test_moves_at_random_steps_to_random_layouts_match_one_process(tmp_path, model):
     argv = words(model, f"--train-iters {STEPS} --hidden-dropout 0.2 --sequence-parallel --init-method-std 0.2")

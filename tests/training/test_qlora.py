@@ -146,6 +146,7 @@ def test_exports_and_generation_have_the_model_that_was_trained(tmp_path, capsys
     (base, weights), run = save_base(tmp_path / "base"), tmp_path / "run"
     with Trainer(FLAGS + words(QLORA, "--lr 0.1 --load", base, "--save", run)) as trainer:
         trainer.train()
+        served = dict(trainer.weights())
     name = "layers.1.mlp.down"
     factors = stored(run, frozen=tuple(weights))
     update = 5 / 3 * factors["weight", f"{name}.lora_B.weight"] @ factors["weight", f"{name}.lora_A.weight"]
@@ -153,6 +154,20 @@ def test_exports_and_generation_have_the_model_that_was_trained(tmp_path, capsys
     for out, flags, expected in (("merged", "", nf4.rounded(weight)), ("exact", "--quantize-base none", weight)):
         assert main("convert", words("--saver megasp --load-dir", run, "--save-dir", tmp_path / out, flags)) == 0
         torch.testing.assert_close(stored(tmp_path / out)["weight", f"{name}.weight"], expected + update)
+    torch.testing.assert_close(served["model.layers.1.mlp.down_proj.weight"], nf4.rounded(weight) + update)
+
+    def generated(folder, flags=""):
+        capsys.readouterr()
+        flags += " --prompt '1 2' --max-new-tokens 12 --tokenizer-type NullTokenizer --vocab-size 37"
+        with mock.patch.object(kernel, "decode", wraps=kernel.decode) as decode:
+            assert main("generate", words(flags, "--load", folder)) == 0
+        return capsys.readouterr().out, decode.call_count > 3 * 7  # More than once for each weight.
+
+    assert generated(run) == (generated(tmp_path / "merged")[0], True)
+    assert generated(run, "--quantize-base none") == generated(tmp_path / "exact")
+    rounded = {key: nf4.rounded(x) if x.ndim == 2 and "layers" in key else x for key, x in weights.items()}
+    save_weights(tmp_path / "rounded", planned(FLAGS).model_config, rounded)
+    assert generated(base, "--quantize-base nf4") == (generated(tmp_path / "rounded")[0], True)
 
 
 @pytest.mark.parametrize(
