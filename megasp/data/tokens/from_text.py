@@ -48,8 +48,9 @@ class TextTokenizer:
         corpus = validate(CorpusConfig, {"input": paths, "json_keys": self.config.json_keys})
         folder, key = self.config.data_cache_path or cache_home() / "text", f"text-{self._key(corpus)}"
         prefix = f"{folder / key}_{corpus.json_keys[0]}_document"
+        marks = list(folder.glob(f"{key}-*.npy"))  # First, since another rank may be about to finish.
         if not all(Path(prefix + suffix).is_file() for suffix in (".bin", ".idx")):
-            for mark in folder.glob(f"{key}-*.npy"):  # Someone has cleared a part of the cache.
+            for mark in marks:  # Someone has cleared a part of the cache.
                 mark.unlink(missing_ok=True)
         # The one array only marks the files as written. This way, ranks wait for each other and share a refusal.
         cached_once(folder, key, ("written",), partial(self._write, corpus, key))
