@@ -37,12 +37,16 @@ from megasp.model.decoder import StageBase
 from megasp.model.one_process import build_whole_model, unstacked
 from megasp.model.providers import choose_kernels, gather_descriptions
 from megasp.model.quantized import dequantized, with_encodings
+from megasp.mpu.distillation import Teacher
 from megasp.optim.lr_scheduler import LRScheduler
 from megasp.optim.muon import Muon
 from megasp.packing.placement import place_samples
+from megasp.pipeline.distillation import Distillation, with_teacher
 from megasp.pipeline.stage import Batch
 from megasp.run.job import Job
-from megasp.training.build import runner_config
+from megasp.training.build import objective_of, runner_config
+from megasp.training.teacher_pass import run_teacher
+from megasp.verify.distillation import TOP_K, TOP_LOGPROBS, RandomlyTaught, expected_entries, summed_divergence
 from megasp.verify.full_size_layers import ACTIVATIONS, MATRICES, ROUTING, VECTORS, compare_at_full_size
 from megasp.verify.kernel_watch import KernelWatch
 from megasp.verify.miniature import RandomDocuments, miniature, random_weights
@@ -75,7 +79,7 @@ def verify(job: Job, context: ParallelContext) -> None:
     kernels = choose_kernels(config.device, config.spec, context, config.dtype)
     _attend_as_with_dropout(kernels, config.model.attention_dropout, context.device)
     at_full_size = config.spec.has_blocks  # Other layers cannot be built one at a time.
-    has_full_rows = getattr(job.train, "has_full_rows", None)
+    has_full_rows = getattr(job.data.teacher.dataset if job.data.teacher else job.train, "has_full_rows", None)
     planned = not (has_full_rows and has_full_rows(range(job.global_batch_size)))
     errors = []
     if at_full_size:
@@ -91,7 +95,8 @@ def verify(job: Job, context: ParallelContext) -> None:
     _attend_as_with_dropout(engine.runner.kernels, config.model.attention_dropout, context.device)
     overlaps = _overlap_choices(config, context)
     weights = dequantized(weights, small.spec.params.values())  # The reference holds them as plain matrices.
-    errors += _compare(engine, recipe, weights, context, overlaps, None if at_full_size else watch)
+    teaches = job.data.teacher is not None
+    errors += _compare(engine, recipe, weights, context, overlaps, None if at_full_size else watch, teaches)
 
     description = gather_descriptions(watch.describe(kernels, config, context.place.stage), context)
     gathered = world.all_gather_json(list(_worst(errors).values()), context.device)
@@ -135,7 +140,10 @@ def _recipe(config: RunnerConfig, options: Options, samples: int, planned: bool)
     data = RandomDocuments(config.data, config.model.vocab_size, samples if planned else None)
     # Iterations in bf16 would magnify rounding beyond any limit that finds a fault.
     optimizer = options.optimizer.model_copy(update={"muon_fp32_matmul_prec": "highest"})
-    return Recipe(data, lambda _: samples, LRScheduler(rates, samples, _STEPS * samples), optimizer)
+    recipe = Recipe(data, lambda _: samples, LRScheduler(rates, samples, _STEPS * samples), optimizer)
+    if options.distillation.logits_load_dir:
+        return replace(recipe, data=RandomlyTaught(data, config.model.vocab_size), objective=objective_of(options))
+    return recipe
 
 
 def _worst(errors: Iterable[_Error]) -> dict[str, _Error]:
@@ -165,7 +173,7 @@ def _limits(config: DeviceConfig) -> dict[str, float]:
     gradients = {"matrices' gradients": limit, "vectors' gradients": min(3 * limit, 0.7)}
     limits = {"loss": limit / 10, **gradients, "gradient norm": limit / 3, "update": _UPDATE_LIMIT, "replicas": 0.0}
     limits |= dict.fromkeys((ACTIVATIONS, MATRICES, VECTORS), _FULL_SIZE_LIMITS[precision])
-    return limits | {ROUTING: _ROUTING_LIMITS[precision]}
+    return limits | {ROUTING: _ROUTING_LIMITS[precision], TOP_LOGPROBS: limit / 3}
 
 
 def _box(tensor: Tensor, box: Box) -> Tensor:
@@ -179,8 +187,12 @@ def _compare(
     context: ParallelContext,
     overlaps: Overlaps,
     watch: KernelWatch | None,
+    teaches: bool,
 ) -> Iterator[_Error]:
-    """Train from `weights`. Every rank checks its copies of the weights, and rank 0 also runs the reference."""
+    """Train from `weights`. Every rank checks its copies of the weights, and rank 0 also runs the reference.
+
+    A model that `teaches` first takes a teacher's pass.
+    """
     config, optimizer = engine.runner.config, engine.optimizer
     shapes = {name: torch.Size(param.shape) for name, param in config.spec.params.items() if not param.frozen}
 
@@ -195,6 +207,11 @@ def _compare(
 
     masters, progress = assembled(optimizer.masters), Progress()
     reference = _Reference(config, recipe, weights, masters) if context.world.rank == 0 else None
+    if teaches:
+        indices = range(recipe.batch_size(0))
+        found, _ = run_teacher(engine.runner, context, recipe.data, indices, TOP_K)
+        if reference:
+            yield from reference.check_teacher(indices, found.take_entries())
     for step in range(_STEPS):
         for group, forms in overlaps:
             group.overlap = group.overlap._replace(forced=forms[step % len(forms)])
@@ -272,6 +289,16 @@ class _Reference:
             yield _Error("update", _distance(masters[name] - before[name], master - before[name], _LR / 2), name)
             master.copy_(masters[name])
 
+    @torch.no_grad()
+    def check_teacher(self, indices: range, entries: Sequence[tuple[Tensor, Tensor]]) -> Iterator[_Error]:
+        """Check the ids and the log-probabilities that a teacher's pass has found for the samples `indices`."""
+        module = self._build().eval()
+        device = module.context.device
+        for index, (ids, logprobs) in zip(indices, entries, strict=True):
+            batch = self._batch(range(index, index + 1), device, training=False)
+            expected = expected_entries(_logits(module, batch)[0][batch.labels >= 0], ids.to(device))
+            yield _Error(TOP_LOGPROBS, _distance(logprobs.to(device), expected), f"sample {index}")
+
     def _step_muon(self) -> None:
         """Update Muon's matrices, and take their gradients away, so that AdamW skips them."""
         config = self._recipe.optimizer_config
@@ -302,29 +329,39 @@ class _Reference:
         return module.train()
 
     def _backward(self, module: StageBase, indices: range) -> Tensor:
-        """Compute the gradients on these samples, and return the language-model loss."""
-        (chunk,) = module.context.stage.chunks
+        """Compute the gradients on these samples, and return the objective's loss."""
         starts = range(0, len(indices), _REFERENCE_SAMPLES)
         batches = [self._batch(indices[first : first + _REFERENCE_SAMPLES], module.context.device) for first in starts]
         scored = max(sum(int((batch.labels >= 0).sum()) for batch in batches), 1)
         losses = []
         for batch in batches:
-            x, loss_terms, _ = module(chunk, None, batch)
-            head = module.output_layer_shard(len(x))
-            weight = head.weight
-            if rows := head.token_rows:
-                weight = weight.index_copy(0, rows.positions, rows.weight)
-            logits = F.linear(x, weight, head.bias) * head.spec.scale
-            if softcap := head.spec.softcap:
-                logits = softcap * (logits / softcap).tanh()
+            logits, loss_terms = _logits(module, batch)
             loss = F.cross_entropy(logits.flatten(0, 1), batch.labels.flatten(), reduction="sum")
+            if isinstance(objective := self._recipe.objective, Distillation) and batch.teacher:
+                loss = loss.lerp(summed_divergence(logits, batch.labels, batch.teacher), objective.weight)
             (sum(loss_terms.values(), loss) / scored).backward()
             losses.append(loss.detach() / scored)
         return torch.stack(losses).sum()
 
-    def _batch(self, indices: range, device: torch.device) -> Batch:
+    def _batch(self, indices: range, device: torch.device, training: bool = True) -> Batch:
         data, dataset = self._config.data, self._recipe.data
         samples = {index: dataset[index] for index in indices}
         rows = place_samples(samples, data.seq_length, data.reset_attention_mask)
-        batch = collate(samples, rows, data, (range(data.seq_length),), self._config.seed, routers="losses")
-        return Batch._make(x.to(device) if isinstance(x, Tensor) else x for x in batch)
+        seed = self._config.seed if training else None
+        batch = with_teacher(collate(samples, rows, data, (range(data.seq_length),), seed, routers="losses"))
+        teacher = batch.teacher and Teacher(batch.teacher.ids.to(device), batch.teacher.logprobs.to(device))
+        return Batch._make(x.to(device) if isinstance(x, Tensor) else x for x in batch)._replace(teacher=teacher)
+
+
+def _logits(module: StageBase, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return a whole model's logits [s, b, vocabulary], and its loss terms."""
+    (chunk,) = module.context.stage.chunks
+    x, loss_terms, _ = module(chunk, None, batch)
+    head = module.output_layer_shard(len(x))
+    weight = head.weight
+    if rows := head.token_rows:
+        weight = weight.index_copy(0, rows.positions, rows.weight)
+    logits = F.linear(x, weight, head.bias) * head.spec.scale
+    if softcap := head.spec.softcap:
+        logits = softcap * (logits / softcap).tanh()
+    return logits, loss_terms

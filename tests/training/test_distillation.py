@@ -9,7 +9,9 @@ import reference
 import torch
 import transformers
 from chats import CHATML, chat_model, conversations, hf_tokenizer, write_chats
+from gpus import outcome
 from kills import KILLED, attempt, kill_at
+from ranks import run_ranks
 from reference_distillation import divergence, stored_entries
 from support import GPT, layout_flags, metrics, planned, random_data, refusal, save_weights, train, words
 from torch.testing import assert_close
@@ -17,6 +19,7 @@ from torch.testing import assert_close
 import megasp
 from megasp.checkpoint.native.lock import lock_save_folder
 from megasp.cli.main import main
+from megasp.mpu import distillation
 from megasp.run import data as run_data
 from megasp.training import teacher_pass
 
@@ -261,3 +264,33 @@ def test_a_trainer_teaches_and_learns_on_its_own_items(lesson):
         row = student.step()
     assert row["kd_loss"] == pytest.approx(0, abs=1e-3)
     assert row["lm_loss"] > 1
+
+
+def _verified(argv, faulty):
+    """The fault raises each rank's log-sum-exp a little."""
+    if faulty:
+        gather, first = distillation.gather_parts, torch.tensor(0)
+        distillation.gather_parts = lambda own, *rest: gather(own.index_add(1, first, 0.01 + 0 * own[:, :1]), *rest)
+    return outcome(argv)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("flags", "faulty"), [("--bf16 --hidden-dropout 0.1", False), ("--fp16", False), ("", True)])
+def test_verify_checks_a_teacher_and_a_student(taught, flags, faulty):
+    layout = layout_flags(taught.folder, "[{tp: 2, head_share: 1}, {head_share: 1}]")
+    for run, checked in ((taught.teacher, "top log-probabilities"), (taught.student, "loss")):
+        (status, text), *_ = run_ranks(3, _verified, run(flags, *layout, "--verify"), faulty)
+        assert status == faulty, text
+        assert f"\n{checked} " in text
+
+
+def test_the_planner_and_a_dry_run_count_a_teacher_as_forward_passes(taught, capsys):
+    cluster = taught.folder / "cluster.yaml"
+    cluster.write_text("devices:\n  h100: {count: 1, preset: H100-80GB}\n")
+    large = "--hidden-size 4096 --ffn-hidden-size 14336 --num-layers 100 --bf16 --cluster", cluster
+    for run, needs_more_than_the_gpu in ((taught.teacher, False), (taught.student, True)):
+        assert main("plan", run(*large)) == 0
+        assert ("offloaded" in capsys.readouterr().out) == needs_more_than_the_gpu
+    assert main("train", taught.teacher("--train-iters 4 --dry-run")) == 0
+    assert "writes the top 6 logits of 7 samples" in capsys.readouterr().out
+    assert planned(taught.student()).spec.head.top_k == 6
