@@ -104,7 +104,7 @@ def file_sizes(folder: Place) -> dict[str, int]:
 def remove_folder(folder: Place) -> None:
     """Remove `folder` with all that it holds, if it exists."""
     if isinstance(folder, Url):
-        in_parallel(Url.unlink, [folder / name for name in folder.files()])
+        folder.remove_tree()
     elif folder.exists():
         shutil.rmtree(folder)
 

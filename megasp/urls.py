@@ -7,10 +7,11 @@ error, and never a missing file: `fsspec`'s own `isfile` and `glob` would take i
 import errno
 import os
 import re
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatchcase
 from functools import cache
 from glob import has_magic
@@ -35,6 +36,9 @@ _RANGE_BYTES = 2**24  # A long read is cut into ranges, since one connection is 
 
 T, R = TypeVar("T"), TypeVar("R")
 
+# The hub limits the rate of requests, and only its listings tell a file's version. So its client keeps them, which is
+# sound because nothing is written there. It fills them entry by entry, so one thread at a time may look.
+_HUB, _hub_listings = "hf", threading.Lock()
 _answering: set[str] = set()  # The schemes whose last request was answered.
 
 
@@ -166,12 +170,14 @@ class Url:
         return bytearray().join(in_parallel(read, range(start, stop, _RANGE_BYTES)))
 
     def write_bytes(self, content: bytes) -> None:
+        self._check_writable()
         self._request("pipe_file", content)
 
     def download(self, target: Path) -> None:
-        self._request("get_file", str(target))
+        _patiently(self, lambda store: store.get_file(str(self), str(target)))
 
     def upload(self, source: Path) -> None:
+        self._check_writable()
         _patiently(self, lambda store: store.put_file(str(source), str(self)))
 
     def copy(self, target: "Url") -> None:
@@ -180,8 +186,17 @@ class Url:
 
     def unlink(self, missing_ok: bool = True) -> None:
         """Remove this object. A missing one is never an error, since a first try may have removed it."""
+        self._check_writable()
         with suppress(FileNotFoundError):
             self._request("rm_file")
+
+    def remove_tree(self) -> None:
+        """Remove this folder and all that it holds."""
+        in_parallel(Url.unlink, [self / name for name in self.files()])
+        # Some stores have real folders, which outlive their files. `rm` would take a name with `*` for a pattern.
+        if self.is_dir() and not has_magic(str(self)):
+            with suppress(FileNotFoundError):
+                self._request("rm", recursive=True)
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
         """Do nothing, since a folder appears with its first object. No bucket is ever made."""
@@ -193,7 +208,14 @@ class Url:
             return None
 
     def _request(self, method: str, *arguments: Any, **options: Any) -> Any:
-        return _patiently(self, lambda store: getattr(store, method)(str(self), *arguments, **options))
+        with _hub_listings if self.scheme == _HUB else nullcontext():
+            return _patiently(self, lambda store: getattr(store, method)(str(self), *arguments, **options))
+
+    def _check_writable(self) -> None:
+        if self.scheme in (_HUB, "http", "https"):
+            raise ConfigError(
+                f"Cannot write {self}, since megasp only reads {self.scheme}:// URLs. Use a disk or a bucket."
+            )
 
 
 Place = Path | Url
@@ -239,7 +261,7 @@ def _file_system(scheme: str, process: int) -> Any:
 
     try:
         # Other ranks write too, so a listing that was kept would be stale.
-        return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True)
+        return fsspec.filesystem(scheme, use_listings_cache=scheme == _HUB, skip_instance_cache=True)
     except ImportError as error:
         raise ConfigError(f"{scheme}:// URLs need another package: {error}.") from None
     except ValueError as error:
@@ -279,7 +301,7 @@ def _patiently(url: Url, request: Callable[[Any], R]) -> R:
 def _may_pass(error: Exception) -> bool:
     """Tell an outage from a refusal. An error of unknown kind counts as an outage, which costs only time."""
     status = getattr(getattr(error, "response", None), "status_code", None)
-    is_refusal = status in (400, 401, 403) or "Credential" in type(error).__name__
+    is_refusal = status in (400, 401, 403) or re.search("Credential|Offline", type(error).__name__)
     return not (is_refusal or isinstance(error, _LASTING_ERRORS) or getattr(error, "errno", None) in _LASTING_CODES)
 
 

@@ -12,32 +12,33 @@ from torch import Tensor
 from tqdm import tqdm
 
 from megasp.checkpoint.adapters.merge import merged, merged_in_base_type
-from megasp.checkpoint.adapters.peft import save_peft
+from megasp.checkpoint.adapters.peft import ADAPTER_CONFIG, save_peft
 from megasp.checkpoint.checkpoint import Checkpoint, with_spec
 from megasp.checkpoint.formats import open_with_adapter
-from megasp.checkpoint.hf.folder import save_hf
+from megasp.checkpoint.hf.folder import CONFIG, save_hf
 from megasp.checkpoint.hf.tensors import is_expert_bias
 from megasp.checkpoint.megatron.writer import MegatronTarget, save_megatron
-from megasp.checkpoint.native.folder import write_save
+from megasp.checkpoint.native.folder import INDEX, TRACKER_FILE, write_save
 from megasp.checkpoint.streams import slabs
 from megasp.comm.control import Control
 from megasp.comm.group import Group
-from megasp.config.base import PathOrName, flag, needs
+from megasp.config.base import PathOrName, PathOrUrl, flag, needs
 from megasp.config.finetuning import AdapterFiles
 from megasp.config.model import ModelImpl
 from megasp.data.tokenizers.build import build_tokenizer
 from megasp.errors import ConfigError
-from megasp.files import atomic_folder, check_free
+from megasp.files import atomic_folder, check_free, uploaded_folder
 from megasp.layout.boxes import Box, Piece, whole
+from megasp.urls import Url
 
+_DEFINING_FILES = (CONFIG, ADAPTER_CONFIG, INDEX, TRACKER_FILE)  # Without these, a folder is no checkpoint.
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-class ConvertConfig(AdapterFiles):
+class ExportConfig(AdapterFiles):
     """Conversion"""
 
-    load_dir: PathOrName = Field(description="a megasp, Megatron or Hugging Face folder, or a hub name")
-    save_dir: Path = Field(description="a new or empty folder")
+    save_dir: PathOrUrl = Field(description="a new or empty folder, or its URL")
     saver: Literal["megasp", "hf", "megatron", "peft"] = Field(
         description="the format to write; peft is a LoRA adapter alone, which the others merge into the model"
     )
@@ -54,6 +55,12 @@ class ConvertConfig(AdapterFiles):
     no_check_tokenizer: bool = Field(
         default=False, description="with --saver hf, export even if AutoTokenizer would give other ids than in training"
     )
+
+
+class ConvertConfig(ExportConfig):
+    """Conversion"""
+
+    load_dir: PathOrName = Field(description="a megasp, Megatron or Hugging Face folder, its URL, or a hub name")
 
 
 class _Reader:
@@ -86,31 +93,48 @@ class _Reader:
 
 def convert(config: ConvertConfig, megatron: MegatronTarget) -> Checkpoint:
     """Write the conversion that `config` asks for, and return the checkpoint that was read."""
+    check_export(config, megatron)
+    return export(open_source(config.load_dir, config), config, megatron)
+
+
+def check_export(config: ExportConfig, megatron: MegatronTarget) -> None:
+    """Refuse flags that do not go together, and a --save-dir that is in use."""
     if megatron.model_fields_set and config.saver != "megatron":
         raise ConfigError(f"{flag(min(megatron.model_fields_set))} goes with --saver megatron only. Drop it.")
     needs(config, config.saver == "hf", "--saver hf", "no_check_tokenizer")
-    target = config.save_dir.resolve()
     check_free(config.save_dir, "--save-dir")
+
+
+def open_source(name: str, config: ExportConfig) -> Checkpoint:
+    """Open the checkpoint `name` as the flags say."""
     chosen = config.model_dump(include={"rope_scaling_factor"}, exclude_none=True)
-    checkpoint = open_with_adapter(config.load_dir, config, config.model_impl, config.saver != "peft", chosen)
+    checkpoint = open_with_adapter(name, config, config.model_impl, config.saver != "peft", chosen)
     if config.spec:
         checkpoint = with_spec(checkpoint, config.spec)
     needs(config, checkpoint.adapter, "a LoRA adapter", "quantize_base")
     if config.saver == "peft" and not checkpoint.adapter:
-        raise ConfigError(f"{config.load_dir} holds no LoRA adapter. Use --saver hf for the whole model.")
+        raise ConfigError(f"{name} holds no LoRA adapter. Use --saver hf for the whole model.")
+    return checkpoint
+
+
+def export(checkpoint: Checkpoint, config: ExportConfig, megatron: MegatronTarget) -> Checkpoint:
+    """Write `checkpoint` to --save-dir, and return it as it was written."""
+    target = config.save_dir.resolve()
     dtype = getattr(torch, _DTYPES.get(config.dtype, config.dtype)) if config.dtype else None
     if config.saver != "peft":
         checkpoint = merged(checkpoint) if dtype else merged_in_base_type(checkpoint)
     model = checkpoint.model
     tokenizer = build_tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None
     source = _Reader(checkpoint, dtype)
-    with atomic_folder(target) as temporary, closing(source):
+    staging = uploaded_folder(target, _DEFINING_FILES) if isinstance(target, Url) else atomic_folder(target)
+    with staging as temporary, closing(source):
         if config.saver == "hf":
             save_hf(temporary, model, source, tokenizer, not config.no_check_tokenizer)
         elif config.saver == "peft":
             save_peft(temporary, checkpoint, source, tokenizer)
         elif config.saver == "megatron":
-            save_megatron(temporary, target, model, source, tokenizer, megatron)
+            home = Path(target.name) if isinstance(target, Url) else target  # Megatron will read a download.
+            save_megatron(temporary, home, model, source, tokenizer, megatron)
         else:
             pieces = (Piece(name, box) for name, shape in checkpoint.shapes.items() for box in slabs(whole(shape)))
             state = {"weight": ((piece, source(*piece)) for piece in pieces)}

@@ -1,7 +1,7 @@
 """Recognises a checkpoint's format and opens it, together with the base model of a LoRA save."""
 
 from dataclasses import replace
-from pathlib import Path
+from fnmatch import fnmatchcase
 from typing import Any
 
 from megasp.checkpoint.adapter import Base
@@ -16,14 +16,17 @@ from megasp.checkpoint.megatron.reader import is_megatron, open_megatron
 from megasp.checkpoint.native.folder import INDEX, TRACKER_FILE, latest_iteration, open_native, saves
 from megasp.checkpoint.native.index import damaged, read_index
 from megasp.checkpoint.native.pins import is_pinned
+from megasp.checkpoint.native.whole_folders import listed
 from megasp.config.finetuning import AdapterFiles
 from megasp.config.model import ModelImpl
 from megasp.data.hub import local_folder
+from megasp.data.node_cache import local_copy
 from megasp.data.tokenizers.files import HF_TOKENIZER_FILES
 from megasp.errors import ConfigError, DamagedCheckpointError
+from megasp.urls import Place, Url, place
 
 
-def holds_checkpoint(folder: Path) -> bool:
+def holds_checkpoint(folder: Place) -> bool:
     """Tell whether `folder` is a checkpoint of any format, or a folder of saves."""
     is_save = any((folder / name).is_file() for name in (INDEX, CONFIG)) or is_megatron(folder)
     return is_save or latest_iteration(folder) is not None
@@ -50,15 +53,16 @@ def open_checkpoint(
 
 def _open_folder(name: str, step: int | None, impl: ModelImpl, needs_weights: bool = True) -> Checkpoint:
     """Open `name` as it is stored. Only a Hugging Face folder heeds `impl`, and a LoRA save lacks its base."""
-    root = local_folder(name, [CONFIG, ADAPTER_CONFIG, *(WEIGHT_FILES if needs_weights else ()), *HF_TOKENIZER_FILES])
+    patterns = [CONFIG, ADAPTER_CONFIG, *(WEIGHT_FILES if needs_weights else ()), *HF_TOKENIZER_FILES]
+    root = url if isinstance(url := place(name), Url) else local_folder(name, patterns)
     folder = (latest_iteration(root) or root) if step is None else _save_at(root, step)
     if (folder / INDEX).is_file():
         return open_native(folder)
     has_config = (folder / CONFIG).is_file()  # People also keep one beside Megatron's files.
     if is_megatron(folder) and not (has_config and any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)):
-        return open_megatron(folder)
-    if has_config:
-        return open_hf(folder, impl, needs_weights)
+        return replace(open_megatron(local_copy(folder)), folder=folder)
+    if has_config:  # What is read is a node's copy, but records must name the place that all nodes know.
+        return replace(open_hf(local_folder(str(folder), patterns), impl, needs_weights), folder=folder)
     if (folder / ADAPTER_CONFIG).is_file():
         raise ConfigError(f"{name} is a PEFT adapter. Give it with --lora-load, and load its base model in its place.")
     if folder != root:
@@ -112,33 +116,37 @@ def _with_base_model(save: Checkpoint, given: str | None, needs_weights: bool, b
 
 def _find_base(base: Base, began_from: str | None) -> str:
     """Return the likeliest place of a LoRA save's base. Its values are checked as they are read."""
-    recorded = Path(base.folder)
-    if began_from and _holds_whole_model(Path(named := same_save_in(began_from, recorded))):
+    recorded = place(base.folder)
+    if began_from and _holds_whole_model(place(named := same_save_in(began_from, recorded))):
         return named
     return str(_as_pinned(recorded)) if recorded.is_dir() else base.hub_name or base.folder
 
 
-def _as_pinned(save: Path) -> Path:
+def _as_pinned(save: Place) -> Place:
     """Return the save that adapters pinned at this place. A run that goes back renames it when it needs the name."""
     if not (save / INDEX).is_file() or is_pinned(save):
         return save
-    return min(save.parent.glob(f"{save.name}.base*"), default=save)
+    return min(
+        (path for path in listed(save.parent) if fnmatchcase(path.name, f"{save.name}.base*") and path.is_dir()),
+        key=str,
+        default=save,
+    )
 
 
-def _holds_whole_model(folder: Path) -> bool:
+def _holds_whole_model(folder: Place) -> bool:
     if not (folder.is_dir() and holds_checkpoint(folder)):
         return False
     index = (latest_iteration(folder) or folder) / INDEX
     return not index.is_file() or read_index(index).adapter is None
 
 
-def same_save_in(name: str, save: Path) -> str:
+def same_save_in(name: str, save: Place) -> str:
     """Return the save in the folder `name` that is of the same iteration as `save`, or else `name`."""
-    inside = Path(name) / save.name
+    inside = place(name) / save.name
     return str(_as_pinned(inside)) if save.name.startswith("iter_") and inside.is_dir() else name
 
 
-def _save_at(root: Path, step: int) -> Path:
+def _save_at(root: Place, step: int) -> Place:
     known = saves(root)
     if step not in known:
         held = f"The last are {', '.join(map(str, list(known)[-10:]))}." if known else "It has no iter_ folder."

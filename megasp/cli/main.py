@@ -20,6 +20,7 @@ COMMANDS = {
     "merge": "join finished .bin and .idx datasets into one",
     "tokenizer": "train a SentencePiece model",
     "convert": "convert a checkpoint from or to Hugging Face or Megatron",
+    "average": "average the weights of several checkpoints",
     "eval": "give a checkpoint's loss and perplexity on some data",
     "generate": "sample text from a checkpoint",
     "plan": "choose a layout for a cluster",

@@ -11,6 +11,7 @@ from megasp.comm.context import launched_world_size
 from megasp.config.train_flags import parse
 from megasp.errors import ConfigError
 from megasp.metrics.memory import keep_freed_memory
+from megasp.run.downloads import waiting_for_downloads
 from megasp.run.job import prepare_job
 from megasp.run.summary import summary
 from megasp.training.auto_layout import with_auto_layout
@@ -28,7 +29,8 @@ def run(argv: Sequence[str]) -> None:
             start_ranks(ranks, argv)
             return
         world_size = (options.run.world_size or ranks) if options.run.dry_run else launched_world_size()
-        job = prepare_job(options, model_flags, world_size)
+        with waiting_for_downloads(options):
+            job = prepare_job(options, model_flags, world_size)
     if job.options.run.dry_run:
         print(summary(job), *job.data.notes, sep="\n")
         if fault := job.memory.warning():

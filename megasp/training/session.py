@@ -38,6 +38,7 @@ from megasp.run.job import Job
 from megasp.training.build import recipe, runner_config
 from megasp.training.evaluation import Evaluator
 from megasp.training.reference import fill_reference
+from megasp.urls import Place, place
 
 
 class Session:
@@ -151,7 +152,7 @@ class Session:
     def _build_saver(self, engine: Engine, writers: Control) -> Saver:
         job, config = self.job, self.job.options.checkpoint
 
-        def on_saved(progress: Progress, folder: Path) -> None:
+        def on_saved(progress: Progress, folder: Place) -> None:
             if writers.rank == 0:
                 say(f"saved iteration {progress.iteration} in {folder}")
 
@@ -175,7 +176,7 @@ def first_session(job: Job, context: ParallelContext, hang_limit: HangLimit, wri
             start, config = job.start, job.options.checkpoint
             assert start is not None
             # Only a resume from the latest save may take another in its place.
-            is_latest = start.progress and config.ckpt_step is None and start.folder.parent == Path(config.load or "")
+            is_latest = start.progress and config.ckpt_step is None and start.folder.parent == place(config.load or "")
             damaged = skip_damaged(start.folder if is_latest else None, error, job.damaged)
         gc.collect()  # The first engine's buffers hang in cycles.
         job = job.without(damaged)

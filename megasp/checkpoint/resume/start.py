@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from torch import Tensor
 
@@ -19,10 +18,12 @@ from megasp.config.options import CheckpointConfig, Options
 from megasp.data.tokenizers.build import build_tokenizer, differing_tokens
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.errors import ConfigError
+from megasp.files import is_same_folder
 from megasp.layout.boxes import Box, WeightSource
 from megasp.layout.specs import ModelSpec
 from megasp.model.init import initial_weights
 from megasp.model.quantized import with_encodings
+from megasp.urls import Place, place
 
 _ACT_ONCE = {"finetune": False, "ckpt_step": None, "no_load_optim": False}  # With the values that do nothing.
 
@@ -103,7 +104,7 @@ def _repeated_command(options: Options, flags: StartFlags, damaged: DamagedCheck
 
 def _name_to_load(config: CheckpointConfig, is_own: bool, training: bool) -> tuple[str | None, bool]:
     """Return the checkpoint that the flags name, and whether only its weights are wanted."""
-    if config.load and (holds_checkpoint(Path(config.load)) or not is_own):
+    if config.load and (holds_checkpoint(place(config.load)) or not is_own):
         return config.load, config.finetune
     asked = config.finetune, config.use_checkpoint_args, config.exit_on_missing_checkpoint, config.ckpt_step
     if config.load and (any(asked) or not training) and not config.pretrained_checkpoint:
@@ -122,7 +123,7 @@ def _check_save(
         return
     goes_back = damaged or config.ckpt_step is not None
     ours = start and start.folder.resolve()
-    if not (start and (ours == saved.resolve() or (goes_back and start.folder.parent.samefile(config.save)))):
+    if not (start and (ours == saved.resolve() or (goes_back and is_same_folder(start.folder.parent, config.save)))):
         raise ConfigError(
             f"--save {config.save} already holds {saved.name}, and this run does not continue from it. To resume, "
             f"give --load {config.save} without --finetune, and --ckpt-step for an earlier save. Otherwise, save "
@@ -170,7 +171,7 @@ def state_sources(spec: ModelSpec, start: Checkpoint | None, seed: int) -> dict[
     return start.sources | {"weight": with_encodings(read, spec.params.values())}
 
 
-def _check_later_saves(latest: Path, damaged: DamagedCheckpoints) -> None:
+def _check_later_saves(latest: Place, damaged: DamagedCheckpoints) -> None:
     """Warn of saves after `latest`, which remain when a run has gone back or its tracker file has not moved."""
     folders = list(saves(latest.parent).values())
     later = folders[folders.index(latest) + 1 :] if latest in folders else folders
