@@ -34,6 +34,7 @@ from megasp.pipeline.stage import Batch
 
 # What one more micro-batch costs, in tokens. A GPU idles on a small one, while the host launches its kernels.
 _CPU_OVERHEAD, _GPU_OVERHEAD = 32, 1024
+_LEAST_EVEN = 0.75  # Of the mean time. With less work than that, a replica's fixed costs would pass for slowness.
 _UNREADABLE = -1  # In place of a checksum.
 
 
@@ -41,8 +42,8 @@ class StepLoad(NamedTuple):
     """The work of a step."""
 
     total: Load = Load()  # Of all replicas.
-    # This rank's work over what the layout expects of it, if all replicas had their share of the total.
-    own_ratio: float = 1.0
+    own_ratio: float = 1.0  # This rank's work, over the part of the total that its samples would be on full rows.
+    is_even: bool = True  # Every replica has enough to do for its time to show its speed.
 
 
 class _Request(NamedTuple):
@@ -59,7 +60,8 @@ class _Prepared(NamedTuple):
 
     plan: StepPlan | None = None  # None gives each sample a row.
     checksum: int | None = None  # Of the samples that were planned. None if the step needs no plan.
-    load: Load = Load()  # This replica's, under the plan.
+    shapes: tuple[tuple[int, int], ...] = ()  # This replica's, under the plan.
+    load: Load = Load()
     first_batch: "Future[Batch] | None" = None
     error: DataError | None = None
 
@@ -200,10 +202,12 @@ class MicroBatches:
         except (ConfigError, OSError) as error:
             return _Prepared(checksum=_UNREADABLE, error=DataError(str(error)))
         plan = plan_step(samples, indices.start, self._size, pool, rules, self._costs)
+        slots = pool.slots_of(self._columns)
         return _Prepared(
             plan=plan,
             checksum=_checksum(samples.values()) if self._context.world.size > 1 else 0,
-            load=plan.load(pool.slots_of(self._columns)) if plan else Load(),
+            shapes=tuple(plan.shape(index, slots) for index in range(plan.micro_batches)) if plan else (),
+            load=plan.load(slots) if plan else Load(),
             first_batch=self._reader.submit(self._build, request, plan, 0),
         )
 
@@ -212,12 +216,13 @@ class MicroBatches:
 
         It takes one small all-gather, for which the host waits. The device is idle then, between two steps.
         """
-        context, plan = self._context, prepared.plan
-        count = plan.micro_batches if plan else 0
-        table = np.array([[self._pool.columns.start, prepared.checksum, count, *prepared.load]], np.float64)
+        context, plan, pool = self._context, prepared.plan, self._pool
+        slots = pool.slots_of(self._columns)
+        time = prepared.load.flops / sum(pool.speeds[slot] for slot in slots)
+        table = np.array([[pool.columns.start, prepared.checksum, len(prepared.shapes), time, *prepared.load]], float)
         if context.world.size > 1:
             table = context.world.stack(self._upload(torch.from_numpy(table[0]))).cpu().numpy()
-        pools, checksums, counts = table[:, :3].T
+        pools, checksums, counts, times = table[:, :4].T
 
         if (checksums == _UNREADABLE).any():
             self._plan, self._request = None, self._request._replace(indices=range(0))
@@ -231,12 +236,13 @@ class MicroBatches:
         elif plan is None or not counts.all():
             self._plan = None
         else:
-            slots = self._pool.slots_of(self._columns)
-            self.shapes = [plan.shape(index, slots) for index in range(int(counts.max()))]
+            filler = [plan.shape(plan.micro_batches, slots)] * (int(counts.max()) - plan.micro_batches)
+            self.shapes = [*prepared.shapes, *filler]
             first = context.layout.stages[0]  # One rank of each of its replicas speaks for that replica.
-            total = Load(*map(round, table[: len(first.ranks) : first.tp * first.cp, 3:].sum(0)))
+            total = Load(*map(round, table[: len(first.ranks) : first.tp * first.cp, 4:].sum(0)))
             expected = total.flops * len(self._columns) / self._size
-            self.load = StepLoad(total, max(prepared.load.flops, 1) / max(expected, 1))
+            is_even = bool(times.min() >= _LEAST_EVEN * times.mean())
+            self.load = StepLoad(total, prepared.load.flops / expected, is_even)
 
     # Building
 

@@ -31,6 +31,7 @@ from megasp.optim.lr_scheduler import LRScheduler
 from megasp.optim.muon import Muon
 from megasp.optim.optimizer import Optimizer
 from megasp.optim.weights import WeightBuffer
+from megasp.packing.plan import Load
 from megasp.pipeline.objective import Objective, cross_entropy, parts_of
 from megasp.pipeline.preferences import METRICS, PairObjective, pair_metrics
 from megasp.pipeline.sums import Sums
@@ -72,6 +73,7 @@ class Step(NamedTuple):
     loss_scale: float  # Of the last time that its batch was taken.
     retakes: int  # How often its batch overflowed, and was taken again at a lower scale.
     samples: int
+    load: Load  # Of all replicas.
     loss_terms: dict[str, float]
     loss_metrics: dict[str, float]  # Those of a preference loss, of distillation, or of a user's loss.
     metrics: dict[str, float]  # Those of the hooks.
@@ -186,6 +188,7 @@ class Engine:
             loss_scale=loss_scale,
             retakes=retakes,
             samples=len(batch.indices),
+            load=self.runner.batches.load.total,
             loss_terms=dict(zip(self._spec.loss_terms, values.pop("loss_terms"), strict=True)),
             loss_metrics={name: values.pop(name) for name in (*METRICS, *parts_of(batch.objective)) if name in values},
             signals=self.runner.raised_signals(values.pop("signals")),

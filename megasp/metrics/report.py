@@ -35,6 +35,8 @@ _CURVES = {  # The name of the curve for each of these keys of a row.
     "lr": "learning-rate",
     "step_seconds": "iteration-time",
     "tokens_per_second": "tokens-per-second",
+    "computed_tokens": "computed-tokens",
+    "trained_tokens": "trained-tokens",
     "consumed_tokens": "consumed-tokens",
     "epochs": "epochs",
     "max_memory_bytes": "peak-memory-bytes",
@@ -52,7 +54,7 @@ class Reporter:
         options: The run's flags.
         length: Where the run ends.
         train: Its training data, for the count of epochs. None with --skip-train.
-        workload: Its model's work, for the throughput.
+        workload: Its samples' length, for the count of tokens.
         context: This rank's groups. The reporter uses only the world, which no move changes.
     """
 
@@ -60,7 +62,7 @@ class Reporter:
         self, options: Options, length: RunLength, train: Dataset | None, workload: Workload, context: ParallelContext
     ) -> None:
         self._options, self._length, self._train, self._context = options, length, train, context
-        self._seq_length, self._flops_per_token = workload.seq_length, workload.flops_per_token
+        self._seq_length = workload.seq_length
         self._writes = context.world.rank == 0
         self._steps: list[tuple[Step, float, int]] = []  # Since the last log line, with their seconds and batch sizes.
         self._peak = PeakMemory(context)
@@ -101,7 +103,7 @@ class Reporter:
         """Log the step if that is due, and return its row."""
         self._peak.after_step(step.signals)
         self._steps.append((step, seconds, progress.batch_size))
-        row = self._row(progress, step, seconds, step.samples)
+        row = self._row(progress, [step], seconds)
         if self._loggers and progress.iteration % self._options.loggers.tensorboard_log_interval == 0:
             self._loggers.add(progress, self._curves(row, step, step.samples))
         if step.skipped:
@@ -118,14 +120,15 @@ class Reporter:
         """Write a log line in Megatron's form, and a row of metrics, for the steps since the last line."""
         (steps, times, planned), self._steps = zip(*self._steps, strict=True), []
         losses = [step.loss for step in steps if math.isfinite(step.loss)]
-        seconds, samples = fmean(times), fmean(own.samples for own in steps)
+        seconds = fmean(times)
         left = self._length.batch_sizes.samples_after(
             progress.consumed_samples, self._length.iterations - progress.iteration
         )
-        row, throughput = self._row(progress, step, seconds, samples), {}
+        row, throughput = self._row(progress, steps, seconds), {}
         if "mfu" in row:
             throughput["throughput per GPU (TFLOP/s/GPU)"] = f"{row['tflops_per_device']:.3g}"
             throughput["model FLOPs utilisation"] = f"{row['mfu']:.1%}"
+        computed, trained = row["computed_tokens"], row["trained_tokens"]
         fields = {
             "consumed samples": f"{progress.consumed_samples:12d}",
             "elapsed time per iteration (ms)": f"{seconds * 1000:.1f}",
@@ -143,6 +146,7 @@ class Reporter:
             "number of skipped iterations": f"{sum(step.skipped for step in steps):3d}",
             "number of nan iterations": f"{len(steps) - len(losses):3d}",
             "tokens per second": f"{row['tokens_per_second']:.0f}",
+            **({} if computed == trained else {"tokens computed for trained": f"{computed} for {trained}"}),
             "consumed tokens": row["consumed_tokens"],
             "epochs": f"{row['epochs']:.4f}",
             "peak memory (GiB)": f"{self._peak.bytes / 2**30:.2f}",
@@ -153,10 +157,10 @@ class Reporter:
         self._say(head + "".join(f" {name}: {value} |" for name, value in fields.items()))
         self._record(row)
 
-    def _row(self, progress: Progress, step: Step, seconds: float, samples: float) -> dict[str, Any]:
-        """Return the metrics of `step`, with the speed of `samples` in `seconds`. Tokens include any padding."""
+    def _row(self, progress: Progress, steps: Sequence[Step], seconds: float) -> dict[str, Any]:
+        """Return the metrics of the last of `steps`, with the mean speed of all, which took so many `seconds` each."""
         assert self._train is not None
-        speed = samples * self._seq_length / seconds
+        step = steps[-1]
         row = {
             "iteration": progress.iteration,
             "loss": step.loss,
@@ -164,7 +168,9 @@ class Reporter:
             "lr": step.lr,
             "consumed_samples": progress.consumed_samples,
             "step_seconds": seconds,
-            "tokens_per_second": speed,
+            "tokens_per_second": fmean(own.load.trained_tokens for own in steps) / seconds,
+            "computed_tokens": step.load.computed_tokens,
+            "trained_tokens": step.load.trained_tokens,
             "consumed_tokens": progress.consumed_samples * self._seq_length,
             "epochs": progress.consumed_samples / self._train.samples_per_epoch,
             "max_memory_bytes": self._peak.bytes,
@@ -173,7 +179,7 @@ class Reporter:
             **step.metrics,
         }
         if self._peak_flops:
-            flops = self._flops_per_token * speed
+            flops = fmean(own.load.flops for own in steps) / seconds
             row |= {"tflops_per_device": flops / 1e12 / self._context.world.size, "mfu": flops / self._peak_flops}
         if self._options.device.fp16:
             row["loss_scale"] = step.loss_scale

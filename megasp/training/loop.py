@@ -271,11 +271,11 @@ class TrainingLoop:
     # Moves
 
     def _rebalance(self, step: Step) -> None:
-        timer = self._session.timer
+        timer, load = self._session.timer, self._session.runner.batches.load
+        busy_seconds = timer.busy_seconds / load.own_ratio  # So that long documents do not pass for a slow device.
+        disturbed = WRITING in step.signals or not load.is_even
         with doing("comparing the ranks' speeds", Patience.LONG):  # Rank 0 may plan for some seconds.
-            move = self._stragglers.after_step(
-                timer.seconds, timer.busy_seconds, self.progress, WRITING in step.signals
-            )
+            move = self._stragglers.after_step(timer.seconds, busy_seconds, self.progress, disturbed)
         if move:
             self.move(*move)
 

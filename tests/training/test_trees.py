@@ -1,6 +1,10 @@
 """Ragged samples that share prefixes, on any layout, against one process on one whole sample at a time."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import pytest
+import torch
 from matching import assert_matches
 from nccl_order import calls_of_a_step, finishes
 from ragged_samples import RandomTrees
@@ -8,7 +12,10 @@ from ranks import run_ranks
 from support import GPT, LLAMA, VOCAB, layout_flags, planned, start_engine, words
 from tiers import every_other
 
+import megasp
+from megasp.data.dataset import GivenSamples, Sample
 from megasp.errors import DataError
+from megasp.model import BlockSpec, gpt_spec
 
 SIZES = "--seq-length 16 --global-batch-size 19"
 PACKED = "--reset-attention-mask --reset-position-ids"
@@ -78,3 +85,70 @@ def test_ranks_that_read_different_samples_stay_in_step():
     argv = words(GPT, SIZES, "--mock-data --micro-batch-size 1 --global-batch-size 8")
     expected = sum((RandomTrees(16, VOCAB, seed=index % 2)[index].labels >= 0).sum() for index in range(8))
     assert run_ranks(2, _score_data_that_differs, argv) == [expected] * 2
+
+
+def _first_row(flags, items):
+    with megasp.Trainer(words(LLAMA, flags), train_data=items) as trainer:
+        return trainer.step()
+
+
+def test_the_metrics_count_computed_and_trained_tokens_and_one_flag_ends_the_sharing(capsys):
+    items = [{"input_ids": [*range(30), *[30 + index] * 11]} for index in range(4)]
+    flags = """--seq-length 128 --max-position-embeddings 128 --global-batch-size 4 --log-throughput --peak-tflops 1"""
+    shared = _first_row(flags, items)
+    assert "| tokens computed for trained: 80 for 160 |" in capsys.readouterr().out
+    apart = _first_row(f"{flags} --no-prefix-sharing", items)
+    assert [(row["computed_tokens"], row["trained_tokens"]) for row in (shared, apart)] == [(80, 160), (160, 160)]
+    assert shared["loss"] == pytest.approx(apart["loss"], rel=1e-6)
+    assert shared["tokens_per_second"] * shared["step_seconds"] == pytest.approx(160)
+    flops = [row["mfu"] * row["step_seconds"] * 1e12 for row in (shared, apart)]
+    per_token = planned(words(LLAMA, flags, "--seq-length 40 --mock-data")).pipeline.workload.flops_per_token
+    assert flops[1] == pytest.approx(160 * per_token, rel=1e-3)
+    assert flops[0] == pytest.approx(flops[1] / 2, rel=0.1)
+
+
+def _loads(argv, lengths):
+    _, _, engine = start_engine(argv)
+    samples = [Sample(np.full(length, index), np.full(length, index)) for index, length in enumerate(lengths)]
+    engine.runner.score(GivenSamples(samples), range(len(samples)))
+    return engine.runner.batches.load
+
+
+def test_a_ranks_time_is_judged_by_its_own_work_and_not_at_all_if_it_has_little():
+    argv = words(GPT, "--seq-length 16 --mock-data --micro-batch-size 1")
+    long, short = run_ranks(2, _loads, argv, [16, 12])
+    assert long.is_even
+    assert long.own_ratio / short.own_ratio > 16 / 12  # Attention grows faster than the length.
+    assert long.own_ratio + short.own_ratio == pytest.approx(2)
+    assert not any(load.is_even for load in run_ranks(2, _loads, argv, [16, 2]))
+
+
+class _Shift(torch.nn.Module):
+    def forward(self, x, context):
+        return x.roll(1, 0) * (torch.arange(len(x)) > 0)[:, None, None]
+
+
+@dataclass(frozen=True)
+class _ShiftSpec(BlockSpec):
+    """Hands each token the one before it, whatever its document."""
+
+    def params(self):
+        return []
+
+    def build(self, context):
+        return _Shift()
+
+
+def _with_shift(config):
+    return gpt_spec(config).with_block("mlp", _ShiftSpec())
+
+
+def _scores_with_a_users_block(items):
+    with megasp.Trainer(words(LLAMA, "--seq-length 16"), train_data=items, spec=_with_shift) as trainer:
+        return trainer.evaluate(items)["loss"], [trainer.evaluate([item])["loss"] for item in items]
+
+
+def test_a_users_block_that_mixes_tokens_sees_one_sequence_in_a_row():
+    items = [{"input_ids": [1, 2, 3, 4, *[5 + index] * 3]} for index in range(4)]
+    ((together, alone),) = run_ranks(1, _scores_with_a_users_block, items)
+    assert together == pytest.approx(np.mean(alone), rel=1e-6)
