@@ -4,7 +4,7 @@
 
 The script writes the conversations, trains, exports the adapter, and asks the model for dates that it has not seen,
 before and after. An answer is right if the date is anywhere in it. This needs `transformers` and `peft`, and runs in
-fp32 on three ranks.
+fp32 on three ranks. With `--quantize-base nf4`, the model is trained and marked in 4 bits, which needs `bitsandbytes`.
 """
 
 import argparse
@@ -64,6 +64,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    parser.add_argument("--quantize-base", choices=["nf4", "none"], default="none", help="nf4 is QLoRA")
     args = parser.parse_args()
     out, chats = args.out, conversations(TRAINED + HELD_OUT)
     out.mkdir(parents=True)
@@ -74,11 +75,15 @@ def main() -> int:
         *("--sft", "--train-data-path", out / "chats.jsonl", "--train-epochs", 1, "--lora-rank", 16),
         *("--hetero-config", LAYOUT, "--sequence-parallel", "--seq-length", 192),
         *("--micro-batch-size", 1, "--global-batch-size", 4, "--lr", 1e-3, "--lr-warmup-iters", 3, "--log-interval", 5),
+        *("--quantize-base", args.quantize_base),
     )
     megasp("convert", "--load-dir", out / "run", "--save-dir", out / "adapter", "--saver", "peft")
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(out / "adapter", padding_side="left")
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    options: dict[str, Any] = {"dtype": torch.float32, "device_map": "cpu"}
+    if args.quantize_base == "nf4":
+        options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, **options)
     before = accuracy(model, tokenizer, chats[TRAINED:])
     after = accuracy(peft.PeftModel.from_pretrained(model, out / "adapter"), tokenizer, chats[TRAINED:])
     print(f"right on {HELD_OUT} held-out dates: {before:.0%} before, and {after:.0%} with the adapter")

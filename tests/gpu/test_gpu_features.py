@@ -28,6 +28,7 @@ FEATURES = {
     "offload": (f"{BF16} {RICH}", "[{dp: 2, offload: 0.7}]"),
     "offload and ZeRO-3": (BF16, f"[{{dp: 2, {ZERO3}, offload: true}}]"),
     "LoRA": (f"{BF16} {RICH} --lora-rank 16 --lora-dropout 0.1", f"[{{tp: 2}}, {{dp: 2, {ZERO3}}}]"),
+    "QLoRA": (f"{BF16} {RICH} --lora-rank 16 --quantize-base nf4", f"[{{tp: 2}}, {{dp: 2, {ZERO3}}}]"),
     "experts, compiled": (f"{LLAMA} {WIDE} {EXPERTS} --bf16", "[{dp: 2, ep: 2}]"),
     "experts, fp32": (
         f"{GPT} {EXPERTS} {EAGER} --pipeline-schedule zero-bubble",
