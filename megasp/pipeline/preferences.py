@@ -58,7 +58,7 @@ def simpo(replies: Replies, config: ObjectiveConfig) -> tuple[Tensor, Tensor]:
     return -F.logsigmoid(_margin(rewards) - config.simpo_gamma), rewards
 
 
-_LOSSES: dict[str, Callable[[Replies, ObjectiveConfig], tuple[Tensor, Tensor]]] = {
+LOSSES: dict[str, Callable[[Replies, ObjectiveConfig], tuple[Tensor, Tensor]]] = {
     "dpo": dpo,
     "ipo": ipo,
     "simpo": simpo,
@@ -95,7 +95,7 @@ class PairObjective:
     def __call__(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the summed loss of the batch's pairs, and their count. Only the first CP rank's are not zero."""
         replies = self._replies(logprobs, batch)
-        losses, rewards = _LOSSES[self._config.objective](replies, self._config)
+        losses, rewards = LOSSES[self._config.objective](replies, self._config)
         loss = self._unit * (losses - self._sft_weight * replies.logprobs[:, 0]).sum()
         if self._context.cp.rank:
             return loss - loss.detach(), torch.zeros_like(loss)

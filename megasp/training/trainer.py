@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from megasp.checkpoint.hf.state_dict import hf_weights
 from megasp.checkpoint.native.folder import iteration_folder
+from megasp.checkpoint.state_dict import hf_weights
 from megasp.data.user_dataset import UserDataset
 from megasp.engine.engine import GivenBatch
 from megasp.errors import ConfigError, DataError

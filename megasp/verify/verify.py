@@ -21,8 +21,10 @@ from megasp.checkpoint.checkpoint import Progress
 from megasp.comm.context import ParallelContext
 from megasp.comm.group import Group
 from megasp.config.device import DeviceConfig
+from megasp.config.objective import ObjectiveConfig
 from megasp.config.optimizer import LRConfig
 from megasp.config.options import Options
+from megasp.data.dataset import Dataset, GivenSamples
 from megasp.engine.collate import collate
 from megasp.engine.engine import Engine, Recipe
 from megasp.engine.runner import RunnerConfig
@@ -50,6 +52,7 @@ from megasp.verify.distillation import TOP_K, TOP_LOGPROBS, RandomlyTaught, expe
 from megasp.verify.full_size_layers import ACTIVATIONS, MATRICES, ROUTING, VECTORS, compare_at_full_size
 from megasp.verify.kernel_watch import KernelWatch
 from megasp.verify.miniature import RandomDocuments, miniature, random_weights
+from megasp.verify.pairs import BETA, RandomPairs, mean_pair_loss, sides_of
 
 Weights = dict[str, Tensor]
 
@@ -141,6 +144,9 @@ def _recipe(config: RunnerConfig, options: Options, samples: int, planned: bool)
     # Iterations in bf16 would magnify rounding beyond any limit that finds a fault.
     optimizer = options.optimizer.model_copy(update={"muon_fp32_matmul_prec": "highest"})
     recipe = Recipe(data, lambda _: samples, LRScheduler(rates, samples, _STEPS * samples), optimizer)
+    if options.objective.on_pairs:
+        pairs = RandomPairs(config.data.seq_length, config.model.vocab_size)
+        return replace(recipe, data=pairs, preferences=options.objective.model_copy(update={"preference_beta": BETA}))
     if options.distillation.logits_load_dir:
         return replace(recipe, data=RandomlyTaught(data, config.model.vocab_size), objective=objective_of(options))
     return recipe
@@ -330,6 +336,8 @@ class _Reference:
 
     def _backward(self, module: StageBase, indices: range) -> Tensor:
         """Compute the gradients on these samples, and return the objective's loss."""
+        if self._recipe.preferences:
+            return self._backward_on_pairs(module, indices, self._recipe.preferences)
         starts = range(0, len(indices), _REFERENCE_SAMPLES)
         batches = [self._batch(indices[first : first + _REFERENCE_SAMPLES], module.context.device) for first in starts]
         scored = max(sum(int((batch.labels >= 0).sum()) for batch in batches), 1)
@@ -343,8 +351,24 @@ class _Reference:
             losses.append(loss.detach() / scored)
         return torch.stack(losses).sum()
 
-    def _batch(self, indices: range, device: torch.device, training: bool = True) -> Batch:
-        data, dataset = self._config.data, self._recipe.data
+    def _backward_on_pairs(self, module: StageBase, indices: range, config: ObjectiveConfig) -> Tensor:
+        """Do the same for preference pairs, with a row for each side and no dropout."""
+        device, pairs = module.context.device, [self._recipe.data[index] for index in indices]
+        sides = GivenSamples(sides_of(pairs))
+        batch = self._batch(sides.indices, device, training=False, dataset=sides)
+        logits, _ = _logits(module, batch)
+        logprobs = -F.cross_entropy(logits.movedim(-1, 1), batch.labels, reduction="none").sum(0)
+        total = loss = mean_pair_loss(config, pairs, logprobs)
+        if self._config.spec.loss_terms:  # The routers take a pair as one sample.
+            _, loss_terms = _logits(module, self._batch(indices, device, training=False))
+            total = loss + sum(loss_terms.values()) / (batch.labels >= 0).sum()
+        total.backward()
+        return loss.detach()
+
+    def _batch(
+        self, indices: range, device: torch.device, training: bool = True, dataset: Dataset | None = None
+    ) -> Batch:
+        data, dataset = self._config.data, dataset or self._recipe.data
         samples = {index: dataset[index] for index in indices}
         rows = place_samples(samples, data.seq_length, data.reset_attention_mask)
         seed = self._config.seed if training else None

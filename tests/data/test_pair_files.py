@@ -36,7 +36,7 @@ FORMS = {
     "messages and texts": TEXTS | {"prompt": PROMPT},
     "alpaca": TEXTS | {"system": "Be brief.", "history": [["Hi", "Hello"]], "instruction": "Count", "input": "to 2"},
     "alpaca's input": TEXTS
-    | {"system": "Be brief.", "history": [["Hi", "Hello"]], "instruction": None, "input": "Count\nto 2"},
+    | {"system": "Be brief.", "history": [["Hi", "Hello"]], "instruction": "", "input": "Count\nto 2"},
     "sharegpt": {"system": "Be brief.", "conversations": SHAREGPT}
     | {side: {"from": "gpt", "value": text} for side, text in TEXTS.items()},
 }
