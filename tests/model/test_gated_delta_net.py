@@ -1,6 +1,7 @@
 """The hybrid families as users meet them: folders, adapters, packing, earlier saves and refusals."""
 
 import json
+from functools import partial
 
 import peft
 import pytest
@@ -9,9 +10,10 @@ import transformers
 from gpus import outcome
 from ranks import run_ranks
 from safetensors.torch import load_file, save_file
-from support import CPU, LLAMA, VOCAB, layout_flags, metrics, planned, random_data, refusal, train, words
+from support import CPU, LLAMA, VOCAB, layout_flags, metrics, planned, random_data, refusal, start_engine, train, words
 from torch.testing import assert_close
 
+from megasp.benchmark.measures import added_bytes
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.cli.main import main
 from megasp.generation import Sampler
@@ -124,6 +126,21 @@ def test_a_hybrid_is_verified(tmp_path, flags):
     argv += words("--linear-key-head-dim 16 --linear-value-head-dim 16 --hidden-size 64")
     statuses, texts = zip(*run_ranks(4, outcome, argv + layout_flags(tmp_path, "[{tp: 2}, {cp: 2}]")), strict=True)
     assert set(statuses) == {0}, texts[0]
+
+
+@pytest.mark.parametrize("flags", ["", "--recompute-granularity selective"])
+def test_a_layer_takes_the_memory_that_the_planner_says(flags):
+    sizes = """--mock-data --hidden-size 64 --ffn-hidden-size 64 --linear-key-head-dim 32 --linear-value-head-dim 32
+        --seq-length 256 --max-position-embeddings 256 --micro-batch-size 1 --global-batch-size 1"""
+    peaks = []
+    for layers in (2, 4):
+        job, _, engine = start_engine(
+            words(HYBRID, sizes, flags, "--linear-attention-freq 9 --num-layers", layers), torch.float32
+        )
+        measured = added_bytes(partial(engine.step_on_batch, job.train, job.progress, 0.0), CPU)
+        peaks.append((measured, job.pipeline.timeline(1).stage_timelines[0].peak_memory))
+    (few, planned_few), (many, planned_many) = peaks
+    assert many - few == pytest.approx(planned_many - planned_few, rel=0.1)
 
 
 def test_rows_are_packed_but_share_no_prefixes():

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from megasp.kernels.attention.core import repeat_kv_if_uneven
 from megasp.kernels.delta_net import fusible_ops
 from megasp.kernels.delta_net.chunked import CHUNK, RuleInputs
+from megasp.kernels.provider import Kernels
 from megasp.layout.block_costs import BlockCost, RankShape, Traffic
 from megasp.layout.specs import BlockSpec, ParamSpec, Sharding
 from megasp.layout.split import Ranges
@@ -83,11 +86,11 @@ class GatedDeltaNetSpec(BlockSpec):
         # The rule's inputs and output, and in fp32 its corrections, its inverses and one state for each chunk.
         wide = max(_STATE_BYTES / rank.element_bytes, 1)
         saved = 2 * key_heads * dk + heads * (dv + wide * (dv + CHUNK + dk * dv / CHUNK))
-        # PyTorch's kernel holds about ten tensors of the keys' width in backward, and the states' gradients.
-        scratch = heads * wide * (10 * dk + dk * dv / CHUNK)
+        # In backward, PyTorch's kernel holds about ten tensors like the keys, six of scores, and the states' gradients.
+        scratch = heads * wide * (10 * dk + 6 * CHUNK + dk * dv / CHUNK)
         return super().cost(rank) + BlockCost(
             attention_macs=rank.num_tokens * heads * macs,
-            saved=rank.num_tokens * (channels + saved),
+            saved=rank.num_tokens * saved,
             recomputable=rank.num_tokens * heads * self.value_size,
             scratch=rank.num_tokens * scratch,
             traffic=self._cp_traffic(rank, heads, channels),
@@ -125,9 +128,9 @@ class GatedDeltaNet(nn.Module):
         self._key_head_of = [head // (spec.value_heads // spec.key_heads) - key_heads.start for head in heads]
         key_channels, value_channels = len(key_heads) * spec.key_size, len(heads) * spec.value_size
         self._widths = [2 * key_channels + value_channels, value_channels, len(heads), len(heads)]
-        self._convolved_heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = context.kernels.fuse(_convolved_heads)
+        self._convolved_heads = _saving_inputs(_convolved_heads, context.kernels)
         self._log_decay = context.kernels.fuse(fusible_ops.log_decay)
-        self._gated_norm = context.kernels.fuse(fusible_ops.gated_norm)
+        self._gated_norm = _saving_inputs(fusible_ops.gated_norm, context.kernels)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         qkv, z, b, a = self.in_proj(x, context).split(self._widths, dim=-1)  # Each is [s, b, its width / t].
@@ -177,8 +180,8 @@ class GatedDeltaNet(nn.Module):
         reaches = [None] * len(lengths) if reach is None else reach.split(lengths)
         spans = zip(parts, g.split(lengths), b.split(lengths), self._histories(parts, positions), reaches, strict=True)
         outputs, summaries = [], []
-        for *span, own_reach in spans:
-            inputs = self._rule_inputs(*span, own_reach)  # type: ignore[call-arg, arg-type]
+        for own_qkv, own_g, own_b, history, own_reach in spans:
+            inputs = self._rule_inputs(own_qkv, own_g, own_b, history, own_reach)
             widened = inputs._replace(v=F.pad(inputs.v, (0, dk)))
             out, summary = self._kernels.delta_rule(widened, _restarts(own_reach), identity)
             outputs.append(out.split([dv, dk], dim=-1))
@@ -201,6 +204,13 @@ class GatedDeltaNet(nn.Module):
         tails = torch.stack([_last_tokens(part, behind).flatten(1).T for part in parts])  # [spans, lanes, behind]
         histories = states_before(self._cp_group, positions, tails, _advance_history, (behind,))
         return histories.mT.unflatten(2, parts[0].shape[1:]).contiguous().unbind()
+
+
+def _saving_inputs(op: Callable[..., Any], kernels: Kernels) -> Callable[..., Any]:
+    """Fuse `op`, or else run it again in backward. Autograd would save each of its many fp32 terms."""
+    return (
+        kernels.fuse(op) if kernels.compiled else partial(checkpoint, op, use_reentrant=False, preserve_rng_state=False)
+    )
 
 
 def _convolved_heads(
