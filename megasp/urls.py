@@ -34,7 +34,8 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 8.0
 _THREADS = 8
 _RANGE_BYTES = 2**24  # A long read is cut into ranges, since one connection is slow.
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 # The hub limits the rate of requests, and only its listings tell a file's version. So its client keeps them, which is
 # sound because nothing is written there. It fills them entry by entry, so one thread at a time may look.

@@ -1,13 +1,19 @@
 import os
+import socket
 import tempfile
 
 from hypothesis import settings
+from stores import s3_environment
 
 # Every run draws the same examples. `--hypothesis-profile explore` draws new ones, and more.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.register_profile("explore", deadline=None, database=None, max_examples=500)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# No test, and no example in the docs, may reach a real bucket. Nothing listens on this port.
+_CLOSED = socket.socket()
+_CLOSED.bind(("127.0.0.1", 0))
+os.environ |= s3_environment(_CLOSED.getsockname()[1])
 
 
 def pytest_configure(config):

@@ -29,11 +29,12 @@ from tools.benchmark_io.__main__ import run as benchmark_io
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB_NAMES = ("HuggingFaceTB/", "openai-community/", "meta-llama/", "Qwen/")
-OTHER_PROGRAMS = {"make", "pip", "git", "mkdir", "touch", "rm", "tensorboard", "sbatch", "scancel", "bash"}
+OTHER_PROGRAMS = {"make", "pip", "git", "mkdir", "touch", "rm", "tensorboard", "sbatch", "scancel", "bash", "lm-eval"}
 OTHER_PROGRAMS |= {"tools.benchmark_io"}  # tests/cli/test_termination.py runs it.
 TOY_FLAGS = {  # Later flags win.
     "tokenizer": "--vocab-size 400",
     "preprocess": "--workers 1",
+    "eval": "--device cpu",
     "generate": "--max-new-tokens 3 --device cpu",
     "profile": "--hidden-size 64 --vocab-size 128 --seq-length 64 --seconds 0.5 --device cpu",
     "train": "--exit-interval 1 --global-batch-size 4 --eval-iters 0 --device cpu",
@@ -104,6 +105,9 @@ def supply(page, stock, command, argv, done):
         path.parent.mkdir(parents=True, exist_ok=True)
         if option == "--input" and command != "merge":
             write_corpus(path)
+        elif command == "average" and option == "--load-dir":
+            for step in range(3):
+                shutil.copytree(stock / "checkpoint/iter_0000000", path / f"iter_{step:07d}")
         elif option in ("--load", "--load-dir", "--pretrained-checkpoint"):
             if ("--save", value) not in pairs and "train" not in done:
                 shutil.copytree(stock / "checkpoint", path)
@@ -198,6 +202,7 @@ def test_the_docs_name_only_flags_that_exist(capsys):
         "--no-build-isolation",
         "--upgrade",
         "--no-deps",
+        *("--model_args", "--tasks", "--batch_size", "--apply_chat_template"),  # Of lm-eval.
     }
     for page in (page for page in PAGES if page.stem not in ("conversion", "megatron")):  # Those name Megatron's too.
         named = re.findall(r"--[a-z][\w-]+\*?", page.read_text())

@@ -9,7 +9,7 @@ from typing import Any
 from megasp.config.base import read_json
 from megasp.data.node_cache import local_copy
 from megasp.errors import ConfigError
-from megasp.urls import Url, place
+from megasp.urls import Place, Url, place
 
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -36,7 +36,7 @@ def local_folder(name: str, patterns: Sequence[str]) -> Path:
     return folder
 
 
-def weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Place) -> list[str]:
     """Return the files from which `transformers` takes a model's weights. They need not exist."""
     entry = read_json(folder / "config.json").get("transformers_weights")
     if entry is None:
@@ -51,7 +51,7 @@ def weight_files(folder: Path) -> list[str]:
     return sorted({_checked_file_name(shard, folder / entry) for shard in shards.values()})
 
 
-def _checked_file_name(name: Any, source: Path) -> str:
+def _checked_file_name(name: Any, source: Place) -> str:
     """Return `name`, which the file `source` gives, if it is a path inside the model's folder."""
     if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
         raise ConfigError(f"{source} names {name!r:.80}, which is no file inside the model's folder. Repair it.")

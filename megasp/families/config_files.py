@@ -1,18 +1,17 @@
 """Converts Hugging Face's `config.json` to and from `ModelConfig`, for any family."""
 
-from pathlib import Path
-
 from megasp.config.base import validate
 from megasp.config.model import RECIPE_FIELDS, ModelConfig
 from megasp.errors import ConfigError
 from megasp.families.family import Family, HFConfig
 from megasp.families.registry import families, family_of, spec_name
+from megasp.urls import Place
 
 _ROPE_KEYS = ("rope_theta", "rope_local_base_freq", "rope_scaling", "rope_parameters", "partial_rotary_factor")
 _SHARED_WITH_TEXT = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 
 
-def native_family(config: HFConfig, path: Path | str) -> Family:
+def native_family(config: HFConfig, path: Place | str) -> Family:
     if family := family_of(config.get("model_type")):
         return family
     raise ConfigError(
@@ -21,7 +20,7 @@ def native_family(config: HFConfig, path: Path | str) -> Family:
     )
 
 
-def text_config(config: HFConfig, path: Path | str) -> HFConfig:
+def text_config(config: HFConfig, path: Place | str) -> HFConfig:
     """Return the config itself or, of a native family's multimodal model, that of its text model alone."""
     family = native_family(config, path)
     if config["model_type"] == family.model_type or family.multimodal is None:
@@ -30,7 +29,7 @@ def text_config(config: HFConfig, path: Path | str) -> HFConfig:
     return {key: value for key, value in text.items() if key not in family.multimodal.unread_keys}
 
 
-def inner_config(config: HFConfig, path: Path | str, default_type: str) -> HFConfig:
+def inner_config(config: HFConfig, path: Place | str, default_type: str) -> HFConfig:
     """Return a multimodal model's `text_config` as a config of its own, with the outer keys that apply to it."""
     if not isinstance(text := config.get("text_config") or {}, dict):
         raise ConfigError(f"{path}: text_config should be an object. Repair the file or fetch it again.")
@@ -40,7 +39,7 @@ def inner_config(config: HFConfig, path: Path | str, default_type: str) -> HFCon
     return text | {"architectures": [family.architecture]} if family else text
 
 
-def import_config(config: HFConfig, path: Path | str) -> ModelConfig:
+def import_config(config: HFConfig, path: Place | str) -> ModelConfig:
     """Read the model that the content of a config.json describes. `path` names the config in messages."""
     family = native_family(config, path)
     try:

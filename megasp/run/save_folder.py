@@ -61,10 +61,16 @@ def rehearse_save(root: Place, own_bytes: int, control: Control) -> None:
             _write_probe(folder, control.rank)
         control.decide_on_first(lambda: _publish_probe(folder, len(sizes)), advice)
     finally:
-        with suppress(OSError):
-            for probe in list(root.glob(f"{_PROBE}*")) if control.rank == 0 else ():  # With those of killed runs.
-                remove_folder(probe)
-                probe.unlink(missing_ok=True)  # In a store, it may be the mark of an unfinished folder.
+        if control.rank == 0:
+            _remove_probes(root)
+
+
+def _remove_probes(root: Place) -> None:
+    """Remove this run's probes, and those of killed runs."""
+    with suppress(OSError):
+        for name in [path.name for path in root.glob(f"{_PROBE}*")]:
+            remove_folder(root / name)
+            (root / name).unlink(missing_ok=True)  # In a store, it may be the mark of an unfinished folder.
 
 
 def _begin_probe(root: Place, needed: int) -> str:

@@ -24,6 +24,7 @@ from megasp.data.user_rows import kind_of_rows, rows_file
 from megasp.errors import ConfigError, DataError
 from megasp.registry import SpecFunction
 from megasp.run.data import UserData
+from megasp.run.downloads import waiting_for_downloads
 from megasp.run.job import Job, prepare_job
 
 Flags = Mapping[str, Any] | os.PathLike[str] | Sequence[Any] | str
@@ -47,7 +48,8 @@ def job_from_python(flags: Flags, data: UserData, spec: SpecFunction | None) -> 
         if any(kinds):
             options = _with_row_files(options, data)
             data = UserData(*(None if kind else items for kind, items in zip(kinds, data, strict=True)))
-        return prepare_job(options, model_flags, launched_world_size(), data)
+        with waiting_for_downloads(options):
+            return prepare_job(options, model_flags, launched_world_size(), data)
     except OSError as error:
         raise ConfigError(f"{error}. Check the paths in the flags.") from error
 

@@ -24,6 +24,7 @@ from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, WeightSource, intersect, whole, within
 from megasp.layout.specs import ModelSpec, ParamSpec
 from megasp.layout.storage import BLOCK, Storage, encoded_name
+from megasp.urls import Place, place
 
 _CACHE_VERSION = 1
 _WORDS_IN_A_FILE = 2**22
@@ -58,11 +59,11 @@ def with_base_type(adapter: Adapter, asked: BaseType | None, modules: HFModules,
     """Return `adapter` over a base of the type that --quantize-base has `asked` for. Without the flag, it stays."""
     if asked is None or (asked == "nf4" and adapter.quantization):
         return adapter
-    folder = Path(adapter.base.folder) if adapter.base else start.folder if start else None
+    folder = place(adapter.base.folder) if adapter.base else start.folder if start else None
     return adapter.model_copy(update={"quantization": None if asked == "none" else quantization_of(folder, modules)})
 
 
-def quantization_of(folder: Path | None, modules: HFModules) -> Quantization:
+def quantization_of(folder: Place | None, modules: HFModules) -> Quantization:
     """Return how to quantize the model in `folder`. Where bitsandbytes has done so, its linears keep their values."""
     if not (folder and (folder / CONFIG).is_file() and has_weights(folder)):
         return Quantization()

@@ -8,7 +8,6 @@ settings in JSON. Under double quantization the scales are codes too, of X.neste
 import math
 import re
 from functools import partial
-from pathlib import Path
 from typing import Literal
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor
 from megasp.checkpoint.hf.stacks import BoxReader, NamedTensors
 from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, shape_of, whole
+from megasp.urls import Place
 
 _STATE_KEY = re.compile(r"(.+)\.quant_state\.bitsandbytes__\w+")
 _COMPANION = re.compile(r"(.+)\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w+)")
@@ -34,7 +34,7 @@ class QuantState(BaseModel):
     nested_offset: float = 0.0
 
 
-def quant_states(stored: NamedTensors, folder: Path) -> dict[str, QuantState]:
+def quant_states(stored: NamedTensors, folder: Place) -> dict[str, QuantState]:
     """Return the settings of each quantized weight among the `stored` tensors, by its key."""
     states = {}
     for key, shape in stored.shapes.items():
@@ -48,7 +48,7 @@ def quant_states(stored: NamedTensors, folder: Path) -> dict[str, QuantState]:
     return states
 
 
-def from_bitsandbytes(stored: NamedTensors, folder: Path, has_conv1d: bool) -> NamedTensors:
+def from_bitsandbytes(stored: NamedTensors, folder: Place, has_conv1d: bool) -> NamedTensors:
     """Return `stored` with its 4-bit weights in fp32, which holds each product of a level and a scale as it is.
 
     With `has_conv1d`, the model's linears are [inputs, outputs], and bitsandbytes has transposed them.
@@ -68,7 +68,7 @@ def from_bitsandbytes(stored: NamedTensors, folder: Path, has_conv1d: bool) -> N
     return NamedTensors(shapes, read)
 
 
-def _check(stored: NamedTensors, key: str, state: QuantState, folder: Path) -> None:
+def _check(stored: NamedTensors, key: str, state: QuantState, folder: Place) -> None:
     elements = math.prod(state.shape)
     blocks = math.ceil(elements / state.blocksize)
     shapes = {f"{key}.quant_map": (16,), f"{key}.absmax": (blocks,)}

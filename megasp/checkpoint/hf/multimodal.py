@@ -4,7 +4,6 @@ import json
 import re
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from megasp.checkpoint.hf.stacks import NamedTensors
@@ -13,6 +12,7 @@ from megasp.errors import ConfigError
 from megasp.families.config_files import inner_config, text_config
 from megasp.families.family import HFConfig
 from megasp.families.registry import family_of
+from megasp.urls import Place
 
 # The first part of the paths of the modules for images, video and sound.
 _TOWER = re.compile(r"(model\.)?(embed_)?(vision|visual|audio|multi_modal|vqmodel)")
@@ -67,7 +67,7 @@ def whole_model_paths(model_type: str) -> Paths:
     return _PATHS_BY_TYPE.get(model_type, WHOLE_PATHS)
 
 
-def text_model_config(config: HFConfig, path: Path, native: bool) -> HFConfig | None:
+def text_model_config(config: HFConfig, path: Place, native: bool) -> HFConfig | None:
     """Return the config of a multimodal folder's text model, unless `transformers` would find that by itself.
 
     With `native`, the model is to run on megasp's blocks if it can.
@@ -78,12 +78,12 @@ def text_model_config(config: HFConfig, path: Path, native: bool) -> HFConfig | 
     return text_config(config, path) if native and family and config["model_type"] != family.model_type else None
 
 
-def warn_of_text_part(folder: Path, model_type: str) -> None:
+def warn_of_text_part(folder: Place, model_type: str) -> None:
     """Tell the user that the towers of the model in `folder` are left behind."""
     warnings.warn(f"Only the text model of {folder} is imported, as a {model_type}.", stacklevel=1)
 
 
-def text_tensors(tensors: NamedTensors, folder: Path) -> NamedTensors:
+def text_tensors(tensors: NamedTensors, folder: Place) -> NamedTensors:
     """Return a multimodal model's tensors without the towers', named as in the text model alone.
 
     Any other tensor stays, so that one for which the text model has no place is still found.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from megasp.checkpoint.streams import Stream, same_values, slabs
 from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, WeightSource, whole
 from megasp.layout.specs import ParamSpec
+from megasp.urls import Place
 
 BoxReader = Callable[[Box], Tensor]  # Of one tensor.
 
@@ -32,7 +32,7 @@ class NamedTensors(NamedTuple):
         """Tell whether the tensors `a` and `b` have the same shape and values."""
         return self.shapes[a] == self.shapes[b] and same_values(self.read, a, b, self.shapes[a])
 
-    def check_shape(self, key: str, shape: tuple[int, ...], folder: Path, advice: str = "Use") -> None:
+    def check_shape(self, key: str, shape: tuple[int, ...], folder: Place, advice: str = "Use") -> None:
         """Refuse the Hugging Face `folder` unless the tensor `key` has the `shape` that its config implies."""
         if (stored := self.shapes.get(key)) != shape:
             found = "lack it" if stored is None else f"have {list(stored)}"

@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections import defaultdict
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -18,24 +17,25 @@ from megasp.errors import ConfigError
 from megasp.families.family import Family
 from megasp.layout.boxes import Box, WeightSource, shape_of
 from megasp.registry import model_spec
+from megasp.urls import Place
 
 _HEAD = "lm_head.weight"
 _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))")
 
 
-def has_weights(folder: Path) -> bool:
+def has_weights(folder: Place) -> bool:
     """Tell whether `folder` has all the files that hold its model's weights."""
     return all((folder / name).is_file() for name in weight_files(folder))
 
 
-def folder_tensors(folder: Path) -> NamedTensors:
+def folder_tensors(folder: Place) -> NamedTensors:
     names = weight_files(folder)
     if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).is_file():
         raise no_weights(folder)
     return file_tensors(folder, names)
 
 
-def no_weights(folder: Path) -> ConfigError:
+def no_weights(folder: Place) -> ConfigError:
     """Return the error for a folder that has a config, but no weights that megasp reads."""
     if any(folder.glob("*model*.bin")):
         return ConfigError(
@@ -45,7 +45,7 @@ def no_weights(folder: Path) -> ConfigError:
     return ConfigError(f"{folder} has no {SINGLE_FILE}. Fetch the weights: only `plan` and --dry-run do without them.")
 
 
-def stray_tensor(folder: Path, key: str) -> ConfigError:
+def stray_tensor(folder: Place, key: str) -> ConfigError:
     """Return the error for a stored tensor that the model has no use for."""
     hint = " It may belong to quantized weights, whose quantization_config is missing." * ("scale" in key)
     return ConfigError(
@@ -54,7 +54,7 @@ def stray_tensor(folder: Path, key: str) -> ConfigError:
     )
 
 
-def file_tensors(folder: Path, names: list[str]) -> NamedTensors:
+def file_tensors(folder: Place, names: list[str]) -> NamedTensors:
     """Return the tensors in the safetensors files `names` of `folder`."""
     files = TensorFiles(folder)
     file_of, shapes = {}, {}
@@ -68,7 +68,7 @@ def file_tensors(folder: Path, names: list[str]) -> NamedTensors:
     return NamedTensors(shapes, read)
 
 
-def without_layers(tensors: NamedTensors, family: Family, layers: range, folder: Path) -> NamedTensors:
+def without_layers(tensors: NamedTensors, family: Family, layers: range, folder: Place) -> NamedTensors:
     """Leave out the tensors for multi-token prediction, in `layers` or in the family's module for it, and say so."""
     in_layer = re.compile(rf"(?:{re.escape(family.modules['layers'])}|layers)\.(\d+)\.")
     skipped = {key for key in tensors.shapes if (found := in_layer.match(key)) and int(found[1]) in layers}
@@ -140,7 +140,7 @@ def is_expert_bias(name: str) -> bool:
 
 
 def under_our_names(
-    model: ModelConfig, family: Family, tensors: NamedTensors, folder: Path
+    model: ModelConfig, family: Family, tensors: NamedTensors, folder: Place
 ) -> tuple[ModelConfig, WeightSource]:
     """Return the model and its parameters, from `tensors` that are named as in a file or a `state_dict`.
 
@@ -187,7 +187,7 @@ def _possible_keys(name: str, family: Family) -> list[str]:
     return [key for full in (name_in_files(name, family), name) for key in (full, full.split(".", 1)[1])]
 
 
-def _stored_key(keys: list[str], shape: tuple[int, ...], tensors: NamedTensors, folder: Path) -> str:
+def _stored_key(keys: list[str], shape: tuple[int, ...], tensors: NamedTensors, folder: Place) -> str:
     """Return the first of `keys` that is stored, which must have this `shape`."""
     key = next((key for key in keys if key in tensors.shapes), keys[0])
     advice = "If they are tied, set tie_word_embeddings. Otherwise use" if keys[0] == _HEAD else "Use"
@@ -195,7 +195,7 @@ def _stored_key(keys: list[str], shape: tuple[int, ...], tensors: NamedTensors, 
     return key
 
 
-def warn_of_untying(folder: Path) -> None:
+def warn_of_untying(folder: Place) -> None:
     warnings.warn(
         f"{folder / 'config.json'} ties the head to the embedding, but the stored {_HEAD} differs from it. "
         "As in transformers, both are kept, untied.",

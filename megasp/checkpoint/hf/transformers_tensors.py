@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,12 +26,13 @@ from megasp.registry import model_spec
 from megasp.transformers_model.config import model_config
 from megasp.transformers_model.library import Backends, build_model, map_settings, parse_config, settings_of
 from megasp.transformers_model.structure import structure_of
+from megasp.urls import Place
 
 # Older files hold these, which the model now derives from its config.
 _DERIVED_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
 
 
-def transformers_config(config: HFConfig, folder: Path) -> ModelConfig:
+def transformers_config(config: HFConfig, folder: Place) -> ModelConfig:
     """Return the model of a Hugging Face folder's `config`. Of a multimodal model, that may be the text part alone."""
     parsed = parse_config(config)
     if "text_config" in config and not hasattr(parsed, "text_config"):
@@ -42,7 +42,7 @@ def transformers_config(config: HFConfig, folder: Path) -> ModelConfig:
 
 
 def transformers_model(
-    config: HFConfig, open_tensors: Callable[[], NamedTensors], folder: Path
+    config: HFConfig, open_tensors: Callable[[], NamedTensors], folder: Place
 ) -> tuple[ModelConfig, WeightSource]:
     """Return `transformers_config`, and the model's weights. The config is checked first."""
     model = transformers_config(config, folder)
@@ -153,7 +153,7 @@ def _as_state_dict(empty: Any, stored: NamedTensors) -> tuple[NamedTensors, list
     return NamedTensors(shapes, read), unexpected
 
 
-def _check_unexpected(keys: list[str], empty: Any, folder: Path) -> None:
+def _check_unexpected(keys: list[str], empty: Any, folder: Place) -> None:
     keys = [key for key in keys if not re.search("|".join(_DERIVED_BUFFERS), key)]
     ignored = empty._keys_to_ignore_on_load_unexpected or ()
     if unknown := [key for key in keys if not any(re.search(pattern, key) for pattern in ignored)]:

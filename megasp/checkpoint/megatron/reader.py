@@ -24,11 +24,12 @@ from megasp.data.tokenizers.files import ORIGIN, SavedTokenizer
 from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, WeightSource, intersect, numel
 from megasp.registry import model_spec
+from megasp.urls import Place
 
 _OPTIMIZER = "optimizer.state."
 
 
-def is_megatron(folder: Path) -> bool:
+def is_megatron(folder: Place) -> bool:
     return any(any(folder.glob(pattern)) for pattern in ("mp_rank_*", "*.distcp", METADATA, "common.pt"))
 
 

@@ -26,7 +26,7 @@ def listed(root: Place) -> list[Place]:
 
 def remove_unfinished(root: Place) -> None:
     """Remove what killed saves and removals have left in `root`."""
-    for path in list(root.glob("iter_*")):
+    for path in [root / entry.name for entry in root.glob("iter_*")]:
         if path.suffix == PARTIAL:
             remove_folder(path.with_suffix(""))
             path.unlink()

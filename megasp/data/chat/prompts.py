@@ -34,9 +34,9 @@ def prompt_rows(path: Path) -> Iterator[tuple[str, Row]]:
     check_library(kind, path)
     if kind == "text":
         with path.open("rb") as file:
-            for number, line in numbered_lines(path, file):
-                if line.strip():
-                    yield place(path, number, number), {"prompt": line.removesuffix("\n")}
+            for number, text in numbered_lines(path, file):
+                if text.strip():
+                    yield place(path, number, number), {"prompt": text.removesuffix("\n")}
         return
     for batch in read_rows(path, CHAT_VERSION, _COLUMNS, lambda _: None):
         for number, (line, content) in enumerate(batch.records, start=batch.first_row):

@@ -24,6 +24,7 @@ from megasp.data.tokenizers.files import (
 )
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.errors import ConfigError
+from megasp.urls import Place
 
 DEFAULTS_LINE = "{# The variables that the model was trained with. #}"  # It starts a line that `carried` adds.
 _SECONDS = 3.0  # For one rendering, which usually takes under a millisecond.
@@ -106,7 +107,7 @@ def load_template(config: ChatTemplateConfig, tokenizer: Tokenizer, today: date)
     return ChatTemplate(sources, variables, today if is_dated else None)
 
 
-def _read(path: Path) -> str:
+def _read(path: Place) -> str:
     try:
         source = read_file(path, "--chat-template").decode("utf-8-sig")
     except UnicodeDecodeError:
