@@ -98,7 +98,7 @@ class _TrainParser(Parser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         values, unknown = super().parse_known_args(args, namespace)
-        left = []
+        left: list[str] = []
         for word in unknown:
             action = self.action_of(word.replace("--no-", "--", 1)) if word.startswith("--no-") else None
             if action and action.nargs == 0 and flag(action.dest) in action.option_strings:

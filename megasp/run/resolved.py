@@ -16,6 +16,7 @@ from megasp.urls import Url, place
 from megasp.version import __version__
 
 RESOLVED = "resolved.yaml"  # Not run.yaml, which may be the user's own file in that folder.
+_OF_ONE_START = ("exit_interval", "exit_duration_in_mins", "nproc_per_node")
 # These hold a path or something else, such as a weight or a hub name.
 _PATHS_OR_NAMES = {"model", "load", "pretrained_checkpoint", "lora_load", "lora_base", "tokenizer_model"}
 _PATHS_OR_NAMES |= {"data_path", "train_data_path", "valid_data_path", "test_data_path"}
@@ -35,7 +36,7 @@ def resolved_text(job: Job) -> str:
         values["global_batch_size"] = job.global_batch_size
     if job.tokenizer and job.options.data.sft and (day := carried_date(job.tokenizer)):
         values["chat_template_date"] = day.isoformat()
-    values.pop("nproc_per_node", None)
+    values = {name: value for name, value in values.items() if name not in _OF_ONE_START}
     if 1 < job.layout.world_size == int(os.environ.get("LOCAL_WORLD_SIZE", job.layout.world_size)):
         values["nproc_per_node"] = job.layout.world_size
     parallel = job.options.parallel

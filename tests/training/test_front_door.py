@@ -1,6 +1,7 @@
 """--model's choices, the resolved run file, and data that has not been prepared."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import torch
 import yaml
 from chats import LINES, chat_model, conversations, hf_tokenizer, write_chats
 from once import once
+from ranks import run_ranks
 from support import GPT, LLAMA, ROOT, launch, planned, random_data, refusal, stored, words, write_documents
 
 import megasp
@@ -83,9 +85,25 @@ def test_a_stopped_run_keeps_its_choices_and_its_resolved_file_repeats_it(capsys
     assert_same_weights("../whole", "again")
 
 
+def _train_in(folder, argv):
+    os.chdir(folder)
+    return main("train", argv)
+
+
+@pytest.mark.system
+def test_a_run_goes_on_with_more_ranks_than_its_batch_has_samples(folder):
+    run("run.yaml --train-iters 4 --save one")
+    run("run.yaml --train-iters 4 --exit-interval 2")
+    assert run_ranks(2, _train_in, folder, words("run.yaml --train-iters 4")) == [0, 0]
+    assert_same_weights("one", "runs/mine", tolerance=1e-6)
+    with pytest.warns(UserWarning, match=r"fewer samples \(1\) than the job has ranks \(2\)"):
+        planned(words("run.yaml --world-size 2"))
+
+
 def test_other_data_does_not_go_on_from_an_old_save_unasked(capsys):
     run("run.yaml --train-iters 100 --lr-warmup-iters 0 --exit-interval 1")
-    assert planned(words("runs/mine/resolved.yaml --save new")).options.learning_rate.lr_warmup_fraction == 0
+    repeat = planned(words("runs/mine/resolved.yaml --save new")).options
+    assert (repeat.learning_rate.lr_warmup_fraction, repeat.exits.exit_interval) == (0, None)
     write_chats(Path("chats.jsonl"), conversations(50, seed=1))
     assert "give --load runs/mine" in refusal(capsys, "train", "run.yaml --train-iters 100")
     run("run.yaml --train-iters 100 --exit-interval 2 --load runs/mine")

@@ -28,8 +28,10 @@ _GPU_TOKENS, _CPU_TOKENS = 16384, 2048  # In a replica's micro-batch. More make 
 _MICRO_BATCHES_PER_STAGE = 4  # These keep a pipeline's bubble small.
 _LARGEST_LEAST_SIZE = 64
 _NOT_OF_LAYOUT = {"distributed_backend", "rebalance", "tp_comm_overlap", "hetero_use_cpu_communication"}
-_SELECTIVE, _FULL = ({"recompute_granularity": kind} for kind in ("selective", "full"))
-_ZERO_2, _ZERO_3 = ({"data_parallel_sharding_strategy": name} for name in ("optim_grads", "optim_grads_params"))
+_SELECTIVE: dict[str, Any] = {"recompute_granularity": "selective"}
+_FULL: dict[str, Any] = {"recompute_granularity": "full"}
+_ZERO_2: dict[str, Any] = {"data_parallel_sharding_strategy": "optim_grads"}
+_ZERO_3: dict[str, Any] = {"data_parallel_sharding_strategy": "optim_grads_params"}
 
 
 def _gpus(options: Options) -> list[Any]:
@@ -112,7 +114,7 @@ def fitting_layout(
     gpus, local = _gpus(options), int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
     total = min(gpu.total_memory for gpu in gpus) if gpus else psutil.virtual_memory().total
     memory = total / (math.ceil(local / torch.cuda.device_count()) if gpus else local)
-    tried: list[tuple[float, float, dict[str, Any]]] = []  # The share of a device and the bytes that each needs.
+    tried: list[tuple[float, int, dict[str, Any]]] = []  # The share of a device and the bytes that each needs.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The run has given its own, and these are of layouts that it may not take.
         for layout in _layouts(options, world_size, bool(gpus)):

@@ -166,7 +166,7 @@ class RecipeChooser:
             return None
         if not self.options.run.eval_iters:
             return Choice({"split": "1,0,0"}, "--eval-iters 0 needs no held-out data")
-        counts, unit = sizes.rows, sizes.kind
+        counts, unit = sizes.rows, str(sizes.kind)
         if unit == "document" and sum(counts) * _HELD_OUT_SHARE < 1:  # As in a book, which is divided by its tokens.
             counts, unit = [sizes.samples(self.options.data.seq_length)], "sample"
         total = sum(counts)

@@ -1,12 +1,13 @@
 """Makes --model's choices at the three points of a run's start where enough is known for them."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 
 from megasp.checkpoint.checkpoint import Checkpoint, Progress
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
-from megasp.config.settings import with_values
+from megasp.config.settings import is_given, with_values
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.errors import ConfigError
 from megasp.run.choices import devices
@@ -35,7 +36,8 @@ class ModelChoices:
         """Choose what is needed to find the checkpoint, and to read the layout."""
         options = self._given
         if self._is_on:
-            has_data = options.data.names_data or bool(self._user and self._user.train is not None)
+            # A `Trainer` without data has no epochs. The command is refused later, for the lack of data itself.
+            has_data = self._user is None or self._user.train is not None or options.data.names_data
             self._made += start_choices(options, has_data) + devices.planning(options, self._world_size)
         return with_values(options, {name: value for own in self._made for name, value in own.values.items()})
 
@@ -58,8 +60,15 @@ class ModelChoices:
         self, options: Options, world_size: int, batch: int, estimate: Callable[[Options], MemoryEstimate]
     ) -> Options:
         """Choose a micro-batch and a layout that fit. `estimate` gives the run's memory under other layout flags."""
-        least = self._least_micro_batch
-        choice = devices.fitting_layout(options, world_size, batch, least, estimate) if self._is_on else None
+        if not self._is_on:
+            return options
+        if batch < world_size and not is_given(self._given, "global_batch_size"):
+            warnings.warn(
+                f"A step has fewer samples ({batch}) than the job has ranks ({world_size}), so some may be idle. "
+                "--model sizes the batch by the data alone. Raise --global-batch-size, or use fewer ranks.",
+                stacklevel=1,
+            )
+        choice = devices.fitting_layout(options, world_size, batch, self._least_micro_batch, estimate)
         self._made += [choice] if choice else []
         return with_values(options, choice.values) if choice else options
 
