@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from megasp.benchmark import muon, peers
+from megasp.benchmark import muon, peers, qlora
 from megasp.benchmark.plain_llama import check_plain, check_plain_training
 from megasp.benchmark.race import Contender, idle_contender, megasp_contender
 from megasp.comm.context import connect, single_process_context
@@ -14,9 +14,11 @@ from megasp.comm.group import Group
 from megasp.errors import ConfigError
 from megasp.run.job import Job
 
-Case = Literal["single", "dp", "tp", "pp", "cp", "muon", "qwen3.5", "llama-1b", "qwen-1.5b", "lora-8b"]
+Case = Literal[
+    "single", "dp", "tp", "pp", "cp", "muon", "qlora", "qlora-pp", "qwen3.5", "llama-1b", "qwen-1.5b", "lora-8b"
+]
 _WITHOUT_PEERS = ("qwen-1.5b", "lora-8b")  # Their yardsticks are published figures.
-ONE_PROCESS_CASES = ("single", "qwen3.5", "llama-1b", *_WITHOUT_PEERS)
+ONE_PROCESS_CASES = ("single", "qlora", "qwen3.5", "llama-1b", *_WITHOUT_PEERS)
 
 _LLAMA = """--group-query-attention --swiglu --normalization RMSNorm --position-embedding-type rope
 --max-position-embeddings 16777216 --disable-bias-linear --hidden-dropout 0 --attention-dropout 0
@@ -58,6 +60,11 @@ def plan_case(case: Case, plan: Callable[[str, int], Job], ranks: int) -> list[J
         job = plan(muon.FLAGS, ranks)
         check_plain(job)
         return [job]
+    if case in ("qlora", "qlora-pp"):
+        alone = plan(qlora.FLAGS, 1)
+        qlora.check_peer_can_run(alone)
+        stages = f"{qlora.FLAGS} --pipeline-model-parallel-size {ranks}"
+        return [alone if case == "qlora" else plan(stages, ranks), alone]
     if case == "cp":
         modes = (f"--context-parallel-size {ranks} --cp-comm-type {kind}" for kind in ("a2a", "p2p"))
         return [plan("", 1), *(plan(mode, ranks) for mode in modes)]
@@ -89,6 +96,9 @@ def make_contenders(case: Case, jobs: list[Job], world: Group, device: torch.dev
 
     if case == "cp":
         return [megasp(*pair) for pair in zip(("one process", "Ulysses", "ring"), jobs, strict=True)]
+    if case in ("qlora", "qlora-pp"):
+        ours = megasp("megasp", jobs[0])
+        return [ours, qlora.peft_on_bitsandbytes(jobs[1], device) if world.rank == 0 else idle_contender("peer")]
     if case in _WITHOUT_PEERS:
         return [megasp("megasp", jobs[0])]
     if case in ONE_PROCESS_CASES and world.rank > 0:

@@ -32,9 +32,9 @@ def single(job: Job, device: torch.device, compiled: bool) -> Contender:
     model = _whole(job, device, compiled)
 
     def passes(ids: Tensor, labels: Tensor) -> Tensor:
-        return _accumulate(job, model, ids, labels, job.micro_batch_samples)
+        return accumulate(job, model, ids, labels, job.micro_batch_samples)
 
-    return _trainer("plain PyTorch", job, device, model, compiled, passes, lambda _: 1)
+    return trainer("plain PyTorch", job, device, model, compiled, passes, lambda _: 1)
 
 
 def transformers(job: Job, device: torch.device, compiled: bool) -> Contender:
@@ -42,14 +42,14 @@ def transformers(job: Job, device: torch.device, compiled: bool) -> Contender:
     model = transformers_twin(job, device)
 
     def loss(ids: Tensor, labels: Tensor) -> Tensor:
-        return _loss(model(ids, use_cache=False).logits, labels)
+        return token_loss(model(ids, use_cache=False).logits, labels)
 
     run = torch.compile(loss, dynamic=False) if compiled else loss
 
     def passes(ids: Tensor, labels: Tensor) -> Tensor:
-        return _accumulate(job, model, ids, labels, job.micro_batch_samples, run)
+        return accumulate(job, model, ids, labels, job.micro_batch_samples, run)
 
-    return _trainer("transformers", job, device, model, compiled, passes, lambda _: 1)
+    return trainer("transformers", job, device, model, compiled, passes, lambda _: 1)
 
 
 def ddp(job: Job, device: torch.device, compiled: bool) -> Contender:
@@ -59,9 +59,9 @@ def ddp(job: Job, device: torch.device, compiled: bool) -> Contender:
 
     def passes(ids: Tensor, labels: Tensor) -> Tensor:
         ids, labels = (x.chunk(ranks)[dist.get_rank()] for x in (ids, labels))
-        return _accumulate(job, model, ids, labels, job.micro_batch_samples // ranks) / ranks
+        return accumulate(job, model, ids, labels, job.micro_batch_samples // ranks) / ranks
 
-    return _trainer("DDP", job, device, model, compiled, passes, lambda _: ranks, keeps_grads=True)
+    return trainer("DDP", job, device, model, compiled, passes, lambda _: ranks, keeps_grads=True)
 
 
 def dtensor(job: Job, device: torch.device, compiled: bool) -> Contender:
@@ -87,14 +87,14 @@ def dtensor(job: Job, device: torch.device, compiled: bool) -> Contender:
 
     def passes(ids: Tensor, labels: Tensor) -> Tensor:
         with parallel.loss_parallel():
-            loss = _accumulate(job, model, ids, labels, job.micro_batch_samples)
+            loss = accumulate(job, model, ids, labels, job.micro_batch_samples)
         for parameter in model.parameters():  # The norms' gradients are still partial sums.
             assert isinstance(parameter, DTensor)
             assert isinstance(parameter.grad, DTensor)
             parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         return loss / ranks
 
-    return _trainer("DTensor", job, device, model, compiled, passes, lambda grad: ranks if grad.ndim == 1 else 1)
+    return trainer("DTensor", job, device, model, compiled, passes, lambda grad: ranks if grad.ndim == 1 else 1)
 
 
 def pipeline(job: Job, device: torch.device, compiled: bool) -> Contender:
@@ -109,7 +109,7 @@ def pipeline(job: Job, device: torch.device, compiled: bool) -> Contender:
     micro_batches = job.global_batch_size // job.micro_batch_samples
     stages: Any = [pipelining.PipelineStage(p, c.number, total, device) for p, c in zip(parts, chunks, strict=True)]
     kind: Any = pipelining.ScheduleZBVZeroBubble if v_shaped else pipelining.Schedule1F1B
-    schedule = kind(stages if v_shaped else stages[0], micro_batches, loss_fn=_loss)
+    schedule = kind(stages if v_shaped else stages[0], micro_batches, loss_fn=token_loss)
 
     def passes(ids: Tensor, labels: Tensor) -> Tensor:
         losses: list[Tensor] = []
@@ -120,7 +120,7 @@ def pipeline(job: Job, device: torch.device, compiled: bool) -> Contender:
         return sum((loss.detach() for loss in losses), torch.zeros((), device=device)) / micro_batches
 
     name = f"pipelining, {job.pipeline.schedule}"
-    return _trainer(name, job, device, nn.ModuleList(parts), compiled, passes, lambda _: 1)
+    return trainer(name, job, device, nn.ModuleList(parts), compiled, passes, lambda _: 1)
 
 
 def _whole(job: Job, device: torch.device, compiled: bool) -> PlainLlama:
@@ -138,11 +138,12 @@ def _precision(job: Job, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=job.options.device.bf16)
 
 
-def _loss(logits: Tensor, labels: Tensor) -> Tensor:
+def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the mean cross-entropy of the tokens, in fp32."""
     return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
-def _accumulate(
+def accumulate(
     job: Job,
     model: nn.Module,
     ids: Tensor,
@@ -151,7 +152,7 @@ def _accumulate(
     mean_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Run forward and backward in micro-batches of `samples`. DDP reduces the gradients only in the last."""
-    mean_loss = mean_loss or (lambda ids, labels: _loss(model(ids), labels))
+    mean_loss = mean_loss or (lambda ids, labels: token_loss(model(ids), labels))
     total = torch.zeros((), device=ids.device)
     starts = range(0, len(ids), samples)
     for start in starts:
@@ -163,7 +164,7 @@ def _accumulate(
     return total
 
 
-def _trainer(
+def trainer(
     name: str,
     job: Job,
     device: torch.device,

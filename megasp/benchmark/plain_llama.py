@@ -54,11 +54,14 @@ def check_plain(job: Job) -> None:
     check_plain_training(job)
 
 
-def check_plain_training(job: Job) -> None:
-    """Raise `ConfigError` unless the job trains all of a new model's weights on whole samples, as the peers do."""
+def check_plain_training(job: Job, followed: tuple[str, ...] = ()) -> None:
+    """Raise `ConfigError` unless the job trains all of a new model's weights on whole samples, as the peers do.
+
+    `followed` names the flags of fine-tuning that a peer follows all the same.
+    """
     refused = [flag(name) for name in _DATA_FLAGS if getattr(job.options.data, name)]
-    refused += [flag(name) for name, value in job.options.finetuning if value]
-    if not job.spec.has_blocks or job.adapter:
+    refused += [flag(name) for name, value in job.options.finetuning if value and name not in followed]
+    if not job.spec.has_blocks or (job.start if followed else job.adapter):
         refused.append("--load")
     if refused:
         raise ConfigError(f"The peers' plain training cannot follow {refused[0]}. Drop the flag.")

@@ -52,7 +52,9 @@ def megasp_contender(name: str, job: Job, context: ParallelContext) -> Contender
         optimizer = [tensor for pairs in engine.optimizer.pieces_by_kind().values() for _, tensor in pairs]
         parameters = engine.runner.module.context.parameters.values()  # With the frozen ones.
         trained = [own.memory.data for buffer in engine.buffers for own in (buffer.weights, buffer.grads)]
-        return [*trained, *optimizer, *parameters]
+        frozen = [buffer.memory.data for buffer in engine.runner.frozen]
+        decoded = [own.decode() for own in parameters if hasattr(own, "decode")]  # Views of the one shared buffer.
+        return [*trained, *optimizer, *parameters, *frozen, *decoded]
 
     return Contender(name, step, state, context.world.size)
 

@@ -29,6 +29,7 @@ class _Benchmark(Section):
         default=None,
         description="single, dp, tp or pp beside the peers (default: all); cp is long sequences beside one process; "
         "muon is the update alone, beside torch.optim.Muon; qwen3.5 is that model's layers beside transformers; "
+        "qlora is one process, and qlora-pp a pipeline, beside PEFT on bitsandbytes; "
         "llama-1b is Llama 3.2 1B's shape beside transformers; qwen-1.5b is Qwen2.5-1.5B's, and lora-8b is LoRA on "
         "Llama 3 8B's",
     )

@@ -19,7 +19,8 @@ from megasp.model.quantized import dequantized
 
 SIZES = {"vocab_size": 50, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "eos_token_id": 1}
 FLAGS = """--use-checkpoint-args --lora-rank 2 --quantize-base nf4 --mock-data --tokenizer-type NullTokenizer
---vocab-size 50 --seq-length 8 --micro-batch-size 2 --train-iters 2 --eval-iters 0 --lr 0.03 --log-interval 1"""
+--vocab-size 50 --seq-length 8 --micro-batch-size 2 --train-iters 2 --eval-iters 0 --lr 0.03 --log-interval 1
+--hidden-dropout 0 --attention-dropout 0"""
 
 
 def save_quantized(folder, model_type="llama", **settings):

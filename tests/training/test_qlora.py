@@ -77,7 +77,7 @@ def test_the_linears_and_experts_are_quantized_but_no_router_and_nothing_that_is
         ),
         (f"{LLAMA} {EXPERTS} --pipeline-schedule zbv", "[{tp: 2, ep: 2, recompute: full}]"),
         pytest.param(
-            f"{GPT} {SP} --tp-comm-overlap --lora-target-modules c_fc --pipeline-schedule interleaved",
+            f"{GPT} {SP} --tp-comm-overlap --lora-target-modules up_proj --pipeline-schedule interleaved",
             "[{tp: 3}, {cp: 2, sharding: optim_grads_params, state_shares: [1, 3]}]",
             marks=pytest.mark.system,
         ),
@@ -107,13 +107,13 @@ def _memory(argv):
 
 def test_weights_take_a_seventh_of_their_memory_and_none_is_saved_for_backward():
     argv = words(WIDE, "--mock-data --hidden-size 256 --ffn-hidden-size 768 --kv-channels 64 --num-layers 6")
-    argv += words("--lora-rank 1 --global-batch-size 2")
-    ((plain, _, plain_step, _),) = run_ranks(1, _memory, argv)
+    argv += words("--lora-rank 1 --global-batch-size 2 --seq-length 32 --max-position-embeddings 32")
+    ((plain, _, plain_step, plain_state),) = run_ranks(1, _memory, argv)
     ((linears, loading, step, state),) = run_ranks(1, _memory, argv + words("--quantize-base nf4"))
     assert linears == plain * 4.5 / 32
     assert step - plain_step < plain / 6 / 4  # Decoding on a CPU has temporaries, of a fraction of one layer.
-    assert loading < 0.5 * plain
-    assert linears + 4 * 2 * 768 * 256 < state < loading
+    assert state == plain_state - plain + linears + 4 * 2 * 768 * 256  # The estimate has the buffer to decode into.
+    assert state < loading <= state + step
 
 
 def save_base(folder, seed=0):
@@ -178,14 +178,20 @@ def test_refusals(capsys, flags, message):
     assert message in refusal(capsys, "train", FLAGS, flags, "--dry-run")
 
 
-def _verify(argv):
-    return main("train", argv)
-
-
 @pytest.mark.system
 def test_verify_checks_the_quantized_model(tmp_path):
     argv = FLAGS + words(QLORA, SP, "--verify") + layout_flags(tmp_path, "[{tp: 2}]")
-    assert run_ranks(2, _verify, argv) == [0, 0]
+    assert run_ranks(2, main, "train", argv) == [0, 0]
+
+
+@pytest.mark.system
+def test_the_benchmark_trains_what_peft_does_on_bitsandbytes(capsys, monkeypatch):
+    monkeypatch.setenv("MKL_CBWR", "AUTO")  # The command would set it for later tests.
+    sizes = (
+        "--num-layers 2 --hidden-size 64 --ffn-hidden-size 128 --vocab-size 64 --seq-length 16 --global-batch-size 2"
+    )
+    assert main("benchmark", words("--cases qlora --rounds 1 --lr 0.01 --device cpu", sizes)) == 0
+    assert "the losses agree" in capsys.readouterr().out
 
 
 LLAMA3_70B = """--num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672 --num-attention-heads 64
