@@ -39,7 +39,7 @@ _SHORT = "--hidden-size 512 --ffn-hidden-size 1408 --vocab-size 8192 --seq-lengt
 _QWEN3_5 = """--num-layers 4 --hidden-size 512 --ffn-hidden-size 1792 --num-attention-heads 4 --num-query-groups 1
 --kv-channels 256 --rotary-percent 0.25 --qk-layernorm --zero-centered-norms --attention-output-gate
 --experimental-attention-variant gdn --linear-attention-freq 4 --linear-num-key-heads 8 --linear-num-value-heads 8
---vocab-size 1024 --seq-length 512 --micro-batch-size 2 --global-batch-size 4"""
+--vocab-size 1024 --seq-length 1024 --micro-batch-size 1 --global-batch-size 2"""
 _LONG = "--num-layers 2 --hidden-size 256 --vocab-size 1024 --seq-length 8192 --micro-batch-size 1"
 
 
