@@ -112,6 +112,8 @@ class DataRecord(Section):
                 f"{flag(name)} is {self.flags[name]} there and {ours.flags[name]} here" for name in changed
             )
             return f"{shown}. Give both runs the same."
+        if self.tokens_key == ours.tokens_key and ours.flags["sft"]:
+            return "they are blended or packed otherwise. If one of the models cannot pack, give both --no-sft-packing."
         if self.tokens_key == ours.tokens_key:
             return (
                 "the order differs. It follows from the blend and the run's length, so give both runs the same "

@@ -1,6 +1,5 @@
 """Gives a student's samples the teacher's logits, once it is known that they are of those samples."""
 
-from datetime import date
 from functools import partial
 
 from megasp.config.distillation import DistillationConfig
@@ -53,11 +52,11 @@ def required_header(path: Place) -> Header:
     )
 
 
-def template_date(config: DistillationConfig) -> date | None:
-    """Return the date that a chat template printed when the teacher's pass began, if that bears on this run."""
+def teachers_data(config: DistillationConfig) -> DataRecord | None:
+    """Return the record of the data of a teacher's pass, if this run reads its folder or goes on in it."""
     path = config.logits_load_dir or config.logits_save_dir
     header = read_header(path) if path else None
-    return header.data.template_date if header else None
+    return header.data if header else None
 
 
 class StudentData:

@@ -57,10 +57,11 @@ def plan_teacher(
         raise ConfigError(f"--logits-save-dir takes a teacher of at most {MOST_TEACHER_IDS:,} ids.")
     order, wanted = stored_order(train, range(samples))
     flags = {name: getattr(config, _FLAGS + name) for name in Encoding.model_fields}
+    flags["top_k"] = min(config.logits_save_top_k, model.vocab_size)
     # A dry run may be for other machines, and so reads no weights.
     teacher = TeacherRecord(name="", key="") if options.run.dry_run else TeacherRecord.of(model, start)
     header = Header(
-        encoding=Encoding(**flags | {"top_k": min(config.logits_save_top_k, model.vocab_size)}),
+        encoding=Encoding(**flags),
         vocabulary=Vocabulary.of(model, tokenizer),
         teacher=teacher,
         data=DataRecord.of(options, order, tokenizer),

@@ -75,9 +75,8 @@ def with_teacher(batch: Batch) -> Batch:
         ids[positions], logprobs[positions] = top.ids[entries], top.logprobs[entries]
     if ids is None or logprobs is None:
         return batch
-    return batch._replace(
-        teacher=Teacher(*(torch.from_numpy(x).view(*batch.labels.shape, -1) for x in (ids, logprobs)))
-    )
+    shape = *batch.labels.shape, -1
+    return batch._replace(teacher=Teacher(torch.from_numpy(ids).view(shape), torch.from_numpy(logprobs).view(shape)))
 
 
 class Found(NamedTuple):

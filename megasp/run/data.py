@@ -23,7 +23,7 @@ from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.data.tokens.datasets import Split, TokenDataset, TokenFiles
 from megasp.data.tokens.from_text import TextTokenizer
 from megasp.data.user_dataset import UserDataset, packs_documents
-from megasp.distillation.student import describe_student, student_data, template_date
+from megasp.distillation.student import describe_student, student_data, teachers_data
 from megasp.distillation.teacher import TeacherPlan, plan_teacher
 from megasp.errors import ConfigError
 from megasp.registry import model_spec
@@ -195,7 +195,8 @@ def open_chats(
     """Return the files of --sft, and notes for the log. `tokenizer` gains the files that checkpoints must carry."""
     config, notes = options.data, []
     is_resumed = progress.iteration or options.run.skip_train
-    today = template_date(options.distillation) or (carried_date(tokenizer) if is_resumed else None) or _today()
+    taught = teachers_data(options.distillation)
+    today = (taught and taught.template_date) or (carried_date(tokenizer) if is_resumed else None) or _today()
     template = load_template(config, tokenizer, today)
     if template.today:
         notes.append(f"the chat template's date is {template.today}")

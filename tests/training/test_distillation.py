@@ -294,3 +294,17 @@ def test_the_planner_and_a_dry_run_count_a_teacher_as_forward_passes(taught, cap
     assert main("train", taught.teacher("--train-iters 4 --dry-run")) == 0
     assert "writes the top 6 logits of 7 samples" in capsys.readouterr().out
     assert planned(taught.student()).spec.head.top_k == 6
+
+
+@pytest.mark.system
+def test_model_chooses_the_same_samples_for_both_and_the_folder_may_be_a_url(tmp_path):
+    logits = f"memory://{tmp_path.name}/logits"
+    data = words("--sft --device cpu --data-path", write_chats(tmp_path / "chats.jsonl", conversations(40)))
+    data += words("--data-cache-path", tmp_path / "cache")
+    teacher = chat_model(tmp_path / "teacher", "qwen3", num_key_value_heads=2, head_dim=8)
+    assert main("train", words("--model", teacher, *data, "--skip-train --logits-save-dir", logits)) == 0
+    student = words("--model", chat_model(tmp_path / "student"), *data, "--lora-rank 2 --save", tmp_path / "run")
+    student += words("--logits-load-dir", logits, "--metrics-file", tmp_path / "metrics", "--log-interval 1")
+    assert main("train", [*student, "--exit-interval", "2"]) == 0
+    assert main("train", student) == 0
+    assert len(metrics(tmp_path / "metrics", "kd_loss")) == len(metrics(tmp_path / "metrics", "loss")) > 2

@@ -16,6 +16,7 @@ from megasp.config.base import validate
 from megasp.config.optimizer import LRConfig
 from megasp.config.options import Options
 from megasp.config.settings import is_given, spelled, with_values
+from megasp.distillation.student import teachers_data
 from megasp.layout.display import table
 from megasp.run.choices.sizes import DataSizes
 
@@ -82,7 +83,8 @@ class RecipeChooser:
         self.choices: list[Choice] = []
         self._has_adapter = bool(options.finetuning.lora_rank or (start and start.adapter))
         self._saved: dict[str, Any] = {}
-        if start and start.progress and not options.checkpoint.no_load_args:
+        self._teaches = options.distillation.logits_save_dir is not None  # Then the data is a new run's.
+        if start and start.progress and not (options.checkpoint.no_load_args or self._teaches):
             self._saved = dict(start.progress.settings)
             if self._saved.get("split") == options.data.split:  # Only a --split that is set must leave each split data.
                 del self._saved["split"]
@@ -94,7 +96,7 @@ class RecipeChooser:
     def choose_work(self, precision: Callable[[], Choice]) -> Options:
         """Choose what sizes a step's work. `precision` is asked unless the flags or the save settle that."""
         self._settle(precision, "bf16", "fp16")
-        self._settle(self._seq_length, "seq_length")
+        self._settle(lambda: self._of_teacher("seq_length") or self._seq_length(), "seq_length")
         if not self.options.run.step_batch_size_schedule:
             self._settle(self._batch, "global_batch_size")
         return self.options
@@ -104,7 +106,8 @@ class RecipeChooser:
         self.choose_work(precision)
         data, run = self.options.data, self.options.run
         if data.data_path or data.data_args_path:
-            self._settle(self._held_out, "split", "shuffle_split")
+            of_split = "split", "shuffle_split"
+            self._settle(lambda: self._of_teacher(*of_split) or self._held_out(), *of_split)
         if not is_given(self.options, "eval_iters"):
             self._settle(self._full_validation, "full_validation")
         if not run.skip_train:
@@ -140,6 +143,12 @@ class RecipeChooser:
         samples = run.train_samples or epoch * (run.train_epochs or 0)
         return run.train_iters or math.ceil(samples / (run.global_batch_size or run.batch_phases()[-1][1]))
 
+    def _of_teacher(self, *names: str) -> Choice | None:
+        """Take these data flags from the folder of a teacher's logits, if the run has one."""
+        if not (taught := teachers_data(self.options.distillation)):
+            return None
+        return Choice({name: taught.flags[name] for name in names}, "as in the teacher's pass")
+
     def _seq_length(self) -> Choice:
         if not (sizes := self._sizes):
             wanted, reason = _USUAL_LENGTH, "no data shows a length"
@@ -164,7 +173,7 @@ class RecipeChooser:
     def _held_out(self) -> Choice | None:
         if not (sizes := self._sizes) or sizes.kind == "item":
             return None
-        if not self.options.run.eval_iters:
+        if not (self.options.run.eval_iters or self._teaches):  # A teacher's students may validate.
             return Choice({"split": "1,0,0"}, "--eval-iters 0 needs no held-out data")
         counts, unit = sizes.rows, str(sizes.kind)
         if unit == "document" and sum(counts) * _HELD_OUT_SHARE < 1:  # As in a book, which is divided by its tokens.
