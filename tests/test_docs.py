@@ -16,7 +16,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch.distributed.run
-from chats import conversations, write_chats
+from chats import assistant, conversations, write_chats
 from once import once
 from ranks import run_ranks
 from stand_ins import MANUAL, hub_model
@@ -111,6 +111,9 @@ def supply(page, stock, command, argv, done):
         elif option in ("--load", "--load-dir", "--pretrained-checkpoint"):
             if ("--save", value) not in pairs and "train" not in done:
                 shutil.copytree(stock / "checkpoint", path)
+        elif option.endswith("data-path") and "--objective" in argv:
+            rows = [{"chosen": chat, "rejected": [*chat[:-1], assistant("No.")]} for chat in conversations(40)]
+            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         elif option.endswith("data-path") and "--sft" in argv:
             write_chats(path, conversations(40))
         elif option.endswith("data-path") and "preprocess" not in done:
@@ -172,6 +175,14 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     exec(blocks(ROOT / "docs/python.md", "python")[0], names)
     assert list(tmp_path.glob("runs/counting/iter_*"))
     assert names["result"]["tokens"] == 90
+
+
+def test_the_example_of_a_users_loss_runs():
+    names = {}
+    exec(blocks(ROOT / "docs/post-training.md", "python")[0], names)
+    assert names["row"]["largest_ratio"] == pytest.approx(1)
+    assert names["row"]["grad_norm"] > 0
+    assert "transformer.wte.weight" in names["weights"]
 
 
 def test_links_and_named_files_exist():

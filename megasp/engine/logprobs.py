@@ -35,5 +35,6 @@ def sample_logprobs(runner: StageRunner, samples: Sequence[Sample], context: Par
         on_host = logprobs.flatten().to("cpu", joined.dtype).numpy()
         for placed in batch.samples:
             tokens, places = batch.scored_tokens(placed)
-            joined.numpy()[starts[placed.number] + tokens] = on_host[places]
+            if len(tokens):  # A sample that only fills the batch has a number beyond the others.
+                joined.numpy()[starts[placed.number] + tokens] = on_host[places]
     return list(context.world.all_reduce(joined.to(context.device)).wait().cpu().split(lengths))

@@ -188,7 +188,7 @@ class Reporter:
     def evaluation(self, progress: Progress, eval_set: EvalSet, result: EvalResult) -> dict[str, Any]:
         """Log the result, and return its row."""
         split, title, path, loss = eval_set.split, eval_set.title, eval_set.path, result.loss
-        if metrics := getattr(result, "pair_metrics", None):
+        if metrics := result.pair_metrics:
             shown = "".join(f" {name}: {value:.4g} |" for name, value in metrics.items()) + f" pairs: {result.tokens} |"
             curves = {f"{name} {title}": value for name, value in metrics.items()}
             figures = {

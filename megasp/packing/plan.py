@@ -128,7 +128,8 @@ def plan_step(
     holds_more = plan.micro_batches > planned and planned < 2 * pool.stages - 1
     shapes = (plan.shape(index, lane[:1]) for index in range(plan.micro_batches) for lane in pool.lanes)
     is_larger = holds_more or any(math.prod(shape) > pool.lengths.capacity for shape in shapes)
-    samples_fit = all(len(sample.labels) <= pool.lengths.seq_length for sample in samples.values())
+    # A pair's two sides cannot share a row of this model.
+    samples_fit = all(len(own.labels) <= pool.lengths.seq_length and not own.pair for own in samples.values())
     return None if is_larger and samples_fit else plan
 
 

@@ -3,15 +3,19 @@
 import os
 import shutil
 import warnings
+from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from megasp.config.base import changed_flags, flag, needs, no_effect
+from megasp.config.model import ModelConfig
 from megasp.config.options import Options, TimingConfig
 from megasp.errors import ConfigError
+from megasp.layout.specs import ModelSpec
 from megasp.run.save_folder import check_save_folder
 from megasp.urls import Place
 
@@ -92,6 +96,25 @@ def _warn_of_idle_flags(options: Options) -> None:
         no_effect(idle, "because --skip-train takes no steps")
     if data.mock_data and "split" in data.model_fields_set:
         no_effect("--split", "because --mock-data has its own split")
+
+
+def check_pairs(options: Options, model_flags: Mapping[str, Any], model: ModelConfig, spec: ModelSpec) -> None:
+    """Refuse the settings and the models that a preference objective cannot honour."""
+    if not options.objective.on_pairs:
+        return
+    name, length = f"--objective {options.objective.objective}", options.data.seq_length
+    rates = {field: model_flags.get(field) for field in ("hidden_dropout", "attention_dropout")}
+    rates["lora_dropout"] = options.finetuning.lora_dropout
+    asked = [flag(field) for field, rate in rates.items() if rate]
+    no_effect(asked, f"because {name} trains without dropout", refuse=True)
+    # Both need each sample alone in one row of --seq-length, and a pair is two sequences.
+    if model.num_experts and model.balance_coefficient("aux_loss") and not options.run.skip_train:
+        raise ConfigError(f"{name} cannot balance with aux_loss. Give --moe-router-load-balancing-type seq_aux_loss.")
+    if spec.row_kind(length) == "padded":
+        raise ConfigError(
+            f"{name} cannot run this model at --seq-length {length}, where its results depend on the length of a row. "
+            "Under LongRoPE, stay within the original context."
+        )
 
 
 def check_micro_batches(batch: int, micro_batch_samples: int) -> None:

@@ -17,7 +17,7 @@ from megasp.checkpoint.resume.model_flags import check_training_choices, resolve
 from megasp.checkpoint.resume.repeats import check_repeated_command, history_of
 from megasp.checkpoint.resume.start import check_tokenizer, find_start
 from megasp.comm.context import launched_world_size
-from megasp.config.base import flag, no_effect, validate
+from megasp.config.base import validate
 from megasp.config.kept import settings_of
 from megasp.config.model import ModelConfig
 from megasp.config.optimizer import LRConfig
@@ -41,7 +41,7 @@ from megasp.peft.finetuning import finetuning_start, resolve_finetuning
 from megasp.peft.untrained_tokens import Trained, with_token_rows
 from megasp.pipeline.plan import Pipeline, plan_pipeline
 from megasp.run.batch_sizes import BatchSizes
-from megasp.run.checks import check_flags, check_micro_batches, check_profile
+from megasp.run.checks import check_flags, check_micro_batches, check_pairs, check_profile
 from megasp.run.choices.devices import advise_on_precision
 from megasp.run.choices.recipe import recorded_choices
 from megasp.run.choices.steps import ModelChoices
@@ -195,6 +195,7 @@ def prepare_job(
     spec, adapter = resolve_finetuning(options.finetuning, model, start)
     _check_layout(options, model, spec, bare_layout, samples, batch_sizes)
 
+    check_pairs(options, model_flags, model, spec)
     data, length, order = open_data(options, user_data, tokenizer, model, batch_sizes, start)
     spec, adapter, start = with_token_rows(Trained(spec, adapter, start), options, model, tokenizer, data.train)
     spec = with_top_k(spec.for_pairs(options.objective.on_pairs), options.distillation)
@@ -261,12 +262,6 @@ def _model(
 ) -> ModelConfig:
     if not options.run.skip_train:
         check_training_choices(flags, start)
-    if options.objective.on_pairs:
-        rates = {name: flags.get(name) for name in ("hidden_dropout", "attention_dropout")}
-        asked = [
-            flag(name) for name, rate in (rates | {"lora_dropout": options.finetuning.lora_dropout}).items() if rate
-        ]
-        no_effect(asked, f"because --objective {options.objective.objective} trains without dropout", refuse=True)
     return resolve_model(flags, start, options.checkpoint.use_checkpoint_args, tokenizer.vocab_size if tokenizer else 0)
 
 

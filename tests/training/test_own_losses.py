@@ -1,6 +1,7 @@
 """A script's own items and loss: `Trainer.logprobs`, `step` and `weights`, against `transformers`."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -117,6 +118,16 @@ def test_the_weights_are_those_of_the_export(tmp_path, family, more):
     assert_close(
         in_memory, dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export").named_parameters())
     )
+
+
+def test_logprobs_of_a_short_batch_that_is_not_packed(tmp_path):
+    start = chat_model(tmp_path, "mixtral", num_key_value_heads=2)
+    plain, item = transformers.AutoModelForCausalLM.from_pretrained(start), ITEMS[0]
+    with megasp.Trainer(flags(start, "--micro-batch-size 4 --skip-train")) as trainer:
+        with mock.patch("megasp.engine.batches.plan_step", return_value=None):
+            assert_close(trainer.logprobs([item]), [plain_logprobs(plain, item)], atol=1e-4, rtol=1e-4)
+        assert trainer.logprobs([{"input_ids": [1, 2], "labels": [-100, -100]}])[0].tolist() == [0]
+        assert_close(dict(trainer.weights()), dict(plain.named_parameters()))
 
 
 def test_a_run_without_data_resumes_at_its_learning_rate(tmp_path, model):

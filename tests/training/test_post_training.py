@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from support import layout_flags, metrics, planned, refusal, train, words
 import megasp
 from megasp.cli.main import main
 from megasp.data.reference import REFERENCE_FILE
+from megasp.layout.specs import ModelSpec
 from megasp.pipeline import preferences
 from megasp.training import reference
 
@@ -57,7 +59,10 @@ def summed_logprobs(folder, rows):
     return torch.tensor(sums).view(-1, 2)
 
 
-def test_validation_has_the_rewards_that_transformers_gives_for_the_export(tmp_path, model):
+@pytest.mark.parametrize("family", ["llama", pytest.param("gpt_neo", marks=pytest.mark.system)])
+def test_validation_has_the_rewards_that_transformers_gives_for_the_export(tmp_path, model, family):
+    if family == "gpt_neo":  # It cannot keep two sequences of one row apart.
+        model = chat_model(tmp_path / "start", family, attention_types=[[["global", "local"], 1]], window_size=8)
     held_out = pairs(10, 5)
     valid = words("--valid-data-path", write(tmp_path / "valid.jsonl", held_out))
     assert main("train", flags(tmp_path, model, "run", "--train-epochs 1", *valid)) == 0
@@ -167,6 +172,12 @@ def test_a_run_without_a_clear_reference_is_refused(tmp_path, model, capsys):
     assert "--attention-dropout has no effect" in refusal(capsys, "train", argv, "--attention-dropout 0.1")
 
 
+def test_a_balance_loss_of_whole_micro_batches_is_refused(tmp_path, capsys):
+    start = chat_model(tmp_path / "start", "mixtral", num_key_value_heads=2)
+    balance = "--train-iters 1 --moe-aux-loss-coeff 0.1 --moe-router-load-balancing-type aux_loss"
+    assert "cannot balance with aux_loss" in refusal(capsys, "train", flags(tmp_path, start, "run", balance))
+
+
 def test_a_dry_run_shows_both_sides_and_the_extra_pass(tmp_path, model, capsys):
     assert main("train", flags(tmp_path, model, "run", "--train-epochs 2 --dry-run")) == 0
     out = capsys.readouterr().out
@@ -204,3 +215,12 @@ def test_the_estimates_count_the_heads_second_pass_and_both_sides(tmp_path, mode
     spec = replace(dpo.workload.model, head=replace(dpo.workload.model.head, scores_pairs=False))
     (ours,), (plain,) = dpo.workload.costs(dpo.layout), replace(dpo.workload, model=spec, samples=2).costs(dpo.layout)
     assert ours == plain._replace(forward=plain.forward + 2 * 80 * spec.hidden_size * spec.vocab_size)
+
+
+def test_a_model_that_cannot_pack_never_gets_a_pair_in_one_row(tmp_path, model, monkeypatch):
+    """The pair would fit one row, and takes more room in two."""
+    row = {"prompt": "a", "chosen": "简" * 20, "rejected": "b"}
+    monkeypatch.setattr(ModelSpec, "row_kind", lambda *_: "single")
+    argv = flags(tmp_path, model, "run", "--train-iters 1 --train-data-path", write(tmp_path / "one.jsonl", [row]))
+    with mock.patch("megasp.engine.batches.place_samples", side_effect=AssertionError):
+        assert main("train", argv) == 0

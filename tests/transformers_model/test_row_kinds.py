@@ -34,7 +34,7 @@ def test_ragged_sequences_train_as_each_does_alone(tmp_path, family, kind, is_de
     scale = 0.3 if family == "gpt_neo" else 1  # Its scores are not scaled, which amplifies rounding.
     start, sequences = save_tiny(tmp_path, default_settings(family), scale), ragged_sequences()
     recompute = "--recompute-granularity full --recompute-method block --recompute-num-layers 2 --moe-aux-loss-coeff 0"
-    argv = [*FLAGS.split(), *recompute.split(), *"--micro-batch-size 4 --seq-length 32".split(), "--load", start]
+    argv = [*FLAGS.split(), *recompute.split(), *["--micro-batch-size", "4", "--seq-length", "32"], "--load", start]
     with mock.patch.object(TransformersStage, "forward", autospec=True, side_effect=TransformersStage.forward) as calls:
         history = train(argv, [{"input_ids": ids.tolist()} for ids in sequences])
     assert_same_history(history, train_reference(load(start).train(), [ids[None] for ids in sequences]))
