@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
@@ -122,7 +123,9 @@ def _word(action: argparse.Action, word: Any) -> Any:
         return _number(word, is_whole=action.type is int)
     if isinstance(word, Bare) and (word.lower() in _TRUTH or word == "None"):
         raise ValueError(f"is {word}, but is no switch. Give a value or remove the key. If it is a name, quote it.")
-    return str(word)
+    if action.dest == "chat_template_kwargs":
+        return str(word)
+    return os.fsdecode(word.encode(errors="surrogateescape"))  # As a flag's, a path then opens in any locale.
 
 
 def _number(word: str, is_whole: bool) -> float:
