@@ -4,11 +4,13 @@ Full rows of pretraining tokens need no plan: each sample is a row, and a rank r
 planned (`megasp/packing/`) while the step before them runs.
 """
 
+import sys
 import threading
 import warnings
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +19,10 @@ import torch
 from torch import Tensor
 
 from megasp.comm.context import ParallelContext
+from megasp.comm.control import Control
+from megasp.comm.tree import control_tree
 from megasp.config.data import DataConfig
+from megasp.config.device import DeviceConfig
 from megasp.config.model import ModelConfig
 from megasp.cost.costs import Workload
 from megasp.data.dataset import EMPTY, UNSCORED, Dataset, Sample
@@ -29,13 +34,12 @@ from megasp.packing.costs import SequenceCosts
 from megasp.packing.grid import Pool, pool_of
 from megasp.packing.placement import place_samples
 from megasp.packing.plan import Load, Rules, StepPlan, plan_step
+from megasp.packing.verdict import Report, Verdict, verdict_on
 from megasp.pipeline.distillation import with_teacher
 from megasp.pipeline.stage import Batch
 
 # What one more micro-batch costs, in tokens. A GPU idles on a small one, while the host launches its kernels.
 _CPU_OVERHEAD, _GPU_OVERHEAD = 32, 1024
-_LEAST_EVEN = 0.75  # Of the mean time. With less work than that, a replica's fixed costs would pass for slowness.
-_UNREADABLE = -1  # In place of a checksum.
 
 
 class StepLoad(NamedTuple):
@@ -59,7 +63,7 @@ class _Prepared(NamedTuple):
     """What can be known of a step before it starts."""
 
     plan: StepPlan | None = None  # None gives each sample a row.
-    checksum: int | None = None  # Of the samples that were planned. None if the step needs no plan.
+    checksum: int | None = None  # Of the samples that were read for a plan.
     shapes: tuple[tuple[int, int], ...] = ()  # This replica's, under the plan.
     load: Load = Load()
     first_batch: "Future[Batch] | None" = None
@@ -78,11 +82,12 @@ class MicroBatches:
         workload: Workload,
         config: DataConfig,
         model: ModelConfig,
+        device: DeviceConfig,
         seed: int,
         context: ParallelContext,
-        fp8: bool = False,
     ) -> None:
-        self._workload, self._config, self._seed, self._context, self._fp8 = workload, config, seed, context, fp8
+        self._workload, self._config, self._device = workload, config, device
+        self._seed, self._context = seed, context
         spec, self._size = workload.model, workload.samples
         rates = [model.hidden_dropout, model.embedding_dropout_rate, *(lora.dropout for lora in spec.loras)]
         self._needs_keys = any(rates) or spec.reads_tokens
@@ -95,6 +100,7 @@ class MicroBatches:
         self._reader = ThreadPoolExecutor(1, "megasp reader")
         self._planner = ThreadPoolExecutor(1, "megasp planner")
         self._reading = threading.Lock()  # A user's dataset need not be thread-safe.
+        self._groups = ExitStack()
         self._ahead: tuple[_Request, Future[_Prepared]] | None = None
         self.shapes: list[tuple[int, int]] = []  # For each micro-batch of the step, its rows' length and number.
         self.load = StepLoad()
@@ -105,6 +111,7 @@ class MicroBatches:
         request = _Request(dataset, indices, training, dropout)
         is_full = self._has_full_rows(request)
         prepared = self._look_ahead(request, is_full).result()
+        self._ahead = None
         self._request, self._plan, self.error = request, prepared.plan, prepared.error
         if not is_full:
             self._agree(prepared)
@@ -116,10 +123,8 @@ class MicroBatches:
         first_batch = prepared.first_batch if self._plan is prepared.plan and self._request is request else None
         self._next_batch = first_batch or self._reader.submit(self._build, self._request, self._plan, 0)
         self._taken = 0
-        # The next step most likely takes the next samples.
-        self._following = request._replace(indices=range(indices.stop, indices.stop + len(indices)))
-        if not is_full:
-            self._look_ahead(self._following, self._has_full_rows(self._following))
+        if not is_full:  # A plan takes longer than one micro-batch, so it starts now.
+            self._expect_next(request)
         return len(self.shapes)
 
     def take(self) -> Batch:
@@ -129,7 +134,7 @@ class MicroBatches:
         if self._taken < len(self.shapes):
             self._next_batch = self._reader.submit(self._build, self._request, self._plan, self._taken)
         else:
-            self._look_ahead(self._following, self._has_full_rows(self._following))
+            self._expect_next(self._request)
         try:
             batch = building.result()
         except (ConfigError, OSError) as error:
@@ -138,6 +143,8 @@ class MicroBatches:
         return self._on_device(batch)
 
     def close(self) -> None:
+        """End the threads, and release the hosts' groups. After an error those stay, since peers may wait in them."""
+        self._groups.__exit__(*sys.exc_info())
         for thread in (self._planner, self._reader):
             thread.shutdown(wait=False, cancel_futures=True)
 
@@ -174,11 +181,21 @@ class MicroBatches:
 
     @cached_property
     def _pool(self) -> Pool:
-        return pool_of(self._context.layout, self._config.seq_length, self._size, self._columns.start, self._fp8)
+        fp8 = bool(self._device.fp8_format)
+        return pool_of(self._context.layout, self._config.seq_length, self._size, self._columns.start, fp8)
 
     @cached_property
     def _costs(self) -> SequenceCosts:
         return SequenceCosts.of(self._workload)
+
+    def _expect_next(self, request: _Request) -> None:
+        """Prepare the samples that follow `request`, which the next pass most likely takes."""
+        first, stop = request.indices.stop, request.indices.stop + len(request.indices)
+        if not request.training:  # An evaluation usually ends with its data.
+            stop = min(stop, len(request.dataset))
+        if first < stop:
+            following = request._replace(indices=range(first, stop))
+            self._look_ahead(following, self._has_full_rows(following))
 
     def _look_ahead(self, request: _Request, is_full: bool) -> Future[_Prepared]:
         """Have the planner's thread prepare `request`, unless it has begun already."""
@@ -200,7 +217,7 @@ class MicroBatches:
         try:
             samples = self._read(request, (number for number in numbers if number in indices))
         except (ConfigError, OSError) as error:
-            return _Prepared(checksum=_UNREADABLE, error=DataError(str(error)))
+            return _Prepared(error=DataError(str(error)))
         plan = plan_step(samples, indices.start, self._size, pool, rules, self._costs)
         slots = pool.slots_of(self._columns)
         return _Prepared(
@@ -212,37 +229,40 @@ class MicroBatches:
         )
 
     def _agree(self, prepared: _Prepared) -> None:
-        """Learn how many micro-batches the fullest pool has, and that all ranks have planned the same samples.
-
-        It takes one small all-gather, for which the host waits. The device is idle then, between two steps.
-        """
-        context, plan, pool = self._context, prepared.plan, self._pool
+        """Learn how many micro-batches the fullest pool has, and that all ranks have planned the same samples."""
+        plan, pool, place = prepared.plan, self._pool, self._context.place
         slots = pool.slots_of(self._columns)
         time = prepared.load.flops / sum(pool.speeds[slot] for slot in slots)
-        table = np.array([[pool.columns.start, prepared.checksum, len(prepared.shapes), time, *prepared.load]], float)
-        if context.world.size > 1:
-            table = context.world.stack(self._upload(torch.from_numpy(table[0]))).cpu().numpy()
-        pools, checksums, counts, times = table[:, :4].T
+        speaks = place.stage.first and place.cp_rank == place.tp_rank == 0
+        own = Report(
+            pool.columns.start, prepared.checksum, len(prepared.shapes), time, prepared.load if speaks else Load()
+        )
+        reports = [Report(*fields) for fields in self._hosts.gather(own)]  # Only rank 0 gets them.
+        verdict = Verdict(*self._hosts.broadcast(verdict_on(reports) if reports else None))
 
-        if (checksums == _UNREADABLE).any():
-            self._plan, self._request = None, self._request._replace(indices=range(0))
-        elif len(set(zip(pools, checksums, strict=True))) > len(set(pools)):
-            self._plan = None
+        if plan and verdict.outcome == "planned":
+            filler = [plan.shape(plan.micro_batches, slots)] * (verdict.micro_batches - plan.micro_batches)
+            self.shapes = [*prepared.shapes, *filler]
+            total = Load(*verdict.load)
+            expected = total.flops * len(self._columns) / self._size
+            self.load = StepLoad(total, prepared.load.flops / expected, verdict.is_even)
+            return
+        self._plan = None
+        if verdict.outcome == "unreadable":
+            self._request = self._request._replace(indices=range(0))
+        elif verdict.outcome == "samples differ":
             warnings.warn(
                 "The same item has different tokens on different ranks, so each is padded to --seq-length, which is "
                 "slow. Make the data give the same tokens each time that an item is read.",
                 stacklevel=1,
             )
-        elif plan is None or not counts.all():
-            self._plan = None
-        else:
-            filler = [plan.shape(plan.micro_batches, slots)] * (int(counts.max()) - plan.micro_batches)
-            self.shapes = [*prepared.shapes, *filler]
-            first = context.layout.stages[0]  # One rank of each of its replicas speaks for that replica.
-            total = Load(*map(round, table[: len(first.ranks) : first.tp * first.cp, 4:].sum(0)))
-            expected = total.flops * len(self._columns) / self._size
-            is_even = bool(times.min() >= _LEAST_EVEN * times.mean())
-            self.load = StepLoad(total, prepared.load.flops / expected, is_even)
+
+    @cached_property
+    def _hosts(self) -> Control:
+        """Connect the hosts, at the first step that needs a plan. They then agree without waiting for a device."""
+        if self._context.world.size == 1:
+            return Control.of(self._context.world, torch.device("cpu"))
+        return self._groups.enter_context(control_tree(self._context.world, self._device.timeout))
 
     # Building
 

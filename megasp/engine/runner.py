@@ -48,8 +48,7 @@ class RunnerConfig:
 
     def micro_batches(self, context: ParallelContext) -> MicroBatches:
         """Start a reader of this rank's share of each micro-batch."""
-        fp8 = bool(self.device.fp8_format)
-        return MicroBatches(self.pipeline.workload, self.data, self.model, self.seed, context, fp8)
+        return MicroBatches(self.pipeline.workload, self.data, self.model, self.device, self.seed, context)
 
 
 class EvalResult(NamedTuple):

@@ -8,4 +8,5 @@ grid        says which rows a layout offers, and which lengths they may have
 costs       estimates the work of a sequence
 plan        fills the rows, and deals them to the replicas
 placement   gives each token its place in a micro-batch
+verdict     joins the plans of all ranks
 """
