@@ -4,26 +4,24 @@ All ranks of a pool make the same plan from the same samples, each for itself.
 """
 
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
-
 from megasp.data.dataset import Sample
 from megasp.layout.specs import RowKind
+from megasp.packing.bins import best_fit, deal
 from megasp.packing.costs import SequenceCosts
 from megasp.packing.documents import Document, documents_of, sharing_keys
-from megasp.packing.forest import Forest, shared, unshared
+from megasp.packing.forest import shared, unshared
 from megasp.packing.grid import Pool
 from megasp.packing.placement import Placement, Row, place_trees
+from megasp.packing.trees import Piece, Trees
 
 _SHORTEST_SHARED = 16  # Tokens. A shorter node saves less than its tiles cost.
 _LEAST_SAVING = 1 / 32  # Of a step's work. For less, attention stays on the simpler kernels of packed rows.
-# Attention may gather each branch's ancestors. So a row stands for at most this many times its capacity in tokens.
-_MOST_SHARING = 16
 
 
 class Rules(NamedTuple):
@@ -49,14 +47,6 @@ class Load(NamedTuple):
     flops: int = 0
 
 
-class _Piece(NamedTuple):
-    """Documents that go into one slot together."""
-
-    members: Row
-    size: int  # The room that they take, in tokens.
-    cost: float
-
-
 _Grid = list[list[list[Row]]]  # For each slot and each micro-batch, its rows.
 
 
@@ -66,7 +56,7 @@ class StepPlan:
 
     pool: Pool
     samples: Mapping[int, Sample]
-    trees: "_Trees"
+    trees: Trees
     grid: _Grid
 
     @property
@@ -110,14 +100,10 @@ def plan_step(
     """
     documents = list(documents_of(samples, rules.splits, keeps_tails=rules.whole_samples))
 
-    def grouped(key_of: Iterable[object]) -> list[Row]:
-        runs = groupby(enumerate(key_of), lambda pair: pair[1])
-        return [tuple(member for member, _ in run) for _, run in runs]
-
     # A unit is never divided. `given` has what each slot would hold with a row for each sample.
     is_whole = {number: rules.whole_samples or sample.pair is not None for number, sample in samples.items()}
-    units = grouped(own.number if is_whole[own.number] else own for own in documents)
-    given = grouped((own.number - first) // pool.slot_columns for own in documents)
+    units = _runs(own.number if is_whole[own.number] else own for own in documents)
+    given = _runs((own.number - first) // pool.slot_columns for own in documents)
     planned = (max(samples, default=first) - first) // columns + 1  # The micro-batches of those rows.
 
     trees = _best_trees(documents, samples, units, pool, rules, costs)
@@ -133,52 +119,9 @@ def plan_step(
     return None if is_larger and samples_fit else plan
 
 
-class _Trees:
-    """Measures sets of documents, in which a shared node counts once."""
-
-    def __init__(self, documents: Sequence[Document], forest: Forest, costs: SequenceCosts) -> None:
-        self.documents, self.forest, self.costs = documents, forest, costs
-        self._lengths = [node.length for node in forest.nodes]
-        ends, begins = [node.end for node in forest.nodes], [node.begin for node in forest.nodes]
-        self._costs: list[float] = (costs.prefix(ends) - costs.prefix(begins)).tolist()
-
-    def nodes(self, members: Iterable[int]) -> set[int]:
-        return {node for member in members for node in self.forest.paths[member]}
-
-    def tokens(self, members: Iterable[int]) -> int:
-        return sum(self._lengths[node] for node in self.nodes(members))
-
-    def unshared_tokens(self, members: Iterable[int]) -> int:
-        return sum(self.documents[member].length for member in members)
-
-    def cost(self, members: Iterable[int]) -> float:
-        return sum(self._costs[node] for node in self.nodes(members))
-
-    def piece(self, members: Iterable[int]) -> _Piece:
-        members = tuple(members)
-        size = max(self.tokens(members), self.unshared_tokens(members) // _MOST_SHARING)
-        return _Piece(members, size, self.cost(members))
-
-    def pieces(self, units: Sequence[Row], limit: int) -> list[_Piece]:
-        """Join the units that share nodes, into pieces of up to `limit` tokens. Each piece repeats its prefix."""
-        groups: list[list[int]] = []
-        held: set[int] = set()  # The nodes of the last group.
-        tokens = unshared_tokens = 0
-        for unit in sorted(units, key=lambda unit: self.forest.paths[unit[0]]):
-            nodes = self.nodes(unit)
-            tokens += sum(self._lengths[node] for node in nodes - held)
-            unshared_tokens += self.unshared_tokens(unit)
-            if held.isdisjoint(nodes) or max(tokens, unshared_tokens // _MOST_SHARING) > limit:
-                groups.append([])
-                held, tokens, unshared_tokens = set(), self.tokens(unit), self.unshared_tokens(unit)
-            groups[-1] += unit
-            held |= nodes
-        return [self.piece(group) for group in groups]
-
-    def by_root(self, members: Iterable[int]) -> list[Row]:
-        """Divide documents into their trees."""
-        in_order = sorted(members, key=self.forest.paths.__getitem__)
-        return [tuple(run) for _, run in groupby(in_order, lambda member: self.forest.paths[member][0])]
+def _runs(keys: Iterable[object]) -> list[Row]:
+    """Group the indices of neighbouring `keys` that are equal."""
+    return [tuple(index for index, _ in run) for _, run in groupby(enumerate(keys), lambda pair: pair[1])]
 
 
 def _best_trees(
@@ -188,14 +131,14 @@ def _best_trees(
     pool: Pool,
     rules: Rules,
     costs: SequenceCosts,
-) -> _Trees:
+) -> Trees:
     """Merge the documents' prefixes, if the model allows that and it pays."""
-    apart = _Trees(documents, unshared([own.length for own in documents]), costs)
+    apart = Trees(documents, unshared([own.length for own in documents]), costs)
     if rules.row_kind != "trees":
         return apart
     seq_length = pool.lengths.seq_length
     keys = [sharing_keys(own, samples[own.number]) for own in documents]
-    merged = _Trees(documents, shared(keys, min(_SHORTEST_SHARED, -(-seq_length // 8))), costs)
+    merged = Trees(documents, shared(keys, min(_SHORTEST_SHARED, -(-seq_length // 8))), costs)
     if rules.dense_attention:  # With a mask, a tree costs what a causal row of twice its length does for each token.
         pieces = merged.pieces(units, seq_length)
         cost = sum(own.cost if len(own.members) == 1 else costs.prefix(2 * own.size) / 2 for own in pieces)
@@ -205,12 +148,12 @@ def _best_trees(
 
 
 def _packed_rows(
-    trees: _Trees, units: Sequence[Row], given: Sequence[Row], planned: int, pool: Pool, rules: Rules
+    trees: Trees, units: Sequence[Row], given: Sequence[Row], planned: int, pool: Pool, rules: Rules
 ) -> _Grid:
     """Give each slot one row of trees in each micro-batch."""
     capacity, slots = pool.lengths.capacity, len(pool.speeds)
     whole = trees.pieces(units, capacity)
-    tight = _best_fit(trees, whole, capacity)
+    tight = best_fit(trees, whole, capacity)
     as_given = [trees.piece(members) for members in given]
     if len(as_given) < len(tight) and all(piece.size <= capacity for piece in as_given):
         tight = as_given
@@ -219,18 +162,19 @@ def _packed_rows(
 
     tokens = sum(piece.size for piece in whole)
     count = max(-(-len(tight) // slots), min(_wanted_micro_batches(tokens, pool, rules), planned), 1)
-    # Cut large trees only as finely as it takes to give every row its share.
-    share = max(pool.speeds) / sum(pool.speeds) / count
-    limits = range(1, capacity + 1)
-    fills = lambda limit: sum(piece.size for piece in trees.pieces(units, limit)) * share <= limit  # noqa: E731
-    has_trees = len(whole) < len(units)
-    limit = min(bisect_left(limits, True, key=fills) + 1, capacity) if has_trees else capacity
-    grid = _deal(trees.pieces(units, limit), count, pool.speeds, capacity) or _deal(tight, count, pool.speeds, capacity)
+    share = max(pool.speeds) / sum(pool.speeds) / count  # The largest row's part of all tokens.
+
+    def is_enough(limit: int) -> bool:
+        return sum(piece.size for piece in trees.pieces(units, limit)) * share <= limit
+
+    # Each cut repeats a prefix, so large trees are cut only as finely as it takes to give every row its share.
+    limit = bisect_left(range(capacity), True, lo=1, key=is_enough) if len(whole) < len(units) else capacity
+    grid = deal(trees.pieces(units, limit), count, pool.speeds, capacity) or deal(tight, count, pool.speeds, capacity)
     assert grid is not None  # Each of the tight pieces can have a row to itself.
     return [[[tuple(member for piece in row for member in piece.members)] for row in own] for own in grid]
 
 
-def _separate_rows(trees: _Trees, units: Sequence[Row], pool: Pool, rules: Rules) -> _Grid:
+def _separate_rows(trees: Trees, units: Sequence[Row], pool: Pool, rules: Rules) -> _Grid:
     """Give each tree a row of its own. Rows of like lengths share a slot, which is cut to the longest."""
     lengths, slots = pool.lengths, len(pool.speeds)
     by_piece = [trees.by_root(piece.members) for piece in trees.pieces(units, lengths.seq_length)]
@@ -258,8 +202,8 @@ def _separate_rows(trees: _Trees, units: Sequence[Row], pool: Pool, rules: Rules
         first += taken
 
     # Each piece fills its slot, and stands for one bundle.
-    pieces = [_Piece((index,), 1, sum(map(trees.cost, rows))) for index, rows in enumerate(bundles)]
-    grid = _deal(pieces, max(-(-len(pieces) // slots), 1), pool.speeds, capacity=1)
+    pieces = [Piece((index,), 1, sum(map(trees.cost, rows))) for index, rows in enumerate(bundles)]
+    grid = deal(pieces, max(-(-len(pieces) // slots), 1), pool.speeds, capacity=1)
     assert grid is not None
     return [[bundles[cell[0].members[0]] if cell else [] for cell in own] for own in grid]
 
@@ -273,42 +217,3 @@ def _wanted_micro_batches(tokens: int, pool: Pool, rules: Rules) -> int:
     fastest = tokens * max(pool.speeds) / sum(pool.speeds)
     for_bubble = round(math.sqrt((pool.stages - 1) * fastest / rules.overhead))
     return max(for_bubble, math.ceil(fastest / pool.lengths.capacity), 1)
-
-
-def _best_fit(trees: _Trees, pieces: Sequence[_Piece], capacity: int) -> list[_Piece]:
-    """Join pieces into as few as fit `capacity`: each, from the largest down, goes where it leaves the least room."""
-    rows: list[list[int]] = []
-    rooms: list[tuple[int, int]] = []  # Sorted, with their rows.
-    for piece in sorted(pieces, key=lambda piece: -piece.size):
-        at = bisect_left(rooms, (piece.size, 0))
-        room, row = rooms.pop(at) if at < len(rooms) else (capacity, len(rows))
-        if row == len(rows):
-            rows.append([])
-        rows[row] += piece.members
-        insort(rooms, (room - piece.size, row))
-    return [trees.piece(row) for row in rows]
-
-
-def _deal(
-    pieces: Sequence[_Piece], micro_batches: int, speeds: Sequence[float], capacity: int
-) -> list[list[list[_Piece]]] | None:
-    """Deal pieces to each slot's micro-batches, or return None if one finds no room.
-
-    From the costliest down, each goes to the slot that would then finish first, and there to the cheapest row with
-    room. A slot's rows end up in the order of their costs, so that replicas which wait for each other are in step.
-    """
-    grid: list[list[list[_Piece]]] = [[[] for _ in range(micro_batches)] for _ in speeds]
-    sizes, costs = np.zeros((2, len(speeds), micro_batches))
-    totals, slowness = np.zeros(len(speeds)), 1 / np.array(speeds)
-    for piece in sorted(pieces, key=lambda piece: -piece.cost):
-        has_room = sizes <= max(capacity - piece.size, 0)  # A pair that exceeds the capacity takes an empty row.
-        ends = np.where(has_room.any(1), (totals + piece.cost) * slowness, np.inf)
-        slot = int(ends.argmin())
-        if ends[slot] == np.inf:
-            return None
-        row = int(np.where(has_room[slot], costs[slot], np.inf).argmin())
-        grid[slot][row].append(piece)
-        sizes[slot, row] += piece.size
-        costs[slot, row] += piece.cost
-        totals[slot] += piece.cost
-    return [sorted(rows, key=lambda row: -sum(piece.cost for piece in row)) for rows in grid]
