@@ -134,8 +134,7 @@ class ParamSpec:
         """The logical tensor of which a rank's buffer holds a box: this one, or the words of a quantized weight."""
         if self.storage is None:
             return self
-        names = {"name": encoded_name(self.name), "fused_into": self.tensor_name, "unfused": False}
-        return _Words(**(vars(self) | names))
+        return replace(_Words(**vars(self)), name=encoded_name(self.name), fused_into=self.tensor_name, unfused=False)
 
     @property
     def decays(self) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megasp.checkpoint.hf.stacks import BoxReader, NamedTensors
 from megasp.errors import ConfigError
-from megasp.layout.boxes import Box, shape_of, whole
+from megasp.layout.boxes import Box, shape_of, whole, within
 from megasp.urls import Place
 
 _STATE_KEY = re.compile(r"(.+)\.quant_state\.bitsandbytes__\w+")
@@ -90,7 +90,8 @@ def _read_box(stored: NamedTensors, key: str, state: QuantState, box: Box) -> Te
     for number, part in enumerate(result.split(rows_at_once)):
         first = rows.start + number * rows_at_once
         values = _read_span(stored, key, state, range(first * row_size, (first + len(part)) * row_size))
-        part.copy_(values.view(-1, *state.shape[1:])[(..., *(slice(axis.start, axis.stop) for axis in rest))])
+        whole_rows = values.view(len(part), *state.shape[1:])
+        part.copy_(whole_rows[within((range(len(part)), *rest), whole(whole_rows.shape))])
     return result
 
 
