@@ -239,7 +239,7 @@ def place(name: str | Place) -> Place:
 
 def refuse_credentials(name: str) -> None:
     """Refuse a URL that holds a credential, without repeating it. Names go into logs and into the run's records."""
-    if found := _CREDENTIALS.match(name):
+    if found := _CREDENTIALS.search(name):
         raise ConfigError(
             f"This {found[1] or found[2]}:// URL holds a credential, which would reach the log. Leave it out, and give "
             "it in the environment, as with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."

@@ -1,5 +1,6 @@
 """Runs whose saves and inputs lie in a store: `fsspec`'s in memory, and moto's S3 server on loopback."""
 
+import json
 import os
 import signal
 import uuid
@@ -9,17 +10,20 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from chats import chat_model, conversations, write_chats
+import torch
+from chats import assistant, chat_model, conversations, user, write_chats
 from kills import KILLED, attempt
 from stores import KEY, SECRET, s3_environment, s3_server
 from support import GPT, layout_flags, metrics, random_data, refusal, stored, words
 from torch.testing import assert_close
 
 from megasp import urls
+from megasp.checkpoint.formats import open_checkpoint
 from megasp.checkpoint.native import lock
 from megasp.checkpoint.native.folder import latest_iteration, prune, saves, set_aside
 from megasp.checkpoint.native.whole_folders import remove_unfinished
 from megasp.cli.main import main
+from megasp.layout.boxes import whole
 from megasp.urls import Url, place
 
 RUN = f"{GPT} --num-layers 2 --train-iters 4 --lr-decay-style cosine --save-interval 1"
@@ -141,6 +145,25 @@ def test_megatrons_checkpoints_and_pinned_bases_work_in_a_store(bucket):
     train(bucket / "lora", "--train-iters 1 --lora-rank 2 --pretrained-checkpoint", bucket / "run/iter_0000001")
     train(bucket / "run", "--train-iters 3 --most-recent-k 1 --override-opt_param-scheduler")
     assert names(bucket / "run") == ["iter_0000001", "iter_0000003"]
+
+
+@pytest.mark.system
+def test_preferences_on_a_quantized_base_resume_from_a_store(tmp_path, bucket):
+    disk = tmp_path / "disk"
+    chat_model(disk / "model")
+    pairs = [{"prompt": [user(f"Q{n}")], "chosen": [assistant("Yes")], "rejected": [assistant("No")]} for n in range(6)]
+    (disk / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    upload(disk, bucket)
+    flags = (
+        "--objective dpo --lora-rank 2 --quantize-base nf4 --train-iters 2 --global-batch-size 2 --lr 1e-2 --device cpu"
+    )
+    for top, stops in ((disk, [""]), (bucket, ["--exit-interval 1", ""])):
+        argv = words(flags, "--model", top / "model", "--train-data-path", top / "pairs.jsonl", "--save", top / "run")
+        for stop in stops:
+            assert main("train", argv + words(stop)) == 0
+    ours, theirs = (open_checkpoint(str(top / "run")) for top in (bucket, disk))
+    for name, shape in theirs.shapes.items():
+        assert torch.equal(*(own.sources["weight"](name, whole(shape)) for own in (ours, theirs))), name
 
 
 def _on_a_node(rank, folder, environment, dies_in=None):
