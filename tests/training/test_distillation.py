@@ -87,11 +87,12 @@ def losses_by_transformers(teacher, student, steps):
     return rows
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("impl", "stages"),
     [
         ("auto", "[{cp: 2, head_share: 1}, {tp: 2, head_share: 1}]"),
-        pytest.param("transformers", "[{}, {dp: 2}]", marks=pytest.mark.system),
+        ("transformers", "[{}, {dp: 2}]"),
     ],
 )
 def test_chats_match_transformers_over_more_epochs_and_another_batch_than_the_teachers(tmp_path, impl, stages):
