@@ -21,7 +21,8 @@ from megasp.registry import model_spec, register_spec
 from megasp.urls import Place
 
 # A run of format versions 1 to 4 has rules 1, under which conversations are read as `CHAT_VERSION` 1 reads them.
-DATA_RULES = 2
+# From rules 3 on, the sequences of one conversation are packed together.
+DATA_RULES = 3
 
 
 def assemble(box: Box, parts: Iterable[tuple[Box, Tensor]]) -> Tensor:

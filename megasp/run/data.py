@@ -213,7 +213,8 @@ def open_chats(
     if packs and (obstacle := model_spec(model).packing_obstacle(config.seq_length)):
         packs = False
         notes.append(f"conversations are not packed: {obstacle}")
-    return ChatFiles(config, encoder, model.vocab_size, options.run.seed, packs), notes
+    together = _rules(options, progress) > 2
+    return ChatFiles(config, encoder, model.vocab_size, options.run.seed, packs, together), notes
 
 
 def _check_reference(options: Options, progress: Progress) -> None:

@@ -15,7 +15,7 @@ from megasp.config.data import CHAT_VERSION, DataConfig
 from megasp.data.cache import cached_once
 from megasp.data.chat.blend import ChatBlend, ChatSamples
 from megasp.data.chat.encoder import ChatEncoder, Tokens, ids_of
-from megasp.data.chat.packing import pack
+from megasp.data.chat.packing import bundles_of, pack_bundles
 from megasp.data.chat.preview import preview
 from megasp.data.chat.rows import check_file
 from megasp.data.chat.selection import Selection, check_losses, rows_of, select
@@ -64,21 +64,32 @@ def sample_of(sequences: Sequence[Tokens]) -> Sample:
 
 
 class ChatDataset:
-    """Samples of whole sequences. A sequence of n tokens takes n - 1 positions, since its last is only a label."""
+    """Samples of whole sequences. A sequence of n tokens takes n - 1 positions, since its last is only a label.
 
-    def __init__(self, name: str, parts: Sequence[Selection], config: DataConfig, seed: int, packs: bool) -> None:
+    With `together`, the sequences of one conversation take as few samples as hold them, so that a step can share their
+    history.
+    """
+
+    def __init__(
+        self, name: str, parts: Sequence[Selection], config: DataConfig, seed: int, packs: bool, together: bool
+    ) -> None:
         self.name, self._parts, self._config = name, parts, config
         self._part_of = np.repeat(np.arange(len(parts)), [len(part.kept) for part in parts])
         self._sequences = np.concatenate([part.kept for part in parts])
         self._sizes = np.concatenate([part.lengths for part in parts]) - 1
         self.tokens_key = key_of([(part.file.key, part.rows, config.sft_overlong or "truncate") for part in parts])
-        self.order_key = key_of([_PACKING_VERSION, config.seq_length, seed, packs], self._sizes)
         sizes = self._sizes if packs else np.full_like(self._sizes, config.seq_length)
+        firsts = np.arange(len(sizes), dtype=np.int64)
+        if together:
+            rows = np.concatenate([part.file.sequences["row"][part.kept] for part in parts]).astype(np.int64)
+            firsts = bundles_of(sizes, rows * len(parts) + self._part_of, config.seq_length)
+        bundled = [firsts] if len(firsts) < len(sizes) else []  # Otherwise the order is that of single sequences.
+        self.order_key = key_of([_PACKING_VERSION, config.seq_length, seed, packs], self._sizes, *bundled)
         self._order, self._bounds = cached_once(
             cache_folder(config),
             f"packing-{self.order_key}",
             ("order", "bounds"),
-            lambda _: list(pack(sizes, config.seq_length, seed)),
+            lambda _: list(pack_bundles(sizes, firsts, config.seq_length, seed)),
         )
         self.samples_per_epoch = len(self._bounds) - 1
 
@@ -120,11 +131,13 @@ class ChatDataset:
 class ChatFiles:
     """Opens the files that the data flags name. Each is tokenized when a split first needs it.
 
-    Without `packs`, each sequence has a sample to itself.
+    Without `packs`, each sequence has a sample to itself. `together` is as in `ChatDataset`.
     """
 
-    def __init__(self, config: DataConfig, encoder: ChatEncoder, vocab_size: int, seed: int, packs: bool) -> None:
-        self._encoder = encoder
+    def __init__(
+        self, config: DataConfig, encoder: ChatEncoder, vocab_size: int, seed: int, packs: bool, together: bool = True
+    ) -> None:
+        self._encoder, self._together = encoder, together
         self._config, self._vocab_size, self._seed, self.packs = config, vocab_size, seed, packs
         self.sources: dict[Split, ChatSource] = {
             split: _source(split, blend, config)
@@ -195,7 +208,7 @@ class ChatFiles:
         if not any(len(part.kept) for part in parts):
             fix = "Raise --seq-length." if any(len(part.too_long) for part in parts) else "Add the assistant's replies."
             raise ConfigError(f"No {split} conversation of {name:.200} is left with a token to score. {fix}")
-        return ChatDataset(name, parts, config, self._seed, self.packs)
+        return ChatDataset(name, parts, config, self._seed, self.packs, self._together)
 
     def _encoders(self) -> list[ChatEncoder]:
         """List the ways in which each row is read."""

@@ -21,6 +21,26 @@ def pack(sizes: NDArray[np.int64], capacity: int, seed: int) -> tuple[NDArray[np
     return longest_first[np.argsort(places, kind="stable")], bounds
 
 
+def bundles_of(sizes: NDArray[np.int64], conversations: NDArray[np.int64], capacity: int) -> NDArray[np.int64]:
+    """Cut each conversation's sequences into runs that fit `capacity`, and return the first sequence of each run."""
+    is_first = np.ones(len(sizes), bool)
+    filled = 0
+    for index in (np.flatnonzero(conversations[1:] == conversations[:-1]) + 1).tolist():
+        filled = sizes[index] + (sizes[index - 1] if is_first[index - 1] else filled)
+        is_first[index] = filled > capacity
+    return np.flatnonzero(is_first)
+
+
+def pack_bundles(
+    sizes: NDArray[np.int64], firsts: NDArray[np.int64], capacity: int, seed: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Do as `pack` does, but keep the sequences from each of `firsts` to the next in one sample."""
+    order, bounds = pack(np.add.reduceat(sizes, firsts), capacity, seed)
+    counts = np.diff(firsts, append=len(sizes))[order]
+    edges = np.concatenate([[0], counts.cumsum()])
+    return np.repeat(firsts[order] - edges[:-1], counts) + np.arange(len(sizes)), edges[bounds]
+
+
 def _best_fit(sizes: list[int], capacity: int) -> tuple[list[int], int]:
     """Give each size the fullest sample that has room for it. Return those, and the number of samples."""
     samples_by_room: defaultdict[int, list[int]] = defaultdict(list)
