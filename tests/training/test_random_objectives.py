@@ -7,6 +7,7 @@ import math
 import tempfile
 from pathlib import Path
 
+import nf4
 import numpy as np
 import pytest
 import reference
@@ -113,6 +114,7 @@ def assert_objective_matches(folder, flags, stages, objective, collectives=False
     weights |= {
         name: initial(name, whole(p.shape)).double() for name, p in job.spec.params.items() if name not in weights
     }
+    weights |= {name: nf4.rounded(weights[name]) for name, param in job.spec.params.items() if param.storage}
     logprobs, loss, grads = plain_step(job, weights, samples, objective)
     for own_logprobs, own_loss, _ in results:
         assert_close(own_logprobs, logprobs, rtol=TOLERANCE, atol=TOLERANCE)
@@ -137,6 +139,6 @@ def test_an_objective_matches_one_process(tmp_path, objective, stages, flags):
 @settings(phases=[Phase.generate], max_examples=settings().max_examples // 4)
 @given(cases(), st.sampled_from(OBJECTIVES))
 def test_random_layouts_and_objectives(case, objective):
-    flags, stages, _, collectives = case
+    flags, stages, _, collectives, *_ = case
     with tempfile.TemporaryDirectory() as name:
         assert_objective_matches(Path(name), flags, stages, objective, collectives)
