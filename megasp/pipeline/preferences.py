@@ -85,10 +85,10 @@ class PairObjective:
         self._unit, self._sft_weight = 1.0, 0.0
         if has_loss_terms or config.preference_sft_weight:
             lengths = np.array([reply_lengths(dataset[index]) for index in indices])
-            pairs, chosen_tokens = max(np.count_nonzero(lengths[:, 0]), 1), max(lengths[:, 0].sum(), 1)
-            self._unit = float(max(lengths.sum(), 1) / pairs) if has_loss_terms else 1.0
+            pairs, chosen_tokens = int(np.count_nonzero(lengths[:, 0])) or 1, int(lengths[:, 0].sum()) or 1
+            self._unit = (int(lengths.sum()) or 1) / pairs if has_loss_terms else 1.0
             # The cross-entropy is a mean over all the chosen tokens of `indices`, whichever micro-batch has them.
-            self._sft_weight = float(config.preference_sft_weight * pairs / chosen_tokens)
+            self._sft_weight = config.preference_sft_weight * pairs / chosen_tokens
         # This rank's terms of the sums of `METRICS`, and then its count of pairs.
         self.sums = torch.zeros(len(METRICS) + 1, dtype=torch.float64, device=context.device)
 
@@ -106,7 +106,8 @@ class PairObjective:
         return loss, torch.full_like(loss, self._unit * len(losses))
 
     def _replies(self, logprobs: Tensor, batch: Batch) -> Replies:
-        places, sides, constants = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], []
+        places, sides = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        constants: list[tuple[tuple[float, float], tuple[int, int]]] = []  # Each pair's reference and lengths.
         for placed in batch.samples:
             if pair := placed.sample.pair:
                 tokens, own_places = batch.scored_tokens(placed)

@@ -40,7 +40,7 @@ class RandomPairs:
 
 def sides_of(pairs: Sequence[Sample]) -> list[Sample]:
     """Return each pair's chosen sequence and then its rejected one, as samples of their own."""
-    sides = []
+    sides: list[Sample] = []
     for sample in pairs:
         ids, labels = (np.split(array, sample.document_starts) for array in (sample.input_ids, sample.labels))
         sides += map(Sample, ids, labels)

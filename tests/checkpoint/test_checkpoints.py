@@ -202,10 +202,10 @@ def test_a_second_run_cannot_save_in_the_same_folder(tmp_path, capsys):
     argv = words(GPT, "--mock-data --train-iters 1") + saving_in(tmp_path / "run")
     refusals, train_step = [], Engine.train_step
 
-    def step(engine, progress):
+    def step(engine, progress, given):
         with mock.patch.object(Engine, "train_step", train_step):
             refusals.append(refusal(capsys, "train", argv))
-        return train_step(engine, progress)
+        return train_step(engine, progress, given)
 
     with mock.patch.object(Engine, "train_step", step):
         assert main("train", argv) == 0
@@ -229,10 +229,10 @@ def test_an_asynchronous_save_holds_its_own_step_while_training_goes_on(tmp_path
     assert main("train", [*argv, str(tmp_path / "blocking")]) == 0
     later, train_step = threading.Event(), Engine.train_step
 
-    def step(engine, progress):
+    def step(engine, progress, given):
         if progress.iteration == 3:
             later.set()
-        return train_step(engine, progress)
+        return train_step(engine, progress, given)
 
     def slow_save(*arguments, **records):
         assert later.wait(60)

@@ -17,11 +17,11 @@ from megasp.cli.main import main
 from megasp.training import auto_layout
 from megasp.engine.engine import Engine
 auto_layout._SECONDS, train_step = 0.1, Engine.train_step
-def held(engine, progress):
+def held(engine, progress, given):
     while int(os.environ["WORLD_SIZE"]) != (2, 1, 3)[progress.iteration // 3]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # This step never ends, so no save can follow it.
         time.sleep(0.1)
-    return train_step(engine, progress)
+    return train_step(engine, progress, given)
 Engine.train_step = held
 sys.exit(main("train"))
 """

@@ -33,7 +33,13 @@ def names(folder):
 
 def before_step(number, action):
     train_step = Engine.train_step
-    Engine.train_step = lambda engine, at: (at.iteration + 1 == number and action(), train_step(engine, at))[1]
+
+    def step(engine, progress, given):
+        if progress.iteration + 1 == number:
+            action()
+        return train_step(engine, progress, given)
+
+    Engine.train_step = step
 
 
 @pytest.mark.system

@@ -60,10 +60,10 @@ def _signal_in_step_2(rank, name):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     take = Engine.train_step
 
-    def signalled(engine, progress):
+    def signalled(engine, progress, given):
         for _ in range(2 * (rank == 1 and progress.iteration == 1)):  # Slurm sends it, and so does torchrun.
             signal.raise_signal(signal.Signals[name])
-        return take(engine, progress)
+        return take(engine, progress, given)
 
     Engine.train_step = signalled
     stopping._ECHO_SECONDS = 1000

@@ -61,9 +61,9 @@ def test_norms_zeros_tokens_and_epochs_are_those_of_a_plain_model(tmp_path):
 def _train_while_the_last_rank_grows(argv):
     train_step, peak = Engine.train_step, [0]
 
-    def step(engine, progress):
+    def step(engine, progress, given):
         peak[0] = 1000 + dist.get_rank() * (500, 501, 900)[progress.iteration]
-        return train_step(engine, progress)
+        return train_step(engine, progress, given)
 
     with mock.patch.object(Engine, "train_step", step), mock.patch.object(memory, "peak_bytes", lambda _: peak[0]):
         return main("train", argv)
@@ -96,10 +96,10 @@ def test_each_start_is_recorded_and_tensorboard_drops_the_steps_that_it_repeats(
 def _fill_the_disk_for_two_steps(_, path):
     train_step = Engine.train_step
 
-    def step(engine, progress):
+    def step(engine, progress, given):
         room = path.stat().st_size + 50 if progress.iteration in (2, 3) else resource.RLIM_INFINITY
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
-        return train_step(engine, progress)
+        return train_step(engine, progress, given)
 
     Engine.train_step = step
 

@@ -65,7 +65,7 @@ def _select(chosen: _Side, rejected: _Side, share: Share, seq_length: int) -> _P
     too_long = ~unscored & (np.maximum(chosen.longest[rows], rejected.longest[rows]) > seq_length + 1)
     alike = ~unscored & ~too_long & (chosen.tokens[rows] == rejected.tokens[rows])
     for at in np.flatnonzero(alike):
-        alike[at] = np.array_equal(*(np.concatenate(side.read(rows[at])) for side in (chosen, rejected)))
+        alike[at] = np.array_equal(np.concatenate(chosen.read(rows[at])), np.concatenate(rejected.read(rows[at])))
     kept = rows[~(unscored | too_long | alike)]
     return _Part(chosen, rejected, span, kept, rows[too_long], rows[unscored], rows[alike])
 
