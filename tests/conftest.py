@@ -1,3 +1,4 @@
+import atexit
 import os
 import socket
 import tempfile
@@ -13,6 +14,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # No test, and no example in the docs, may reach a real bucket. Nothing listens on this port.
 _CLOSED = socket.socket()
 _CLOSED.bind(("127.0.0.1", 0))
+atexit.register(_CLOSED.close)
 os.environ |= s3_environment(_CLOSED.getsockname()[1])
 
 
