@@ -20,7 +20,7 @@ def divergence(logits, ids, logprobs):
 
 
 def stored_entries(folder):
-    """Each sample's (ids, log-probabilities) for each scored token, read as docs/distillation.md specifies."""
+    """Each sample's (ids, log-probabilities) for each scored token, read as docs/reference/distillation.md says."""
     samples = {}
     for path in folder.glob("samples-*.safetensors"):
         file, first = load_file(path), int(path.name.split("-")[1])

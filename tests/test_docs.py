@@ -27,7 +27,7 @@ from megasp.cli.main import COMMANDS, main
 from megasp.config.train_flags import make_parser
 from tools.benchmark_io.__main__ import run as benchmark_io
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 HUB_NAMES = ("HuggingFaceTB/", "openai-community/", "meta-llama/", "Qwen/")
 OTHER_PROGRAMS = {"make", "pip", "git", "mkdir", "touch", "rm", "tensorboard", "sbatch", "scancel", "bash", "lm-eval"}
 OTHER_PROGRAMS |= {"tools.benchmark_io"}  # tests/cli/test_termination.py runs it.
@@ -172,14 +172,14 @@ def test_the_documented_commands_run(page, stock, tmp_path, monkeypatch):
 def test_the_python_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(blocks(ROOT / "docs/python.md", "python")[0], names)
+    exec(blocks(ROOT / "docs/reference/python.md", "python")[0], names)
     assert list(tmp_path.glob("runs/counting/iter_*"))
     assert names["result"]["tokens"] == 90
 
 
 def test_the_example_of_a_users_loss_runs():
     names = {}
-    exec(blocks(ROOT / "docs/post-training.md", "python")[0], names)
+    exec(blocks(ROOT / "docs/reference/post-training.md", "python")[0], names)
     assert names["row"]["largest_ratio"] == pytest.approx(1)
     assert names["row"]["grad_norm"] > 0
     assert "transformer.wte.weight" in names["weights"]

@@ -1,4 +1,4 @@
-"""Write docs/flags.md from the declarations of the training flags: `python -m tools.flag_reference`."""
+"""Write docs/reference/flags.md from the declarations of the training flags: `python -m tools.flag_reference`."""
 
 import sys
 from pathlib import Path
@@ -9,6 +9,6 @@ from megasp.config.train_help import reference_page
 
 if __name__ == "__main__":
     Parser("flag reference", __doc__).given(sys.argv[1:])
-    page = Path(__file__).parents[1] / "docs/flags.md"
+    page = Path(__file__).parents[1] / "docs/reference/flags.md"
     page.write_text(reference_page(topics_of(make_parser())), "utf-8")
     print(f"wrote {page}")

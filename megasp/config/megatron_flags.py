@@ -1,4 +1,4 @@
-"""Lists Megatron's flags that set nothing here. `docs/megatron.md` lists the same, and a test compares the two.
+"""Lists Megatron's flags that set nothing here. `docs/reference/megatron.md` lists the same, which a test checks.
 
 `--flag=N` takes any value, `--flag=N...` several, `--flag=a|b` takes one of those, and `*` stands
 for the rest of a name.

@@ -49,7 +49,7 @@ def _listing(title: str | None, actions: Iterable[argparse.Action]) -> str:
 
 
 def reference_page(topics: Topics) -> str:
-    """Return docs/flags.md."""
+    """Return docs/reference/flags.md."""
     lines = [
         "# The flags of `megasp train`",
         "",

@@ -15,7 +15,8 @@ class Efficiency(NamedTuple):
     cudnn_attention: float | None = None  # Where cuDNN takes the attention that has no window and no packing.
 
 
-# Power limits GPUs to different shares of their peaks. These two `gemms` are fitted to the runs in docs/planning.md.
+# Power limits GPUs to different shares of their peaks. These two `gemms` are fitted to the runs in
+# docs/reference/planning.md.
 # Attention's shares on Hopper and Blackwell follow the kernel benchmarks that are named there.
 _HOPPER = Efficiency(gemms=0.65, attention=0.35, cudnn_attention=0.55)
 _AMPERE = Efficiency(gemms=0.8, attention=0.55)

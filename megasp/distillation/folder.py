@@ -1,4 +1,4 @@
-"""Reads and writes a folder of a teacher's logits. `docs/distillation.md` specifies the format.
+"""Reads and writes a folder of a teacher's logits. `docs/reference/distillation.md` specifies the format.
 
 The folder knows samples only by their numbers, so nothing in it depends on a layout or a batch size. Each file holds
 consecutive samples and appears whole or not at all, so the files' names are the whole record of a pass's progress.

@@ -1,6 +1,6 @@
 """Tensor-parallel layers, the loss, resharding and Megatron's getters, for the engine and for models of your own.
 
-The public API is `__all__`, described in docs/mpu.md. Groups and collectives are in `megasp.comm`.
+The public API is `__all__`, described in docs/reference/mpu.md. Groups and collectives are in `megasp.comm`.
 
 - `parallel_state` has Megatron's set-up and getters. The engine passes a `ParallelContext` down instead.
 - `layers` has the parallel linears and embedding. `autograd` and `weight_gradients` hold their backward passes.

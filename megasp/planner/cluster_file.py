@@ -1,4 +1,4 @@
-"""Reads the file that `--cluster` names. docs/planning.md describes each key."""
+"""Reads the file that `--cluster` names. docs/reference/planning.md describes each key."""
 
 import re
 import warnings

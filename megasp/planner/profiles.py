@@ -67,7 +67,7 @@ class Rates(Keys):
 
 
 def sheet_rates(sheet: DataSheet, element_bytes: int) -> Rates:
-    """Estimate a GPU's rates from its data sheet. docs/planning.md compares the result with published runs."""
+    """Estimate a GPU's rates from its data sheet. docs/reference/planning.md compares it with published runs."""
     tflops, efficiency = (
         (sheet.tflops, sheet.efficiency) if element_bytes == 2 else (sheet.fp32_tflops, _FP32_EFFICIENCY)
     )

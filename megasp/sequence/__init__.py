@@ -4,7 +4,7 @@ It works on a model of your own, with nothing else of megasp set up. Megatron's 
 and is in `mpu/autograd.py`.
 
 The names and signatures are XTuner's, and DeepSpeed's for `DistributedAttention`. No size has to be divisible by the
-group's. The public API is `__all__`, described in docs/sequence.md. The modules are:
+group's. The public API is `__all__`, described in docs/reference/sequence.md. The modules are:
 
 - `parallel_state`: set-up and getters for the groups.
 - `collectives`: differentiable split, gather, all-to-all and loss reduction.

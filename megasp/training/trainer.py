@@ -28,7 +28,7 @@ _MOST_UNSCORED_STEPS = 100
 
 
 class Trainer:
-    """A training run, driven from Python. `docs/python.md` is its manual.
+    """A training run, driven from Python. `docs/reference/python.md` is its manual.
 
     The same script runs under `python` and under `torchrun`. Every rank must make the same calls, and gets the same
     results. Use it in a `with` block, or call `close`.

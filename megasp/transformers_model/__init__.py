@@ -1,4 +1,4 @@
-"""Any decoder of the `transformers` library as a pipeline stage. `docs/transformers.md` says what is supported.
+"""Any decoder of the `transformers` library as a pipeline stage. `docs/reference/transformers.md` says what works.
 
 Nothing here knows a family. `miniature.py` shrinks a model's config, and `structure.py` watches that small model run,
 to learn where its layers are and what uses each tensor. `spec.py` describes the real model from that, and `stage.py`

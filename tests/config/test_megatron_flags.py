@@ -16,9 +16,10 @@ from megasp.config.megatron_flags import ALWAYS, LACKING, NOTED, OFF
 from megasp.config.train_flags import make_parser, parse
 from megasp.run.batch_sizes import BatchSizes
 
+PAGE = (ROOT / "docs/reference/megatron.md").read_text()
 STATUSES = {
     (name, row[0])
-    for row in re.findall(r"^\| ([a-z ]+) \| .* \| (`--.*) \|$", (ROOT / "docs/megatron.md").read_text(), re.MULTILINE)
+    for row in re.findall(r"^\| ([a-z ]+) \| .* \| (`--.*) \|$", PAGE, re.MULTILINE)
     for name in re.findall("`(.+?)`", row[1])
 }
 SHARED = """--num-layers 2 --hidden-size 16 --num-attention-heads 4 --seq-length 8 --max-position-embeddings 8

@@ -1,4 +1,4 @@
-"""Writes, finds, prunes and opens our saves: safetensors files of boxes, and a JSON index (`docs/checkpoints.md`)."""
+"""Writes, finds, prunes and opens our saves: boxes in safetensors, and an index (`docs/reference/checkpoints.md`)."""
 
 import math
 import os

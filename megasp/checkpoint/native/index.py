@@ -35,7 +35,7 @@ class TokenizerEntry(Section):
 
 
 class Index(Section):
-    """The content of a save's `index.json`. `docs/checkpoints.md` describes each key."""
+    """The content of a save's `index.json`. `docs/reference/checkpoints.md` describes each key."""
 
     format: Literal["megasp"] = "megasp"
     version: int = VERSION

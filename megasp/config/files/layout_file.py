@@ -1,4 +1,4 @@
-"""Defines the schema of megasp's own layout file, which `--hetero-config` names. docs/layouts.md describes each key."""
+"""Defines the layout file that `--hetero-config` names. docs/reference/layouts.md describes each key."""
 
 from typing import Annotated, Any, Literal
 

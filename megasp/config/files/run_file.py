@@ -1,4 +1,4 @@
-"""Reads a run file, whose keys are the flags of `megasp train`. docs/run-files.md describes it.
+"""Reads a run file, whose keys are the flags of `megasp train`. docs/reference/run-files.md describes it.
 
 A value is kept as the text that the user wrote, and its flag then reads it as it would on the command line. YAML's own
 types would make `1e-5` a string, `010` the number 8, and `0:16` a number in base 60.

@@ -1,4 +1,4 @@
-"""Chooses the flags that a run with --model is not given. docs/run-files.md lists the rules.
+"""Chooses the flags that a run with --model is not given. docs/reference/run-files.md lists the rules.
 
 steps    makes the choices in their order, for `prepare_job`
 sizes    measures the data
