@@ -11,7 +11,16 @@ import torch
 import torch.nn.functional as F
 from reference_delta_net import delta_net, delta_net_shapes, has_delta_net
 from reference_distillation import divergence
-from reference_experts import Routing, activation, bias_change, expert_shapes, has_experts, mixture, router_losses
+from reference_experts import (
+    ACTIVATIONS,
+    Routing,
+    activation,
+    bias_change,
+    expert_shapes,
+    has_experts,
+    mixture,
+    router_losses,
+)
 from reference_muon import PlainMuon
 from torch import Tensor
 
@@ -27,7 +36,6 @@ QKV = tuple[Tensor, Tensor, Tensor]
 def random_weights(config: ModelConfig, seed: int = 0) -> Weights:
     """Float64 weights, with norm gains and biases away from their defaults."""
     hidden, ffn, heads = config.hidden_size, config.ffn_hidden_size, config.num_attention_heads
-    queries, keys = heads * config.kv_channels, config.num_query_groups * config.kv_channels
     shapes: dict[str, tuple[int, ...]] = {"embedding.weight": (config.vocab_size, hidden)}
 
     def add(name: str, shape: tuple[int, ...], bias: bool) -> None:
@@ -36,10 +44,16 @@ def random_weights(config: ModelConfig, seed: int = 0) -> Weights:
             shapes[f"{name}.bias"] = shape[:1]
 
     def add_attention(name: str) -> None:
+        head_size, groups = _heads_of(config, number)
+        queries, keys = heads * head_size, groups * head_size
+        absent = "v" if config.global_keys_as_values and _window_of(config, number) is None else ""
+        absent = "kv" if _reuses_kv(config, number) else absent
         for part, rows in {"q": queries * (1 + config.attention_output_gate), "k": keys, "v": keys}.items():
-            add(f"{name}.{part}", (rows, hidden), config.qkv_bias)
+            if part not in absent:
+                add(f"{name}.{part}", (rows, hidden), config.qkv_bias)
         for part, size in {"q_norm": queries, "k_norm": keys}.items() if config.qk_layernorm else ():
-            add(f"{name}.{part}", (size if config.qk_norm_across_heads else config.kv_channels,), centred)
+            if part[0] not in absent:
+                add(f"{name}.{part}", (size if config.qk_norm_across_heads else head_size,), centred)
         add(f"{name}.proj", (hidden, queries), config.proj_bias)
 
     def add_latent_attention(name: str) -> None:
@@ -67,21 +81,40 @@ def random_weights(config: ModelConfig, seed: int = 0) -> Weights:
             (add_latent_attention if config.multi_latent_attention else add_attention)(f"{layer}.attention")
         if config.softmax_type == "learnable" and not has_delta_net(config, number):
             shapes[f"{layer}.attention.sinks"] = (heads,)
-        for norm in norms:
+        beside = config.moe_beside_mlp and has_experts(config, number)
+        for norm in [own for own in norms if not (beside and own == "norm")]:
             add(f"{layer}.mlp_{norm}", (hidden,), centred)
+        for norm in ("router", "experts", "shared", "experts_post", "shared_post") if beside else ():
+            add(f"{layer}.mlp.{norm}_norm", (hidden,), centred)
+        shapes |= {f"{layer}.mlp.expert_scale": (config.num_experts,)} if beside else {}
+        shapes |= {f"{layer}.output_scale": (1,)} if config.layer_output_scale else {}
+        if size := config.per_layer_input_size:
+            add(f"{layer}.per_layer_input.gate", (size, hidden), False)
+            add(f"{layer}.per_layer_input.down", (hidden, size), False)
+            add(f"{layer}.per_layer_input_post_norm", (hidden,), centred)
         if has_experts(config, number):
             shapes |= expert_shapes(config, f"{layer}.mlp")
-        width = config.moe_shared_expert_intermediate_size if has_experts(config, number) else ffn
+        width = (
+            config.moe_shared_expert_intermediate_size
+            if has_experts(config, number) and not beside
+            else ffn * (2 if config.double_wide_mlp and _reuses_kv(config, number) else 1)
+        )
         mlp = f"{layer}.mlp.shared" if has_experts(config, number) else f"{layer}.mlp"
         for name in (("gate", "up", "down") if config.swiglu else ("up", "down")) if width else ():
             add(f"{mlp}.{name}", (hidden, width) if name == "down" else (width, hidden), config.mlp_bias)
     add("final_norm", (hidden,), centred)
+    if size := config.per_layer_input_size:
+        add("per_layer_embedding", (config.vocab_size, config.num_layers * size), False)
+        add("per_layer_projection", (config.num_layers * size, hidden), False)
+        add("per_layer_norm", (size,), centred)
     if config.untie_embeddings_and_output_weights:
         add("head", (config.vocab_size, hidden), False)
     generator = torch.Generator().manual_seed(seed)
     gain = 0 if config.zero_centered_norms else 1
     return {
-        name: gain * name.endswith("norm.weight") + 0.2 * torch.randn(shape, generator=generator, dtype=torch.float64)
+        name: gain * name.endswith("norm.weight")
+        + name.endswith("_scale")
+        + 0.2 * torch.randn(shape, generator=generator, dtype=torch.float64)
         for name, shape in shapes.items()
     }
 
@@ -149,18 +182,29 @@ def logits(
         return x * (weights[f"{name}.weight"] + config.zero_centered_norms) + weights.get(f"{name}.bias", 0)
 
     def half_of_each_head(x: Tensor, half: int) -> Tensor:
-        return x.unflatten(-1, (-1, 2, config.kv_channels))[..., half, :].flatten(-2)
+        return x.unflatten(-1, (-1, 2, _heads_of(config, number)[0]))[..., half, :].flatten(-2)
+
+    latest_kv: dict[int | None, tuple[Tensor, Tensor]] = {}  # By window.
 
     def plain_heads(name: str, x: Tensor, rotate: Callable[[Tensor], Tensor]) -> QKV:
-        q, k, v = (linear(f"{name}.{p}", x) for p in "qkv")
+        window, head_size = _window_of(config, number), _heads_of(config, number)[0]
+        q = linear(f"{name}.q", x)
         if config.attention_output_gate:
             q = half_of_each_head(q, 0)
+        if _reuses_kv(config, number):
+            q = q.unflatten(-1, (-1, head_size)).transpose(1, 2)
+            return rotate(norm(f"{name}.q_norm", q) if config.qk_layernorm else q), *latest_kv[window]
+        k = linear(f"{name}.k", x)
+        v = k if config.global_keys_as_values and window is None else linear(f"{name}.v", x)
         if config.qk_norm_across_heads:
             q, k = norm(f"{name}.q_norm", q), norm(f"{name}.k_norm", k)
-        q, k, v = (part.unflatten(-1, (-1, config.kv_channels)).transpose(1, 2) for part in (q, k, v))
+        q, k, v = (part.unflatten(-1, (-1, head_size)).transpose(1, 2) for part in (q, k, v))
         if config.qk_layernorm and not config.qk_norm_across_heads:
             q, k = norm(f"{name}.q_norm", q), norm(f"{name}.k_norm", k)
-        return rotate(q), rotate(k), v
+        if config.value_norm:
+            v = v / (v.square().mean(-1, keepdim=True) + config.norm_epsilon).sqrt()
+        latest_kv[window] = rotate(k), v
+        return rotate(q), *latest_kv[window]
 
     def latent_heads(name: str, x: Tensor, rotate: Callable[[Tensor], Tensor]) -> QKV:
         def up(part: str, latent: Tensor) -> Tensor:
@@ -179,7 +223,7 @@ def logits(
     def attention(name: str, x: Tensor, number: int) -> Tensor:
         if has_delta_net(config, number):
             return delta_net(config, weights, name, x, linear, masked_at)
-        window = None if _skips(config.window_attn_skip_freq, number, 0) else config.window
+        window = _window_of(config, number)
         has_rope = config.position_embedding_type != "learned_absolute" and not _skips(config.no_rope_freq, number, 1)
 
         def rotate(part: Tensor) -> Tensor:
@@ -202,7 +246,13 @@ def logits(
     def mlp(name: str, x: Tensor, number: int) -> Tensor:
         if not has_experts(config, number):
             return dense_mlp(name, x)
-        y, routing = mixture(config, weights, name, x, loras)
+        if config.moe_beside_mlp:
+            router_input = norm(f"{name}.router_norm", x) / math.sqrt(config.hidden_size)
+            y, routing = mixture(config, weights, name, norm(f"{name}.experts_norm", x), loras, router_input)
+            dense = dense_mlp(f"{name}.shared", norm(f"{name}.shared_norm", x))
+            y = norm(f"{name}.experts_post_norm", y) + norm(f"{name}.shared_post_norm", dense)
+        else:
+            y, routing = mixture(config, weights, name, x, loras)
         if routings is not None:
             routings[name] = routing
         if not config.moe_shared_expert_intermediate_size:
@@ -217,15 +267,46 @@ def logits(
         x = x + weights["positions.weight"][positions]
     if config.embedding_dropout:
         x = dropout("embedding", x, config.hidden_dropout)
+    if size := config.per_layer_input_size:
+        table = F.embedding(ids, weights["per_layer_embedding.weight"], config.embedding_padding_id) * math.sqrt(size)
+        projected = linear("per_layer_projection", x).unflatten(-1, (-1, size)) / math.sqrt(config.hidden_size)
+        layer_inputs = (norm("per_layer_norm", projected) + table.unflatten(-1, (-1, size))) / math.sqrt(2)
     for number in range(config.num_layers):
         for name, block in ((f"layers.{number}.attention", attention), (f"layers.{number}.mlp", mlp)):
-            branch = block(name, x if config.norm_placement == "post" else norm(f"{name}_norm", x), number)
+            has_own_norms = block is mlp and config.moe_beside_mlp and has_experts(config, number)
+            branch = block(
+                name, x if config.norm_placement == "post" or has_own_norms else norm(f"{name}_norm", x), number
+            )
             if config.norm_placement != "pre":
                 branch = norm(f"{name}_post_norm", branch)
             x = x + dropout(name, branch * config.residual_multiplier, config.hidden_dropout)
+        if size:
+            name = f"layers.{number}.per_layer_input"
+            gate = ACTIVATIONS[config.glu_activation if config.swiglu else "gelu_tanh"](linear(f"{name}.gate", x))
+            branch = norm(f"{name}_post_norm", linear(f"{name}.down", gate * layer_inputs[:, :, number]))
+            x = x + dropout(name, branch * config.residual_multiplier, config.hidden_dropout)
+        x = x * weights.get(f"layers.{number}.output_scale", 1)
     out = norm("final_norm", x) @ weights.get("head.weight", weights["embedding.weight"]).T / config.logits_scaling
     cap = config.final_logit_softcapping
     return cap * torch.tanh(out / cap) if cap else out
+
+
+def _window_of(config: ModelConfig, layer: int) -> int | None:
+    return None if _skips(config.window_attn_skip_freq, layer, 0) else config.window
+
+
+def _heads_of(config: ModelConfig, layer: int) -> tuple[int, int]:
+    """The size of a head, and the number of KV heads."""
+    if _window_of(config, layer) is None:
+        return (
+            config.global_kv_channels or config.kv_channels,
+            config.global_num_query_groups or config.num_query_groups,
+        )
+    return config.kv_channels, config.num_query_groups
+
+
+def _reuses_kv(config: ModelConfig, layer: int) -> bool:
+    return layer + config.num_kv_shared_layers >= config.num_layers
 
 
 def _skips(pattern, layer: int, mark: int) -> bool:
@@ -241,6 +322,7 @@ def _rotate(config: ModelConfig, x: Tensor, positions: Tensor, sliding: bool) ->
         frequencies, amplitude = config.window_rotary_base ** (-np.arange(half) / half), 1
     else:
         frequencies, amplitude = _scaled_frequencies(config, half, positions.shape[1]), config.rope_amplitude
+        frequencies = frequencies * (np.arange(1, half + 1) <= half * config.proportional_rotary_percent)
     angles = positions[:, None, :, None] * torch.tensor(frequencies, dtype=torch.float64)
     turn = torch.exp(1j * angles) * amplitude
     if config.multi_latent_attention and config.latent_rope_interleaved:

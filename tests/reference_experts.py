@@ -52,7 +52,7 @@ def _top(scores, count):
     return torch.zeros_like(scores).scatter(-1, scores.topk(count).indices, 1)
 
 
-def mixture(config, weights, name, x, loras=()):
+def mixture(config, weights, name, x, loras=(), router_input=None):
     """The routed experts' part of the output."""
 
     def weight(key):
@@ -62,7 +62,8 @@ def mixture(config, weights, name, x, loras=()):
         )
         return weights[f"{name}.{key}.weight"] + update
 
-    logits, k = x @ weight("router").T + weights.get(f"{name}.router.bias", 0), config.moe_router_topk
+    router_input = x if router_input is None else router_input
+    logits, k = router_input @ weight("router").T + weights.get(f"{name}.router.bias", 0), config.moe_router_topk
     is_sigmoid = config.moe_router_score_function == "sigmoid"
     scores = logits.sigmoid() if is_sigmoid else logits.softmax(-1)
     ranked = (scores if is_sigmoid or config.moe_router_pre_softmax else logits).detach()
@@ -75,6 +76,7 @@ def mixture(config, weights, name, x, loras=()):
     shares = scores * chosen
     if k > 1 if is_sigmoid else not config.moe_router_pre_softmax:
         shares = shares / shares.sum(-1, keepdim=True)
+    shares = shares * weights.get(f"{name}.expert_scale", 1)
 
     first = "experts.gate_up" if config.swiglu else "experts.up"
     inner = torch.einsum("bsh,efh->bsef", x, weight(first)) + weights.get(f"{name}.{first}.bias", 0)

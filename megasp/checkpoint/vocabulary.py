@@ -11,6 +11,7 @@ from megasp.checkpoint.streams import mean_row
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
 from megasp.layout.boxes import Box, whole, within
+from megasp.model.blocks.per_layer_inputs import TABLE as PER_LAYER_TABLE
 from megasp.model.gpt import gpt_spec
 from megasp.registry import model_spec
 from megasp.transformers_model.library import map_settings
@@ -24,7 +25,11 @@ def with_vocabulary(checkpoint: Checkpoint, rows: int) -> Checkpoint:
     old_rows, old_shapes, source = checkpoint.model.vocab_size, checkpoint.shapes, checkpoint.sources["weight"]
     model = _resized(checkpoint.model, rows)
     spec = gpt_spec(model) if model.spec else model_spec(model)  # A user's function may not have been named yet.
-    names = {spec.embedding_name, *(param.name for param in spec.head_params(range(rows)))} & old_shapes.keys()
+    names = {
+        spec.embedding_name,
+        PER_LAYER_TABLE,
+        *(param.name for param in spec.head_params(range(rows))),
+    } & old_shapes.keys()
 
     mean_of = cache(partial(mean_row, source))
 

@@ -11,6 +11,7 @@ from megasp.config.base import WIDEST, first_changed, flag, needs
 from megasp.config.data import MOST_IDS, MOST_POSITIONS
 from megasp.config.experts import EXPERT_RECIPE_FIELDS, ExpertFields
 from megasp.config.layer_patterns import LayerPattern, marked_layers
+from megasp.config.layers import LayerFields
 
 MOST_LAYERS = 10_000
 _MOST_HEADS = 2**16
@@ -43,7 +44,18 @@ _SCALING_FLAGS = {
     "yarn": "--position-embedding-type yarn",
     "longrope": "--position-embedding-type longrope",
 }
-_ROPE_FIELDS = ("rotary_base", "rotary_percent", "use_rope_scaling", "no_rope_freq", "window_rotary_base")
+_ROPE_FIELDS = (
+    *("rotary_base", "rotary_percent", "use_rope_scaling", "no_rope_freq", "window_rotary_base"),
+    "proportional_rotary_percent",
+)
+# Only plain softmax attention, with any norm on single heads, has these.
+_KV_FIELDS = (
+    "num_kv_shared_layers",
+    "global_kv_channels",
+    "global_num_query_groups",
+    "global_keys_as_values",
+    "value_norm",
+)
 
 
 def _default_ffn_size(values: dict[str, Any]) -> int:
@@ -61,7 +73,7 @@ def _latent_head_size(values: dict[str, Any]) -> int | None:
     return values.get("qk_head_dim", 1) + values.get("qk_pos_emb_head_dim", 0)
 
 
-class ModelConfig(ExpertFields, AttentionFields):
+class ModelConfig(LayerFields, ExpertFields, AttentionFields):
     """Model"""
 
     num_layers: int = Field(gt=0, le=MOST_LAYERS, description="transformer layers")
@@ -198,6 +210,23 @@ class ModelConfig(ExpertFields, AttentionFields):
         return 0 if self.position_embedding_type == "learned_absolute" else int(self.kv_channels * self.rotary_percent)
 
     @property
+    def global_rotary_size(self) -> int:
+        """Channels of each head that are rotated in the layers without a window."""
+        own = self.rotary_size and self.global_kv_channels
+        return int(own * self.rotary_percent) if own else self.rotary_size
+
+    def attention_sizes(self, window: int | None) -> tuple[int, int]:
+        """Return the size of a head and the number of KV heads, in a layer with this `window`."""
+        if window is not None:
+            return self.kv_channels, self.num_query_groups
+        return self.global_kv_channels or self.kv_channels, self.global_num_query_groups or self.num_query_groups
+
+    @property
+    def first_kv_shared_layer(self) -> int:
+        """The first layer that reuses keys and values, or the number of layers if none does."""
+        return self.num_layers - self.num_kv_shared_layers
+
+    @property
     def rope_scaling(self) -> str | None:
         """The kind of RoPE scaling, if there is any: linear, llama3, yarn or longrope."""
         return next(iter(self._scalings()), None) if self.rotary_size else None
@@ -257,7 +286,7 @@ class ModelConfig(ExpertFields, AttentionFields):
         values = self.model_dump(exclude={*RECIPE_FIELDS, *self.unused_fields()})
         if self.rotary_size:
             del values["max_position_embeddings"]
-        if all(self.sparse_layers(self.num_layers)):
+        if all(self.sparse_layers(self.num_layers)) and not self.moe_beside_mlp:
             del values["ffn_hidden_size"]
         windows = self.layer_windows
         canonical = {
@@ -272,6 +301,9 @@ class ModelConfig(ExpertFields, AttentionFields):
             "yarn_correction_range_round_to_int": self.yarn_correction_range_round_to_int is not False,
             "rope_attention_factor": round(self.rope_amplitude, 12),
         }
+        head_size, kv_heads = self.attention_sizes(window=None)
+        canonical["global_kv_channels"] = None if head_size == self.kv_channels else head_size
+        canonical["global_num_query_groups"] = None if kv_heads == self.num_query_groups else kv_heads
         canonical |= self.canonical_expert_fields(self.num_layers, self.ffn_hidden_size)
         if canonical["softmax_scale"] == round(self.kv_channels**-0.5, 12):
             canonical["softmax_scale"] = None
@@ -293,6 +325,10 @@ class ModelConfig(ExpertFields, AttentionFields):
                 del idle[name]  # Scripts give these beside a factor of 1.
         if self.window is None:
             idle |= dict.fromkeys(("window_attn_skip_freq", "window_rotary_base"), "--window-size")
+        if not self.num_kv_shared_layers:
+            idle["double_wide_mlp"] = "--num-kv-shared-layers"
+        if not self.num_experts:
+            idle["moe_beside_mlp"] = "--num-experts"
         if self.swiglu:
             idle["tanh_gelu"] = "no --swiglu"
         else:
@@ -355,11 +391,35 @@ class ModelConfig(ExpertFields, AttentionFields):
                 raise ValueError(f"{flag(name)} lists {len(pattern)} layers, but the model has {self.num_layers}.")
         self.check_experts(self.num_layers)
         self.check_linear_attention()
+        self._check_layer_fields()
         if self.attention_output_gate and self.qk_norm_across_heads:
             raise ValueError("--attention-output-gate does not go with --qk-norm-across-heads. Drop one of them.")
         rms_qk_norm = self.qk_layernorm and self.normalization == "RMSNorm"
         needs(self, rms_qk_norm, "--qk-layernorm and --normalization RMSNorm", "qk_norm_across_heads")
         return self
+
+    def _check_layer_fields(self) -> None:
+        if own := first_changed(self, *_KV_FIELDS):
+            others = "multi_latent_attention", "experimental_attention_variant", "qk_norm_across_heads"
+            if other := first_changed(self, *others):
+                raise ValueError(f"{own} does not go with {other}. Drop one of them.")
+        if self.num_attention_heads % (self.global_num_query_groups or 1):
+            raise ValueError("Make --global-num-query-groups a divisor of --num-attention-heads.")
+        if self.global_rotary_size % 2 or bool(self.global_rotary_size) != bool(self.rotary_size):
+            raise ValueError(
+                "Rotary positions turn pairs of channels. Change --global-kv-channels or --rotary-percent."
+            )
+        if self.rope_scaling == "longrope" and self.global_rotary_size != self.rotary_size:
+            raise ValueError("LongRoPE has factors for one size of head. Drop --global-kv-channels.")
+        if set(self.layer_windows) != set(self.layer_windows[: max(self.first_kv_shared_layer, 0)]):
+            raise ValueError(
+                f"With --num-kv-shared-layers {self.num_kv_shared_layers}, a layer has no earlier one with the same "
+                "window whose keys and values it could reuse. Lower it."
+            )
+        if self.moe_beside_mlp and self.moe_shared_expert_intermediate_size:
+            raise ValueError(
+                "Under --moe-beside-mlp, the MLP is the shared expert. Give its width as --ffn-hidden-size."
+            )
 
     def _check_latent_attention(self) -> None:
         if self.position_embedding_type == "learned_absolute":

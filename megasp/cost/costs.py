@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -159,6 +160,16 @@ class Workload:
         pairs = zip(self.memory_needs(stage, probe, nccl), self.memory_needs(stage, 2 * probe, nccl), strict=True)
         return min(probe - (low.total - low.usable) * probe / (high.total - low.total) for low, high in pairs)
 
+    def _carried_width(self, chunk: Chunk) -> int:
+        """Count the features that `chunk` keeps for each token because vectors are carried: in, out and written."""
+        model = self.model
+        arriving, leaving = (sum(own.values()) for own in (model.carried_into(chunk), model.carried_out_of(chunk)))
+        if chunk.number == 0:  # The embedding keeps what it writes, and one tensor of that size on the way there.
+            arriving = 2 * sum(model.carried[0].values())
+        alive = model.carried[chunk.layers.start : chunk.layers.stop + 1] if any(model.carried) else []
+        written = sum(width for old, new in pairwise(alive) for key, width in new.items() if key not in old)
+        return (arriving and arriving + model.hidden_size) + written + leaving
+
     def _cost(self, stage: Stage, chunk: Chunk, work: RankWork) -> Cost:
         shape = work.shape
         groups = stage.recompute.checkpointed_groups(chunk.layers)
@@ -175,6 +186,7 @@ class Workload:
 
         checkpoints = sum(group.stop > self.model.first_trained_layer for group in groups)
         saved = work.saved_bytes(kept, stage.recompute.kind == "selective", checkpoints, passes=1)
+        saved += self._carried_width(chunk) * shape.local_tokens * shape.element_bytes
         deferred = round(total(layers, work.gemm_operands)) * shape.element_bytes
         if chunk.head and not chunk.last:  # It keeps its logits until the softmax's statistics come back.
             logits = shape.num_tokens * round(chunk.head.fraction * work.vocab_rows) * shape.element_bytes

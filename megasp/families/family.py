@@ -90,6 +90,10 @@ class Family:
         """Return how many runs the rows of their tensor `name` form. Each run has an equal part of all of ours."""
         return 1
 
+    def is_unused(self, key: str, model: ModelConfig) -> bool:
+        """Tell whether files may hold a tensor `key` that this model does without, as in `transformers`."""
+        return False
+
     def prediction_layers(self, config: HFConfig) -> range:
         """Return the numbers of the layers for multi-token prediction, which files may hold and an import skips."""
         return range(0)

@@ -137,6 +137,7 @@ def finetuned(
     )
     model = replace(model, token_rows=tuple(token_rows))
     embedding = outside_layers(model.embedding, "")
+    embedding = replace(embedding, loras=tuple(loras_by_layer[None]))
     if rows := model.token_rows_of(model.embedding_name):
         height, width = model.params[model.embedding_name].shape
         embedding = replace(embedding, token_rows=rows.param(width, range(height)))

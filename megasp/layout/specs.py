@@ -18,6 +18,7 @@ from megasp.config.options import Options
 from megasp.errors import ConfigError
 from megasp.layout.block_costs import BlockCost, Gemm, RankShape, Traffic
 from megasp.layout.boxes import Box, whole
+from megasp.layout.carried import Carried, widths_by_cut
 from megasp.layout.split import split
 from megasp.layout.stages import Chunk, Layout, RankCoordinates, Stage
 from megasp.layout.storage import Storage, encoded_name
@@ -233,6 +234,16 @@ class BlockSpec(ABC):
         """
         own: RowKind = "trees" if type(self).__module__.startswith("megasp.") else "single"
         return min([own, *(block.row_kind for block in _blocks_in(self))], key=ROW_KINDS.index)
+
+    @property
+    def reads(self) -> tuple[Carried, ...]:
+        """The vectors that its module takes from `ForwardContext.read`. By default, those of the blocks in it."""
+        return tuple(carried for block in _blocks_in(self) for carried in block.reads)
+
+    @property
+    def writes(self) -> tuple[Carried, ...]:
+        """The vectors that its module hands to later layers by `ForwardContext.write`, with the same default."""
+        return tuple(carried for block in _blocks_in(self) for carried in block.writes)
 
     def with_block(self, name: str, block: "BlockSpec") -> "BlockSpec":
         """Return this layer with another block in its sublayer `name`."""
@@ -510,6 +521,20 @@ class ModelSpec:
     def repeated_head_share(self, chunk: Chunk) -> float:
         """Return the share of the head's rows whose logits `chunk` computes a second time in training."""
         return chunk.head.fraction if self.head.scores_pairs and chunk.last and chunk.head else 0.0
+
+    @cached_property
+    def carried(self) -> list[dict[str, int]]:
+        """The widths of the tensors that go with the activation into each layer, and into the final norm, by key."""
+        return widths_by_cut(self.embedding, self.layers, self.final_norm)
+
+    def carried_into(self, chunk: Chunk) -> dict[str, int]:
+        """Return the widths of the tensors that follow the activation, on its last axis, in the input of `chunk`."""
+        is_past_the_norm = chunk.head is not None and not chunk.has_final_norm
+        return {} if chunk.number == 0 or is_past_the_norm else self.carried[chunk.layers.start]
+
+    def carried_out_of(self, chunk: Chunk) -> dict[str, int]:
+        """Return the same for the output of `chunk`."""
+        return {} if chunk.head else self.carried[chunk.layers.stop]
 
     def runs_backward(self, chunk: Chunk) -> bool:
         """Whether there is a trained weight in `chunk` or before it."""

@@ -1,4 +1,4 @@
-"""megasp's own blocks, and what you need to write more. `docs/models.md` has an example.
+"""megasp's own blocks, and what you need to write more. `docs/reference/models.md` has an example.
 
 - `gpt` turns the model flags into a `ModelSpec`, out of the specs in `blocks/`. `spec_checks` checks a user's.
 - `decoder` builds one rank's blocks and runs them. `one_process` does so for a whole model.
@@ -9,6 +9,7 @@
 from megasp.config.model import ModelConfig
 from megasp.kernels.experts.routing import RoutingRule
 from megasp.layout.block_costs import BlockCost, Gemm, RankShape
+from megasp.layout.carried import Carried
 from megasp.layout.specs import BlockSpec, ModelSpec, ParamSpec, Sharding
 from megasp.model.blocks.attention import AttentionSpec
 from megasp.model.blocks.gated_delta_net import GatedDeltaNetSpec
@@ -26,6 +27,7 @@ __all__ = [
     "BlockCost",
     "BlockSpec",
     "BuildContext",
+    "Carried",
     "ForwardContext",
     "GatedDeltaNetSpec",
     "Gemm",

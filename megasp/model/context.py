@@ -15,6 +15,7 @@ from megasp.kernels.fusible_ops import Rotation
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.kernels.provider import Kernels
 from megasp.kernels.rng import DropoutMask, column_keys
+from megasp.layout.carried import Carried
 from megasp.layout.parameters import Part
 from megasp.layout.specs import LoraSpec, ModelSpec, ParamSpec, factor_name, local_shapes, token_rows_name
 from megasp.layout.split import Ranges
@@ -218,6 +219,9 @@ class ForwardContext:
         self.sp_ranges: Ranges = stage.sp_ranges(len(batch.ids))  # Each TP rank's, under sequence parallelism.
         self.loss_terms: dict[str, Tensor] = {}
         self.expert_loads: dict[str, Tensor] = {}  # As in `ChunkOutput`.
+        # The stage sets these two around each block: the carried tensors by key, and the number of the layer.
+        self.carried: dict[str, Tensor] = {}
+        self.layer = 0
         self._build = build
         self._local_tokens = self.sp_ranges[build.tp_group.rank] if stage.sequence_parallel else range(len(batch.ids))
         self._selective = stage.recompute.kind == "selective"
@@ -226,6 +230,20 @@ class ForwardContext:
     def local(self, x: Tensor) -> Tensor:
         """Cut one of the batch's tensors to the tokens of a block's input and output."""
         return rows(x, self._local_tokens)
+
+    def read(self, carried: Carried) -> Tensor:
+        """Return a vector among the spec's `reads`, as [tokens, samples, width] with the tokens of a block's input."""
+        if (key := carried.key(self.layer)) not in self.carried:
+            raise ConfigError(f"Layer {self.layer} reads {carried}. List it in the spec's reads, and write it before.")
+        return self.carried[key]
+
+    def write(self, carried: Carried, x: Tensor) -> None:
+        """Hand a vector among the spec's `writes` to later layers. `per_layer` ones lie side by side in `x`."""
+        count = len(self._build.model.layers) if carried.per_layer else 1
+        if x.shape != (shape := (*self.local(self.batch.ids).shape, count * carried.width)):
+            raise ConfigError(f"A block writes {carried} with shape {list(x.shape)}. Give it the shape {list(shape)}.")
+        parts = x.split(carried.width, dim=-1) if carried.per_layer else [x]
+        self.carried |= {carried.key(layer): part for layer, part in enumerate(parts)}
 
     def add_loss(self, name: str, per_token: Tensor) -> None:
         """Add a term to the loss: the mean of `per_token` over the global batch's scored tokens.

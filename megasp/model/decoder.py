@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,13 @@ from megasp.model.context import BuildContext, ForwardContext, KVCache
 from megasp.model.quantized import with_decoders
 from megasp.mpu.output_head import OutputLayerShard
 from megasp.pipeline.stage import Batch, ChunkOutput
+
+
+class Stream(NamedTuple):
+    """What one block hands to the next."""
+
+    x: Tensor
+    carried: dict[str, Tensor]  # By `Carried.key`.
 
 
 class StageBase(nn.Module):
@@ -38,18 +46,38 @@ class StageBase(nn.Module):
                 "--lora-trainable-tokens none, and train the embedding and the head with --lora-modules-to-save."
             )
 
-    def run_chunk_layers(self, chunk: Chunk, x: Tensor, run: Callable[[Sequence[int], Tensor], Tensor]) -> Tensor:
-        """Pass `x` through the chunk's layers by `run(numbers, x)`, and checkpoint those that the stage recomputes."""
-        context = self.context
+    def unpacked(self, chunk: Chunk, x: Tensor) -> Stream:
+        """Split the input of `chunk` into the activation and the vectors that are carried with it."""
+        model = self.context.model
+        if not (widths := model.carried_into(chunk)):
+            return Stream(x, {})
+        x, *carried = x.split([model.hidden_size, *widths.values()], dim=-1)
+        return Stream(x.contiguous(), dict(zip(widths, carried, strict=True)))
+
+    def packed(self, chunk: Chunk, stream: Stream) -> Tensor:
+        """Return the output of `chunk`: its activation, followed by the vectors that later chunks read."""
+        keys = self.context.model.carried_out_of(chunk)
+        if missing := keys.keys() - stream.carried.keys():
+            raise ConfigError(f"No block has written {min(missing)}. Write all that a spec lists in its writes.")
+        return torch.cat([stream.x, *(stream.carried[key] for key in keys)], dim=-1) if keys else stream.x
+
+    def run_chunk_layers(self, chunk: Chunk, stream: Stream, run: Callable[..., Stream]) -> Stream:
+        """Run the chunk's layers by `run(numbers, x, carried)`, and checkpoint those that the stage recomputes.
+
+        `run` must leave the dictionary that it is given as it is, since recomputation starts from that again.
+        """
+        context, (x, carried) = self.context, stream
+        if not x.requires_grad and any(own.requires_grad for own in carried.values()):
+            x = x.detach().requires_grad_()  # ZeRO-2 and ZeRO-3 follow the backward pass by this gradient.
         groups = context.stage.recompute.checkpointed_groups(chunk.layers) if torch.is_grad_enabled() else []
         for group in groups:
             for number in group:
                 x = context.enter(number, x)
             # Attention dropout draws from torch's generator, whose state `checkpoint` restores.
-            x = checkpoint(run, group, x, use_reentrant=False)
+            x, carried = checkpoint(run, group, x, carried, use_reentrant=False)
         for number in chunk.layers[sum(map(len, groups)) :]:
-            x = run([number], context.enter(number, x))
-        return x
+            x, carried = run([number], context.enter(number, x), carried)
+        return Stream(x, carried)
 
     def output_layer_shard(self, length: int) -> OutputLayerShard:
         context, model, stage = self.context, self.context.model, self.context.stage
@@ -102,20 +130,29 @@ class Decoder(StageBase):
         context = ForwardContext(build, batch, cache)
         if x is None:
             build.enter("embedding", None)
-            x = self.embedding(batch.ids, context)
-        assert x is not None
-        x = self.run_chunk_layers(chunk, x, partial(self._run_layers, context))
+            stream = Stream(self.embedding(batch.ids, context), context.carried)
+        else:
+            stream = self.unpacked(chunk, x)
+        stream = self.run_chunk_layers(chunk, stream, partial(self._run_layers, context))
         if chunk.has_final_norm:
-            x = self.final_norm(build.enter("final_norm", x), context)
-        assert x is not None
-        output = ChunkOutput(x, context.loss_terms, context.expert_loads)
+            context.carried = stream.carried
+            stream = Stream(self.final_norm(build.enter("final_norm", stream.x), context), {})
+        context.carried = {}
+        output = ChunkOutput(self.packed(chunk, stream), context.loss_terms, context.expert_loads)
         context.loss_terms, context.expert_loads = {}, {}  # Recomputation adds them again, where nobody reads them.
         return output
 
-    def _run_layers(self, context: ForwardContext, numbers: Sequence[int], x: Tensor) -> Tensor:
-        for number in numbers:
-            x = self.layers[str(number)](x, context)
-        return x
+    def _run_layers(
+        self, context: ForwardContext, numbers: Sequence[int], x: Tensor, carried: dict[str, Tensor]
+    ) -> Stream:
+        context.carried = dict(carried)
+        try:
+            for number in numbers:
+                context.layer = number
+                x = self.layers[str(number)](x, context)
+            return Stream(x, context.carried)
+        finally:  # Recomputation ends by an exception, and what it has written would keep its graph alive.
+            context.carried = {}
 
 
 def build_stage(context: BuildContext) -> StageBase:

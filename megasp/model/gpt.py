@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 from megasp.config.model import ModelConfig
 from megasp.kernels.experts.routing import RoutingRule
@@ -13,9 +14,13 @@ from megasp.model.blocks.latent_attention import LatentAttentionSpec
 from megasp.model.blocks.layer import LayerSpec, SublayerSpec
 from megasp.model.blocks.mlp import MLPSpec
 from megasp.model.blocks.moe import MoESpec
+from megasp.model.blocks.moe_beside_mlp import MoEBesideMLPSpec
 from megasp.model.blocks.norm import NormSpec
+from megasp.model.blocks.per_layer_inputs import PerLayerEmbeddingSpec, PerLayerInputSpec
 from megasp.model.blocks.router import RouterSpec
 from megasp.model.rope import LinearScaling, Llama3Scaling, LongRopeScaling, RopeScaling, RopeSpec, YarnScaling
+
+_KVRole = Literal["shares", "reuses"] | None
 
 
 def gpt_spec(config: ModelConfig) -> ModelSpec:
@@ -24,7 +29,8 @@ def gpt_spec(config: ModelConfig) -> ModelSpec:
     A function for --spec usually starts from it, and replaces some blocks.
     """
     sparse = config.sparse_layers(config.num_layers)
-    kinds = list(zip(config.layer_windows, config.layers_with_rope, config.linear_layers, sparse, strict=True))
+    traits = config.layer_windows, config.layers_with_rope, config.linear_layers, sparse, _kv_roles(config)
+    kinds = list(zip(*traits, strict=True))
     layers = {kind: _layer(config, *kind) for kind in set(kinds)}
     multiplier = config.embedding_multiplier * (math.sqrt(config.hidden_size) if config.scale_embeddings else 1)
     embedding = EmbeddingSpec(
@@ -36,10 +42,11 @@ def gpt_spec(config: ModelConfig) -> ModelSpec:
         padding_id=config.embedding_padding_id,
         dropout=(config.embedding_dropout_rate or config.hidden_dropout) if config.embedding_dropout else 0.0,
     )
+    size = config.per_layer_input_size
     return ModelSpec(
         hidden_size=config.hidden_size,
         vocab_size=config.vocab_size,
-        embedding=embedding,
+        embedding=PerLayerEmbeddingSpec(embedding, config.num_layers, _norm(config, size)) if size else embedding,
         layers=tuple(layers[kind] for kind in kinds),
         final_norm=_norm(config, config.hidden_size),
         head=HeadSpec(tied=config.tied, scale=1 / config.logits_scaling, softcap=config.final_logit_softcapping),
@@ -51,38 +58,59 @@ def rope_spec(config: ModelConfig, sliding: bool = False) -> RopeSpec:
     """Return the RoPE of a layer with full attention, or of one with a `sliding` window."""
     if sliding and config.window_rotary_base:
         return RopeSpec(config.rotary_size, config.window_rotary_base)
-    return RopeSpec(config.rotary_size, config.rotary_base, _rope_scaling(config), config.rope_amplitude)
+    size, share = config.rotary_size if sliding else config.global_rotary_size, config.proportional_rotary_percent
+    return RopeSpec(size, config.rotary_base, _rope_scaling(config), config.rope_amplitude, share)
 
 
-def _layer(config: ModelConfig, window: int | None, has_rope: bool, is_linear: bool, is_sparse: bool) -> LayerSpec:
+def _kv_roles(config: ModelConfig) -> list[_KVRole]:
+    """Say which layers reuse keys and values, and which share theirs: the last before those, for each window."""
+    first, windows = config.first_kv_shared_layer, config.layer_windows
+    last_with = {window: number for number, window in enumerate(windows[:first])}
+    sharing = {last_with[window] for window in windows[first:]}
+    return ["reuses" if n >= first else "shares" if n in sharing else None for n in range(config.num_layers)]
+
+
+def _layer(
+    config: ModelConfig, window: int | None, has_rope: bool, is_linear: bool, is_sparse: bool, kv_role: _KVRole
+) -> LayerSpec:
     rope = rope_spec(config, sliding=window is not None) if has_rope else None
-    softmax_attention = _latent_attention if config.multi_latent_attention else _attention
-    attention = _gated_delta_net(config) if is_linear else softmax_attention(config, window, rope)
-    mlp = _experts(config) if is_sparse else _mlp(config, config.ffn_hidden_size)
+    if is_linear:
+        attention = _gated_delta_net(config)
+    elif config.multi_latent_attention:
+        attention = _latent_attention(config, window, rope)
+    else:
+        attention = _attention(config, window, rope, kv_role)
+    dense = _mlp(config, config.ffn_hidden_size * (2 if config.double_wide_mlp and kv_role == "reuses" else 1))
+    mlp = _experts(config, dense) if is_sparse else dense
     norm = _norm(config, config.hidden_size)
-    sublayers = (
+    sublayers = [
         SublayerSpec(
             name=name,
             block=block,
-            pre_norm=None if config.norm_placement == "post" else norm,
+            pre_norm=None if config.norm_placement == "post" or isinstance(block, MoEBesideMLPSpec) else norm,
             post_norm=None if config.norm_placement == "pre" else norm,
             multiplier=config.residual_multiplier,
             dropout=config.hidden_dropout,
         )
         for name, block in (("attention", attention), ("mlp", mlp))
-    )
-    return LayerSpec(tuple(sublayers))
+    ]
+    if config.per_layer_input_size:
+        branch = PerLayerInputSpec(config.hidden_size, config.per_layer_input_size, dense.activation)
+        sublayers.append(replace(sublayers[0], name="per_layer_input", block=branch, pre_norm=None, post_norm=norm))
+    return LayerSpec(tuple(sublayers), config.layer_output_scale)
 
 
-def _attention(config: ModelConfig, window: int | None, rope: RopeSpec | None) -> BlockSpec:
+def _attention(config: ModelConfig, window: int | None, rope: RopeSpec | None, kv_role: _KVRole) -> BlockSpec:
+    head_size, kv_heads = config.attention_sizes(window)
+    kv_name = f"keys and values {'without' if window is None else 'with'} a window"
     return AttentionSpec(
         hidden_size=config.hidden_size,
         heads=config.num_attention_heads,
-        kv_heads=config.num_query_groups,
-        head_size=config.kv_channels,
+        kv_heads=kv_heads,
+        head_size=head_size,
         qkv_bias=config.qkv_bias,
         proj_bias=config.proj_bias,
-        qk_norm=_norm(config, config.kv_channels) if config.qk_layernorm else None,
+        qk_norm=_norm(config, head_size) if config.qk_layernorm else None,
         qk_norm_across_heads=config.qk_norm_across_heads,
         rope=rope,
         window=window,
@@ -90,6 +118,10 @@ def _attention(config: ModelConfig, window: int | None, rope: RopeSpec | None) -
         dropout=config.attention_dropout,
         softmax_type=config.softmax_type,
         output_gate=config.attention_output_gate,
+        keys_as_values=config.global_keys_as_values and window is None,
+        value_norm_epsilon=config.norm_epsilon if config.value_norm else None,
+        shares_kv=kv_name if kv_role == "shares" else None,
+        reuses_kv=kv_name if kv_role == "reuses" else None,
     )
 
 
@@ -139,7 +171,7 @@ def _mlp(config: ModelConfig, width: int) -> MLPSpec:
     )
 
 
-def _experts(config: ModelConfig) -> MoESpec:
+def _experts(config: ModelConfig, dense: MLPSpec) -> MoESpec:
     assert config.num_experts is not None
     rule = RoutingRule(
         top_k=config.moe_router_topk,
@@ -160,10 +192,13 @@ def _experts(config: ModelConfig) -> MoESpec:
         z_loss=config.moe_z_loss_coeff,
         force_balance=config.moe_router_force_load_balancing,
     )
+    expert = _mlp(config, config.moe_ffn_hidden_size or config.ffn_hidden_size)
+    if config.moe_beside_mlp:
+        return MoEBesideMLPSpec(router, expert, shared=dense, norm=_norm(config, config.hidden_size))
     shared_width = config.moe_shared_expert_intermediate_size
     return MoESpec(
         router=router,
-        expert=_mlp(config, config.moe_ffn_hidden_size or config.ffn_hidden_size),
+        expert=expert,
         shared=_mlp(config, shared_width) if shared_width else None,
         shared_gate=bool(shared_width) and config.moe_shared_expert_gate,
     )

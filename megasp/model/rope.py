@@ -28,6 +28,7 @@ class RopeSpec:
     base: float = 10000.0
     scaling: RopeScaling | None = None
     amplitude: float = 1.0  # Multiplies cos and sin.
+    turning_share: float = 1.0  # Of the pairs. The others, which would be the slowest, stand still.
 
     def frequency(self, pair: int) -> float:
         """Return a pair's radians for each position, before any scaling."""
@@ -35,7 +36,9 @@ class RopeSpec:
 
     def frequencies(self, seq_length: int) -> list[float]:
         stretch = self.scaling.stretch if self.scaling else lambda *_: 1
-        return [self.frequency(pair) / stretch(self, pair, seq_length) for pair in range(self.size // 2)]
+        turning = int(self.turning_share * self.size // 2)
+        frequencies = [self.frequency(pair) / stretch(self, pair, seq_length) for pair in range(turning)]
+        return frequencies + [0.0] * (self.size // 2 - turning)
 
     def rotation(self, positions: Tensor, seq_length: int, dtype: torch.dtype) -> Rotation:
         """Compute the tables for `positions`, which is [s, b or 1].

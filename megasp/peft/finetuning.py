@@ -20,6 +20,7 @@ from megasp.config.options import Options
 from megasp.errors import ConfigError
 from megasp.layout.finetuning import finetuned, with_storage
 from megasp.layout.specs import ModelSpec, token_rows_name
+from megasp.model.blocks.per_layer_inputs import TABLE as PER_LAYER_TABLE
 from megasp.peft.added_tokens import check_new_rows, with_added_tokens
 from megasp.peft.base_record import check_base_is_kept
 from megasp.peft.quantization import check_quantization
@@ -137,6 +138,9 @@ def _new_config(config: FinetuningConfig, modules: HFModules, has_new_rows: bool
     ties = modules.spec.head.tied and (has_new_rows or any(saves_vocabulary))
     if has_new_rows or ties:
         saved = list(dict.fromkeys([*saved, *vocabulary]))
+    if has_new_rows:  # A table of per-layer inputs has them too.
+        tables = (name for name, stack in modules.tensors.items() if stack.params[0].name == PER_LAYER_TABLE)
+        saved = list(dict.fromkeys([*saved, *(name.split(".")[-2] for name in tables)]))
     alpha = config.lora_alpha or config.lora_rank
     peft = PeftConfig(
         r=config.lora_rank,

@@ -22,7 +22,7 @@ from megasp.mpu.resharding import messages
 class StageTensors(NamedTuple):
     """What one chunk hands to another."""
 
-    x: Tensor  # The activation or its gradient.
+    x: Tensor  # The activation with any carried vectors after it, or the gradient of that.
     softmax_stats: Tensor | None = None  # Between chunks that share the head. TP ranks hold them whole.
 
 
@@ -64,10 +64,13 @@ class Boundary:
             sends.append(world.exchange(self._messages(route, tensors.softmax_stats, replicated=True), []))
         return Pending(sends, lambda: None)
 
-    def receive(self, shape: tuple[int, int], num_softmax_stats: int) -> Pending[StageTensors]:
-        """Post the receives for a result of the other stage, which has so many statistics for each token, or none."""
+    def receive(self, shape: tuple[int, int], num_softmax_stats: int, carried: int = 0) -> Pending[StageTensors]:
+        """Post the receives for a result of the other stage.
+
+        Each token has so many statistics of the softmax, and `carried` more features than the hidden size.
+        """
         route = self.route(shape)
-        receives = [self._receive(route, self._hidden_size, self._dtype, self._replicated)]
+        receives = [self._receive(route, self._hidden_size + carried, self._dtype, self._replicated)]
         if num_softmax_stats:
             receives.append(self._receive(route, num_softmax_stats, accumulation_dtype(self._dtype), replicated=True))
         return Pending([], lambda: StageTensors(*(pending.wait() for pending in receives)))

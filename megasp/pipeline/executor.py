@@ -50,6 +50,7 @@ class Executor:
         self.chunks = context.layout.chunks
         self.first_trained_chunk = first_trained_chunk(workload.model, context.layout)
         self.loss_terms = workload.model.loss_terms
+        self._carried_out_of = [sum(workload.model.carried_out_of(chunk).values()) for chunk in self.chunks]
         self.sum_shapes: dict[str, tuple[int, ...]] = {"loss": (), "count": (), "loss_terms": (len(self.loss_terms),)}
         self.sum_shapes |= {name: (size,) for name, size in workload.model.routers.items()}
         stage = context.place.stage
@@ -82,7 +83,8 @@ class Executor:
                 case Receive(result_of, stage):
                     num_stats = num_softmax_stats(objective) if self.carries_softmax_stats(result_of) else 0
                     shape = batches.shapes[result_of.micro_batch]
-                    step.results[result_of] = self.boundaries[stage].receive(shape, num_stats)
+                    carried = self._carried_out_of[_earlier_chunk(result_of)]
+                    step.results[result_of] = self.boundaries[stage].receive(shape, num_stats, carried)
                 case Send(result_of, stage):
                     with record_function(f"send to stage {stage}"):
                         result = step.results.pop(result_of).wait()
@@ -95,8 +97,12 @@ class Executor:
 
     def carries_softmax_stats(self, compute: Compute) -> bool:
         """Tell whether the pass's result goes from one chunk with rows of the output head to another."""
-        earlier = compute.chunk - 1 if compute.kind == "backward" else compute.chunk
-        return self.chunks[earlier].head is not None
+        return self.chunks[_earlier_chunk(compute)].head is not None
+
+
+def _earlier_chunk(compute: Compute) -> int:
+    """Return the first of the two chunks between which the pass's result travels."""
+    return compute.chunk - 1 if compute.kind == "backward" else compute.chunk
 
 
 class _Graph(NamedTuple):

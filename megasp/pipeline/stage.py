@@ -67,7 +67,8 @@ class Batch(NamedTuple):
 
 
 class ChunkOutput(NamedTuple):
-    activation: Tensor  # [s, b, h], with only this TP rank's tokens under sequence parallelism.
+    # [s, b, h], with only this TP rank's tokens under sequence parallelism. `ModelSpec.carried_out_of` may widen it.
+    activation: Tensor
     # Scalars to add to the loss, by `ModelSpec.loss_terms`. Each is a sum over the activation's scored tokens.
     loss_terms: dict[str, Tensor]
     counts: dict[str, Tensor]  # Vectors to sum over the global batch for the step's hooks, by `ModelSpec.routers`.

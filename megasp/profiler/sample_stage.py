@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 from statistics import mode
 from typing import NamedTuple
 
@@ -82,7 +83,12 @@ class SampleStage:
         self._start_step()
 
         self._batch = self._random_batch()
-        self._x = self._random(model.hidden_size)
+        sides = model.carried_into, model.carried_out_of
+        widths = {
+            chunk: [model.hidden_size + sum(side(chunk).values()) for side in sides] for chunk in self.stage.chunks
+        }
+        by_width = {width: self._random(width) for width in set(chain.from_iterable(widths.values()))}
+        self._ends = {chunk: [by_width[width] for width in own] for chunk, own in widths.items()}  # Input, gradient.
         heads, kv_heads = self._config.num_attention_heads, self._config.num_query_groups
         self._qkv = [self._random(count, self._config.kv_channels) for count in (heads, kv_heads, kv_heads)]
 
@@ -108,8 +114,8 @@ class SampleStage:
 
     def layer(self, chunk: Chunk) -> None:
         """Run the forward and backward pass of one of `layer_chunks`."""
-        out = self._module(chunk, self._x, self._batch).activation
-        out.backward(self._x.detach())
+        x, grad = self._ends[chunk]
+        self._module(chunk, x, self._batch).activation.backward(grad.detach())
 
     def attention(self, mask: AttentionMask) -> None:
         """Run the attention kernel alone, forward and backward, with the heads of the model's config."""
@@ -118,7 +124,7 @@ class SampleStage:
 
     def head(self) -> None:
         """Run the final norm, the output head and the loss, forward and backward."""
-        out = self._module(self._head_chunk, self._x, self._batch).activation
+        out = self._module(self._head_chunk, self._ends[self._head_chunk][0], self._batch).activation
         head = self._module.output_layer_shard(self.workload.seq_length)
         out.backward(head.loss_and_backward(out, self._batch.targets, 1.0).input_grad)
 
@@ -161,6 +167,8 @@ def _narrowed(config: ModelConfig, max_layer_params: int) -> ModelConfig:
         "num_query_groups": kv_heads,
         "num_attention_heads": kv_heads * config.num_attention_heads // config.num_query_groups,
     }
+    if config.global_num_query_groups:
+        sizes["global_num_query_groups"] = math.gcd(config.global_num_query_groups, sizes["num_attention_heads"])
     key_heads = max(config.linear_num_key_heads // tp, 1)
     sizes["linear_num_key_heads"] = key_heads
     sizes["linear_num_value_heads"] = key_heads * config.linear_num_value_heads // config.linear_num_key_heads

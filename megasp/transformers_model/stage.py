@@ -25,7 +25,7 @@ from megasp.layout.finetuning import is_factor
 from megasp.layout.specs import ParamSpec
 from megasp.layout.stages import Chunk
 from megasp.model.context import BuildContext, KVCache
-from megasp.model.decoder import StageBase
+from megasp.model.decoder import StageBase, Stream
 from megasp.pipeline.stage import Batch, ChunkOutput
 from megasp.transformers_model.backends import cache_works
 from megasp.transformers_model.fused_gradients import add_lora, add_token_rows, fuse_weight_gradient
@@ -132,7 +132,7 @@ class TransformersStage(StageBase):
             call.layer_calls[number] = args[1:], {key: kwargs[key] for key in kwargs if key != "hidden_states"}
         if number >= chunk.layers.stop - 1:
             run = partial(self._run_layers, call.layer_calls, call.dropout_keys, call.masks)
-            x = call.x = self.run_chunk_layers(chunk, call.x, run)
+            x = call.x = self.run_chunk_layers(chunk, Stream(call.x, {}), run).x
             if not chunk.has_final_norm:
                 raise _ChunkDone
             x = self.context.enter("final_norm", x)
@@ -147,8 +147,14 @@ class TransformersStage(StageBase):
         return x.new_zeros(len(x), 1, self.context.model.vocab_size)
 
     def _run_layers(
-        self, calls: _LayerCalls, keys: Tensor | None, masks: RowMasks, numbers: Sequence[int], x: Tensor
-    ) -> Tensor:
+        self,
+        calls: _LayerCalls,
+        keys: Tensor | None,
+        masks: RowMasks,
+        numbers: Sequence[int],
+        x: Tensor,
+        carried: dict[str, Tensor],
+    ) -> Stream:
         # Set here, since recomputation comes after other micro-batches have run.
         self._dropout_keys = keys
         self._choose_attention(masks)
@@ -158,7 +164,7 @@ class TransformersStage(StageBase):
                 args, kwargs = calls[number]
                 output = self._layer_forwards[number](x, *args, **kwargs)
                 x = output if isinstance(output, Tensor) else output[0]
-        return x
+        return Stream(x, carried)
 
     def _choose_attention(self, masks: RowMasks) -> None:
         self.model.config._attn_implementation = masks.implementation(self._own_attention)

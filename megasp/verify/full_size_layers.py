@@ -5,6 +5,7 @@ rank runs its shard of a micro-batch twice, on its own device and groups: with t
 fp32 with plain kernels. Only one layer exists at a time. Both runs communicate alike, so this checks no layout.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from megasp.kernels.provider import Kernels
 from megasp.layout.boxes import shape_of
 from megasp.layout.parameters import head_aliases_embedding, head_rows
 from megasp.layout.specs import BufferKind, ParamSpec
+from megasp.model.blocks.attention import Attention
 from megasp.model.blocks.core_attention import CoreAttention
 from megasp.model.blocks.router import Router
 from megasp.model.context import BuildContext, ForwardContext
@@ -74,11 +76,11 @@ class _Setting(NamedTuple):
         groups: dict[str, Any] = {"tp_group": context.tp, "cp_group": context.cp, "ep_group": context.ep}
         return BuildContext(config.spec, place.stage, parameters, context.device, self.dtype, self.kernels, **groups)
 
-    def activation(self, forward: ForwardContext, seed: int) -> Tensor:
-        """Draw this rank's part of an activation or its gradient, with the same values in both runs."""
+    def activation(self, forward: ForwardContext, seed: int, width: int | None = None) -> Tensor:
+        """Draw this rank's part of an activation, a carried vector or a gradient, with the same values in both runs."""
         device, world = self.context.device, self.context.world
         generator = torch.Generator(device).manual_seed(seed * world.size + world.rank)
-        shape = (*forward.local(self.batch.ids).shape, self.config.spec.hidden_size)
+        shape = (*forward.local(self.batch.ids).shape, width or self.config.spec.hidden_size)
         return torch.randn(shape, generator=generator, device=device).to(self.config.dtype).to(self.dtype)
 
 
@@ -136,6 +138,10 @@ def _layer(setting: _Setting, number: int) -> Pass:
     for name, module in layer.named_modules(prefix=prefix):
         if isinstance(module, CoreAttention):
             module.eval()  # Each kernel draws its own dropout.
+        elif isinstance(module, Attention) and module.spec.qk_norm and not module.spec.qk_norm.zero_centered:
+            # Gemma 4 leaves the scale of its scores to trained gains. Random ones would magnify every rounding.
+            scale = max(module.spec.core.query_scale(module.spec.softmax_scale), 1)
+            build.parameter(f"{name}.q_norm.weight").data.mul_(2.0 ** -int(math.log2(scale)))  # This is exact.
         elif isinstance(module, Router):
             _share_choices(module, name, setting)
     _record(layer, prefix, results)
@@ -145,10 +151,18 @@ def _layer(setting: _Setting, number: int) -> Pass:
     def run() -> Results:
         _zero_gradients(build)
         forward = ForwardContext(build, setting.batch)
+        spec, seeds = model.layers[number], itertools.count(3)
+        read = {own.key(number): setting.activation(forward, next(seeds), own.width) for own in spec.reads}
+        forward.layer, forward.carried = number, {key: x.requires_grad_() for key, x in read.items()}
         out = layer(setting.activation(forward, seed=1).requires_grad_(), forward)
+        written = {own.name: forward.read(own) for own in spec.writes}
+        grads = [setting.activation(forward, next(seeds), own.width) for own in spec.writes]
         terms = [term for term in forward.loss_terms.values() if term.requires_grad]
-        torch.autograd.backward([out, *terms], [setting.activation(forward, seed=2), *map(torch.ones_like, terms)])
-        return results | _gradients(build)
+        grads = [setting.activation(forward, seed=2), *grads, *map(torch.ones_like, terms)]
+        torch.autograd.backward([out, *written.values(), *terms], grads)
+        carried = {f"{prefix}'s {name}": x.detach() for name, x in written.items()}
+        carried |= {f"the gradient of {prefix}'s {key}": x.grad for key, x in read.items() if x.grad is not None}
+        return results | {(ACTIVATIONS, name): x for name, x in carried.items()} | _gradients(build)
 
     return run
 

@@ -66,7 +66,8 @@ def _stand_ins(config: RunnerConfig, chunk: Chunk) -> list[int]:
 def _finetuned_like(model: ModelSpec, small: ModelSpec, layers: list[int]) -> ModelSpec:
     """Give `small` the adapters and frozen or quantized weights that `model` has in these layers and outside."""
     frozen = [name for name, param in model.params.items() if param.frozen and not param.stays_in_fp32]
-    small_frozen, loras = {name for name in frozen if model.layer_of(name) is None}, []
+    small_frozen = {name for name in frozen if model.layer_of(name) is None}
+    loras = [lora for lora in model.loras if model.layer_of(lora.a_name) is None]
     for number, original in enumerate(layers):
         old, new = f"{model.layer_prefix}.{original}.", f"{model.layer_prefix}.{number}."
         small_frozen |= {new + name.removeprefix(old) for name in frozen if name.startswith(old)}
@@ -94,6 +95,16 @@ def _miniature_config(model: ModelConfig, stand_ins: list[int], length: int, is_
         "max_position_embeddings": length,
         "attention_dropout": 0.0,
     }
+    if model.global_kv_channels:
+        values["global_kv_channels"] = max(model.global_kv_channels, 16)
+    if model.per_layer_input_size:
+        values["per_layer_input_size"] = 32
+    if model.num_kv_shared_layers:  # Layers with and without a window take turns, and each kind needs a first one.
+        kinds = 1 if model.window_attn_skip_freq is None else 2
+        values["num_kv_shared_layers"] = max(min(len(stand_ins) // 2, len(stand_ins) - kinds), 0)
+    if model.qk_layernorm and model.softmax_scale:  # Under random gains, larger scores would magnify rounding.
+        head_size = max(values["kv_channels"], values.get("global_kv_channels", 0))
+        values["softmax_scale"] = min(model.softmax_scale, 2 * head_size**-0.5)
     if model.num_experts:
         values |= _miniature_experts(model, length, is_16_bit)
     if model.multi_latent_attention:

@@ -70,6 +70,10 @@ LATENTS = [
 GATED = "--attention-output-gate"
 DELTA_NET = """--experimental-attention-variant gdn --linear-attention-freq 2 --linear-num-key-heads 2
     --linear-num-value-heads 4 --linear-key-head-dim 5 --linear-value-head-dim 7"""
+GEMMA4 = f"""{FAMILIES["gemma3_text"]} --position-embedding-type rope --num-layers 4 --per-layer-input-size 7
+    --num-kv-shared-layers 2 --double-wide-mlp --global-kv-channels 12 --value-norm --layer-output-scale
+    --proportional-rotary-percent 0.5"""
+BESIDE = "--moe-beside-mlp --global-keys-as-values --global-num-query-groups 1"
 PACKED = "--reset-attention-mask --reset-position-ids"
 HETEROGENEOUS = "[{tp: 2, dp: 2}, {tp: 3}]"
 
@@ -296,6 +300,32 @@ def test_gated_delta_net_and_gated_attention(tmp_path, stages, flags):
     assert_matches(tmp_path, f"{LLAMA} {DELTA_NET} {GATED} {flags}", stages)
 
 
+_SLOW = pytest.mark.system
+
+
+@pytest.mark.parametrize(
+    ("stages", "flags", "trees"),
+    [
+        ("[{tp: 3, layers: 1}, {tp: 2, layers: 3, sequence_parallel: false, recompute: full}]", f"{SP} {LORAS[2]}", 1),
+        pytest.param(
+            "[{layers: 0}, {tp: 2, cp: 2, recompute: selective, head_share: 1}, {dp: 2, head_share: 1}]",
+            f"{SP} {PACKED} --hidden-dropout 0.2 --pipeline-schedule zero-bubble {GATED}",
+            None,
+            marks=_SLOW,
+        ),
+        pytest.param(
+            "[{dp: 2, ep: 2, sharding: optim_grads_params}, {tp: 2, ep: 2, recompute: full}]",
+            f"{EXPERTS} {BESIDE} --pipeline-schedule zbv --freeze embedding",
+            None,
+            marks=_SLOW,
+        ),
+    ],
+    ids=["trees and lora", "a shared head", "experts, and a frozen embedding beside a trained table"],
+)
+def test_per_layer_inputs_and_shared_keys_and_values(tmp_path, stages, flags, trees):
+    assert_matches(tmp_path, f"{LLAMA} {GEMMA4} {flags}", stages, trees=trees)
+
+
 @pytest.mark.parametrize(
     ("stages", "flags", "trees"),
     [
@@ -460,6 +490,14 @@ def cases(draw):
             --linear-num-key-heads {key_heads} --linear-num-value-heads {value_heads}"""
         )
     flags = " ".join([flags, *chosen, draw(st.sampled_from(SINKS))])
+    layers = sum(stage["layers"] for stage in stages)
+    for own in (
+        f"--per-layer-input-size {number(7, 9)} --layer-output-scale",
+        f"--num-kv-shared-layers {number(1, max(layers - 2, 1))} --double-wide-mlp",
+        "--global-kv-channels 12 --global-num-query-groups 1 --global-keys-as-values --value-norm",
+    ):
+        if draw(st.booleans()) and _runs(f"{flags} {own}", stages):  # Only plain attention has the last two.
+            flags += f" {own}"
     for stage, axis in product(stages, ("tp", "cp", "dp")):  # Keep the shares that leave no rank without work.
         shares = stage[f"{axis}_shares"] = [number(1, 3) for _ in range(stage[axis])]
         if len(set(shares)) == 1 or not _runs(flags, stages):
@@ -476,6 +514,8 @@ def cases(draw):
         routers = [routing for routing in ROUTERS if "groups" not in routing or experts in (6, 9)]
         flags += f""" --num-experts {experts} --moe-router-topk {number(1, min(experts, 3))} --moe-aux-loss-coeff 0.1
             --moe-ffn-hidden-size {number(1, 12)} --moe-layer-freq {number(1, 2)} {draw(st.sampled_from(routers))}"""
+        if draw(st.booleans()) and "--moe-shared-expert" not in flags:
+            flags += " --moe-beside-mlp"
         for stage in stages:
             ranks = stage["tp"] * stage["cp"] * stage["dp"]
             stage["ep"] = draw(st.sampled_from([ep for ep in range(min(ranks, experts), 0, -1) if ranks % ep == 0]))

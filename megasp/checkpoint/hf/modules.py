@@ -16,6 +16,7 @@ from megasp.families.config_files import export_config
 from megasp.families.dense.llama import Llama
 from megasp.families.registry import family_of
 from megasp.layout.specs import LoraSpec, ModelSpec
+from megasp.model.blocks.per_layer_inputs import PROJECTION
 from megasp.registry import model_spec
 from megasp.transformers_model.structure import structure_of
 
@@ -239,6 +240,8 @@ def hf_modules(model: ModelConfig, model_type: str | None) -> HFModules:
     }
     weights = {name: param for name, param in in_layers.items() if param.name.endswith(".weight")}
     matrices = {_module(name): own for name, own in weights.items() if len(own.shape) == 2 and not own.is_router}
+    # Gemma 4's embedding has a linear, which PEFT's all-linear takes too.
+    outside = [_module(name) for name, stack in tensors.items() if stack.params[0].name == PROJECTION]
     experts = {
         name: [path.replace("{}.", "") for path in matrix_paths(name, family)]
         for name, param in weights.items()
@@ -247,10 +250,12 @@ def hf_modules(model: ModelConfig, model_type: str | None) -> HFModules:
     return HFModules(
         spec,
         tensors,
-        linears=dict.fromkeys(matrices, False),
+        linears=dict.fromkeys([*matrices, *outside], False),
         is_part=multimodal is not None,
         experts=experts,
         routers=[name for name, param in weights.items() if param.is_router],
         # A user's block may take a replicated matrix as a plain parameter, which LoRA cannot adapt.
-        off_by_default=frozenset(path for path, param in matrices.items() if model.spec and not param.sharding),
+        off_by_default=frozenset(path for path, param in matrices.items() if model.spec and not param.sharding).union(
+            outside
+        ),
     )

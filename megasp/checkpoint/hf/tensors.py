@@ -173,6 +173,7 @@ def under_our_names(
     read = unstacked(stacks, read_theirs)
     # A model with no shared experts has empty tensors in their place.
     stored = {key for key, shape in tensors.shapes.items() if all(shape) and not _BUFFERS.fullmatch(key)}
+    stored = {key for key in stored if not family.is_unused(key, model)}
     if unused := stored.difference(stacks, *split.values()):
         raise stray_tensor(folder, min(unused))
     stored_twice = model.tied and _HEAD in tensors.shapes and embedding_key != _HEAD

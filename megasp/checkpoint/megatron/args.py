@@ -8,6 +8,7 @@ from typing import Any
 
 from megasp.checkpoint.checkpoint import Choice
 from megasp.config.base import flag, validate
+from megasp.config.layers import LayerFields
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
 
@@ -84,6 +85,7 @@ _NOT_WRITTEN = {
     "multi_latent_attention": "multi-latent attention",
     "experimental_attention_variant": "linear attention",
     "attention_output_gate": "gated attention",
+    **dict.fromkeys(LayerFields.model_fields, "Gemma 4's layers"),
 }
 # The arguments that switch on a feature which we do not read from Megatron's files.
 _LACKED = {
@@ -241,7 +243,7 @@ def export_args(model: ModelConfig) -> dict[str, Any]:
         kind = "blocks of its own" if model.spec else "the layers of transformers"
         raise ConfigError(f"This model has {kind}, which Megatron lacks. Use --saver hf or --saver megasp.")
     for name, feature in _NOT_WRITTEN.items():
-        if getattr(model, name):
+        if getattr(model, name) != ModelConfig.model_fields[name].default:
             raise ConfigError(
                 f"--saver megatron does not write models with {feature} ({flag(name)}). "
                 "Use --saver hf or --saver megasp."

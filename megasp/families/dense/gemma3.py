@@ -7,7 +7,7 @@ from megasp.families.family import Fields, HFConfig, Multimodal, positive, requi
 from megasp.families.rope_keys import read_rope_by_layer_type, rope_by_layer_type_of
 from megasp.families.window_keys import layer_types_of, read_windows, window_of
 
-_ACTIVATIONS = {"silu": "silu", **dict.fromkeys(TANH_GELUS, "gelu_tanh"), **dict.fromkeys(EXACT_GELUS, "gelu")}
+ACTIVATIONS = {"silu": "silu", **dict.fromkeys(TANH_GELUS, "gelu_tanh"), **dict.fromkeys(EXACT_GELUS, "gelu")}
 
 
 class Gemma3(LlamaLike):
@@ -49,12 +49,12 @@ class Gemma3(LlamaLike):
     supported = {"use_bidirectional_attention": (False,)}
 
     def read(self, config: HFConfig) -> Fields:
-        require("hidden_activation", config.get("hidden_activation"), tuple(_ACTIVATIONS))
+        require("hidden_activation", config.get("hidden_activation"), tuple(ACTIVATIONS))
         period = positive(config, "sliding_window_pattern")
         return {
             **super().read(config),
             **read_windows(config, slides=lambda layer: (layer + 1) % period != 0),
-            "glu_activation": _ACTIVATIONS[config["hidden_activation"]],
+            "glu_activation": ACTIVATIONS[config["hidden_activation"]],
             "softmax_scale": positive(config, "query_pre_attn_scalar") ** -0.5,
         }
 

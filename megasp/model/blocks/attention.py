@@ -4,15 +4,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megasp.config.attention import SoftmaxType
+from megasp.kernels.fusible_ops import Rotation, rotate
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.block_costs import BlockCost, RankShape
+from megasp.layout.carried import Carried
 from megasp.layout.specs import BlockSpec, ParamSpec, Sharding
 from megasp.layout.stages import Stage
 from megasp.model.blocks.core_attention import CoreAttentionSpec
 from megasp.model.blocks.norm import NormSpec
+from megasp.model.blocks.shared_kv import SharedKV
 from megasp.model.context import BuildContext, ForwardContext
 from megasp.model.rope import RopeSpec
 
@@ -35,6 +39,18 @@ class AttentionSpec(BlockSpec):
     dropout: float = 0.0
     softmax_type: SoftmaxType = "vanilla"  # The others add a sink to each head: a logit of 0, or a learned one.
     output_gate: bool = False  # Each head's rows of `q` are its query and then a gate, whose sigmoid scales its output.
+    keys_as_values: bool = False  # It has no `v`, and takes the keys before their norm and RoPE.
+    value_norm_epsilon: float | None = None  # Of an RMSNorm without a gain, on each value head.
+    shares_kv: str | None = None  # It hands its keys and values to later layers, under this name.
+    reuses_kv: str | None = None  # It has no `k` or `v`, and attends to those that an earlier layer has so shared.
+
+    @property
+    def reads(self) -> tuple[Carried, ...]:
+        return (Carried(self.reuses_kv, 2 * self.kv_heads * self.head_size),) if self.reuses_kv else ()
+
+    @property
+    def writes(self) -> tuple[Carried, ...]:
+        return (Carried(self.shares_kv, 2 * self.kv_heads * self.head_size),) if self.shares_kv else ()
 
     @cached_property
     def core(self) -> CoreAttentionSpec:
@@ -59,14 +75,15 @@ class AttentionSpec(BlockSpec):
     def params(self) -> list[ParamSpec]:
         q_size, k_size = self.heads * self.head_size, self.kv_heads * self.head_size
         queries = (2 * q_size, self.core.per_head(2 * self.head_size)) if self.output_gate else (q_size, self.queries)
-        inputs = {"q": queries, "k": (k_size, self.keys), "v": (k_size, self.keys)}
+        projected = "" if self.reuses_kv else "k" if self.keys_as_values else "kv"
+        inputs = {"q": queries} | dict.fromkeys(projected, (k_size, self.keys))
         params = [
             ParamSpec(f"{name}.weight", (size, self.hidden_size), "normal", sharding, fused_into="qkv.weight")
             for name, (size, sharding) in inputs.items()
         ]
         for name, (size, sharding) in inputs.items() if self.qkv_bias else ():
             params.append(ParamSpec(f"{name}.bias", (size,), "zeros", sharding, fused_into="qkv.bias"))
-        for name in ("q", "k"):
+        for name in ("q",) if self.reuses_kv else ("q", "k"):
             size, sharding = inputs[name]
             for param in self.qk_norm.params() if self.qk_norm else ():
                 if self.qk_norm_across_heads:
@@ -83,7 +100,13 @@ class AttentionSpec(BlockSpec):
         heads, kv_heads = self.core.local_heads(rank.stage, rank.tp_rank)
         norm_inputs = rank.num_tokens * (len(heads) + len(kv_heads)) * self.head_size if self.qk_norm else 0
         gated = rank.num_tokens * len(heads) * self.head_size if self.output_gate else 0
-        return super().cost(rank) + self.core.cost(rank) + BlockCost(saved=norm_inputs + gated, recomputable=gated)
+        values = rank.num_tokens * len(kv_heads) * self.head_size
+        # No linear's output stands for values that were copied or normalised.
+        copies = bool(self.reuses_kv) or self.keys_as_values + (self.value_norm_epsilon is not None)
+        own = BlockCost(saved=norm_inputs + gated + copies * values, recomputable=gated)
+        for carried in self.reads + self.writes:
+            own += BlockCost(traffic=rank._replace(hidden_size=carried.width).tp_traffic(forward=1, backward=1))
+        return super().cost(rank) + self.core.cost(rank) + own
 
     def check(self, stage: Stage) -> None:
         self.core.check(stage)
@@ -104,8 +127,11 @@ class Attention(nn.Module):
         self.norm_across_heads = _NormAcrossHeads(spec, context) if spec.qk_norm and spec.qk_norm_across_heads else None
         self._head_norms = None
         if spec.qk_norm and not spec.qk_norm_across_heads:
-            self.q_norm, self.k_norm = (spec.qk_norm.build(context.under(name)) for name in ("q_norm.", "k_norm."))
-            self._head_norms = self.q_norm.weights, self.k_norm.weights
+            self.q_norm = spec.qk_norm.build(context.under("q_norm."))
+            if not spec.reuses_kv:
+                self.k_norm = spec.qk_norm.build(context.under("k_norm."))
+                self._head_norms = self.q_norm.weights, self.k_norm.weights
+        self._shared = [SharedKV(carried, spec.keys, context) for carried in spec.reads or spec.writes]
         self._query_scale = spec.core.query_scale(spec.softmax_scale)
         self._take_gates, self._apply_gates = context.kernels.fuse(_take_gates), context.kernels.fuse(_apply_gates)
 
@@ -116,8 +142,11 @@ class Attention(nn.Module):
             qkv = self.norm_across_heads(qkv, context)
         rotation = context.rotation(spec.rope) if spec.rope else None
         heads = qkv.unflatten(-1, (-1, spec.head_size))
-        heads, gates = self._take_gates(heads, self.core.kv_heads) if spec.output_gate else (heads, None)
-        q, k, v = self._kernels.split_heads(heads, self.core.kv_heads, self._head_norms, rotation)
+        kv_heads = 0 if spec.reuses_kv else self.core.kv_heads
+        if spec.keys_as_values and kv_heads:
+            heads = torch.cat([heads, heads[:, :, -kv_heads:]], dim=2)
+        heads, gates = self._take_gates(heads, kv_heads) if spec.output_gate else (heads, None)
+        q, k, v = (self._with_reused_kv if spec.reuses_kv else self._with_own_kv)(heads, rotation, context)
         del qkv, heads  # Backward may need neither.
         if self._query_scale != 1:
             q = q * self._query_scale
@@ -125,6 +154,25 @@ class Attention(nn.Module):
         if gates is not None:
             out = context.recomputable(self._apply_gates, out, gates)
         return self.proj(out, context)  # [s/t, b, h]
+
+    def _with_own_kv(self, heads: Tensor, rotation: Rotation | None, context: ForwardContext) -> tuple[Tensor, ...]:
+        q, k, v = self._kernels.split_heads(heads, self.core.kv_heads, self._head_norms, rotation)
+        if self.spec.value_norm_epsilon is not None:
+            v = self._kernels.fuse(_norm_without_gain)(v, self.spec.value_norm_epsilon)
+        for shared in self._shared:
+            shared.write(k, v, context)
+        return q, k, v
+
+    def _with_reused_kv(self, q: Tensor, rotation: Rotation | None, context: ForwardContext) -> tuple[Tensor, ...]:
+        if self.spec.qk_norm:
+            q = self._kernels.norm(q, self.q_norm.weights)
+        if rotation:
+            q = self._kernels.fuse(rotate)(q, rotation)
+        return q, *self._shared[0].read(context)
+
+
+def _norm_without_gain(x: Tensor, epsilon: float) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], None, epsilon)
 
 
 def _take_gates(heads: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:

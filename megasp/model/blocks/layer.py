@@ -37,13 +37,15 @@ class LayerSpec(BlockSpec):
     """Describes a transformer layer, whose sublayers run in turn."""
 
     sublayers: tuple[SublayerSpec, ...]
+    output_scale: bool = False  # A stored number that is not trained multiplies its output.
 
     def with_block(self, name: str, block: BlockSpec) -> "LayerSpec":
         """Return this layer with another block in the sublayer `name`, such as "attention" or "mlp"."""
         names = [sublayer.name for sublayer in self.sublayers]
         if name not in names:
             raise ConfigError(f"The layer has no sublayer {name!r}. Name one of {', '.join(names)}.")
-        return LayerSpec(tuple(replace(own, block=block) if own.name == name else own for own in self.sublayers))
+        sublayers = (replace(own, block=block) if own.name == name else own for own in self.sublayers)
+        return replace(self, sublayers=tuple(sublayers))
 
     def parts(self) -> dict[str, BlockSpec]:
         return {name: part for sublayer in self.sublayers for name, part in sublayer.parts().items()}
@@ -53,7 +55,8 @@ class LayerSpec(BlockSpec):
         return tuple(name for part in self.parts().values() for name in part.loss_terms)
 
     def params(self) -> list[ParamSpec]:
-        return [param.under(f"{name}.") for name, part in self.parts().items() for param in part.params()]
+        params = [param.under(f"{name}.") for name, part in self.parts().items() for param in part.params()]
+        return [*params, ParamSpec("output_scale", (1,), "ones", frozen=True)] if self.output_scale else params
 
     def cost(self, rank: RankShape) -> BlockCost:
         total = sum((part.cost(rank) for part in self.parts().values()), BlockCost())
@@ -77,6 +80,7 @@ class Layer(nn.Module):
         self._kernels = context.kernels
         for name, part in spec.parts().items():
             self.add_module(name, part.build(context.under(f"{name}.")))
+        self.output_scale = context.parameter("output_scale") if spec.output_scale else None
         modules = dict(self.named_children())
         self._pre_norms = [modules.get(f"{own.name}_norm") for own in spec.sublayers]
         self._sublayers = [
@@ -109,4 +113,4 @@ class Layer(nn.Module):
             else:
                 block_input = x = kernels.residual(x, branch, bias, dropout.mask(context))
             del branch  # Backward may not need it.
-        return x
+        return x if self.output_scale is None else x * self.output_scale.to(x.dtype)

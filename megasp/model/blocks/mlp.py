@@ -73,14 +73,14 @@ class MLP(nn.Module):
 def activation_of(spec: MLPSpec, kernels: Kernels, rows_vary: bool = False) -> Callable[[Tensor], Tensor]:
     """Return the function between the MLP's two linears. With `rows_vary`, the data decides its number of rows."""
     if not spec.gated:
-        return partial(_activate, kind=spec.activation)
+        return partial(activate, kind=spec.activation)
     if spec.activation == "silu" and not (spec.limit or spec.up_offset):
         return kernels.swiglu_of_any_rows if rows_vary else kernels.swiglu
     fuse = kernels.fuse_rows if rows_vary else kernels.fuse
     return partial(fuse(_glu), kind=spec.activation, limit=spec.limit, up_offset=spec.up_offset)
 
 
-def _activate(x: Tensor, kind: Activation) -> Tensor:
+def activate(x: Tensor, kind: Activation) -> Tensor:
     if kind == "quick_gelu":
         return x * (1.702 * x).sigmoid()
     return F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
@@ -90,4 +90,4 @@ def _glu(x: Tensor, kind: Activation, limit: float | None, up_offset: float) -> 
     gate, up = x.chunk(2, dim=-1)
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return _activate(gate, kind) * (up + up_offset if up_offset else up)
+    return activate(gate, kind) * (up + up_offset if up_offset else up)

@@ -122,17 +122,24 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         experts, weights = self.router(x, context)  # [s/t, b, k]
+        y, shared = self.run_experts(x, x, experts, weights, context)
+        return y if shared is None else y + shared
+
+    def run_experts(
+        self, x: Tensor, shared_input: Tensor, experts: Tensor, weights: Tensor, context: ForwardContext
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the weighted sum of each token's `experts` on `x`, and the output of any shared experts."""
         own, group, ranges = x, self._tp_group, context.sp_ranges
         if self._tokens_are_replicated:
             experts = rows(experts, ranges[group.rank])
             own, weights = ScatterSequence.apply(x, group, ranges), ScatterSequence.apply(weights, group, ranges)
         dispatch = Dispatch(own.flatten(0, 1), experts.flatten(0, 1), self._ep_group, self._held, self._kernels)
         with dispatch:
-            shared = self._shared_experts(x, context)
+            shared = self._shared_experts(shared_input, context)
         y = dispatch.combine(self.experts(*dispatch.receive(), context), weights.flatten(0, 1)).view_as(own)
         if self._tokens_are_replicated:
             y = GatherSequence.apply(y, group, ranges)
-        return y if shared is None else y + shared
+        return y, shared
 
     def _shared_experts(self, x: Tensor, context: ForwardContext) -> Tensor | None:
         if self.shared is None:

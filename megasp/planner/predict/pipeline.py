@@ -81,12 +81,17 @@ def predict(
 def _costs_in_ticks(pipeline: Pipeline, times: Sequence[StageTimes]) -> list[Cost]:
     """Return the workload's costs, with times from the devices' rates, and with the delays between stages."""
     layout = pipeline.layout
-    chunks = layout.chunks
+    chunks, model = layout.chunks, pipeline.workload.model
     costs = []
     for chunk, cost in zip(chunks, pipeline.workload.costs(layout), strict=True):
         own = times[chunk.stage]
-        neighbours = {other.stage for other in chunks[max(chunk.number - 1, 0) : chunk.number + 2]} - {chunk.stage}
-        delay = max((_boundary_seconds(own, times[stage]) for stage in neighbours), default=0.0)
+        sides = {chunk.number - 1: model.carried_into(chunk), chunk.number + 1: model.carried_out_of(chunk)}
+        neighbours = {
+            (chunks[number].stage, model.hidden_size + sum(carried.values()))
+            for number, carried in sides.items()
+            if 0 <= number < len(chunks) and chunks[number].stage != chunk.stage
+        }
+        delay = max((_boundary_seconds(own, times[stage], width) for stage, width in neighbours), default=0.0)
         seconds = own.chunk_seconds(chunk, layout.stages[chunk.stage].recompute)
         forward, backward, wgrad = (max(1, round(TICKS_PER_SECOND * part)) for part in seconds)
         costs.append(
@@ -95,10 +100,10 @@ def _costs_in_ticks(pipeline: Pipeline, times: Sequence[StageTimes]) -> list[Cos
     return costs
 
 
-def _boundary_seconds(a: StageTimes, b: StageTimes) -> float:
-    """Time one activation's way between two stages. Each TP rank moves its own tokens."""
+def _boundary_seconds(a: StageTimes, b: StageTimes, width: int) -> float:
+    """Time the way of `width` features for each token between two stages. Each TP rank moves its own tokens."""
     shapes = [work.shape for work in a.ranks + b.ranks]
-    size = max(shape.num_tokens * shape.hidden_size * shape.element_bytes / shape.stage.tp for shape in shapes)
+    size = max(shape.num_tokens * width * shape.element_bytes / shape.stage.tp for shape in shapes)
     return a.links.to(b.links).seconds(size)
 
 
