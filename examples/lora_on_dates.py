@@ -83,9 +83,12 @@ def main() -> int:
     options: dict[str, Any] = {"dtype": torch.float32, "device_map": "cpu"}
     if args.quantize_base == "nf4":
         options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, **options)
-    before = accuracy(model, tokenizer, chats[TRAINED:])
-    after = accuracy(peft.PeftModel.from_pretrained(model, out / "adapter"), tokenizer, chats[TRAINED:])
+    # The adapter goes on before the first pass, in which bitsandbytes may repack its weights for the CPU.
+    base = transformers.AutoModelForCausalLM.from_pretrained(args.model, **options)
+    model = peft.PeftModel.from_pretrained(base, out / "adapter")
+    with model.disable_adapter():
+        before = accuracy(model, tokenizer, chats[TRAINED:])
+    after = accuracy(model, tokenizer, chats[TRAINED:])
     print(f"right on {HELD_OUT} held-out dates: {before:.0%} before, and {after:.0%} with the adapter")
     return 0 if after > before else 1
 
