@@ -20,7 +20,6 @@ class SlopedMLPSpec(BlockSpec):
     ffn_size: int
     loss_terms = ("output_penalty",)
     row_kind = "trees"  # It treats each token alone, so sequences may share a row and their prefixes.
-    row_kind = "trees"  # It treats each token alone, so sequences may be packed and share their prefixes.
 
     def params(self) -> list[ParamSpec]:
         channels = Sharding("MLP channels", self.ffn_size)
