@@ -11,6 +11,8 @@ Op = TypeVar("Op", bound=Callable[..., Any])
 
 # Compilations of one op in a process. Training, validation, recomputation and each further model have their own.
 _VARIANTS = 64
+# Inductor takes that kernel for a norm's backward pass only from 4,096 rows on, so a short row would compile again.
+_FOR_ANY_LENGTH: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def compiled_op(definition: Op, sizes_vary: bool, lengths_vary: Callable[[], bool]) -> Op:
@@ -20,7 +22,7 @@ def compiled_op(definition: Op, sizes_vary: bool, lengths_vary: Callable[[], boo
     each argument is taken to vary from the first call on, so that a length that comes late compiles nothing.
     """
     for_one_length = torch.compile(definition, fullgraph=True, dynamic=None if sizes_vary else False)
-    for_any_length = torch.compile(definition, fullgraph=True, dynamic=None)
+    for_any_length = torch.compile(definition, fullgraph=True, dynamic=None, options=_FOR_ANY_LENGTH)
     config = torch._dynamo.config
 
     @wraps(definition)
@@ -30,6 +32,8 @@ def compiled_op(definition: Op, sizes_vary: bool, lengths_vary: Callable[[], boo
             config.recompile_limit = _VARIANTS
         if not lengths_vary():
             return for_one_length(*arguments, **options)
+        if isinstance(arguments[0], Tensor) and arguments[0].shape[:1] in ((0,), (1,)):
+            return definition(*arguments, **options)  # Dynamo would compile these two lengths apart.
         _mark_first_axes((*arguments, *options.values()))
         return for_any_length(*arguments, **options)
 

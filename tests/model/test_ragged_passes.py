@@ -34,7 +34,7 @@ def _graphs_and_lengths(argv):
     from torch._dynamo.utils import counters
 
     compile, graphs, lengths = torch.compile, [], []
-    with mock.patch.object(torch, "compile", lambda region, **options: compile(region, backend="eager", **options)):
+    with mock.patch.object(torch, "compile", lambda op, options=None, **rest: compile(op, backend="eager", **rest)):
         job, _, engine = start_engine(argv, torch.float32)
         data = RandomTrees.of(job)
         for first in range(0, 60, 3):
@@ -50,10 +50,12 @@ def _graphs_and_lengths(argv):
     [
         f"{LLAMA} --num-experts 5 --moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.1 --moe-router-enable-expert-bias "
         "--moe-router-score-function sigmoid --qk-layernorm --hidden-dropout 0.1",
-        f"{GPT} --multi-latent-attention --position-embedding-type rope --q-lora-rank 8 --kv-lora-rank 6 --qk-layernorm "
-        "--qk-head-dim 4 --qk-pos-emb-head-dim 4 --v-head-dim 6 --recompute-activations",
+        f"{GPT} --multi-latent-attention --position-embedding-type rope --q-lora-rank 8 --kv-lora-rank 6 "
+        "--qk-layernorm --qk-head-dim 4 --qk-pos-emb-head-dim 4 --v-head-dim 6 --recompute-activations",
+        f"{LLAMA} --experimental-attention-variant gdn --linear-attention-freq 2 --linear-num-key-heads 2 "
+        "--linear-num-value-heads 4 --linear-key-head-dim 5 --linear-value-head-dim 7",
     ],
-    ids=["experts and dropout", "latent attention"],
+    ids=["experts and dropout", "latent attention", "linear attention"],
 )
 def test_a_length_that_comes_late_compiles_nothing(flags):
     ((graphs, lengths),) = run_ranks(

@@ -6,6 +6,7 @@ import re
 from unittest import mock
 
 import pytest
+import transformers
 from chats import LINES, assistant, hf_tokenizer, user, write_chats
 from rehearsals import LLAMA, rehearse, totals
 from torch._dynamo.utils import counters
@@ -57,21 +58,21 @@ def _print_steps():
     mock.patch.object(StageRunner, "forward_backward", counted).start()
 
 
-def steps_of(*flags):
-    rank, *_ = rehearse(MODEL, *flags, prepare=_print_steps)
+def steps_of(*flags, model=MODEL):
+    rank, *_ = rehearse(model, *flags, prepare=_print_steps)
     assert "falls back" not in rank.log
     return [json.loads(line) for line in re.findall("passes: (.*)", rank.log)]
 
 
 @pytest.mark.parametrize("flags", ["", EXPERTS], ids=["dense", "experts"])
-def test_ragged_chats_compile_nothing_after_the_twentieth_step(chats, flags):
+def test_ragged_chats_compile_nothing_after_the_first_step(chats, flags):
     steps = steps_of(chats, flags, "--num-layers 1 --global-batch-size 3 --train-iters 200")
     lengths = {length for step in steps for length in step["lengths"]}
     print(len(lengths), "lengths; graphs after each of the first steps:", [step["graphs"] for step in steps[:20]])
     assert len(steps) == 200
     assert len(lengths) > 2
-    assert all(step["trees"] for step in steps)
-    assert 0 < steps[19]["graphs"] == steps[-1]["graphs"]
+    assert sum(bool(step["trees"]) for step in steps) > 100  # A step that would save too little is only packed.
+    assert 0 < steps[0]["graphs"] == steps[-1]["graphs"]
     assert len({step["syncs"] for step in steps[20:]}) == 1  # Nothing is tuned either.
 
 
@@ -93,3 +94,19 @@ def test_a_layer_on_trees_takes_few_more_launches_than_on_packed_rows(chats, fla
     on_trees, on_packed_rows = layer(""), layer("--no-prefix-sharing")
     print(f"launches of a layer: {on_trees} on trees, {on_packed_rows} on packed rows")
     assert on_trees <= 1.25 * on_packed_rows
+
+
+@pytest.mark.parametrize(("family", "masks"), [("starcoder2", 0), ("gemma2", 2)], ids=["our attention", "dense masks"])
+def test_trees_add_no_sync_to_the_layers_of_transformers(chats, tmp_path, family, masks):
+    """On a row of one sequence, the library waits once for each of its masks, to search the positions."""
+    # Its MLP outweighs its attention. Otherwise sharing would not pay under a dense mask.
+    sizes = {"hidden_size": 256, "intermediate_size": 8192, "num_hidden_layers": 1, "max_position_embeddings": 8192}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, vocab_size=len(hf_tokenizer()), eos_token_id=0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    hf_tokenizer().save_pretrained(tmp_path)
+    flags = f"""--pretrained-checkpoint {tmp_path} --use-checkpoint-args --model-impl transformers --bf16 --sft
+    --seq-length 8192 --micro-batch-size 1 --global-batch-size 1 --train-iters 6 --eval-iters 0 --no-compile --lr 1"""
+    steps = steps_of("--train-data-path", chats.split()[-1], model=flags)[1:]
+    assert any(step["trees"] for step in steps)
+    assert all(step["syncs"] <= masks * (len(step["lengths"]) - step["trees"]) for step in steps), steps
