@@ -44,9 +44,10 @@ def test_cudnn_is_kept_from_a_dropout_that_it_would_round(tmp_path, monkeypatch,
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
     flags = f"""--finetune --model-impl transformers --seq-length 8 --micro-batch-size 1 --train-iters 1 --lr 0.1
-    --eval-iters 0 --recompute-granularity full --attention-dropout {rate} --load"""
+    --eval-iters 0 --recompute-granularity full --attention-dropout {rate} --mock-data --tokenizer-type NullTokenizer
+    --vocab-size 512 --load"""
     argv = [*flags.split(), save_tiny(tmp_path, default_settings("llama", **_LLAMA))]
-    with Trainer(argv, train_data=[{"input_ids": [1] * 9}]) as trainer:
+    with Trainer(argv) as trainer:  # Only full rows take the library's own attention.
         trainer.step()
     assert allowed == [allows_cudnn] * 4  # Two layers, each recomputed.
     assert torch.backends.cuda.cudnn_sdp_enabled()
