@@ -20,7 +20,7 @@ from chats import assistant, conversations, write_chats
 from once import once
 from ranks import run_ranks
 from stand_ins import MANUAL, hub_model
-from support import ROOT, planned, words
+from support import ROOT, metrics, planned, words
 
 from megasp.cli import benchmark
 from megasp.cli.main import COMMANDS, main
@@ -28,6 +28,7 @@ from megasp.config.train_flags import make_parser
 from tools.benchmark_io.__main__ import run as benchmark_io
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PRETRAINING = ROOT / "docs/guides/pretrain.md"  # Its commands build on each other, so it has a test of its own.
 HUB_NAMES = ("HuggingFaceTB/", "openai-community/", "meta-llama/", "Qwen/")
 OTHER_PROGRAMS = {"make", "pip", "git", "mkdir", "touch", "rm", "tensorboard", "sbatch", "scancel", "bash", "lm-eval"}
 OTHER_PROGRAMS |= {"tools.benchmark_io"}  # tests/cli/test_termination.py runs it.
@@ -151,7 +152,9 @@ def run_in(folder, argv):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash|sh")], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "bash|sh") and page != PRETRAINING], ids=lambda page: page.stem
+)
 def test_the_documented_commands_run(page, stock, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
@@ -167,6 +170,33 @@ def test_the_documented_commands_run(page, stock, tmp_path, monkeypatch):
         supply(page, stock, command, argv, done)
         run(ranks, command, argv, monkeypatch)
         done.add(command)
+
+
+def test_the_pretraining_guide_cools_down_twice(tmp_path, monkeypatch):
+    """The guide's commands run as written, on a toy model and with a thousandth of the steps."""
+    monkeypatch.chdir(tmp_path)
+    example = Path("examples/run_files/pretrain.yaml")
+    example.parent.mkdir(parents=True)
+    example.write_text(re.sub(r"(?m)((?:iters|interval): \d+)000$", r"\1", (ROOT / example).read_text()))
+    for index, source in enumerate(("web", "code", "books")):
+        rows = [json.dumps({"text": text}) for text in MANUAL.split("\n\n")[index:]]
+        Path(f"{source}.jsonl").write_text("\n".join(rows))
+    toy = """--num-layers 1 --hidden-size 24 --seq-length 8 --global-batch-size 2 --no-bf16 --nproc-per-node 1
+        --device cpu --eval-iters 0 --log-interval 1 --metrics-file metrics.jsonl"""
+    script = re.sub(r"(?<=\d)000\b", "", "".join(blocks(PRETRAINING, "bash")))
+    for _, command, argv in map(unwrapped, commands_of(script)):
+        assert main(command, argv + words((TOY_FLAGS | {"train": toy})[command])) == 0
+    path = tmp_path / "metrics.jsonl"
+    assert metrics(path, "iteration") == [*range(1, 21), 9, 10]
+    shares = [0] + [1] * 16 + [0.75, 0.5, 0.25] + [1, 0.5]  # A step has the rate of the samples before it.
+    assert metrics(path, "lr") == pytest.approx([1e-3 * share for share in shares])
+    index = json.loads(Path("runs/base/iter_0000020/index.json").read_text())
+    assert [own["weight"] for own in index["progress"]["blend"]["datasets"]] == pytest.approx([0.5, 0.2, 0.3])
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guides/fine-tune.md"])
+def test_the_five_lines_are_the_example_file(page):
+    assert (ROOT / "examples/run_files/chats_lora.yaml").read_text().endswith(blocks(ROOT / page, "yaml")[0])
 
 
 def test_the_python_example_runs(tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def oldest_versions():
 
 def readme_job():
     blocks = re.findall(r"^```bash\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
-    return next(block for block in blocks if "megasp convert" in block)
+    return next(block for block in blocks if "pretrain_gpt.py" in block)
 
 
 def install(folder, pins):
