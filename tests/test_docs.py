@@ -24,7 +24,8 @@ from support import ROOT, metrics, planned, words
 
 from megasp.cli import benchmark
 from megasp.cli.main import COMMANDS, main
-from megasp.config.train_flags import make_parser
+from megasp.config.train_flags import make_parser, parse
+from megasp.cli.launch import ranks_to_start
 from tools.benchmark_io.__main__ import run as benchmark_io
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -138,6 +139,7 @@ def run(ranks, command, argv, monkeypatch):
     elif command != "train" or "--dry-run" in argv:
         assert main(command, toy) == 0
     else:
+        ranks = ranks if ranks > 1 else ranks_to_start(parse(argv)[0]) or 1
         by_hand = [word.replace("--auto-layout", "--micro-batch-size=1") for word in argv]  # That has no dry run.
         job = planned([*by_hand, "--world-size", str(ranks)])
         flops = job.pipeline.workload.flops_per_token * job.global_batch_size * job.options.data.seq_length
@@ -240,6 +242,7 @@ def test_the_docs_name_only_flags_that_exist(capsys):
         *make_parser()._option_string_actions,
         *(f"--no-{action.dest}" for action in make_parser()._actions if action.nargs == 0),
         "--hypothesis-profile",
+        *("--het-group", "--from-env-file"),  # Of srun and kubectl.
         "--no-build-isolation",
         "--upgrade",
         "--no-deps",

@@ -35,6 +35,7 @@ def test_a_gpu_example_passes_a_dry_run(tmp_path, script, ranks):
     assert planned([*flags, "--hetero-config", str(tmp_path / "layout.yaml")]).layout.world_size == ranks
 
 
+@pytest.mark.filterwarnings("ignore:The run will probably not fit")  # The 16 ranks are sized for this one host.
 def test_the_kubernetes_example_passes_a_dry_run(tmp_path):
     config, service, job = yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text())
     pod = job["spec"]["template"]["spec"]
