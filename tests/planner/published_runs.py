@@ -1,6 +1,6 @@
 """Published training runs in bf16, and what the planner predicts for them from presets.
 
-`python -m planner.published_runs`, in tests/, prints the table of docs/reference/planning.md, which names the sources.
+`python -m planner.published_runs`, in tests/, prints each run. docs/reference/planning.md names the sources.
 """
 
 import tempfile
