@@ -12,6 +12,7 @@ from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
 from megasp.families.registry import spec_functions_of_families, spec_name
 from megasp.layout.specs import ModelSpec
+from megasp.model.blocks.prediction import with_prediction
 from megasp.model.gpt import gpt_spec
 from megasp.model.spec_checks import check_spec
 
@@ -70,6 +71,7 @@ def _cached_spec(function: SpecFunction, config_json: str) -> ModelSpec:
     spec = function(config)
     if function is not gpt_spec:
         check_spec(spec, config)
+    spec = with_prediction(spec, config)
     if config.spec:  # A user's block may read anything in the batch.
         return replace(spec, reads_tokens=True, origin=f"the model's blocks are those of {' '.join(config.spec)}")
     return spec

@@ -5,6 +5,7 @@ It shares only the dropout masks with the engine. `tests/families` compares the 
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -71,8 +72,9 @@ def random_weights(config: ModelConfig, seed: int = 0) -> Weights:
     if config.position_embedding_type == "learned_absolute":
         add("positions", (config.max_position_embeddings, hidden), False)
     norms = {"pre": ["norm"], "post": ["post_norm"], "both": ["norm", "post_norm"]}[config.norm_placement]
-    for number in range(config.num_layers):
-        layer = f"layers.{number}"
+    like = _predicts_like(config)
+    depths = [(f"mtp.{depth}.layer", like) for depth in range(config.prediction_layers)]
+    for layer, number in [*((f"layers.{number}", number) for number in range(config.num_layers)), *depths]:
         for norm in norms:
             add(f"{layer}.attention_{norm}", (hidden,), centred)
         if has_delta_net(config, number):
@@ -103,6 +105,10 @@ def random_weights(config: ModelConfig, seed: int = 0) -> Weights:
         for name in (("gate", "up", "down") if config.swiglu else ("up", "down")) if width else ():
             add(f"{mlp}.{name}", (hidden, width) if name == "down" else (width, hidden), config.mlp_bias)
     add("final_norm", (hidden,), centred)
+    for depth in range(config.prediction_layers):
+        add(f"mtp.{depth}.eh_proj", (hidden, 2 * hidden), False)
+        for name in ("enorm", "hnorm", "final_norm"):
+            add(f"mtp.{depth}.{name}", (hidden,), centred)
     if size := config.per_layer_input_size:
         add("per_layer_embedding", (config.vocab_size, config.num_layers * size), False)
         add("per_layer_projection", (config.num_layers * size, hidden), False)
@@ -155,10 +161,12 @@ def logits(
     loras: Sequence[LoraSpec] = (),
     routings: dict[str, Routing] | None = None,
     known_starts: Sequence[Sequence[int]] | None = None,
+    later_ids: Sequence[Tensor] = (),
+    predictions: list[Tensor] | None = None,
 ) -> Tensor:
     """`ids` is [b, s]. With the `data` options, documents are packed. The last id ends one, and so do `known_starts`.
 
-    `routings` gets what each router has done.
+    `routings` gets what each router has done, and `predictions` the logits of an MTP layer for each of `later_ids`.
     """
     length, eod = ids.shape[1], config.vocab_size - 1
     starts = [[position for position in range(1, length) if sample[position - 1] == eod] for sample in ids.tolist()]
@@ -260,9 +268,11 @@ def logits(
         gate = linear(f"{name}.shared_gate", x).sigmoid() if config.moe_shared_expert_gate else 1
         return y + gate * dense_mlp(f"{name}.shared", x)
 
-    x = F.embedding(ids, weights["embedding.weight"], config.embedding_padding_id) * config.embedding_multiplier
-    if config.scale_embeddings:
-        x = x * math.sqrt(config.hidden_size)
+    def embed(ids: Tensor) -> Tensor:
+        x = F.embedding(ids, weights["embedding.weight"], config.embedding_padding_id) * config.embedding_multiplier
+        return x * math.sqrt(config.hidden_size) if config.scale_embeddings else x
+
+    x = embed(ids)
     if config.position_embedding_type == "learned_absolute":
         x = x + weights["positions.weight"][positions]
     if config.embedding_dropout:
@@ -271,8 +281,9 @@ def logits(
         table = F.embedding(ids, weights["per_layer_embedding.weight"], config.embedding_padding_id) * math.sqrt(size)
         projected = linear("per_layer_projection", x).unflatten(-1, (-1, size)) / math.sqrt(config.hidden_size)
         layer_inputs = (norm("per_layer_norm", projected) + table.unflatten(-1, (-1, size))) / math.sqrt(2)
-    for number in range(config.num_layers):
-        for name, block in ((f"layers.{number}.attention", attention), (f"layers.{number}.mlp", mlp)):
+
+    def layer(prefix: str, x: Tensor) -> Tensor:
+        for name, block in ((f"{prefix}.attention", attention), (f"{prefix}.mlp", mlp)):
             has_own_norms = block is mlp and config.moe_beside_mlp and has_experts(config, number)
             branch = block(
                 name, x if config.norm_placement == "post" or has_own_norms else norm(f"{name}_norm", x), number
@@ -285,10 +296,27 @@ def logits(
             gate = ACTIVATIONS[config.glu_activation if config.swiglu else "gelu_tanh"](linear(f"{name}.gate", x))
             branch = norm(f"{name}_post_norm", linear(f"{name}.down", gate * layer_inputs[:, :, number]))
             x = x + dropout(name, branch * config.residual_multiplier, config.hidden_dropout)
-        x = x * weights.get(f"layers.{number}.output_scale", 1)
-    out = norm("final_norm", x) @ weights.get("head.weight", weights["embedding.weight"]).T / config.logits_scaling
-    cap = config.final_logit_softcapping
-    return cap * torch.tanh(out / cap) if cap else out
+        return x * weights.get(f"{prefix}.output_scale", 1)
+
+    def head(x: Tensor) -> Tensor:
+        out = x @ weights.get("head.weight", weights["embedding.weight"]).T / config.logits_scaling
+        cap = config.final_logit_softcapping
+        return cap * torch.tanh(out / cap) if cap else out
+
+    for number in range(config.num_layers):
+        x = layer(f"layers.{number}", x)
+    x = state = norm("final_norm", x)
+    number = _predicts_like(config)
+    for depth, later in enumerate(later_ids):
+        joined = torch.cat([norm(f"mtp.{depth}.enorm", embed(later)), norm(f"mtp.{depth}.hnorm", state)], dim=-1)
+        state = norm(f"mtp.{depth}.final_norm", layer(f"mtp.{depth}.layer", linear(f"mtp.{depth}.eh_proj", joined)))
+        predictions.append(head(state))
+    return head(x)
+
+
+def _predicts_like(config: ModelConfig) -> int:
+    """The layer whose kind the MTP layers have: the last with softmax attention."""
+    return max(range(config.num_layers), key=lambda number: (not has_delta_net(config, number), number))
 
 
 def _window_of(config: ModelConfig, layer: int) -> int | None:
@@ -361,8 +389,9 @@ def mean_loss(
     data: DataConfig | None = None,
     loras: Sequence[LoraSpec] = (),
     routings: dict[str, Routing] | None = None,
+    terms: list[Tensor] | None = None,
 ) -> Tensor:
-    """Each sample is computed whole, in a row of its own. With a `seed`, dropout is on."""
+    """Each sample is computed whole, in a row of its own. With a `seed`, dropout is on. `terms` gets MTP's losses."""
     samples = [dataset[number] for number in numbers]
     length = data.seq_length if data else max(len(sample.labels) for sample in samples)
 
@@ -379,7 +408,23 @@ def mean_loss(
         return DropoutMask(keys, column_keys(seed, site, x.shape[-1]).to(x.device), rate).apply(x)
 
     starts = [dataset[number].document_starts for number in numbers]
-    scores = logits(config, weights, ids, dropout, data, loras, routings, starts)
+
+    def shifted(rows: Tensor, depth: int, fill) -> Tensor:
+        """Move each document's entries `depth` places to the left."""
+        out = torch.full_like(rows, fill)
+        for row, own in enumerate(samples):
+            for start, stop in pairwise([0, *own.document_starts, len(own.labels)]):
+                later = rows[row, start + depth : stop]
+                out[row, start : start + len(later)] = later
+        return out
+
+    depths, predictions = range(1, 1 + (0 if terms is None else config.mtp_num_layers)), []
+    later_ids = [shifted(ids, depth, 0) for depth in depths]
+    scores = logits(config, weights, ids, dropout, data, loras, routings, starts, later_ids, predictions)
+    for depth, predicted in zip(depths, predictions, strict=True):
+        each = F.cross_entropy(predicted.transpose(1, 2), shifted(labels, depth, -100), reduction="none")
+        mean = (each * shifted(factors, depth, 0)).sum() / (labels >= 0).sum().clamp(min=1)
+        terms.append(config.mtp_loss_scaling_factor * mean / len(depths))
     losses = F.cross_entropy(scores.flatten(0, 1), labels.flatten(), reduction="none")
     if weight := getattr(dataset, "kd_weight", None):
         scored = labels.flatten() >= 0
@@ -406,10 +451,9 @@ def train(job, weights, steps):
         optimizer.zero_grad()
         numbers = range(step * batch, (step + 1) * batch)
         seed, data = job.options.run.seed, job.options.data
-        model, routings = job.model_config, {}
-        loss = mean_loss(model, everything, job.train, numbers, seed, data, job.spec.loras, routings)
+        model, routings, terms = job.model_config, {}, []
+        loss = mean_loss(model, everything, job.train, numbers, seed, data, job.spec.loras, routings, terms)
         scored = torch.tensor([(job.train[number].labels >= 0).sum() for number in numbers], dtype=torch.float64)
-        terms = []
         for name, routing in routings.items():
             for row, number in enumerate(numbers):
                 length = len(job.train[number].labels)

@@ -21,7 +21,12 @@ class PlainMuon:
         for name, weight in weights.items() if config.optimizer == "muon" else ():
             is_skipped = config.moe_router_skip_muon and name.endswith("router.weight")
             is_skipped |= ".conv_" in name
-            if name.startswith("layers.") and weight.ndim > 1 and not name.endswith("bias") and not is_skipped:
+            if (
+                name.startswith(("layers.", "mtp."))
+                and weight.ndim > 1
+                and not name.endswith("bias")
+                and not is_skipped
+            ):
                 name = name if ".experts." in name else name.replace(".up.weight", ".gate.weight")
                 name = re.sub(r"\.[kv]\.weight", ".q.weight", name) if config.muon_no_split_qkv else name
                 name = re.sub(r"\.in_[kvzba]\.weight", ".in_q.weight", name)  # Gated DeltaNet's one projection.

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from megasp.checkpoint.hf.prediction import with_depths
 from megasp.checkpoint.hf.tensors import under_their_names
 from megasp.families.config_files import export_config, native_family
 from megasp.layout.boxes import whole
@@ -18,7 +19,7 @@ def transformers_twin(job: Job, device: torch.device) -> nn.Module:
     AttentionInterface.register("causal", AttentionInterface()["sdpa"])
     config = export_config(job.model_config)
     weights = initial_weights(job.spec, job.options.run.seed)
-    tensors = under_their_names(job.model_config, native_family(config, "The peer"), weights)
+    tensors = under_their_names(with_depths(job.model_config, 0), native_family(config, "The peer"), weights)
     with device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), attn_implementation="causal")
     for name, parameter in model.named_parameters():

@@ -11,6 +11,7 @@ from megasp.checkpoint.adapter import Adapter
 from megasp.checkpoint.history import History
 from megasp.config.base import Section, flag
 from megasp.config.model import ModelConfig, ModelImpl
+from megasp.config.prediction import is_for_prediction
 from megasp.data.epochs import EpochPlace
 from megasp.data.tokenizers.files import SavedTokenizer
 from megasp.data.tokens.continued import BlendPlace
@@ -100,7 +101,12 @@ class Checkpoint:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the logical parameters, by name."""
-        return self.stored_shapes or {name: param.shape for name, param in model_spec(self.model).params.items()}
+        return self.stored_shapes or {name: own.shape for name, own in model_spec(self.model).stored_params.items()}
+
+    @property
+    def model_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The same without the layers for multi-token prediction, which a copy of the model may lack."""
+        return {name: shape for name, shape in self.shapes.items() if not is_for_prediction(name)}
 
     @property
     def impl(self) -> ModelImpl:

@@ -16,6 +16,7 @@ from megasp.checkpoint.adapters.peft import ADAPTER_CONFIG, save_peft
 from megasp.checkpoint.checkpoint import Checkpoint, with_spec
 from megasp.checkpoint.formats import open_with_adapter
 from megasp.checkpoint.hf.folder import CONFIG, save_hf
+from megasp.checkpoint.hf.prediction import warn_of_lost_depths, with_depths
 from megasp.checkpoint.hf.tensors import is_expert_bias
 from megasp.checkpoint.megatron.writer import MegatronTarget, save_megatron
 from megasp.checkpoint.native.folder import INDEX, TRACKER_FILE, write_save
@@ -131,10 +132,13 @@ def export(checkpoint: Checkpoint, config: ExportConfig, megatron: MegatronTarge
         if config.saver == "hf":
             save_hf(temporary, model, source, tokenizer, not config.no_check_tokenizer)
         elif config.saver == "peft":
+            if model.mtp_num_layers:
+                warn_of_lost_depths(model, 0, "--saver peft")
             save_peft(temporary, checkpoint, source, tokenizer)
         elif config.saver == "megatron":
             home = Path(target.name) if isinstance(target, Url) else target  # Megatron will read a download.
-            save_megatron(temporary, home, model, source, tokenizer, megatron)
+            warn_of_lost_depths(model, 0, "--saver megatron")
+            save_megatron(temporary, home, with_depths(model, 0), source, tokenizer, megatron)
         else:
             pieces = (Piece(name, box) for name, shape in checkpoint.shapes.items() for box in slabs(whole(shape)))
             state = {"weight": ((piece, source(*piece)) for piece in pieces)}

@@ -9,6 +9,7 @@ from megasp.checkpoint.checkpoint import Checkpoint, Choice
 from megasp.checkpoint.hf.folder import dtype_name
 from megasp.checkpoint.hf.metadata import export_metadata
 from megasp.checkpoint.hf.multimodal import text_tensors
+from megasp.checkpoint.hf.prediction import warn_of_lost_depths, with_depths
 from megasp.checkpoint.hf.stacks import NamedTensors
 from megasp.checkpoint.hf.tensors import under_our_names, under_their_names, with_zeros
 from megasp.checkpoint.hf.transformers_tensors import transformers_model
@@ -35,6 +36,7 @@ def with_implementation(checkpoint: Checkpoint, impl: ModelImpl) -> Checkpoint:
             "the expert bias as it is. Give --moe-aux-loss-coeff 0 to train so, or use --model-impl native."
         )
         choices = (*choices, Choice(field="moe_aux_loss_coeff", refusal=refusal))
+    warn_of_lost_depths(checkpoint.model, 0, "--model-impl transformers")
     translate = _to_native if impl == "native" else _to_transformers
     translated = {kind: translate(checkpoint, source) for kind, source in checkpoint.sources.items()}
     old = checkpoint.model
@@ -59,7 +61,7 @@ def _to_native(checkpoint: Checkpoint, source: WeightSource) -> tuple[ModelConfi
 
 
 def _to_transformers(checkpoint: Checkpoint, source: WeightSource) -> tuple[ModelConfig, WeightSource]:
-    model, folder = checkpoint.model, checkpoint.folder
+    model, folder = with_depths(checkpoint.model, 0), checkpoint.folder
     tokenizer = build_tokenizer(checkpoint.tokenizer) if checkpoint.tokenizer else None
     metadata = export_metadata(model, tokenizer, dtype_name(source, model))
     # An export may add the tokenizer's pad id, but that would stop the gradient of its row.

@@ -8,6 +8,7 @@ from megasp.checkpoint.adapters.merge import merged
 from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.checkpoint.hf.experts import as_saved
 from megasp.checkpoint.hf.metadata import export_metadata
+from megasp.checkpoint.hf.prediction import with_depths
 from megasp.checkpoint.hf.stacks import NamedTensors
 from megasp.checkpoint.hf.tensors import under_their_names, with_zeros
 from megasp.checkpoint.hf.transformers_tensors import stored_tensors
@@ -26,7 +27,8 @@ def hf_weights(checkpoint: Checkpoint, tokenizer: Tokenizer | None, as_in_files:
     checkpoint = merged(checkpoint)
     model, source = checkpoint.model, checkpoint.sources["weight"]
     if model.transformers_config is None:
-        metadata = export_metadata(model, tokenizer, "float32")
+        # Only files have a place for the MTP layers, and those that do not run have not changed.
+        metadata = export_metadata(with_depths(model, model.mtp_num_layers if as_in_files else 0), tokenizer, "float32")
         family = native_family(metadata.config, CONFIG)
         tensors = under_their_names(metadata.model, family, with_zeros(source, model))
         tensors = as_saved(tensors, family) if as_in_files else tensors

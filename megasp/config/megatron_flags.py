@@ -11,7 +11,8 @@ ALWAYS = {
     "Sharded weights are gathered into buffers that are reused": "--fsdp-double-buffer",
     "Offload runs PyTorch's AdamW, and overlaps its copies": """--overlap-cpu-optimizer-d2h-h2d
         --use-torch-optimizer-for-cpu-offload""",
-    "The loss is a sum over the global batch's scored tokens": "--calculate-per-token-loss",
+    "The loss is a sum over the global batch's scored tokens": """--calculate-per-token-loss
+        --mtp-normalize-loss-by-main-tokens""",
     "Softmax and gradient sums are in fp32": """--attention-softmax-in-fp32 --accumulate-allreduce-grads-in-fp32
         --ddp-reduce-scatter-with-fp32-accumulation""",
     "A gain of 1 + w from zero and one of w from one are the same function, with the same updates": """
@@ -119,7 +120,8 @@ LACKING = {
         --moe-pad-expert-input-to-capacity --moe-expert-rank-capacity-factor""",
     "making experts from a dense checkpoint": "--moe-use-upcycling --moe-upcycling-granularity",
     "other forms of experts": "--moe-latent-size --moe-apply-probs-on-input",
-    "multi-token prediction": "--mtp-*",
+    "other forms of multi-token prediction": """--mtp-detach-heads --mtp-use-repeated-layer --mtp-standalone
+        --mtp-hybrid-override-pattern""",
     "Mamba and other hybrids (import such a model from Hugging Face)": """--mamba-* --hybrid-layer-pattern
         --hybrid-override-pattern --heterogeneous-layers-*""",
     "encoders and vision models": "--encoder-* --decoder-num-layers --decoder-seq-length --bert-* --vision-* --img-*",

@@ -12,6 +12,7 @@ from megasp.config.data import MOST_IDS, MOST_POSITIONS
 from megasp.config.experts import EXPERT_RECIPE_FIELDS, ExpertFields
 from megasp.config.layer_patterns import LayerPattern, marked_layers
 from megasp.config.layers import LayerFields
+from megasp.config.prediction import PREDICTION_RECIPE_FIELDS, PREDICTION_STORAGE_FIELDS, PredictionFields
 
 MOST_LAYERS = 10_000
 _MOST_HEADS = 2**16
@@ -22,6 +23,7 @@ RECIPE_FIELDS = (
     *("hidden_dropout", "attention_dropout", "embedding_dropout", "embedding_padding_id", "init_method_std"),
     "embedding_dropout_rate",
     *EXPERT_RECIPE_FIELDS,
+    *PREDICTION_RECIPE_FIELDS,
 )
 _SCALING_FIELDS = {
     "linear": ("rotary_seq_len_interpolation_factor",),
@@ -73,7 +75,7 @@ def _latent_head_size(values: dict[str, Any]) -> int | None:
     return values.get("qk_head_dim", 1) + values.get("qk_pos_emb_head_dim", 0)
 
 
-class ModelConfig(LayerFields, ExpertFields, AttentionFields):
+class ModelConfig(PredictionFields, LayerFields, ExpertFields, AttentionFields):
     """Model"""
 
     num_layers: int = Field(gt=0, le=MOST_LAYERS, description="transformer layers")
@@ -283,7 +285,7 @@ class ModelConfig(LayerFields, ExpertFields, AttentionFields):
 
     def architecture_fields(self) -> dict[str, Any]:
         """Return the fields that decide what given weights compute. Two ways to say one thing give one value."""
-        values = self.model_dump(exclude={*RECIPE_FIELDS, *self.unused_fields()})
+        values = self.model_dump(exclude={*RECIPE_FIELDS, *PREDICTION_STORAGE_FIELDS, *self.unused_fields()})
         if self.rotary_size:
             del values["max_position_embeddings"]
         if all(self.sparse_layers(self.num_layers)) and not self.moe_beside_mlp:

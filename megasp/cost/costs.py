@@ -25,6 +25,9 @@ _NOT_OF_WORK: dict[str, Any] = {
 }
 _work_key = attrgetter(*(own.name for own in fields(Stage) if own.name not in _NOT_OF_WORK))
 
+# Activations that an MTP depth keeps beside its layer's: three norms' inputs, the projection's two, and its state.
+_SAVED_BY_DEPTH = 6
+
 
 class Cost(NamedTuple):
     """What one micro-batch costs one chunk, for the simulator.
@@ -71,8 +74,13 @@ class Workload:
 
     @property
     def head_macs(self) -> int:
-        """Multiply-adds for each token in the output head, forward and backward."""
-        return self.model.hidden_size * self.model.vocab_size * (1 + sum(self.model.head_gradients))
+        """Multiply-adds for each token in the output head and in any MTP layers, forward and backward."""
+        model, (depths, _, like) = self.model, self.model.prediction
+        head = model.hidden_size * model.vocab_size * (1 + sum(model.head_gradients))
+        if not depths:
+            return head
+        projection = 3 * 2 * model.hidden_size**2
+        return head + depths * round(head + projection + self._macs_by_kind[model.layer_kinds[like]])
 
     @property
     def flops_per_token(self) -> int:
@@ -174,11 +182,13 @@ class Workload:
         shape = work.shape
         groups = stage.recompute.checkpointed_groups(chunk.layers)
         first_kept = sum(map(len, groups))
-        layers = self.model.counts_of(chunk.layers)
-        recomputed = self.model.counts_of(chunk.layers[:first_kept])
-        kept = self.model.counts_of(chunk.layers[first_kept:])
+        predicting, is_full = self.model.prediction_layers_of(chunk), stage.recompute.kind == "full"
+        layers = self.model.counts_of([*chunk.layers, *predicting])
+        recomputed = self.model.counts_of([*chunk.layers[:first_kept], *(predicting if is_full else ())])
+        kept = self.model.counts_of([*chunk.layers[first_kept:], *(() if is_full else predicting)])
 
-        head = chunk.head_costs(shape.num_tokens * work.head_weights, self.model.head_gradients)
+        head_tokens = shape.num_tokens * (1 + self.model.prediction.depths)
+        head = chunk.head_costs(head_tokens * work.head_weights, self.model.head_gradients)
         macs = [total(layers, by_kind) + of_head for by_kind, of_head in zip(work.macs_by_pass, head, strict=True)]
         macs[0] += shape.num_tokens * work.head_weights * self.model.repeated_head_share(chunk)
         macs[1] += total(recomputed, work.recomputed_macs)
@@ -187,10 +197,11 @@ class Workload:
         checkpoints = sum(group.stop > self.model.first_trained_layer for group in groups)
         saved = work.saved_bytes(kept, stage.recompute.kind == "selective", checkpoints, passes=1)
         saved += self._carried_width(chunk) * shape.local_tokens * shape.element_bytes
+        saved += _SAVED_BY_DEPTH * len(predicting) * work.activation_bytes
         deferred = round(total(layers, work.gemm_operands)) * shape.element_bytes
         if chunk.head and not chunk.last:  # It keeps its logits until the softmax's statistics come back.
-            logits = shape.num_tokens * round(chunk.head.fraction * work.vocab_rows) * shape.element_bytes
+            logits = head_tokens * round(chunk.head.fraction * work.vocab_rows) * shape.element_bytes
             saved += logits * (2 if self.model.head.softcap else 1) + work.activation_bytes + work.teacher_bytes
             if not self.model.head_is_frozen:
-                deferred += logits + shape.num_tokens * shape.hidden_size * shape.element_bytes
+                deferred += logits + head_tokens * shape.hidden_size * shape.element_bytes
         return Cost(forward, backward, wgrad, saved, deferred)

@@ -163,7 +163,7 @@ class RankWork:
         in_head = 0
         if loss_rows:
             logits = self.head_tokens * round(loss_rows * self.vocab_rows) * (2 if self.model.head.softcap else 1)
-            in_head = (logits + 2 * gathered) * shape.element_bytes
+            in_head = (logits + 2 * gathered * (1 + self.model.prediction.depths)) * shape.element_bytes
             # A teacher's entries, and those in the making for one span, which TP ranks gather from each other.
             in_head += self.teacher_bytes + self.model.head.top_k * self.head_tokens * (32 + 16 * shape.stage.tp)
         if self.state.is_sharded:
@@ -192,11 +192,12 @@ class RankWork:
     def _largest_units(self, contents: StageContents, recomputed_layers: int) -> tuple[ParamCount, ParamCount]:
         """Return the largest FSDP unit of layers, and the larger of the embedding and the head."""
         group = min(max(recomputed_layers, 1), sum(contents.layers))
-        key = group, contents.head, contents.embedding, *map(bool, contents.layers)
+        key = group, contents.head, contents.embedding, contents.final_norm, *map(bool, contents.layers)
         if key not in self._units:
             layer, vocabulary = [], []
-            for head, embedding, _, *layers in self._block_params:
-                layer.append(group * max(compress(layers, contents.layers), default=0))
+            for head, embedding, final_norm, *layers in self._block_params:
+                of_layers = group * max(compress(layers, contents.layers), default=0)
+                layer.append(max(of_layers, contents.final_norm * final_norm))  # The latter has any MTP layers.
                 vocabulary.append(max(contents.head * head, contents.embedding * embedding))
             self._units[key] = ParamCount(*layer), ParamCount(*vocabulary)
         return self._units[key]

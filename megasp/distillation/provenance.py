@@ -69,7 +69,7 @@ class TeacherRecord(Section):
     @classmethod
     def of(cls, model: ModelConfig, start: Checkpoint) -> "TeacherRecord":
         """Hash the architecture, and a row from each of many weights throughout the model."""
-        read, params = start.sources["weight"], sorted(start.shapes.items())
+        read, params = start.sources["weight"], sorted(start.model_shapes.items())
         # An odd stride meets both factors of an adapter.
         chosen = params[:: len(params) // _WEIGHTS_READ | 1]
         rows = [read(name, (*[range(1)] * (len(shape) - 1), *map(range, shape[-1:]))) for name, shape in chosen]

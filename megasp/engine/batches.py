@@ -28,7 +28,7 @@ from megasp.cost.costs import Workload
 from megasp.data.dataset import EMPTY, UNSCORED, Dataset, Sample
 from megasp.engine.collate import collate
 from megasp.errors import ConfigError, DataError
-from megasp.layout.specs import ROW_KINDS, RowKind
+from megasp.layout.specs import ROW_KINDS, Prediction, RowKind
 from megasp.model.blocks.router import AUX_LOSS
 from megasp.packing.costs import SequenceCosts
 from megasp.packing.grid import Pool, pool_of
@@ -276,7 +276,8 @@ class MicroBatches:
             placement = place_samples(samples, config.seq_length, config.reset_attention_mask)
         tokens = self._stage.positions(placement.length)[self._cp_rank]
         seed = self._seed if request.dropout and self._needs_keys else None
-        batch = collate(samples, placement, config, tokens, seed, self._routers(request), ragged=plan is not None)
+        routers, prediction = self._routers(request), self._prediction(request)
+        batch = collate(samples, placement, config, tokens, seed, routers, plan is not None, prediction)
         return with_teacher(batch) if self._stage.head else batch
 
     def _filler(self, index: int) -> Batch:
@@ -285,11 +286,16 @@ class MicroBatches:
         samples = dict.fromkeys(range(rows), EMPTY)
         tokens = self._stage.positions(length)[self._cp_rank]
         placement = place_samples(samples, length, splits=False)
-        batch = collate(samples, placement, self._config, tokens, None, self._routers(self._request), bool(self._plan))
+        routers, prediction = self._routers(self._request), self._prediction(self._request)
+        batch = collate(samples, placement, self._config, tokens, None, routers, bool(self._plan), prediction)
         return batch._replace(positions=torch.zeros_like(batch.positions), samples=())
 
     def _routers(self, request: _Request) -> Literal["losses", "choices"] | None:
         return ("losses" if request.training else "choices") if self._for_routers else None
+
+    def _prediction(self, request: _Request) -> Prediction | None:
+        has_use = self._stage.first or self._stage.head
+        return self._workload.model.prediction if request.training and has_use else None
 
     def _own_samples(self, request: _Request, index: int) -> dict[int, Sample]:
         """Read the samples that are this replica's rows, in a step without a plan."""

@@ -11,10 +11,12 @@ from torch import Tensor
 from megasp.config.data import DataConfig
 from megasp.data.dataset import UNSCORED, Sample
 from megasp.kernels.rng import token_keys
+from megasp.layout.specs import Prediction
 from megasp.layout.split import Ranges
 from megasp.mpu.output_head import head_tokens
 from megasp.packing.placement import Placement
 from megasp.pipeline.membership import router_inputs
+from megasp.pipeline.prediction import look_ahead
 from megasp.pipeline.stage import Batch, PlacedSample
 
 
@@ -26,6 +28,7 @@ def collate(
     dropout_seed: int | None = None,
     routers: Literal["losses", "choices"] | None = None,
     ragged: bool = False,
+    prediction: Prediction | None = None,
 ) -> Batch:
     """Build the positions `tokens` of the rows that `placement` describes.
 
@@ -34,6 +37,7 @@ def collate(
         dropout_seed: The run's seed, if the pass has dropout.
         routers: What the model's routers compute, if it has any.
         ragged: The rows come from a plan.
+        prediction: The model's, if the pass trains.
     """
     length, rows = placement.length, placement.rows
     placed = tuple(PlacedSample(number, samples[number], places) for number, places in placement.places.items())
@@ -77,6 +81,7 @@ def collate(
         ragged=ragged,
         samples=placed,
         own_positions=own,
+        lookahead=look_ahead(placed, len(ids), prediction, cut) if prediction and prediction.depths else None,
     )
     if not routers:
         return batch

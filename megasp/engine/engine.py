@@ -252,8 +252,8 @@ class Engine:
                 if not (is_exact or piece in self._originals):
                     self._originals[piece] = self._weight_source(*piece).clone()
                 state["weight"].append((piece, self._originals.get(piece, held)))
-        for piece in self._share_of_quantized():
-            if piece.name not in left_out:  # The run began from random weights, which no base holds.
+        for piece in (*self._share_of_quantized(), *self._share_of_idle()):
+            if piece.name not in left_out:  # No base holds it, and no device has it as it was loaded.
                 if piece not in self._originals:
                     self._originals[piece] = self._weight_source(*piece).clone()
                 state["weight"].append((piece, self._originals[piece]))
@@ -264,7 +264,8 @@ class Engine:
         self.finish()
         state = self.optimizer.pieces_by_kind()
         state["weight"] += [(piece, self._originals.get(piece, held)) for _, piece, held in self._owned_frozen()]
-        state["weight"] += [pair for pair in self._originals.items() if self._spec.params[pair[0].name].storage]
+        on_the_host = {*self._share_of_quantized(), *self._share_of_idle()}
+        state["weight"] += [pair for pair in self._originals.items() if pair[0] in on_the_host]
         return state
 
     def take_over(self, moved: MovedState) -> None:
@@ -286,6 +287,13 @@ class Engine:
         stage, rank = self._context.place.stage, self._context.world.rank
         for *_, param in stage_params(self._spec, stage):
             if param.storage and (rows := split(param.shape[0], len(stage.ranks))[rank - stage.first_rank]):
+                yield Piece(param.name, (rows, *whole(param.shape[1:])))
+
+    def _share_of_idle(self) -> Iterator[Piece]:
+        """Divide the rows of the weights that saves only carry along among all ranks."""
+        world = self._context.world
+        for param in self._spec.idle_params:
+            if rows := split(param.shape[0], world.size)[world.rank]:
                 yield Piece(param.name, (rows, *whole(param.shape[1:])))
 
     def _owned_frozen(self) -> Iterator[tuple[WeightBuffer, Piece, Tensor]]:

@@ -1,6 +1,7 @@
 """The base class of families, which reads and writes a config by the tables that a family fills in."""
 
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 from megasp.config.model import ModelConfig
@@ -26,6 +27,20 @@ class ExpertFiles(NamedTuple):
     block: str = "mlp"  # It holds the router too.
 
 
+class PredictionFiles(NamedTuple):
+    """Where files keep the layers for multi-token prediction, which the model's class in `transformers` skips."""
+
+    key: str  # Of the config, for their number.
+    modules: Mapping[str, str]  # Our module's name in one depth -> theirs. That of "layer" may be empty.
+    module: str | None = None  # It holds a single depth. Without one, the depths are numbered after the layers.
+    copies: Mapping[str, str] = MappingProxyType({})  # A tensor that a depth may repeat -> "embedding" or "head".
+    has_copies: bool = False  # The family's own files do.
+
+    def prefix(self, layers: int, depth: int) -> str:
+        """Return how the names of a depth's tensors start, in a model of so many `layers`."""
+        return f"{self.module}." if self.module else f"model.layers.{layers + depth}."
+
+
 class Family:
     """One `model_type` of `transformers`. Subclasses fill in the tables, and extend `read` and `write`."""
 
@@ -45,7 +60,7 @@ class Family:
     expert_files: ClassVar[ExpertFiles | None] = None  # None if files keep a layer's experts stacked, as in memory.
     # The stacks are [experts, inputs, outputs], and the gate's outputs alternate with the up projection's.
     interleaved_experts: ClassVar[bool] = False
-    prediction_module: ClassVar[str | None] = None  # Files may hold multi-token prediction here. An import skips it.
+    prediction_files: ClassVar[PredictionFiles | None] = None
     multimodal: ClassVar[Multimodal | None] = None
     spec: ClassVar[Callable[[ModelConfig], Any] | None] = None  # As for --spec, if it has blocks of its own.
     export_order: ClassVar[int] = 100  # A model that several families describe is exported as the lowest one's.
@@ -94,9 +109,10 @@ class Family:
         """Tell whether files may hold a tensor `key` that this model does without, as in `transformers`."""
         return False
 
-    def prediction_layers(self, config: HFConfig) -> range:
-        """Return the numbers of the layers for multi-token prediction, which files may hold and an import skips."""
-        return range(0)
+    def prediction_count(self, config: HFConfig) -> int:
+        """Return how many layers for multi-token prediction the files of a normalised config may hold."""
+        files = self.prediction_files
+        return 0 if files is None else 1 if files.module else count(config, files.key)
 
 
 def require(key: str, value: Any, supported: tuple[object, ...]) -> None:

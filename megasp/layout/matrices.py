@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megasp.config.optimizer import OptimizerConfig
+from megasp.config.prediction import is_for_prediction
 from megasp.layout.boxes import Piece, intersect, numel, whole
 from megasp.layout.finetuning import is_factor
 from megasp.layout.specs import ModelSpec, ParamSpec
@@ -44,7 +45,8 @@ def muon_matrices(model: ModelSpec, config: OptimizerConfig) -> list[Stack]:
     groups: dict[str, list[Piece]] = {}
     for param in model.params.values():
         is_stack = len(param.shape) == 3 and (param.is_expert or "expert" in param.name)  # Not a convolution.
-        is_matrix = param.decays and (len(param.shape) == 2 or is_stack) and model.layer_of(param.name) is not None
+        in_a_layer = model.layer_of(param.name) is not None or is_for_prediction(param.name)
+        is_matrix = param.decays and (len(param.shape) == 2 or is_stack) and in_a_layer
         if is_matrix and not param.frozen and not (param.is_router and config.moe_router_skip_muon):
             groups.setdefault(_matrix_name(param, config), []).append(Piece(param.name, whole(param.shape)))
     return [Stack(tuple(parts)) for parts in groups.values()]

@@ -392,6 +392,14 @@ class HeadSpec:
     scores_pairs: bool = False  # Its loss couples a sample's two sequences, so its last chunk runs forward twice.
 
 
+class Prediction(NamedTuple):
+    """Multi-token prediction. Its layers are part of the final norm's block, and run only in training."""
+
+    depths: int = 0
+    loss_factor: float = 0.0  # Of the mean of their losses.
+    like: int = 0  # The number of the layer of which each depth has a copy.
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """A decoder: an embedding, layers that may differ from each other, a final norm and the output head."""
@@ -409,6 +417,8 @@ class ModelSpec:
     build_stage: Callable[[Any], Any] | None = None  # In place of the `Decoder` that runs the blocks in turn.
     loras: tuple[LoraSpec, ...] = ()  # `layout/finetuning.py` adds these, with their factors among the parameters.
     token_rows: tuple[TokenRowsSpec, ...] = ()  # And these.
+    prediction: Prediction = Prediction()  # noqa: RUF009 (It is immutable.)
+    idle_params: tuple[ParamSpec, ...] = ()  # Checkpoints carry these along, and no device holds them.
     # What the engine asks about a model. The defaults hold for megasp's own blocks.
     reads_tokens: bool = False  # Its layers may read a batch's ids, labels or dropout keys, so every stage loads them.
     defers_wgrad: bool = True  # Its large weight gradients bypass autograd, so a deferred one takes no memory.
@@ -548,6 +558,11 @@ class ModelSpec:
         return {param.name: param for param in [*self.embedding.params(), *layers, *self.final_norm_params(), *head]}
 
     @cached_property
+    def stored_params(self) -> dict[str, ParamSpec]:
+        """Every logical parameter that a checkpoint has, by name."""
+        return self.params | {param.name: param for param in self.idle_params}
+
+    @cached_property
     def params_by_tensor(self) -> dict[str, list[ParamSpec]]:
         """Every logical parameter once, grouped by `ParamSpec.tensor_name`."""
         tensors: dict[str, list[ParamSpec]] = {}
@@ -606,6 +621,10 @@ class ModelSpec:
             return (len(layers),)
         kinds = [self.layer_kinds[number] for number in layers]
         return tuple(kinds.count(kind) for kind in range(len(self.distinct_layers)))
+
+    def prediction_layers_of(self, chunk: Chunk) -> list[int]:
+        """Return, for each MTP layer that `chunk` runs, the number of the layer that costs as much."""
+        return [self.prediction.like] * self.prediction.depths if chunk.has_final_norm else []
 
     def average_counts(self, layers: float) -> LayerCounts:
         """Count so many average layers by kind, before it is known which ones a stage gets."""

@@ -1,7 +1,7 @@
 """Defines FSDP units: the parts of a stage whose weights are gathered, and whose gradients are reduced, together.
 
 A unit is the embedding, a layer, a group of layers that is recomputed together, or the output head. The final norm is
-too small to hide the head's all-gather, so it joins the layer before it.
+too small to hide the head's all-gather, so it joins the layer before it, unless it has the MTP layers in it.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def unit_numbers(model: ModelSpec, stage: Stage) -> dict[Part, int]:
         units += [["embedding"]] if chunk.number == 0 else []
         units += [list(group) for group in groups]
         units += [[layer] for layer in chunk.layers[sum(map(len, groups)) :]]
-        if chunk.has_final_norm and chunk.layers:
+        if chunk.has_final_norm and chunk.layers and not model.prediction.depths:
             units[-1].append("final_norm")
         elif chunk.has_final_norm:
             units.append(["final_norm"])

@@ -17,6 +17,7 @@ from megasp.config.files.peft import ALL_LINEAR, PeftConfig, ends_with
 from megasp.config.finetuning import FinetuningConfig
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
+from megasp.config.prediction import is_for_prediction
 from megasp.errors import ConfigError
 from megasp.layout.finetuning import finetuned, with_storage
 from megasp.layout.specs import ModelSpec, token_rows_name
@@ -90,7 +91,9 @@ def adapted_spec(config: FinetuningConfig, modules: HFModules, adapter: Adapter 
     """Return the spec of `modules` with the adapter, and with the weights frozen that it and --freeze leave alone."""
     spec, frozen = modules.spec, frozen_by_flag(config, modules, adapter)
     if adapter:
-        frozen |= spec.params.keys() - modules.our_names(modules.saved_tensors(adapter.peft))
+        # PEFT's models have no MTP layers to adapt, so those that run are trained whole.
+        in_model = {name for name in spec.params if not is_for_prediction(name)}
+        frozen |= in_model - modules.our_names(modules.saved_tensors(adapter.peft))
         spec = finetuned(spec, frozen, list(modules.loras(adapter.peft).values()), modules.token_rows(adapter.peft))
         spec = with_storage(spec, quantized_under(adapter, modules))
     else:
@@ -106,6 +109,7 @@ def frozen_by_flag(config: FinetuningConfig, modules: HFModules, adapter: Adapte
     for name, stack in modules.tensors.items():
         for param in stack.params:
             names[param.name] += [param.name, name]
+    names |= {name: [name] for name in modules.spec.params if is_for_prediction(name)}
     for path, lora in modules.loras(adapter.peft).items() if adapter and config.freeze else ():
         names[lora.a_name] = [lora.a_name, f"{path}.lora_A.weight"]
         names |= {name: [name, f"{path}.lora_B.weight"] for name in lora.b_names}

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,13 +13,15 @@ from megasp.activity import TRAINING
 from megasp.comm.context import ParallelContext
 from megasp.comm.group import Pending, ready
 from megasp.cost.costs import Workload
+from megasp.errors import ConfigError
 from megasp.layout.parameters import first_trained_chunk
 from megasp.layout.stages import Chunk
 from megasp.mpu.output_head import HeadLosses, SavedLogits
 from megasp.mpu.weight_gradients import WeightGradJob
 from megasp.optim.buffers import GradBuffers
 from megasp.pipeline.boundary import Boundary, StageTensors
-from megasp.pipeline.objective import Objective, num_softmax_stats, parts_of, run_head, targets_of
+from megasp.pipeline.objective import Objective, cross_entropy, num_softmax_stats, parts_of, run_head, targets_of
+from megasp.pipeline.prediction import MTP_LOSS, as_features, as_rows, run_head_on_depths
 from megasp.pipeline.schedules import Action, Compute, Receive, Send
 from megasp.pipeline.stage import Batch, StageModule
 from megasp.pipeline.sums import Sums
@@ -50,6 +53,7 @@ class Executor:
         self.chunks = context.layout.chunks
         self.first_trained_chunk = first_trained_chunk(workload.model, context.layout)
         self.loss_terms = workload.model.loss_terms
+        self.depths, self._hidden_size = workload.model.prediction.depths, workload.model.hidden_size
         self._carried_out_of = [sum(workload.model.carried_out_of(chunk).values()) for chunk in self.chunks]
         self.sum_shapes: dict[str, tuple[int, ...]] = {"loss": (), "count": (), "loss_terms": (len(self.loss_terms),)}
         self.sum_shapes |= {name: (size,) for name, size in workload.model.routers.items()}
@@ -84,6 +88,8 @@ class Executor:
                     num_stats = num_softmax_stats(objective) if self.carries_softmax_stats(result_of) else 0
                     shape = batches.shapes[result_of.micro_batch]
                     carried = self._carried_out_of[_earlier_chunk(result_of)]
+                    if num_stats:  # Each depth of multi-token prediction has a state and statistics of its own.
+                        num_stats, carried = num_stats * (1 + step.depths), step.depths * self._hidden_size
                     step.results[result_of] = self.boundaries[stage].receive(shape, num_stats, carried)
                 case Send(result_of, stage):
                     with record_function(f"send to stage {stage}"):
@@ -129,6 +135,9 @@ class _Step:
     ) -> None:
         self._executor, self._next_batch, self._objective = executor, next_batch, objective
         self._grads, self._loss_multiplier = grads, loss_multiplier
+        self.depths = 0 if grads is None else executor.depths  # Of multi-token prediction.
+        if self.depths and objective is not cross_entropy:
+            raise ConfigError("--mtp-num-layers goes only with the language-model loss. Drop it.")
         self._stage = executor.context.place.stage
         self._first_tp_rank = executor.context.tp.rank == 0
         self.sums = Sums.zeros(executor.sum_shapes | dict.fromkeys(parts_of(objective), ()), executor.context.device)
@@ -170,22 +179,29 @@ class _Step:
         # Without sequence parallelism, all TP ranks have computed the same terms.
         if self._stage.sequence_parallel or self._first_tp_rank:
             for name, term in loss_terms.items():
-                self.sums["loss_terms"][self._executor.loss_terms.index(name)].add_(term.detach())
+                self._loss_term(name).add_(term.detach())
             for name, own in counts.items():
                 self.sums[name].add_(own)
         from_loss = logits = None
+        result = out.detach()
+        if chunk.head:
+            out = as_rows(out, self.depths)
+            softmax_stats = None if softmax_stats is None else as_rows(softmax_stats, self.depths)
         if chunk.last:
             head = module.output_layer_shard(len(batch.labels))
             scale = self._loss_multiplier if runs_backward else None
-            from_loss, figures = run_head(self._objective, head, out, batch, scale, softmax_stats)
+            run = run_head_on_depths if self.depths else partial(run_head, self._objective)
+            from_loss, figures = run(head, out, batch, scale, softmax_stats)
             if self._first_tp_rank:
                 for name, figure in figures.items():
-                    self.sums[name].add_(figure)
+                    (self._loss_term(name) if name == MTP_LOSS else self.sums[name]).add_(figure)
         else:
             if chunk.head:
                 head = module.output_layer_shard(len(batch.labels))
-                softmax_stats, logits = head.forward_partial(out, targets_of(self._objective, batch), softmax_stats)
-            self.results[action] = ready(StageTensors(out.detach(), softmax_stats))
+                targets = batch.lookahead.targets if batch.lookahead else targets_of(self._objective, batch)
+                softmax_stats, logits = head.forward_partial(out, targets, softmax_stats)
+                softmax_stats = as_features(softmax_stats, self.depths)
+            self.results[action] = ready(StageTensors(result, softmax_stats))
         if runs_backward:
             graph = _Graph(x if needs_input_grad else None, out, [*loss_terms.values()], from_loss, logits)
             self._graphs[action.micro_batch, action.chunk] = graph
@@ -201,6 +217,8 @@ class _Step:
         else:
             assert arrived is not None
             grad, softmax_stats = arrived
+            if softmax_stats is not None:
+                grad, softmax_stats = as_rows(grad, self.depths), as_rows(softmax_stats, self.depths)
         units, deferred = self._executor.units, self._deferred.get(key) if self._executor.defers else None
         with self._grads.weight_grad_store.backward_pass(deferred), units.running(action):
             if logits:
@@ -214,8 +232,13 @@ class _Step:
                 torch.autograd.backward([out, *loss_terms], [grad, *term_grads])
         if x is not None:
             assert x.grad is not None
-            softmax_stats = softmax_stats if self._executor.carries_softmax_stats(action) else None
-            self.results[action] = ready(StageTensors(x.grad, softmax_stats))
+            sent = None
+            if softmax_stats is not None and self._executor.carries_softmax_stats(action):
+                sent = as_features(softmax_stats, self.depths)
+            self.results[action] = ready(StageTensors(x.grad, sent))
+
+    def _loss_term(self, name: str) -> Tensor:
+        return self.sums["loss_terms"][self._executor.loss_terms.index(name)]
 
     def _weight_gradients(self, action: Compute) -> None:
         jobs = self._deferred.pop((action.micro_batch, action.chunk))[::-1]

@@ -23,6 +23,14 @@ class PlacedSample(NamedTuple):
     places: NDArray[np.int64]
 
 
+class Lookahead(NamedTuple):
+    """The tokens of multi-token prediction. All are [s, b * (1 + depths)]: each row, and then its shifts."""
+
+    ids: Tensor
+    targets: Targets
+    weights: Tensor  # In float64, of each label's cross-entropy in the step's loss.
+
+
 class Batch(NamedTuple):
     """One replica's b rows of a micro-batch, and one CP rank's s tokens of them.
 
@@ -51,6 +59,7 @@ class Batch(NamedTuple):
     own_positions: NDArray[np.int64] | None = None  # [s]: which of a row's positions this CP rank has.
     teacher: Teacher | None = None  # [s, b, k], on a student's stages that have rows of the head.
     membership: Membership | None = None  # For routers. None if each row is one sample.
+    lookahead: Lookahead | None = None  # In the training passes of a model with multi-token prediction.
 
     @property
     def targets(self) -> Targets:

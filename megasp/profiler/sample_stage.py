@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megasp.checkpoint.hf.prediction import with_depths
 from megasp.comm.context import single_process_context
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
@@ -52,7 +53,7 @@ class SampleStage:
         limits = _LIMITS[device.type]
         self.device = device
         self.dtype: torch.dtype = getattr(torch, options.device.dtype_name)
-        self._config = _narrowed(config, limits.layer_params)
+        self._config = _narrowed(with_depths(config, 0), limits.layer_params)
         model = _with_small_head(model_spec(self._config), limits.head_params)
         seq_length = min(options.data.seq_length, limits.seq_length)
         samples = max(limits.tokens // seq_length, 1)

@@ -117,6 +117,19 @@ def check_pairs(options: Options, model_flags: Mapping[str, Any], model: ModelCo
         )
 
 
+def check_prediction(options: Options, model_flags: Mapping[str, Any], model: ModelConfig) -> None:
+    """Refuse multi-token prediction beside a loss that is not the language model's."""
+    if not model.mtp_num_layers:
+        if "mtp_loss_scaling_factor" in model_flags:  # Scripts keep it, and Megatron accepts that.
+            no_effect("--mtp-loss-scaling-factor", "without --mtp-num-layers")
+    elif options.objective.on_pairs or options.distillation.logits_load_dir:
+        other = f"--objective {options.objective.objective}" if options.objective.on_pairs else "--logits-load-dir"
+        raise ConfigError(
+            f"--mtp-num-layers and {other} exclude each other. Give --mtp-num-layers 0, and a checkpoint's layers for "
+            "multi-token prediction are carried along untrained."
+        )
+
+
 def check_micro_batches(batch: int, micro_batch_samples: int) -> None:
     """Refuse a step with more micro-batches than start-up can simulate."""
     if batch > _MOST_MICRO_BATCHES * micro_batch_samples:

@@ -41,7 +41,7 @@ from megasp.peft.finetuning import finetuning_start, resolve_finetuning
 from megasp.peft.untrained_tokens import Trained, with_token_rows
 from megasp.pipeline.plan import Pipeline, plan_pipeline
 from megasp.run.batch_sizes import BatchSizes
-from megasp.run.checks import check_flags, check_micro_batches, check_pairs, check_profile
+from megasp.run.checks import check_flags, check_micro_batches, check_pairs, check_prediction, check_profile
 from megasp.run.choices.devices import advise_on_precision
 from megasp.run.choices.recipe import recorded_choices
 from megasp.run.choices.steps import ModelChoices
@@ -196,6 +196,7 @@ def prepare_job(
     _check_layout(options, model, spec, bare_layout, samples, batch_sizes)
 
     check_pairs(options, model_flags, model, spec)
+    check_prediction(options, model_flags, model)
     data, length, order = open_data(options, user_data, tokenizer, model, batch_sizes, start)
     spec, adapter, start = with_token_rows(Trained(spec, adapter, start), options, model, tokenizer, data.train)
     spec = with_top_k(spec.for_pairs(options.objective.on_pairs), options.distillation)

@@ -187,5 +187,5 @@ def _with_base_record(job: Job, context: ParallelContext) -> Job:
     if not (job.adapter and job.start and (root := job.options.checkpoint.save)):
         return job
     moving = moving_biases(job.spec, job.model_config.moe_router_bias_update_rate)
-    fixed = {name for name, param in job.spec.params.items() if param.frozen} - set(moving.values())
+    fixed = {name for name, param in job.spec.stored_params.items() if param.frozen} - set(moving.values())
     return replace(job, adapter=adapter_to_save(job.adapter, job.start, job.model_config, fixed, root, context))

@@ -178,6 +178,8 @@ class Trainer:
         read = self._items(items, has_own_fields=loss is not None)
         if loss is None:
             return GivenBatch(read.samples)
+        if self._loop.job.model_config.mtp_num_layers:
+            raise ConfigError("A step minimises exactly your loss, so it trains no MTP layer. Drop --mtp-num-layers.")
         return read.with_loss(loss, self._loop.session, (*ROW_KEYS, *self._loop.job.spec.loss_terms))
 
     def _on_event(self, event: str, argument: Any) -> None:

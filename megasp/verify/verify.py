@@ -40,11 +40,13 @@ from megasp.model.one_process import build_whole_model, unstacked
 from megasp.model.providers import choose_kernels, gather_descriptions
 from megasp.model.quantized import dequantized, with_encodings
 from megasp.mpu.distillation import Teacher
+from megasp.mpu.output_head import Targets
 from megasp.optim.lr_scheduler import LRScheduler
 from megasp.optim.muon import Muon
 from megasp.packing.placement import place_samples
 from megasp.pipeline.distillation import Distillation, with_teacher
-from megasp.pipeline.stage import Batch
+from megasp.pipeline.prediction import MTP_LOSS
+from megasp.pipeline.stage import Batch, Lookahead
 from megasp.run.job import Job
 from megasp.training.build import objective_of, runner_config
 from megasp.training.teacher_pass import run_teacher
@@ -372,7 +374,12 @@ class _Reference:
         samples = {index: dataset[index] for index in indices}
         rows = place_samples(samples, data.seq_length, data.reset_attention_mask)
         seed = self._config.seed if training else None
-        batch = with_teacher(collate(samples, rows, data, (range(data.seq_length),), seed, routers="losses"))
+        tokens, prediction = (range(data.seq_length),), self._config.spec.prediction if training else None
+        batch = with_teacher(collate(samples, rows, data, tokens, seed, routers="losses", prediction=prediction))
+        if batch.lookahead:
+            ids, targets, weights = batch.lookahead
+            moved = Lookahead(ids.to(device), Targets(targets.labels.to(device)), weights.to(device))
+            batch = batch._replace(lookahead=moved)
         teacher = batch.teacher and Teacher(batch.teacher.ids.to(device), batch.teacher.logprobs.to(device))
         return Batch._make(x.to(device) if isinstance(x, Tensor) else x for x in batch)._replace(teacher=teacher)
 
@@ -385,7 +392,11 @@ def _logits(module: StageBase, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]
     weight = head.weight
     if rows := head.token_rows:
         weight = weight.index_copy(0, rows.positions, rows.weight)
-    logits = F.linear(x, weight, head.bias) * head.spec.scale
+    logits = F.linear(x.unflatten(-1, (-1, weight.shape[1])), weight, head.bias) * head.spec.scale  # By depth.
     if softcap := head.spec.softcap:
         logits = softcap * (logits / softcap).tanh()
-    return logits, loss_terms
+    if batch.lookahead:
+        _, targets, weights = batch.lookahead
+        losses = F.cross_entropy(logits.flatten(0, 2), targets.labels.flatten(), reduction="none")
+        loss_terms = loss_terms | {MTP_LOSS: (losses * weights.flatten()).view(logits.shape[:3])[..., 1:].sum()}
+    return logits[:, :, 0], loss_terms

@@ -443,7 +443,7 @@ def test_validation_of_five_samples_on_two_replicas_has_no_dropout(tmp_path, sta
 
 
 @st.composite
-def cases(draw):
+def cases(draw, may_predict=False):
     def number(low, high):
         return draw(st.integers(low, high))
 
@@ -522,6 +522,9 @@ def cases(draw):
             stage["ep_shares"] = [number(1, 3) for _ in range(stage["ep"])]
             if not _runs(flags, stages):
                 del stage["ep_shares"]
+    if may_predict and draw(st.booleans()):
+        predicts = f"{flags} --mtp-num-layers {number(1, 3)} --mtp-loss-scaling-factor 0.4"
+        flags = predicts if _runs(predicts, stages) else flags
     tuning = " ".join([draw(st.sampled_from(LORAS)), draw(st.sampled_from(FROZEN))])
     if draw(st.booleans()) and _runs(f"{flags} {tuning}", stages):  # A pattern may match nothing, or everything.
         flags += f" {tuning}"
@@ -545,9 +548,10 @@ def _runs(flags, stages):
 @pytest.mark.timeout(3600)
 # Each case starts a world, and shrinking would start hundreds.
 @settings(phases=[Phase.generate], max_examples=settings().max_examples // 2)
-@given(cases(), st.sampled_from([None, 0.7, None, 1.0]))
+@given(cases(may_predict=True), st.sampled_from([None, 0.7, None, 1.0]))
 def test_random_layouts_and_shapes(case, distils):
     flags, stages, vocab, collectives, trees = case
+    distils = None if "--mtp-num-layers" in flags else distils
     with tempfile.TemporaryDirectory() as name:
         data = random_data(Path(name), vocab)
         assert_matches(Path(name), flags, stages, data=data, collectives=collectives, trees=trees, distils=distils)

@@ -257,8 +257,8 @@ def test_megatrons_defaults():
     ("flags", "message"),
     [
         ("--sequence-paralel", "Did you mean --sequence-parallel?"),
-        ("--mtp-num-layers 8", "does not support --mtp-num-layers. megasp lacks multi-token prediction."),
-        ("--mtp-num-layers=2 --swiglo", "lacks multi-token prediction. Did you mean --swiglu for --swiglo?"),
+        ("--mtp-standalone", "not support --mtp-standalone. megasp lacks other forms of multi-token prediction."),
+        ("--mtp-detach-heads --swiglo", "of multi-token prediction. Did you mean --swiglu for --swiglo?"),
         ("--colour 8 --no-sequence-parallel", "--colour, --no-sequence-parallel. Remove them"),
         ("--optimizer sgd", "--optimizer: invalid choice: 'sgd'"),
         ("--step-batch-size-schedule 0:4", "exclude each other"),

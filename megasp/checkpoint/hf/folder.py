@@ -8,16 +8,15 @@ from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.checkpoint.hf.experts import as_saved
 from megasp.checkpoint.hf.metadata import export_metadata, served_files
 from megasp.checkpoint.hf.multimodal import text_model_config, text_tensors, warn_of_text_part
+from megasp.checkpoint.hf.prediction import import_with_prediction, warn_of_lost_depths, with_table_copies
 from megasp.checkpoint.hf.quantization import QUANTIZATION, dequantizer
 from megasp.checkpoint.hf.stacks import NamedTensors
 from megasp.checkpoint.hf.tensors import (
     folder_tensors,
     has_weights,
     no_weights,
-    under_our_names,
     under_their_names,
     with_zeros,
-    without_layers,
 )
 from megasp.checkpoint.hf.transformers_tensors import stored_tensors, transformers_config, transformers_model
 from megasp.checkpoint.streams import Stream, embedding_type, write_safetensors
@@ -64,9 +63,7 @@ def open_hf(folder: Path, impl: ModelImpl = "auto", needs_weights: bool = True) 
 
     if is_native:
         family, model = native_family(config, path), import_config(config, path)
-        skipped = family.prediction_layers(family.normalised(config))
-        stored = dequantized(without_layers(tensors(), family, skipped, folder))
-        model, source = under_our_names(model, family, stored, folder)
+        model, source = import_with_prediction(model, family, config, dequantized(tensors()), folder)
     else:
         model, source = transformers_model(config, lambda: dequantized(tensors()), folder)
     return Checkpoint(
@@ -103,6 +100,8 @@ def save_hf(
     else:
         family = native_family(metadata.config, CONFIG)
         tensors = as_saved(under_their_names(metadata.model, family, with_zeros(source, model)), family)
+        tensors = with_table_copies(tensors, metadata.model, family)
+        warn_of_lost_depths(model, metadata.model.prediction_layers, family.model_type)
     _write_shards(folder, tensors.streams())
     for name, content in files.items():
         write_file(folder / name, content)

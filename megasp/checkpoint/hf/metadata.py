@@ -4,6 +4,7 @@ import json
 import warnings
 from typing import Any, NamedTuple
 
+from megasp.checkpoint.hf.prediction import with_depths
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizers.files import (
     CONFIG,
@@ -19,11 +20,12 @@ from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.data.tokenizers.served import as_served
 from megasp.errors import ConfigError
 from megasp.families.config_files import amend_config, as_exported, export_config
+from megasp.families.registry import family_of
 from megasp.transformers_model.library import class_name, map_settings
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5 writes the first, and 4 the second.
-# These count the layers for multi-token prediction, which no import keeps. A server would look for their weights.
+# These count the layers for multi-token prediction. A server looks for the weights of so many.
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
@@ -67,7 +69,7 @@ def export_metadata(model: ModelConfig, tokenizer: Tokenizer | None, dtype: str)
     elif origin is None or dtype != origin.dtype:
         config |= dict.fromkeys([key for key in _DTYPE_KEYS if key in config] or _DTYPE_KEYS, dtype)
     config.pop("transformers_weights", None)  # Ours have the usual names.
-    config = map_settings(config, lambda key, value: 0 if key in _PREDICTION_LAYERS and value else value)
+    model, config = _with_prediction(model, config)
 
     if tokenizer and not own_tokenizer:
         config.pop("auto_map", None)  # The code that it names stayed with the first tokenizer.
@@ -82,6 +84,20 @@ def export_metadata(model: ModelConfig, tokenizer: Tokenizer | None, dtype: str)
     if CONFIG not in files or json.loads(files[CONFIG]) != config:
         files[CONFIG] = json_bytes(config)
     return Metadata(model, config, files)
+
+
+def _with_prediction(model: ModelConfig, config: dict[str, Any]) -> tuple[ModelConfig, dict[str, Any]]:
+    """Return `model` with the MTP layers that its family's files can hold, and `config` with their number."""
+    family = family_of(config["model_type"]) if model.transformers_config is None else None
+    files = family.prediction_files if family else None
+    model = with_depths(model, 0 if files is None else 1 if files.module else model.prediction_layers)
+    kept = model.prediction_layers
+    config = map_settings(config, lambda key, value: kept if key in _PREDICTION_LAYERS and (value or kept) else value)
+    if family and files and kept:
+        is_new = model.mtp_table_copies is None  # An imported config may leave the number unsaid.
+        if is_new or family.prediction_count(family.normalised(config)) != kept:
+            config[files.key] = kept
+    return model, config
 
 
 def _with_token_ids(settings: dict[str, Any], tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from megasp.checkpoint.hf.experts import ExpertMatrix, expert_matrices, name_in_
 from megasp.checkpoint.hf.stacks import NamedTensors, Stack, stacked, unstacked
 from megasp.checkpoint.streams import embedding_type, head_is_embedding
 from megasp.config.model import ModelConfig
+from megasp.config.prediction import is_for_prediction
 from megasp.data.hub import SINGLE_FILE, weight_files
 from megasp.errors import ConfigError
 from megasp.families.family import Family
@@ -68,31 +69,20 @@ def file_tensors(folder: Place, names: list[str]) -> NamedTensors:
     return NamedTensors(shapes, read)
 
 
-def without_layers(tensors: NamedTensors, family: Family, layers: range, folder: Place) -> NamedTensors:
-    """Leave out the tensors for multi-token prediction, in `layers` or in the family's module for it, and say so."""
-    in_layer = re.compile(rf"(?:{re.escape(family.modules['layers'])}|layers)\.(\d+)\.")
-    skipped = {key for key in tensors.shapes if (found := in_layer.match(key)) and int(found[1]) in layers}
-    if skipped:
-        warnings.warn(
-            f"Layer {layers[0]} of {folder} is for multi-token prediction, and is not imported.", stacklevel=1
-        )
-    module = family.prediction_module
-    if in_module := {key for key in tensors.shapes if key.partition(".")[0] == module}:
-        warnings.warn(
-            f"The module {module} of {folder} is for multi-token prediction, and is not imported.", stacklevel=1
-        )
-    skipped |= in_module
-    return tensors._replace(shapes={key: shape for key, shape in tensors.shapes.items() if key not in skipped})
-
-
-def stacks_of(model: ModelConfig, family: Family, keep_unnamed: bool = False) -> dict[str, Stack]:
+def stacks_of(
+    model: ModelConfig, family: Family, keep_unnamed: bool = False, predicts: bool = False
+) -> dict[str, Stack]:
     """Return the stacks of the model's parameters, by their names in its `state_dict`.
 
-    With `keep_unnamed`, a module that the family lacks keeps our name, and is not refused.
+    With `keep_unnamed`, a module that the family lacks keeps our name, and is not refused. With `predicts`, the layers
+    for multi-token prediction are added, by their names in files.
     """
     members = defaultdict(list)
-    for name, param in model_spec(model).params.items():
-        members[_their_name(name, family, keep_unnamed)].append(param)
+    for name, param in model_spec(model).stored_params.items():
+        if not is_for_prediction(name):
+            members[_their_name(name, family, keep_unnamed)].append(param)
+        elif predicts:
+            members[_their_prediction_name(name, family, model)].append(param)
     stacks = {}
     for name, params in members.items():
         first = params[0]
@@ -116,9 +106,18 @@ def _their_name(name: str, family: Family, keep_unnamed: bool) -> str:
     return ".".join([*(family.modules.get(part, part) for part in path), kind])
 
 
+def _their_prediction_name(name: str, family: Family, model: ModelConfig) -> str:
+    files = family.prediction_files
+    assert files is not None
+    _, depth, module, rest = name.split(".", 3)
+    if module == "layer":
+        rest = _their_name(f"layers.0.{rest}", family, False).removeprefix(f"{family.modules['layers']}.0.")
+    return files.prefix(model.num_layers, int(depth)) + ".".join(filter(None, [files.modules[module], rest]))
+
+
 def under_their_names(model: ModelConfig, family: Family, source: WeightSource) -> NamedTensors:
-    """Return the `state_dict` of `model`, whose parameters `source` has under megasp's names."""
-    return stacked(stacks_of(model, family), source)
+    """Return the `state_dict` of `model`, and its MTP layers, from a `source` that has megasp's names."""
+    return stacked(stacks_of(model, family, predicts=True), source)
 
 
 def with_zeros(source: WeightSource, model: ModelConfig) -> WeightSource:
@@ -127,7 +126,7 @@ def with_zeros(source: WeightSource, model: ModelConfig) -> WeightSource:
     dtype = embedding_type(source, spec)
 
     def read(name: str, box: Box) -> Tensor:
-        if name in spec.params:
+        if name in spec.stored_params:
             return source(name, box)
         return torch.zeros(shape_of(box), dtype=torch.float32 if is_expert_bias(name) else dtype)
 
@@ -151,7 +150,7 @@ def under_our_names(
     stacks: dict[str, Stack] = {}  # By the keys under which they are stored.
     split: dict[str, dict[str, ExpertMatrix]] = {}  # Of the stacks that are stored expert by expert, by those keys.
     embedding_key = None
-    for name, stack in stacks_of(untied if _HEAD in tensors.shapes else model, family).items():
+    for name, stack in stacks_of(untied if _HEAD in tensors.shapes else model, family, predicts=True).items():
         keys = _possible_keys(name, family)
         if model.tied and stack.params[0].name == embedding:  # Either of two tied names may be the stored one.
             keys.append(_HEAD)

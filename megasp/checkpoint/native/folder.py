@@ -379,4 +379,4 @@ def _shapes(index: Index) -> dict[str, tuple[int, ...]]:
     if not index.model.is_builtin:
         return shapes
     factors = {name: shape for name, shape in shapes.items() if is_factor(name)}
-    return {name: param.shape for name, param in model_spec(index.model).params.items()} | factors
+    return {name: param.shape for name, param in model_spec(index.model).stored_params.items()} | factors

@@ -9,6 +9,7 @@ from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.config.base import flag, no_effect, validate
 from megasp.config.experts import ExpertFields
 from megasp.config.model import RECIPE_FIELDS, ModelConfig
+from megasp.config.prediction import PREDICTION_RECIPE_FIELDS, PREDICTION_STORAGE_FIELDS, is_for_prediction
 from megasp.errors import ConfigError
 from megasp.families.config_files import import_config
 from megasp.layout.finetuning import is_factor
@@ -18,6 +19,7 @@ from megasp.registry import check_spec_is_given, model_spec, register_spec
 _WITHOUT_FLAGS = {
     *("embedding_dropout", "embedding_padding_id", "moe_group_score_experts", "moe_renormalises_sigmoid"),
     *("latent_down_bias", "latent_norm_epsilon", "latent_rope_interleaved"),
+    *PREDICTION_STORAGE_FIELDS,
 }
 _OPEN_IN_TRANSFORMERS = ("hidden_dropout", "attention_dropout", "init_method_std")
 # The fields that `transformers_model/config.py` fills in. The others keep defaults that say nothing of such a model.
@@ -62,6 +64,9 @@ def resolve_model(given: dict[str, Any], start: Checkpoint | None, inherit: bool
     if start:
         kept = {"vocab_size", *_WITHOUT_FLAGS, *(RECIPE_FIELDS if start.progress else ())}
         base = start.model.model_dump(include=None if inherit else kept)
+        base["mtp_stored_layers"] = start.model.prediction_layers
+        if not start.progress:  # A new run trains them only if it says so.
+            base = {name: value for name, value in base.items() if name not in PREDICTION_RECIPE_FIELDS}
     if "hidden_dropout" in given:  # The flag is for the embeddings too.
         base.pop("embedding_dropout_rate", None)
     if grouped:
@@ -146,13 +151,19 @@ def _check_transformers_flags(given: dict[str, Any], start: Checkpoint) -> None:
 
 def _check_fit(model: ModelConfig, start: Checkpoint, given: dict[str, Any], inherit: bool) -> None:
     """Refuse a model that the weights do not fit. Only a flag may change what they compute, and none their shapes."""
-    shapes = {name: param.shape for name, param in model_spec(model).params.items()}
+    shapes = {name: param.shape for name, param in model_spec(model).stored_params.items()}
     stored = {name: shape for name, shape in start.shapes.items() if not (start.adapter and is_factor(name))}
     added, dropped = [name for name in shapes if name not in stored], [name for name in stored if name not in shapes]
     reshaped = [name for name, shape in shapes.items() if stored.get(name, shape) != shape]
     # A user's spec may put new blocks into pretrained weights. A resumed run has optimizer state for the old ones.
     may_add = "spec" in given and start.progress is None and model.num_layers == start.model.num_layers
-    fits = not reshaped and model.kv_channels == start.model.kv_channels and (may_add or not (added or dropped))
+    if start.progress and model.prediction_layers > start.model.prediction_layers:
+        raise ConfigError(
+            f"--mtp-num-layers {model.mtp_num_layers} adds layers to the run of {start.folder}. Give --finetune to "
+            "start a new run from its weights, or drop the flag."
+        )
+    changes = dropped or not all(map(is_for_prediction, added))
+    fits = not reshaped and model.kv_channels == start.model.kv_channels and (may_add or not changes)
 
     ours, theirs = model.architecture_fields(), start.model.architecture_fields()
     differing = [name for name in ours if name in theirs and ours[name] != theirs[name]]

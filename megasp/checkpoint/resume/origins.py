@@ -84,7 +84,7 @@ def _is_origin(origin: Origin, name: str, where: str, fingerprint: Callable[[str
 
 def _fingerprint(checkpoint: Checkpoint) -> int:
     """Checksum one row of each kind of weight, in three layers. It is in fp32, so that a copy in any format matches."""
-    shapes, kinds = checkpoint.shapes, defaultdict(list)
+    shapes, kinds = checkpoint.model_shapes, defaultdict(list)
     for name in sorted(shapes):
         kinds[re.sub(r"\d+", "", name)].append(name)
     chosen = sorted({names[at] for names in kinds.values() for at in (0, len(names) // 2, -1) if shapes[names[at]]})

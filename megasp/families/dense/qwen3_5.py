@@ -6,7 +6,7 @@ from typing import ClassVar
 from megasp.config.attention import DELTA_NET_SIZES
 from megasp.config.model import ModelConfig
 from megasp.families.dense.llama import LlamaLike
-from megasp.families.family import Fields, HFConfig, Multimodal, positive, require
+from megasp.families.family import Fields, HFConfig, Multimodal, PredictionFiles, positive, require
 from megasp.families.rope_keys import read_rope, rope_settings
 from megasp.families.window_keys import layer_count, per_layer
 
@@ -40,7 +40,17 @@ class QwenHybrid(LlamaLike):
         "partial_rotary_factor": 0.25,
         "full_attention_interval": 4,
     }
-    prediction_module = "mtp"
+    prediction_files = PredictionFiles(
+        key="mtp_num_hidden_layers",
+        modules={
+            "enorm": "pre_fc_norm_embedding",
+            "hnorm": "pre_fc_norm_hidden",
+            "eh_proj": "fc",
+            "layer": "layers.0",
+            "final_norm": "norm",
+        },
+        module="mtp",
+    )
 
     def read(self, config: HFConfig) -> Fields:
         period = positive(config, "full_attention_interval")

@@ -4,12 +4,18 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megasp.config.model import ModelConfig
-from megasp.families.family import Fields, HFConfig, count, positive
+from megasp.families.family import Fields, HFConfig, PredictionFiles, count, positive
 from megasp.families.moe.base import MoELike, dense_layers, expert_width, read_sparse_layers, shared_modules
-from megasp.families.window_keys import layer_count
+
+PREDICTION_FILES = PredictionFiles(
+    key="num_nextn_predict_layers",
+    modules={"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "layer": "", "final_norm": "shared_head.norm"},
+    copies={"embed_tokens.weight": "embedding", "shared_head.head.weight": "head"},
+)
 
 
 class DeepseekMoELike(MoELike):
+    prediction_files = PREDICTION_FILES
     modules: ClassVar[Mapping[str, str]] = {**MoELike.modules, **shared_modules("mlp.shared_experts")}
     parameters: ClassVar[Mapping[str, str]] = {
         **MoELike.parameters,
@@ -60,7 +66,3 @@ class DeepseekMoELike(MoELike):
             "norm_topk_prob": model.renormalises_experts,
             "num_nextn_predict_layers": 0,
         }
-
-    def prediction_layers(self, config: HFConfig) -> range:
-        first = layer_count(config)
-        return range(first, first + count(config, "num_nextn_predict_layers"))

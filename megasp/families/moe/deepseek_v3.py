@@ -4,7 +4,7 @@ import math
 
 from megasp.config.model import ModelConfig
 from megasp.families.family import Fields, HFConfig, positive, require
-from megasp.families.moe.deepseek_moe import DeepseekMoELike
+from megasp.families.moe.deepseek_moe import PREDICTION_FILES, DeepseekMoELike
 from megasp.families.rope_keys import rope_settings
 
 
@@ -12,6 +12,7 @@ class DeepseekV3(DeepseekMoELike):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
     export_order = 15
+    prediction_files = PREDICTION_FILES._replace(has_copies=True)
     modules = {
         **DeepseekMoELike.modules,
         "attention.q_down": "self_attn.q_a_proj",

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megasp.layout.carried import Carried
 from megasp.layout.specs import BlockSpec, ParamSpec, vocab_sharding
 from megasp.model.context import BuildContext, ForwardContext
 from megasp.mpu.autograd import VocabParallelLookup
@@ -23,7 +24,12 @@ class EmbeddingSpec(BlockSpec):
     rounded_multiplier: bool = False  # To the weights' type first, as Gemma was trained.
     padding_id: int | None = None  # Its row gets no gradient from look-ups, as with PyTorch's `padding_idx`.
     dropout: float = 0.0
+    later_tokens: Carried | None = None  # For multi-token prediction, it also writes the embeddings of those.
     backward_reads_weights = False
+
+    @property
+    def writes(self) -> tuple[Carried, ...]:
+        return (self.later_tokens,) if self.later_tokens else ()
 
     def params(self) -> list[ParamSpec]:
         shape = (self.vocab_size, self.hidden_size)
@@ -45,11 +51,13 @@ class Embedding(nn.Module):
         self._first_id = vocab_sharding(spec.vocab_size).indices(context.stage, context.tp_group.rank).start
         self._group, self._sequence_parallel = context.tp_group, context.stage.sequence_parallel
         self._padding_id, self._token_rows = spec.padding_id, context.take_embedding_rows()
-        self._multiplier = spec.multiplier
+        self._multiplier, self._later_tokens = spec.multiplier, spec.later_tokens
         if spec.rounded_multiplier:
             self._multiplier = torch.tensor(spec.multiplier, dtype=context.dtype, device="cpu").item()
 
     def forward(self, ids: Tensor, context: ForwardContext) -> Tensor:
+        lookahead = context.batch.lookahead
+        ids = lookahead.ids if lookahead else ids  # One look-up gives the table one gradient for each micro-batch.
         sp_ranges = context.sp_ranges if self._sequence_parallel else None
         sharding = self._first_id, self._group, sp_ranges
         if self._token_rows:
@@ -58,6 +66,12 @@ class Embedding(nn.Module):
             x = VocabParallelLookup.apply(ids, self.weight, *sharding, self._padding_id)
         if self._multiplier != 1:
             x = x * self._multiplier
+        if later := self._later_tokens:
+            # Other passes run no MTP layer, but a boundary between stages always has one width.
+            width = x.shape[-1]
+            joined = x.view(len(x), -1, width + later.width) if lookahead else F.pad(x, (0, later.width))
+            context.write(later, joined[..., width:])
+            x = joined[..., :width].contiguous()
         if self.positions is not None:
             x = x + F.embedding(context.local(context.batch.positions), self.positions)
         return self.dropout(x, context)

@@ -44,7 +44,8 @@ class StageTimes:
     def _add_state_times(self) -> None:
         state = self._state = StateTimes(self.stage, self.ranks, self._cluster, self.links)
         by_kind = self._layer_compute
-        self.head_seconds = self._head_compute  # Of the whole head, with its gradients.
+        depths, _, like = self._model.prediction
+        self._head_alone = self._head_compute * (1 + depths)  # Of the whole head, with its gradients.
         self.embedding_seconds = 0.0
         if self.stage.sharding != "optim":
             kinds = range(len(by_kind))
@@ -59,9 +60,11 @@ class StageTimes:
                     state.for_each_use(StageContents(no_layers, embedding=False, final_norm=False, head=1)),
                 )
             )
-            self.embedding_seconds, self.head_seconds = embedding, self.head_seconds + head
+            self.embedding_seconds, self._head_alone = embedding, self._head_alone + head
         self._by_field = list(zip(*by_kind, strict=True))  # For each field of `LayerSeconds`, its value by kind.
         self.average_layer = self._sum(self._model.average_counts(1))
+        # Of all that follows the layers.
+        self.head_seconds = self._head_alone + self._sum(self._model.counts_of([like] * depths)).all_passes
 
     def _with_transfers(self, layer: LayerSeconds, transfers: Transfers) -> LayerSeconds:
         """Add the transfers of ZeRO-2 and ZeRO-3 to a layer. Full recomputation gives them more to overlap with."""
@@ -80,15 +83,16 @@ class StageTimes:
 
     def chunk_seconds(self, chunk: Chunk, recompute: Recompute) -> tuple[float, float, float]:
         """Time the chunk's forward pass, its backward pass with any recomputation, and its weight gradients."""
-        layers = self._sum(self._model.counts_of(chunk.layers))
+        predicting = self._model.prediction_layers_of(chunk)
+        layers = self._sum(self._model.counts_of([*chunk.layers, *predicting]))
         recomputation = 0.0
         if recompute.kind == "selective":
             recomputation = layers.selective
         elif recompute.kind == "full":
             checkpointed = chunk.layers[: sum(map(len, recompute.checkpointed_groups(chunk.layers)))]
-            recomputation = self._sum(self._model.counts_of(checkpointed)).full
+            recomputation = self._sum(self._model.counts_of([*checkpointed, *predicting])).full
         gradients = self._model.head_gradients
-        head_pass = self.head_seconds / (1 + sum(gradients))
+        head_pass = self._head_alone / (1 + sum(gradients))
         head_forward, head_backward, head_weights = chunk.head_costs(head_pass, gradients)
         head_forward += head_pass * self._model.repeated_head_share(chunk)
         return (
