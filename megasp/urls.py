@@ -40,6 +40,7 @@ R = TypeVar("R")
 # The hub limits the rate of requests, and only its listings tell a file's version. So its client keeps them, which is
 # sound because nothing is written there. It fills them entry by entry, so one thread at a time may look.
 _HUB, _hub_listings = "hf", threading.Lock()
+_WEB = ("http", "https")
 _answering: set[str] = set()  # The schemes whose last request was answered.
 
 
@@ -114,7 +115,10 @@ class Url:
 
     def version(self) -> str:
         """Return a text that changes whenever the object is written."""
-        return self._request("ukey")
+        if self.scheme not in _WEB:
+            return self._request("ukey")
+        info = self._request("info")  # There, `ukey` is a hash of the URL alone.
+        return str([info.get(key) for key in ("size", "ETag", "Last-Modified")])
 
     def sizes(self) -> dict[str, int | None]:
         """Return the size of each object in this folder by its name, with None for a folder. It takes one listing."""
@@ -213,7 +217,7 @@ class Url:
             return _patiently(self, lambda store: getattr(store, method)(str(self), *arguments, **options))
 
     def _check_writable(self) -> None:
-        if self.scheme in (_HUB, "http", "https"):
+        if self.scheme in (_HUB, *_WEB):
             raise ConfigError(
                 f"Cannot write {self}, since megasp only reads {self.scheme}:// URLs. Use a disk or a bucket."
             )

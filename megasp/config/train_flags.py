@@ -4,7 +4,6 @@ import argparse
 import fnmatch
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from megasp.config.base import expand_home, flag, no_effect
@@ -18,6 +17,7 @@ from megasp.config.options import Options
 from megasp.config.synonyms import translate
 from megasp.config.train_help import Topics, help_text
 from megasp.errors import ConfigError
+from megasp.urls import place
 
 _SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Options.model_fields.items()}
 # These switches set no field. They only decide what other flags mean.
@@ -46,7 +46,7 @@ def parse(argv: Sequence[str], run_file: RunFile | None = None) -> tuple[Options
     _accept_noted_families(parser, argv)
     typed = parser.as_written(argv)
     if "config" in typed:
-        run_file = read_run_file(Path(expand_home(typed.pop("config"))))
+        run_file = read_run_file(place(expand_home(typed.pop("config"))))
     filed, places = _from_file(parser, run_file, typed) if run_file else ({}, {})
     try:
         return _build(parser, translate(filed | typed))

@@ -9,6 +9,7 @@ from itertools import count, pairwise
 from pathlib import Path
 from unittest import mock
 
+import fsspec
 import pytest
 import torch
 from chats import assistant, chat_model, conversations, user, write_chats
@@ -23,6 +24,8 @@ from megasp.checkpoint.native import lock
 from megasp.checkpoint.native.folder import latest_iteration, prune, saves, set_aside
 from megasp.checkpoint.native.whole_folders import remove_unfinished
 from megasp.cli.main import main
+from megasp.data.node_cache import local_files
+from megasp.files import write_file
 from megasp.layout.boxes import whole
 from megasp.urls import Url, place
 
@@ -68,6 +71,16 @@ def test_resuming_pruning_falling_back_and_going_back_leave_what_they_leave_on_a
     assert {"iter_0000003.damaged", "iter_0000003.replaced", "iter_0000004.replaced"} < set(in_store[0])
     assert_close(in_store[1:], on_disk[1:], rtol=0, atol=0)
     assert "already holds" in refusal(capsys, "train", RUN, "--mock-data --save", bucket / "run")
+
+
+def test_marks_that_a_backup_has_kept_cost_no_whole_save(tmp_path, bucket):
+    for root in (tmp_path / "run", bucket / "run"):
+        train(root, "--exit-interval 2")
+        for name in ("iter_0000001.partial", "iter_0000002.partial", "iter_0000009.partial", "iter_0000009/weight"):
+            write_file(root / name, b"")  # As `aws s3 sync` leaves them, if it ran during those saves.
+        assert list(saves(root)) == [1, 2]
+        assert main("train", words(root / "resolved.yaml", "--exit-interval 3")) == 0
+        assert names(root) == ["iter_0000001", "iter_0000002", "iter_0000003"]
 
 
 class Cut(Exception):
@@ -218,3 +231,16 @@ def test_two_nodes_are_killed_in_a_save_and_resume_on_another_layout_through_an_
     assert losses[:3] + losses[4:] == pytest.approx(unbroken, rel=1e-6)
     assert not any(word in text for word in (KEY, SECRET) for text in (records, *errors, *later))
     assert not any(Path(tmp_path).rglob("*.safetensors"))
+
+
+@pytest.mark.system
+def test_the_copy_of_a_file_on_a_web_server_follows_it(bucket, monkeypatch):
+    pytest.importorskip("moto")
+    with s3_server() as server:
+        for name, value in s3_environment(server.port).items():
+            monkeypatch.setenv(name, value)
+        client = fsspec.filesystem("s3", skip_instance_cache=True)
+        for content in (b"one", b"two"):
+            client.pipe_file("bucket/a.txt", content, ACL="public-read")
+            (copy,) = local_files(f"http://127.0.0.1:{server.port}/bucket/a.txt")
+            assert copy.read_bytes() == content

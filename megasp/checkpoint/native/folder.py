@@ -23,6 +23,7 @@ from megasp.checkpoint.native import whole_folders
 from megasp.checkpoint.native.index import FileEntry, Index, TokenizerEntry, block_rows, damaged, read_index
 from megasp.checkpoint.native.lock import check_lock
 from megasp.checkpoint.native.pins import is_pinned
+from megasp.checkpoint.native.whole_folders import INDEX
 from megasp.comm.control import Control
 from megasp.config.model import ModelConfig
 from megasp.data.node_cache import local_copy
@@ -35,7 +36,6 @@ from megasp.layout.finetuning import is_factor
 from megasp.registry import model_spec
 from megasp.urls import Place, place
 
-INDEX = "index.json"
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
 _FLOATS = ("F64", "F32", "BF16", "F16")
 _SHARD_BYTES = 2**28

@@ -1,7 +1,9 @@
 """Makes, renames and removes a save's folder so that no kill leaves half of one that counts as a save.
 
 A disk renames a folder at once, so there an unfinished folder has another name. A store cannot, so there it has its
-own name from the start, and an empty object beside it, such as `iter_0000123.partial`, says that it does not count.
+own name from the start, and an empty object beside it, such as `iter_0000123.partial`, says that it does not count
+while it lacks its index. The index is the last file to come and the first to go. So a mark that has outlived its
+purpose, as in a backup that copies new objects and deletes none, never costs a whole save.
 """
 
 import shutil
@@ -11,6 +13,7 @@ from pathlib import Path
 from megasp.files import remove_folder, sync
 from megasp.urls import Place, Url, in_parallel
 
+INDEX = "index.json"
 PARTIAL = ".partial"
 
 
@@ -19,16 +22,17 @@ def _mark(folder: Place) -> Place:
 
 
 def listed(root: Place) -> list[Place]:
-    """List the entries of `root` that are named like saves, and are not marked. A copy to a disk keeps the marks."""
+    """List what is named like a save in `root`, but for unfinished ones. A copy to a disk keeps the marks."""
     names = {path.name for path in root.glob("iter_*")}
-    return [root / name for name in names if name + PARTIAL not in names]
+    return [root / name for name in names if name + PARTIAL not in names or (root / name / INDEX).is_file()]
 
 
 def remove_unfinished(root: Place) -> None:
     """Remove what killed saves and removals have left in `root`."""
     for path in [root / entry.name for entry in root.glob("iter_*")]:
-        if path.suffix == PARTIAL:
-            remove_folder(path.with_suffix(""))
+        if path.suffix == PARTIAL and path.is_file():
+            if not (path.with_suffix("") / INDEX).is_file():
+                remove_folder(path.with_suffix(""))
             path.unlink()
         elif path.suffix == ".tmp" and path.name.removesuffix(".tmp")[-1].isdecimal():
             with suppress(OSError):
@@ -60,6 +64,7 @@ def discard(folder: Place) -> None:
     """Remove a save. It ceases to count first."""
     if isinstance(folder, Url):
         begin(folder)
+        (folder / INDEX).unlink()
         remove_folder(folder)
         finish(folder)
     else:
@@ -71,8 +76,10 @@ def rename(folder: Place, name: str) -> Place:
     if isinstance(folder, Path):
         return folder.rename(folder.with_name(name))
     source, target = folder, folder.with_name(name)
+    files = set(source.files())
     begin(target)
-    in_parallel(lambda file: (source / file).copy(target / file), source.files())
+    for group in (files - {INDEX}, files & {INDEX}):
+        in_parallel(lambda file: (source / file).copy(target / file), group)
     finish(target)
     discard(source)
     return target

@@ -6,7 +6,6 @@ types would make `1e-5` a string, `010` the number 8, and `0:16` a number in bas
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -15,6 +14,7 @@ from megasp.config.base import key_in, validate
 from megasp.config.files.layout_file import LayoutFile
 from megasp.config.files.yaml_files import read_yaml_nodes
 from megasp.errors import ConfigError
+from megasp.urls import Place
 
 SUFFIXES = (".yaml", ".yml", ".json")
 VERSION = 1
@@ -45,7 +45,7 @@ class RunFile(NamedTuple):
     layout: LayoutFile | None = None
 
 
-def read_run_file(path: Path) -> RunFile:
+def read_run_file(path: Place) -> RunFile:
     """Read the run file `path`. Its keys are not yet checked against the flags."""
     root, content = read_yaml_nodes(path, "run file", "its path")
     if not isinstance(root, yaml.MappingNode):

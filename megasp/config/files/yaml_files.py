@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from megasp.config.base import Section, did_you_mean
 from megasp.errors import ConfigError
+from megasp.urls import Place, Url
 
 MOST_RANKS = 2**20
 MAX_STAGES = 4096
@@ -81,17 +82,20 @@ def read_yaml(path: Path, what: str, option: str) -> Any:
     return read_yaml_nodes(path, what, option)[1]
 
 
-def read_yaml_nodes(path: Path, what: str, option: str) -> tuple[yaml.Node | None, Any]:
+def read_yaml_nodes(path: Place, what: str, option: str) -> tuple[yaml.Node | None, Any]:
     """Return a YAML file's tree, which has each value's line and its text as written, and what `read_yaml` does."""
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
+        if isinstance(path, Url):
+            content = bytes(path.read_range(0, _MAX_BYTES + 1))
+        else:
+            with path.open("rb") as file:
+                content = file.read(_MAX_BYTES + 1)
         if len(content) <= _MAX_BYTES:
             if root := yaml.compose(content, yaml.SafeLoader):
                 _check_nodes(root)
             return root, yaml.safe_load(content) or {}
     except OSError as error:
-        raise ConfigError(f"Cannot read the {what} {path}: {error.strerror}. Check {option}.") from None
+        raise ConfigError(f"Cannot read the {what} {path}: {error.strerror or error}. Check {option}.") from None
     except RecursionError:
         raise ConfigError(f"{path} nests more than {_MAX_DEPTH} levels deep, the limit. Check {option}.") from None
     except yaml.MarkedYAMLError as error:
