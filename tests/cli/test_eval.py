@@ -41,7 +41,8 @@ def test_each_token_file_is_scored_whole_and_apart(tmp_path, model, capsys):
     assert capsys.readouterr().out.count("PPL") == 2
 
 
-def test_conversations_need_no_other_flag(tmp_path, model):
+def test_conversations_need_no_other_flag_and_none_is_cut(tmp_path, model, monkeypatch):
+    monkeypatch.setattr("megasp.cli.eval._DEFAULT_LENGTH", 16)
     chats = conversations(5)
     argv = words("--load", model, "--sft --data-path", write_chats(tmp_path / "chats.jsonl", chats))
     assert main("eval", argv + words("--device cpu --metrics-file", tmp_path / "m")) == 0
@@ -57,6 +58,7 @@ def test_conversations_need_no_other_flag(tmp_path, model):
     ("flags", "message"),
     [
         ("", "--data-path is required"),
+        ("--sft run.yaml --data-path a", "takes no run file"),
         ("--data-path 1 a 2 b", "no weights"),
         ("--data-path a --split=9,1", "Drop --split"),
     ],

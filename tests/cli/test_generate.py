@@ -66,6 +66,12 @@ def test_each_line_of_a_text_file_is_sampled_as_one_prompt_with_the_next_seed(tm
     assert results[0] != results[1]
 
 
+def test_all_columns_of_a_spreadsheet_are_printed_with_its_results(tmp_path, model, capsys):
+    (tmp_path / "in.csv").write_text("Topic,prompt,answer\nsums,1 + 1,2\n")
+    (result,) = generated(capsys, model, tmp_path / "in.csv")
+    assert result.items() > {"Topic": "sums", "prompt": "1 + 1", "answer": "2"}.items()
+
+
 @pytest.mark.parametrize(
     ("content", "flags", "message"),
     [

@@ -22,6 +22,7 @@ _COLUMNS = Columns(
     [(key,) for key in (*_CHAT_FIELDS, *_TEXT_FIELDS)],
     (*_TEMPLATE_FIELDS, "input", "history", "output", "completion", "id"),
     f"The first row must name the columns. {_ADVICE}",
+    keeps_others=True,  # They are printed with the results.
 )
 
 

@@ -28,6 +28,7 @@ class Columns(NamedTuple):
     choices: Sequence[Sequence[str]]  # The header must have all of one of these. The first that it has is read.
     optional: Sequence[str]
     advice: str  # For a header that has none.
+    keeps_others: bool = False  # Whether all other columns are read too.
 
 
 def csv_delimiter(path: Path) -> str:
@@ -55,7 +56,8 @@ def csv_rows(
     top = [(first, line), *islice(lines, _MOST_TITLE_LINES)]
     at, (delimiter, header, required) = _find_header(path, top, columns, candidates)
     (first, line), lines = top[at], chain(top[at + 1 :], lines)
-    positions = {column: header.index(column) for column in (*required, *columns.optional) if column in header}
+    wanted = filter(None, header) if columns.keeps_others else (*required, *columns.optional)
+    positions = {column: header.index(column) for column in wanted if column in header}
     last_required = max(map(header.index, required))
     # A space after each delimiter of the header is part of the delimiter. Otherwise spaces belong to the text.
     spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
