@@ -17,6 +17,7 @@ from megasp.peft.finetuning import finetuning_start, resolve_finetuning
 from megasp.planner.profiles import ModelShape
 from megasp.profiler.measure import model_shape
 from megasp.run.choices.devices import precision
+from megasp.run.choices.hardware import node_hardware
 from megasp.run.choices.recipe import Choice, RecipeChooser, describe_choices
 from megasp.run.choices.sizes import DataSizes, measure
 from megasp.urls import place
@@ -42,7 +43,7 @@ def parse_training_flags(
 
         chooser = RecipeChooser(options, None, model.max_position_embeddings, sizes)
         assumed = Choice({"bf16": True}, "the GPUs are taken to have it")
-        options = chooser.choose_work(lambda: precision(options) if on_this_node else assumed)
+        options = chooser.choose_work(lambda: precision(node_hardware(options, None)) if on_this_node else assumed)
         for line in describe_choices(chooser.choices):
             print(line)
     spec = resolve_finetuning(options.finetuning, model, start)[0].for_pairs(options.objective.on_pairs)

@@ -16,7 +16,7 @@ from megasp.run.job import prepare_job
 from megasp.run.summary import summary
 from megasp.training.auto_layout import with_auto_layout
 from megasp.training.loop import TrainingLoop
-from megasp.training.rendezvous import broadcast_startup_errors, distributed_context
+from megasp.training.rendezvous import broadcast_startup_errors, distributed_context, shared_hardware
 from megasp.verify.verify import verify
 
 
@@ -29,8 +29,9 @@ def run(argv: Sequence[str]) -> None:
             start_ranks(ranks, argv)
             return
         world_size = (options.run.world_size or ranks) if options.run.dry_run else launched_world_size()
+        hardware = shared_hardware(options)
         with waiting_for_downloads(options):
-            job = prepare_job(options, model_flags, world_size)
+            job = prepare_job(options, model_flags, world_size, hardware=hardware)
     if job.options.run.dry_run:
         print(summary(job), *job.data.notes, sep="\n")
         if fault := job.memory.warning():

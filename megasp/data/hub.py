@@ -19,6 +19,13 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name.split("/")[0]).exists()
 
 
+def hub_advice(name: str) -> str:
+    """Return a sentence for missing data whose `name` may be that of a data set on the hub, and else ""."""
+    if "/" not in name or "." in name or not is_hub_name(name):
+        return ""
+    return f" For a data set on the hub, name its files, as in 'hf://datasets/{name}/data/train-*.parquet'."
+
+
 def local_folder(name: str, patterns: Sequence[str]) -> Path:
     """Return the folder `name`, or else a download from a store or the hub of the files that match `patterns`.
 

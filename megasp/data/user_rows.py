@@ -7,10 +7,14 @@ masks, packing and checks, and a run on rows equals the run on their file.
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
+from uuid import UUID
 
 from megasp.data.chat.formats import REQUIRED_FIELDS
+from megasp.data.chat.rows import from_arrow
 from megasp.errors import ConfigError
 from megasp.files import atomic_file
 
@@ -40,14 +44,28 @@ def rows_file(rows: Any, name: str, folder: Path) -> Path:
     return path
 
 
+def row_text(rows: Any, index: int) -> str:
+    """Return `rows[index]` as JSON. A `datasets.Dataset` is an Arrow table, so it is read as Parquet would be."""
+    row = dict(rows[index])
+    if hasattr(rows, "features"):
+        row = {key: from_arrow(value, None) for key, value in row.items()}
+    return json.dumps(row, default=_plain)
+
+
 def _lines(rows: Any, name: str) -> Iterator[bytes]:
     for index in range(len(rows)):
         try:
-            yield json.dumps(dict(rows[index]), default=_plain).encode() + b"\n"
+            yield row_text(rows, index).encode() + b"\n"
         except Exception as error:
             raise ConfigError(f"{name}[{index}] cannot be read: {error!r}. Repair that row.") from error
 
 
 def _plain(value: Any) -> Any:
-    """Convert an array or a tensor. Any other object, such as a date, can only be a field that is not read."""
-    return value.tolist() if hasattr(value, "tolist") else f"<{type(value).__name__}>"
+    """Convert a value that JSON lacks. One with no text of its own, such as an image, is refused if it is read."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, date | time | timedelta | Decimal | UUID | Path):
+        return str(value)
+    return {"Python object": type(value).__name__}

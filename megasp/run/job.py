@@ -43,6 +43,7 @@ from megasp.pipeline.plan import Pipeline, plan_pipeline
 from megasp.run.batch_sizes import BatchSizes
 from megasp.run.checks import check_flags, check_micro_batches, check_pairs, check_prediction, check_profile
 from megasp.run.choices.devices import advise_on_precision
+from megasp.run.choices.hardware import Hardware
 from megasp.run.choices.recipe import recorded_choices
 from megasp.run.choices.steps import ModelChoices
 from megasp.run.data import RunData, UserData, open_data, with_packing_flags
@@ -57,6 +58,7 @@ class Inputs(NamedTuple):
     model_flags: dict[str, Any]
     user_data: UserData | None  # None for the command line.
     start_time: float  # By `time.monotonic`.
+    hardware: Hardware | None  # Of all ranks, if they have told each other.
 
 
 @dataclass(frozen=True)
@@ -134,8 +136,9 @@ class Job:
 
     def without(self, damaged: DamagedCheckpoints) -> "Job":
         """Return the same run, resumed from the save before the `damaged` ones."""
-        options, model_flags, user_data, _ = self.inputs
-        job = replace(prepare_job(options, model_flags, self.layout.world_size, user_data, damaged), inputs=self.inputs)
+        options, model_flags, user_data, _, hardware = self.inputs
+        job = prepare_job(options, model_flags, self.layout.world_size, user_data, damaged, hardware)
+        job = replace(job, inputs=self.inputs)
         return job.with_layout(self.request) if self.options.parallel.auto_layout else job
 
     def with_layout(self, request: Request) -> "Job":
@@ -169,10 +172,11 @@ def prepare_job(
     world_size: int | None,
     user_data: UserData | None = None,
     damaged: DamagedCheckpoints = (),
+    hardware: Hardware | None = None,
 ) -> Job:
     """Check the flags, find the checkpoint, open the data and plan the layout, which decides a `world_size` of None."""
     start_time = time.monotonic()
-    given, choices = options, ModelChoices(options, user_data, world_size)
+    given, choices = options, ModelChoices(options, user_data, world_size, hardware)
     options = choices.for_start()
     request = requested_layout(options.parallel)
     check_flags(options)
@@ -217,7 +221,7 @@ def prepare_job(
         lr_scheduler = LRScheduler(options.learning_rate, lr_schedule.global_batch_size, lr_schedule.run_samples)
 
     job = Job(
-        inputs=Inputs(given, model_flags, user_data, start_time),
+        inputs=Inputs(given, model_flags, user_data, start_time, hardware),
         options=options,
         request=request,
         model_config=model,

@@ -19,13 +19,15 @@ from megasp.data.chat.carried import carried_date
 from megasp.data.chat.datasets import cache_folder
 from megasp.data.chat.encoder import ChatEncoder, ids_of
 from megasp.data.chat.templates.template import load_template
+from megasp.data.chat.values import parse_json
 from megasp.data.dataset import UNSCORED
-from megasp.data.user_rows import kind_of_rows, rows_file
+from megasp.data.user_rows import kind_of_rows, row_text, rows_file
 from megasp.errors import ConfigError, DataError
 from megasp.registry import SpecFunction
 from megasp.run.data import UserData
 from megasp.run.downloads import waiting_for_downloads
 from megasp.run.job import Job, prepare_job
+from megasp.training.rendezvous import shared_hardware
 
 Flags = Mapping[str, Any] | os.PathLike[str] | Sequence[Any] | str
 
@@ -44,12 +46,13 @@ def job_from_python(flags: Flags, data: UserData, spec: SpecFunction | None) -> 
         if "spec" in model_flags:
             raise ConfigError("spec and --spec both give the model's spec. Keep one.")
         model_flags["spec"] = spec
+    hardware = shared_hardware(options)
     try:
         if any(kinds):
             options = _with_row_files(options, data)
             data = UserData(*(None if kind else items for kind, items in zip(kinds, data, strict=True)))
         with waiting_for_downloads(options):
-            return prepare_job(options, model_flags, launched_world_size(), data)
+            return prepare_job(options, model_flags, launched_world_size(), data, hardware=hardware)
     except OSError as error:
         raise ConfigError(f"{error}. Check the paths in the flags.") from error
 
@@ -100,7 +103,7 @@ def tokenized(data: Any, job: Job) -> Any:
     encoder = ChatEncoder(job.tokenizer, template, adds_bos, ignored_fields=config.sft_ignore_fields)
     for index in range(len(data)):
         try:
-            sequences = encoder.encode(dict(data[index]), set()).sequences
+            sequences = encoder.encode(parse_json(row_text(data, index)), set()).sequences
         except ConfigError as error:
             raise DataError(f"data[{index}]: {error}") from None
         items += [{"input_ids": ids_of(own), "labels": np.where(own < 0, UNSCORED, own)} for own in sequences]

@@ -32,6 +32,7 @@ from megasp.layout.display import span, table
 from megasp.layout.placement import Process, detect_device_type, nodes_of, place_ranks
 from megasp.layout.request import Request
 from megasp.layout.stages import Layout
+from megasp.run.choices.hardware import Hardware, combined, node_hardware
 from megasp.run.job import Job
 from megasp.training.stopping import SignalExit
 
@@ -41,6 +42,32 @@ _LOCAL |= {"hetero_config", "tokenizer_model", "vocab_file", "merge_file", "data
 _LOCAL |= {"chat_template", "lora_base", "wandb_save_dir", "data_args_path", "per_split_data_args_path"}
 _LOCAL |= {"data_path", "train_data_path", "valid_data_path", "test_data_path", "metrics_file", "tensorboard_dir"}
 _REFUSAL_TIMEOUT = timedelta(seconds=60)
+
+
+class _SharedRefusal(ConfigError):
+    """A refusal of which every process knows already."""
+
+
+def shared_hardware(options: Options) -> Hardware | None:
+    """Combine the devices of all processes for --model's choices, if it has any to make. All must call this."""
+    world_size, timeout = launched_world_size(), options.device.timeout
+    if not options.checkpoint.model or options.run.dry_run or world_size == 1:
+        return None
+    report = {
+        "hardware": node_hardware(options, world_size),
+        # A process without --model sends the report of its rendezvous, which differs from this in its settings.
+        "settings": {"--model": "given"},
+        "process": (int(os.environ.get("GROUP_RANK", 0)), socket.gethostname()),
+    }
+
+    def decide(reports: list[Any]) -> Hardware:
+        check_reports(reports)
+        return combined([Hardware(*own["hardware"]) for own in reports])
+
+    try:
+        return Hardware(*gather_and_decide(*launcher_store(timeout), world_size, report, decide, timeout)[0])
+    except ConfigError as error:
+        raise _SharedRefusal(str(error)) from None
 
 
 @contextmanager
@@ -126,6 +153,8 @@ def broadcast_startup_errors() -> Iterator[None]:
     """Tell the other nodes of a refusal before the rendezvous, or they would wait there."""
     try:
         yield
+    except _SharedRefusal:
+        raise
     except (ConfigError, OSError) as error:
         if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
             message = f"On node {os.environ.get('GROUP_RANK')} ({socket.gethostname()}): {error}"

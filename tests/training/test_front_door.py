@@ -3,6 +3,7 @@
 import json
 import os
 from collections import Counter
+from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,7 +23,8 @@ from megasp.config.data import DataConfig
 from megasp.config.train_flags import parse
 from megasp.data.tokenizers.kinds import NullTokenizer
 from megasp.data.tokens.sources import open_sources
-from megasp.run.choices import devices, recipe
+from megasp.data.user_rows import row_text
+from megasp.run.choices import devices, hardware, recipe
 
 GIB = 2**30
 
@@ -147,7 +149,7 @@ def test_given_flags_win_and_the_rate_follows_the_objective():
 def fake_gpus(monkeypatch, *gpus):
     """Have the choices see these GPUs, each a name, a generation and its bytes."""
     cards = [SimpleNamespace(name=name, major=major, total_memory=memory) for name, major, memory in gpus]
-    monkeypatch.setattr(devices, "_gpus", lambda _: cards)
+    monkeypatch.setattr(hardware, "_gpus", lambda _: cards)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
 
 
@@ -170,7 +172,7 @@ def test_less_memory_gives_a_leaner_layout_that_fits_and_the_same_recipe(monkeyp
     argv = words("run.yaml --world-size 2 --seq-length 1024 --global-batch-size 16 --device cpu")
 
     def job_with(memory):
-        monkeypatch.setattr(devices.psutil, "virtual_memory", lambda: SimpleNamespace(total=2 * memory))
+        monkeypatch.setattr(hardware.psutil, "virtual_memory", lambda: SimpleNamespace(total=2 * memory))
         job = planned(argv)
         return job, max(need.total for need in job.memory.needs(job.layout.stages[0]))
 
@@ -192,8 +194,27 @@ def test_ranks_follow_the_gpus_and_unlike_ones_are_left_to_the_planner(monkeypat
     flags = ("", "--tensor-model-parallel-size 2", "--device cpu", "--nproc-per-node 3")
     assert [launching.ranks_to_start(parse(words("run.yaml", own))[0]) for own in flags] == [5, 4, 1, 3]
     assert launching.ranks_to_start(parse(words(GPT, "--mock-data"))[0]) is None
-    assert devices.planning(parse(["run.yaml"])[0], 5)[0].values == {"auto_layout": True}
-    assert devices.planning(parse(words("run.yaml --micro-batch-size 1"))[0], 5) == []
+    options = parse(["run.yaml"])[0]
+    node = hardware.node_hardware(options, 5)
+    assert devices.planning(options, node)[0].values == {"auto_layout": True}
+    assert devices.planning(parse(words("run.yaml --micro-batch-size 1"))[0], node) == []
+
+
+def _train_on_a_node(folder, argv):
+    """Rank 0's node seems to have a large new GPU, and rank 1's a small old one."""
+    os.environ.update(LOCAL_WORLD_SIZE="1", GROUP_WORLD_SIZE="2")
+    name, major, memory = [("A100", 8, 80 * GIB), ("T4", 7, 2**20)][torch.distributed.get_rank()]
+    hardware._gpus = lambda _: [SimpleNamespace(name=name, major=major, total_memory=memory)]
+    torch.cuda.device_count = lambda: 1
+    return _train_in(folder, argv)
+
+
+@pytest.mark.system
+def test_unlike_nodes_make_the_choices_that_suit_the_weakest(folder):
+    argv = words("run.yaml --no-auto-layout --train-iters 1 --global-batch-size 16 --eval-iters 0")
+    assert run_ranks(2, _train_on_a_node, folder, argv) == [0, 0]
+    resolved = yaml.safe_load(Path("runs/mine/resolved.yaml").read_text())
+    assert (resolved["bf16"], resolved["micro_batch_size"] < 8) == (False, True)
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("chats_lora", 1), ("text_two_stages", 3)])
@@ -271,6 +292,33 @@ def test_a_trainer_on_rows_of_messages_equals_the_run_on_their_file():
     assert_same_weights("runs/mine", "rows")
     with megasp.Trainer(Path("runs/mine/resolved.yaml")) as trainer:
         assert trainer.iteration == 3
+
+
+def test_rows_keep_their_dates_and_lose_the_nulls_that_arrow_has_added():
+    class Table(list):  # As `datasets.Dataset`, which gives each struct the keys of all others in its column.
+        features = None
+
+    rows = [{"tool_calls": [{"arguments": {"day": date(2025, 1, 2), "city": None}}]}]
+    for items, arguments in ((rows, {"day": "2025-01-02", "city": None}), (Table(rows), {"day": "2025-01-02"})):
+        assert json.loads(row_text(items, 0)) == {"tool_calls": [{"arguments": arguments}]}
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": b"Hello"}]
+    with pytest.raises(megasp.MegaspError, match="bytes"):
+        megasp.Trainer({"model": parse(["run.yaml"])[0].checkpoint.model}, train_data=[{"messages": chat}])
+
+
+def test_a_later_evaluation_draws_the_runs_own_held_out_rows(capsys):
+    run("run.yaml --seed 7 --train-iters 1")
+    held = [documents(planned(words("run.yaml", own)).data.valid[0].dataset) for own in ("", "--skip-train")]
+    assert held[0] == held[1]
+    assert "--model runs/mine does not hold" in refusal(capsys, "train", "run.yaml --model runs/mine")
+
+
+def test_a_newcomers_slips_are_named(model, capsys):
+    for flags in ("--sft", ""):
+        message = refusal(capsys, "train", "--model", model, "--data-path owner/set", flags)
+        assert "hf://datasets/owner/set/" in message
+    with pytest.warns(UserWarning, match="will not be kept"):
+        planned(words("--model", model, "--sft --data-path chats.jsonl"))
 
 
 @pytest.mark.system

@@ -38,19 +38,22 @@ def history_of(options: Options, start: Start) -> History:
         loaded = checkpoint_origin(start.name, checkpoint, to_be_saved)
         return history.model_copy(update={"loaded": loaded, "first_command": command})
     if config.pretrained_checkpoint and command.start.source != "load":
-        _check_pretrained(history, config.pretrained_checkpoint, checkpoint, options.finetuning.lora_base)
+        _check_pretrained(history, config.pretrained_checkpoint, checkpoint, options)
     return history
 
 
-def _check_pretrained(history: History, name: str, start: Checkpoint, lora_base: str | None) -> None:
+def _check_pretrained(history: History, name: str, start: Checkpoint, options: Options) -> None:
     origins = list(dict.fromkeys(filter(None, (history.pretrained, history.loaded))))
     if not (history.from_scratch or history.pretrained):
         return
-    if not any(names_checkpoint(origin, name, None, lora_base) for origin in origins):
+    if not any(names_checkpoint(origin, name, None, options.finetuning.lora_base) for origin in origins):
         began = history.pretrained.folder if history.pretrained else "random weights"
+        fault = f"{name} does not hold the weights that the run in {start.folder.parent} began from ({began})."
+        if options.checkpoint.model:
+            raise ConfigError(f"--model {fault} For a new run, save somewhere else. To go on, name those.")
         raise ConfigError(
-            f"--pretrained-checkpoint {name} does not hold the weights that the run in {start.folder.parent} began "
-            f"from ({began}). Give another folder with --save and --load for a new run, or drop the flag to go on."
+            f"--pretrained-checkpoint {fault} Give another folder with --save and --load for a new run, or drop the "
+            "flag to go on."
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from megasp.data.chat.values import DECODER, parse_json
+from megasp.data.hub import hub_advice
 from megasp.data.text.corpus import MAX_CHARACTERS, Record, batched
 from megasp.data.text.csv_rows import Columns, csv_rows
 from megasp.data.text.files import check_library, format_by_suffix, numbered_lines, parquet_rows
@@ -37,7 +38,7 @@ def check_file(path: Path, option: str) -> None:
             f"{path} is a token file, which has no loss masks. Give {option} the conversations themselves."
         )
     if not path.is_file():
-        raise ConfigError(f"{path} is not a file. Check {option}.")
+        raise ConfigError(f"{path} is not a file. Check {option}.{hub_advice(str(path))}")
     kind = format_by_suffix(path)
     if kind in (None, "text"):
         raise ConfigError(
@@ -110,25 +111,25 @@ def _parquet_records(path: Path, file: BinaryIO, version: int) -> Iterator[Recor
         if number == 1 and version > 1:  # Only now, since reading a row reports a damaged file.
             types = {field.name: field.type for field in pyarrow.parquet.read_schema(path)}
         try:
-            yield 0, {key: _plain(value, types.get(key)) for key, value in row.items()}
+            yield 0, {key: from_arrow(value, types.get(key)) for key, value in row.items()}
         except (ValueError, RecursionError) as error:
             raise ConfigError(
                 f"{path}, row {number} has a value of the type JSON that is not JSON ({error})."
             ) from None
 
 
-def _plain(value: Any, kind: Any) -> Any:
+def from_arrow(value: Any, kind: Any) -> Any:
     """Convert `value`, whose Arrow type is `kind`. With None for that, only nulls are dropped."""
     if isinstance(value, str):
         return parse_json(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
     if isinstance(value, dict):
         # A struct has the keys of all others in its column, such as the arguments of other tools.
         items = ((key, item) for key, item in value.items() if item is not None)
-        return {key: _plain(item, kind.field(key).type if hasattr(kind, "names") else None) for key, item in items}
+        return {key: from_arrow(item, kind.field(key).type if hasattr(kind, "names") else None) for key, item in items}
     if isinstance(value, list) and hasattr(kind, "item_type"):  # A map comes as a list of pairs.
-        return {key: _plain(item, kind.item_type) for key, item in value}
+        return {key: from_arrow(item, kind.item_type) for key, item in value}
     if isinstance(value, list):
-        return [_plain(item, getattr(kind, "value_type", None)) for item in value]
+        return [from_arrow(item, getattr(kind, "value_type", None)) for item in value]
     if isinstance(value, float) and getattr(kind, "bit_width", None) == 32:
         return float(str(np.float32(value)))  # It is 0.1, and not 0.10000000149.
     return value

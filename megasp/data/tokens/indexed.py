@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from megasp.data.hub import hub_advice
 from megasp.data.mmap_files import map_file
 from megasp.data.node_cache import copies
 from megasp.data.tokens.record import RECORD_SUFFIX, TokenizerRecord, record_bytes
@@ -120,6 +121,9 @@ def _prefix_advice(given: Place, option: str) -> str:
     folder, stem = (given, "") if given.is_dir() else (given.parent, stem)
     near = sorted((path.with_suffix("") for path in folder.glob("*.idx") if path.name.startswith(stem)), key=str)
     hint = f" Did you mean {near[0]}?" if near and near[0] != given else ""
+    if given.is_dir() and not hint:
+        hint = f" For text, name the files, as in '{given / '*.txt'}'."
+    hint = hint or hub_advice(str(given))
     return f"{option} takes the prefix of the .bin and .idx that `megasp preprocess` writes.{hint}"
 
 

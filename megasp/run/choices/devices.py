@@ -1,17 +1,10 @@
-"""Chooses what depends on the devices of a run with --model: its precision, its micro-batch and its layout.
-
-Each rank chooses for itself, and all must agree. So these rules read what a node has, and never what is free on it.
-"""
+"""Chooses what depends on the devices of a run with --model: its precision, its micro-batch and its layout."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
-
-import psutil
-import torch
 
 from megasp.config.options import Options
 from megasp.config.settings import is_given, with_values
@@ -19,6 +12,7 @@ from megasp.cost.hardware import data_sheet_of
 from megasp.errors import ConfigError
 from megasp.layout.request import requested_layout
 from megasp.layout.resolve import resolve_batch
+from megasp.run.choices.hardware import Hardware, node_hardware
 from megasp.run.choices.recipe import Choice
 from megasp.run.memory_needs import MemoryEstimate
 
@@ -34,34 +28,24 @@ _ZERO_2: dict[str, Any] = {"data_parallel_sharding_strategy": "optim_grads"}
 _ZERO_3: dict[str, Any] = {"data_parallel_sharding_strategy": "optim_grads_params"}
 
 
-def _gpus(options: Options) -> list[Any]:
-    """Return the properties of this node's GPUs, or none if the run is not wholly on GPUs."""
-    has_cpus = any(spec.kind == "cpu" for spec in requested_layout(options.parallel).file.devices.values())
-    if options.device.device == "cpu" or has_cpus or not torch.cuda.is_available():
-        return []
-    used = min(int(os.environ.get("LOCAL_WORLD_SIZE", options.run.nproc_per_node or 0)), torch.cuda.device_count())
-    return [torch.cuda.get_device_properties(index) for index in range(used or 1)]
-
-
-def _has_bf16(gpus: list[Any]) -> bool:
-    return bool(gpus) and all(gpu.major >= 8 for gpu in gpus)  # Ampere and later. Earlier ones only emulate it.
-
-
-def precision(options: Options) -> Choice:
+def precision(hardware: Hardware) -> Choice:
     """Choose bf16 where all GPUs have it, and else fp32. A model that was trained in bf16 may overflow in fp16."""
-    if _has_bf16(gpus := _gpus(options)):
+    if hardware.has_bf16:
         return Choice({"bf16": True}, "the GPUs have it")
-    return Choice({"bf16": False}, "fp32, since a GPU lacks bf16" if gpus else "fp32, since the run is on CPUs")
+    reason = "a GPU lacks bf16" if hardware.gpus else "the run is on CPUs"
+    return Choice({"bf16": False}, f"fp32, since {reason}")
 
 
 def advise_on_precision(options: Options) -> list[str]:
     """Return a line for the log of a run that leaves its GPUs' tensor cores idle, unless a flag asked for that."""
-    if options.device.element_bytes == 2 or is_given(options, "bf16") or not _has_bf16(gpus := _gpus(options)):
+    if options.device.element_bytes == 2 or is_given(options, "bf16"):
         return []
-    sheet = data_sheet_of(gpus[0].name)
+    if not (node := node_hardware(options, None)).has_bf16:
+        return []
+    sheet = data_sheet_of(node.gpus[0])
     gain = f"{sheet.tflops / sheet.fp32_tflops:.0f} times the peak rate" if sheet else "several times the rate"
     return [
-        f"this run is in fp32, which is Megatron's default: with --bf16, the tensor cores of the {gpus[0].name} "
+        f"this run is in fp32, which is Megatron's default: with --bf16, the tensor cores of the {node.gpus[0]} "
         f"multiply at {gain}, and activations take half the memory"
     ]
 
@@ -70,16 +54,15 @@ def _leaves_layout_open(options: Options) -> bool:
     return not options.parallel.model_dump(exclude=_NOT_OF_LAYOUT, exclude_defaults=True)
 
 
-def planning(options: Options, world_size: int | None) -> list[Choice]:
+def planning(options: Options, hardware: Hardware) -> list[Choice]:
     """Leave the layout to the planner where one node's rules cannot know it: on several nodes, or on unlike GPUs."""
     if options.run.dry_run or options.run.micro_batch_size or not _leaves_layout_open(options):
         return []
-    gpus, local = _gpus(options), int(os.environ.get("LOCAL_WORLD_SIZE", world_size or 1))
-    if not gpus or is_given(options, "auto_layout"):
+    if not hardware.gpus or is_given(options, "auto_layout"):
         return []
-    if local < (world_size or 1):
+    if hardware.spans_nodes:
         return [Choice({"auto_layout": True}, "the job has several nodes")]
-    return [Choice({"auto_layout": True}, "the GPUs differ")] if len({gpu.name for gpu in gpus}) > 1 else []
+    return [Choice({"auto_layout": True}, "the GPUs differ")] if len(hardware.gpus) > 1 else []
 
 
 def chooses_micro_batch(options: Options) -> bool:
@@ -101,7 +84,12 @@ def least_micro_batch(options: Options, world_size: int | None) -> int:
 
 
 def fitting_layout(
-    options: Options, world_size: int, batch: int, least: int | None, estimate: Callable[[Options], MemoryEstimate]
+    options: Options,
+    hardware: Hardware,
+    world_size: int,
+    batch: int,
+    least: int | None,
+    estimate: Callable[[Options], MemoryEstimate],
 ) -> Choice | None:
     """Choose the fastest layout and the largest useful micro-batch that fit, or else those that need the least.
 
@@ -111,15 +99,13 @@ def fitting_layout(
     """
     if options.parallel.auto_layout or not (least or _leaves_layout_open(options)):
         return None
-    gpus, local = _gpus(options), int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-    total = min(gpu.total_memory for gpu in gpus) if gpus else psutil.virtual_memory().total
-    memory = total / (math.ceil(local / torch.cuda.device_count()) if gpus else local)
+    on_gpus, memory = bool(hardware.gpus), hardware.memory
     tried: list[tuple[float, int, dict[str, Any]]] = []  # The share of a device and the bytes that each needs.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The run has given its own, and these are of layouts that it may not take.
-        for layout in _layouts(options, world_size, bool(gpus)):
+        for layout in _layouts(options, world_size, on_gpus):
             with suppress(ConfigError):
-                for values in _with_micro_batches(options, layout, world_size, batch, least, bool(gpus)):
+                for values in _with_micro_batches(options, layout, world_size, batch, least, on_gpus):
                     own = estimate(with_values(options, values))
                     needs = [need for stage in own.pipeline.layout.stages for need in own.needs(stage)]
                     share, size = max((n.total / _memory_of(n.device.memory, memory), n.total) for n in needs)

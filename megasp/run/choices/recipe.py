@@ -108,6 +108,8 @@ class RecipeChooser:
         if data.data_path or data.data_args_path:
             of_split = "split", "shuffle_split"
             self._settle(lambda: self._of_teacher(*of_split) or self._held_out(), *of_split)
+        if run.skip_train and self.options.data.shuffle_split:  # Another seed would draw rows that were trained on.
+            self._settle(lambda: None, "seed")
         if not is_given(self.options, "eval_iters"):
             self._settle(self._full_validation, "full_validation")
         if not run.skip_train:

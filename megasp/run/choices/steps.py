@@ -11,6 +11,7 @@ from megasp.config.settings import is_given, with_values
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.errors import ConfigError
 from megasp.run.choices import devices
+from megasp.run.choices.hardware import Hardware, node_hardware
 from megasp.run.choices.recipe import Choice, RecipeChooser, describe_choices, start_choices
 from megasp.run.choices.sizes import measure
 from megasp.run.data import UserData
@@ -24,21 +25,31 @@ class ModelChoices:
         given: The flags as the user gave them.
         user: A `Trainer`'s data, or None for the command line.
         world_size: The job's ranks, or None if the layout decides them.
+        hardware: The devices of all ranks, or None if this node's are all that is known.
     """
 
-    def __init__(self, given: Options, user: UserData | None, world_size: int | None) -> None:
-        self._given, self._user, self._world_size = given, user, world_size
+    def __init__(
+        self, given: Options, user: UserData | None, world_size: int | None, hardware: Hardware | None
+    ) -> None:
+        self._given, self._user, self._world_size, self._shared = given, user, world_size, hardware
         self._is_on = bool(given.checkpoint.model)
         self._made: list[Choice] = []
         self._least_micro_batch: int | None = None  # If that is to be chosen.
+
+    def _hardware(self, world_size: int | None) -> Hardware:
+        return self._shared or node_hardware(self._given, world_size)
 
     def for_start(self) -> Options:
         """Choose what is needed to find the checkpoint, and to read the layout."""
         options = self._given
         if self._is_on:
+            run = options.run
+            if self._user is None and not (options.checkpoint.save or run.skip_train or options.device.verify):
+                warnings.warn("The trained weights will not be kept. Give --save FOLDER.", stacklevel=1)
             # A `Trainer` without data has no epochs. The command is refused later, for the lack of data itself.
             has_data = self._user is None or self._user.train is not None or options.data.names_data
-            self._made += start_choices(options, has_data) + devices.planning(options, self._world_size)
+            self._made += start_choices(options, has_data)
+            self._made += devices.planning(options, self._hardware(self._world_size))
         return with_values(options, {name: value for own in self._made for name, value in own.values.items()})
 
     def for_data(
@@ -49,7 +60,7 @@ class ModelChoices:
             return options
         sizes = partial(measure, options, self._user, tokenizer, model, (start and start.progress) or Progress())
         chooser = RecipeChooser(options, start, model.max_position_embeddings, sizes)
-        options = chooser.choose(lambda: devices.precision(options))
+        options = chooser.choose(lambda: devices.precision(self._hardware(self._world_size)))
         self._made += chooser.choices
         if not devices.chooses_micro_batch(options):
             return options
@@ -68,7 +79,8 @@ class ModelChoices:
                 "--model sizes the batch by the data alone. Raise --global-batch-size, or use fewer ranks.",
                 stacklevel=1,
             )
-        choice = devices.fitting_layout(options, world_size, batch, self._least_micro_batch, estimate)
+        hardware = self._hardware(world_size)
+        choice = devices.fitting_layout(options, hardware, world_size, batch, self._least_micro_batch, estimate)
         self._made += [choice] if choice else []
         return with_values(options, choice.values) if choice else options
 
