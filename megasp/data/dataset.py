@@ -65,7 +65,7 @@ class GivenSamples:
 
     def __init__(self, samples: Sequence[Sample], first: int = 0) -> None:
         self._samples, self.indices = samples, range(first, first + len(samples))
-        self.samples_per_epoch = len(samples)
+        self.samples_per_epoch: float = len(samples)
 
     def __len__(self) -> int:
         return len(self._samples)
