@@ -293,7 +293,8 @@ def logits(
             x = x + dropout(name, branch * config.residual_multiplier, config.hidden_dropout)
         if size:
             name = f"layers.{number}.per_layer_input"
-            gate = ACTIVATIONS[config.glu_activation if config.swiglu else "gelu_tanh"](linear(f"{name}.gate", x))
+            kind = config.glu_activation if config.swiglu else "gelu_tanh" if config.tanh_gelu else "gelu"
+            gate = ACTIVATIONS[kind](linear(f"{name}.gate", x))
             branch = norm(f"{name}_post_norm", linear(f"{name}.down", gate * layer_inputs[:, :, number]))
             x = x + dropout(name, branch * config.residual_multiplier, config.hidden_dropout)
         return x * weights.get(f"{prefix}.output_scale", 1)

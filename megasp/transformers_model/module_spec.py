@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from megasp.errors import ConfigError
 from megasp.kernels.attention.tiles import mean_keys_seen
 from megasp.layout.block_costs import BlockCost, Gemm, RankShape
+from megasp.layout.carried import Carried
 from megasp.layout.specs import BlockSpec, ParamSpec
 from megasp.layout.stages import Stage
 
@@ -19,6 +20,16 @@ class ModuleSpec(BlockSpec):
     head_size: int = 0
     keeps_scores: bool = False  # Eager attention saves them for backward.
     experts_chosen: int = 0  # By each token.
+    own_reads: tuple[Carried, ...] = ()
+    own_writes: tuple[Carried, ...] = ()
+
+    @property
+    def reads(self) -> tuple[Carried, ...]:
+        return self.own_reads
+
+    @property
+    def writes(self) -> tuple[Carried, ...]:
+        return self.own_writes
 
     def params(self) -> tuple[ParamSpec, ...]:
         return self.own_params

@@ -1,6 +1,7 @@
 """The `ModelSpec` of a `transformers` model: its own modules, and megasp's output head."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -16,6 +17,7 @@ from megasp.families.family import HFConfig
 from megasp.layout.specs import HeadSpec, ModelSpec, ParamSpec, RowKind
 from megasp.layout.stages import Layout
 from megasp.transformers_model.backends import choose_backends
+from megasp.transformers_model.carried import ACTIVATION, SizedLinks, call_layer, found_at
 from megasp.transformers_model.checks import PACKING_FLAGS, check_dropout, check_kernel_flags, check_packing_flags
 from megasp.transformers_model.comparison import Comparison
 from megasp.transformers_model.config import model_config, with_layer_count
@@ -31,12 +33,13 @@ from megasp.transformers_model.library import (
 )
 from megasp.transformers_model.miniature import with_short_context
 from megasp.transformers_model.module_spec import ModuleSpec
-from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward
+from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward, set_tensor
 from megasp.transformers_model.segments import Masking
 from megasp.transformers_model.stage import TransformersStage
-from megasp.transformers_model.structure import Structure, layer_input, structure_of
+from megasp.transformers_model.structure import Structure, layer_input, other_arguments, structure_of
 
 _EXPERTS_CHOSEN_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k")
+_SMALL_TENSOR = 2**16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -152,6 +155,18 @@ def _spec(
 
     backends, text_config = choose_backends(structure), model.config.get_text_config()
     experts_chosen = size_of(text_config, *_EXPERTS_CHOSEN_KEYS) or 0
+    links, examples = structure.links, dict[int, Tensor]()
+    for number, layer in enumerate(model.get_submodule(structure.layers)):
+        replace_forward(layer, partial(_pass_through, number, layer.forward, structure, examples))
+        for name, tensor in layer.state_dict().items() if number in links.writes else ():
+            if tensor.numel() <= _SMALL_TENSOR:  # A layer that runs may clamp these in place.
+                set_tensor(layer, name, tensor.contiguous())
+    scale, softcap = _logit_transform(model, structure, settings)
+    sized = SizedLinks.of(links, examples, head.in_features)
+    if sized.overflow.width < 0:
+        raise Unsupported(settings, "its layers pass on an activation that is narrower than its head")
+    overflow = (sized.overflow,) if sized.overflow.width else ()
+    given = sized.declared([slot for slots in links.given.values() for slot in slots])
     layer_specs = (
         ModuleSpec(
             own_params=tuple(params),
@@ -159,22 +174,23 @@ def _spec(
             head_size=head_size,
             keeps_scores=backends.attention == "eager",
             experts_chosen=experts_chosen,
+            own_reads=sized.declared(links.reads.get(number, ())),
+            own_writes=sized.declared(links.writes.get(number, ())),
         )
         for number, params in enumerate(layers)
     )
-    scale, softcap = _logit_transform(model, structure, settings)
     return TransformersSpec(
         hidden_size=head.in_features,
         vocab_size=head.out_features,
-        embedding=ModuleSpec(tuple(before)),
+        embedding=ModuleSpec(tuple(before), own_writes=(*overflow, *given)),
         layers=tuple(layer_specs),
-        final_norm=ModuleSpec(tuple(after)),
+        final_norm=ModuleSpec(tuple(after), own_reads=overflow),
         head=HeadSpec(head_name, head_name in structure.aliases, bias_name, scale, softcap),
         embedding_name=embedding_name,
         layer_prefix=structure.layers,
         final_norm_prefix="",
         build_stage=partial(
-            TransformersStage, settings=settings, structure=structure, backends=backends, masking=masking
+            TransformersStage, settings=settings, structure=structure, sized=sized, backends=backends, masking=masking
         ),
         dense_attention=masking == "dense",
         settings=settings,
@@ -188,8 +204,6 @@ def _logit_transform(model: Any, structure: Structure, settings: HFConfig) -> tu
     They may depend on the widths, so the miniature cannot tell.
     """
     head = model.get_submodule(structure.head)
-    for number, layer in enumerate(model.get_submodule(structure.layers)):
-        replace_forward(layer, partial(_pass_through, number, structure))
     tiny, huge = 2.0**-20, 2.0**40
     values = torch.linspace(-50, 50, head.out_features, dtype=torch.float64).repeat(1, 3, 1)
     values[0, 0], values[0, 1] = tiny, huge
@@ -208,5 +222,19 @@ def _logit_transform(model: Any, structure: Structure, settings: HFConfig) -> tu
     return scale, softcap
 
 
-def _pass_through(number: int, structure: Structure, *args: Any, **kwargs: Any) -> Tensor:
-    return as_layer_output(layer_input(args, kwargs), number, structure)
+def _pass_through(
+    number: int,
+    forward: Callable[..., Any],
+    structure: Structure,
+    examples: dict[int, Tensor],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Stand in for a layer of the placeholder model, and add to `examples` of the tensors that pass between layers."""
+    links, x, arguments = structure.links, layer_input(args, kwargs), other_arguments(args, kwargs)
+    examples[ACTIVATION] = x
+    examples |= {tensor: found_at(arguments, path) for tensor, path in links.given.get(number, ())}
+    if number in links.writes:  # Only running it shows how large its tensors are.
+        examples |= call_layer(links, number, forward, x, arguments, examples.__getitem__)[1]
+    return as_layer_output(x, number, structure)

@@ -28,12 +28,13 @@ from megasp.model.context import BuildContext, KVCache
 from megasp.model.decoder import StageBase, Stream
 from megasp.pipeline.stage import Batch, ChunkOutput
 from megasp.transformers_model.backends import cache_works
+from megasp.transformers_model.carried import ACTIVATION, SizedLinks, call_layer, found_at
 from megasp.transformers_model.fused_gradients import add_lora, add_token_rows, fuse_weight_gradient
 from megasp.transformers_model.library import Backends, cache_arguments, dropout_rates, longrope_context
 from megasp.transformers_model.placeholders import as_layer_output, placeholder_model, replace_forward, set_tensor
 from megasp.transformers_model.quantized import use_quantized_experts, use_quantized_linear
 from megasp.transformers_model.segments import Masking, RowMasks
-from megasp.transformers_model.structure import Structure, layer_input
+from megasp.transformers_model.structure import Structure, layer_input, other_arguments
 
 _LayerCalls = dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # By layer, its arguments without the activation.
 _GROUPED_GEMM_ALIGNMENT = 8  # Elements of a row.
@@ -49,7 +50,8 @@ class _Call:
     """One call of the model's `forward`."""
 
     chunk: Chunk
-    x: Tensor | None  # [b, s, h]. The chunk's input, and in the end its output.
+    x: Tensor | None  # In the library's form, most often [b, s, h]. The chunk's input, and in the end its output.
+    carried: dict[str, Tensor]  # Likewise, but as in `Stream`.
     dropout_keys: Tensor | None  # [b, s, 2]
     masks: RowMasks
     finishes: bool  # The model runs to its end, to return its cache.
@@ -64,11 +66,17 @@ class TransformersStage(StageBase):
     """The `StageModule` of a `transformers` model. Inside it, activations are [b, s, h], as that library has them."""
 
     def __init__(
-        self, context: BuildContext, settings: HFConfig, structure: Structure, backends: Backends, masking: Masking
+        self,
+        context: BuildContext,
+        settings: HFConfig,
+        structure: Structure,
+        sized: SizedLinks,
+        backends: Backends,
+        masking: Masking,
     ) -> None:
         super().__init__(context)
         spec, stage = context.model, context.stage
-        self._structure, self._masking = structure, masking
+        self._structure, self._sized, self._masking = structure, sized, masking
         self._longest_cached = longrope_context(settings)
         self._avoids_cudnn = any(map(cudnn_rounds, dropout_rates(settings)[1]))  # The layers call SDPA themselves.
         self._call: _Call | None = None
@@ -108,8 +116,8 @@ class TransformersStage(StageBase):
         keys = (
             None if batch.dropout_keys is None or not self.context.model.loras else batch.dropout_keys.transpose(0, 1)
         )
-        x = None if x is None else x.transpose(0, 1).contiguous()
-        call = self._call = _Call(chunk, x, keys, masks, finishes=cache is not None)
+        x, carried = (None, {}) if x is None else self._in_their_form(self.unpacked(chunk, x))
+        call = self._call = _Call(chunk, x, carried, keys, masks, finishes=cache is not None)
         try:
             outputs = self.model(**inputs)
         except _ChunkDone:
@@ -119,7 +127,23 @@ class TransformersStage(StageBase):
         if cache:
             cache.layers[self] = cache_arguments(outputs)
         assert call.x is not None
-        return ChunkOutput(call.x.to(self.context.dtype).transpose(0, 1).contiguous(), {}, {})
+        stream = Stream(call.x.transpose(0, 1), {}) if chunk.has_final_norm else self._in_rows(call.x, call.carried)
+        return ChunkOutput(self.packed(chunk, stream).to(self.context.dtype).contiguous(), {}, {})
+
+    def _in_their_form(self, stream: Stream) -> Stream:
+        """Give the activation its features beyond the head's width, and the axes that the layers expect."""
+        x, carried = stream
+        if self._sized.overflow.width:
+            x = torch.cat([x, carried.pop(self._sized.overflow.name)], dim=-1)
+        return Stream(self._sized.forms[ACTIVATION].from_rows(x), carried)
+
+    def _in_rows(self, x: Tensor, carried: dict[str, Tensor]) -> Stream:
+        """Undo `_in_their_form`."""
+        x, overflow = self._sized.forms[ACTIVATION].to_rows(x), self._sized.overflow
+        if not overflow.width:
+            return Stream(x, carried)
+        x, rest = x.split([self._sized.hidden_size, overflow.width], dim=-1)
+        return Stream(x, carried | {overflow.name: rest})
 
     def _at_layer(self, number: int, *args: Any, **kwargs: Any) -> Any:
         call, x = self._call, layer_input(args, kwargs)
@@ -127,15 +151,18 @@ class TransformersStage(StageBase):
         chunk = call.chunk
         if call.x is None:
             call.x = x
+        given = self._structure.links.given if chunk.number == 0 else {}
+        for tensor, path in given.get(number, ()):
+            self._write(call.carried, number, tensor, found_at(other_arguments(args, kwargs), path))
         if number in chunk.layers:
             args, kwargs = call.masks.layer_arguments(self._layer_forwards[number], args, kwargs)
-            call.layer_calls[number] = args[1:], {key: kwargs[key] for key in kwargs if key != "hidden_states"}
-        if number >= chunk.layers.stop - 1:
+            call.layer_calls[number] = other_arguments(args, kwargs)
+        if number >= max([chunk.layers.stop - 1, *given]):  # The first chunk collects later layers' inputs too.
             run = partial(self._run_layers, call.layer_calls, call.dropout_keys, call.masks)
-            x = call.x = self.run_chunk_layers(chunk, Stream(call.x, {}), run).x
+            call.x, call.carried = self.run_chunk_layers(chunk, Stream(call.x, call.carried), run)
             if not chunk.has_final_norm:
                 raise _ChunkDone
-            x = self.context.enter("final_norm", x)
+            x = self.context.enter("final_norm", call.x)
             self._prepare(self._final_weights)
         return as_layer_output(x, number, self._structure)
 
@@ -158,13 +185,23 @@ class TransformersStage(StageBase):
         # Set here, since recomputation comes after other micro-batches have run.
         self._dropout_keys = keys
         self._choose_attention(masks)
+        links, carried = self._structure.links, dict(carried)
         with sdpa_kernel(_WITHOUT_CUDNN) if self._avoids_cudnn and self.training else nullcontext():
             for number in numbers:
                 self._prepare(self._layer_weights[number])
-                args, kwargs = calls[number]
-                output = self._layer_forwards[number](x, *args, **kwargs)
+                read = partial(self._read, carried, number)
+                output, written = call_layer(links, number, self._layer_forwards[number], x, calls[number], read)
+                for tensor, own in written.items():
+                    self._write(carried, number, tensor, own)
                 x = output if isinstance(output, Tensor) else output[0]
         return Stream(x, carried)
+
+    def _read(self, carried: dict[str, Tensor], layer: int, tensor: int) -> Tensor:
+        return self._sized.forms[tensor].from_rows(carried[self._sized.carried(tensor).key(layer)])
+
+    def _write(self, carried: dict[str, Tensor], layer: int, tensor: int, x: Tensor) -> None:
+        # It is rounded on every layout, as a boundary would round it.
+        carried[self._sized.carried(tensor).key(layer)] = self._sized.forms[tensor].to_rows(x).to(self.context.dtype)
 
     def _choose_attention(self, masks: RowMasks) -> None:
         self.model.config._attn_implementation = masks.implementation(self._own_attention)

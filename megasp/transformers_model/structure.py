@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megasp.families.family import HFConfig
+from megasp.transformers_model.carried import Links, TracedCall, find_links, has_token_axes, tensors_in
 from megasp.transformers_model.library import Backends, Unsupported, describe, for_training, quiet
 from megasp.transformers_model.miniature import SEQ_LENGTH, miniature, random_model, sample_ids
 
@@ -44,6 +45,7 @@ class Structure:
     unused: frozenset[str]  # Tensors that the forward pass does not read.
     called_once: frozenset[str]  # Linears and embeddings that run once, and whose weight nothing else reads.
     linears: dict[str, Linear]
+    links: Links
 
 
 def structure_of(settings: HFConfig) -> Structure:
@@ -64,6 +66,11 @@ def shared_tensors(model: Any, first: str) -> dict[str, str]:
 def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Return the activation among the arguments of a layer's call."""
     return args[0] if args else kwargs.get("hidden_states")
+
+
+def other_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the arguments of a layer's call without the activation."""
+    return args[1:], {key: value for key, value in kwargs.items() if key != "hidden_states"}
 
 
 @lru_cache(maxsize=8)
@@ -89,10 +96,11 @@ class _Recorder(TorchDispatchMode):
         self.inputs: dict[str, Any] = {}
         self.outputs: dict[str, Any] = {}
         self.reads: dict[int, list[int]] = {id(tensor): [] for tensor in model.state_dict(keep_vars=True).values()}
+        self.calls: dict[str, TracedCall] = {}  # Of the modules in lists. Reads of these tensors are noted too.
         self.softmaxes: list[int] = []  # Those over [..., tokens, tokens].
         for path, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._start, path), with_kwargs=True)
-            module.register_forward_hook(partial(self._end, path))
+            module.register_forward_hook(partial(self._end, path), with_kwargs=True)
 
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for argument in tree_leaves((args, kwargs)):
@@ -110,9 +118,15 @@ class _Recorder(TorchDispatchMode):
         self.events += 1
         self.starts[path].append(self.events)
         self.inputs[path] = layer_input(args, kwargs)
+        if path[-1:].isdecimal():
+            self.calls[path] = TracedCall(dict(tensors_in(other_arguments(args, kwargs))), {})
+            for x in self.calls[path].before.values():
+                self.reads.setdefault(id(x), [])
 
-    def _end(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def _end(self, path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         self.events += 1
+        if path in self.calls:
+            self.calls[path].after.update(tensors_in((*other_arguments(args, kwargs), output)))
         self.ends[path], self.outputs[path] = self.events, output
 
 
@@ -126,7 +140,7 @@ def _trace(small: HFConfig) -> Structure:
     embedding, head = _ends_of(model, recorder, small)
     layers = _layer_list(model, recorder, small)
     paths = [f"{layers}.{number}" for number in range(len(model.get_submodule(layers)))]
-    _check_layers(paths, recorder, (*ids.shape, model.get_submodule(head).in_features), small)
+    _check_layers(paths, recorder, small)
     aliases = shared_tensors(model, f"{embedding}.weight")
     _check_sharing(aliases, layers, f"{head}.weight", f"{embedding}.weight", small)
 
@@ -137,6 +151,10 @@ def _trace(small: HFConfig) -> Structure:
     trained = {name for name in tensors if _kind(name, layers) in trained_kinds}
     after_layers = {name for name, events in reads.items() if events and events[0] >= recorder.ends[paths[-1]]}
     outputs = [recorder.outputs[path] for path in paths]
+
+    def is_read(layer: int, x: Tensor) -> bool:
+        return any(at in recorder.span(paths[layer]) for at in recorder.reads[id(x)])
+
     return Structure(
         miniature=small,
         layers=layers,
@@ -152,6 +170,7 @@ def _trace(small: HFConfig) -> Structure:
         unused=frozenset(name for name, events in reads.items() if not events and name not in trained),
         called_once=frozenset(_called_once(model, recorder, head)),
         linears=dict(_linears(model, recorder, layers, ids.shape)),
+        links=find_links(recorder.inputs[paths[0]], [recorder.calls[path] for path in paths], is_read),
     )
 
 
@@ -182,7 +201,7 @@ def _layer_list(model: Any, recorder: _Recorder, small: HFConfig) -> str:
     return sizes.most_common(1)[0][0]
 
 
-def _check_layers(paths: list[str], recorder: _Recorder, shape: tuple[int, ...], small: HFConfig) -> None:
+def _check_layers(paths: list[str], recorder: _Recorder, small: HFConfig) -> None:
     starts = [recorder.starts[path] for path in paths]
     if any(len(own) != 1 for own in starts) or starts != sorted(starts):
         raise Unsupported(small, "its layers do not run once each, in order")
@@ -190,8 +209,11 @@ def _check_layers(paths: list[str], recorder: _Recorder, shape: tuple[int, ...],
     for path in paths:
         x, output = recorder.inputs[path], recorder.outputs[path]
         output = output[0] if isinstance(output, tuple | list) else output
-        if not all(isinstance(own, Tensor) and own.shape == shape for own in (x, output)):
-            raise Unsupported(small, "its layers do not pass on one vector for each token, as wide as the head")
+        if (
+            not all(isinstance(own, Tensor) and has_token_axes(own.shape) for own in (x, output))
+            or x.shape != output.shape
+        ):
+            raise Unsupported(small, "its layers do not pass on an activation of one shape for each token")
         if not torch.equal(x, previous):
             raise Unsupported(small, "it changes the activation between two layers")
         previous = output
