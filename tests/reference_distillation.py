@@ -44,6 +44,9 @@ class Taught:
         ids[::2, :, 2:] = -1
         self._ids, self._logprobs = ids.numpy().astype(np.int32), logprobs.numpy()
 
+    def __len__(self):
+        return len(self._dataset)
+
     def __getitem__(self, index):
         sample = self._dataset[index]
         key = sample.input_ids[sample.labels >= 0], sample.labels[sample.labels >= 0]

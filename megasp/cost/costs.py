@@ -25,9 +25,6 @@ _NOT_OF_WORK: dict[str, Any] = {
 }
 _work_key = attrgetter(*(own.name for own in fields(Stage) if own.name not in _NOT_OF_WORK))
 
-# Activations that an MTP depth keeps beside its layer's: three norms' inputs, the projection's two, and its state.
-_SAVED_BY_DEPTH = 6
-
 
 class Cost(NamedTuple):
     """What one micro-batch costs one chunk, for the simulator.
@@ -75,12 +72,16 @@ class Workload:
     @property
     def head_macs(self) -> int:
         """Multiply-adds for each token in the output head and in any MTP layers, forward and backward."""
-        model, (depths, _, like) = self.model, self.model.prediction
+        model = self.model
         head = model.hidden_size * model.vocab_size * (1 + sum(model.head_gradients))
-        if not depths:
-            return head
-        projection = 3 * 2 * model.hidden_size**2
-        return head + depths * round(head + projection + self._macs_by_kind[model.layer_kinds[like]])
+        return head * (1 + model.prediction.depths) + self.prediction_macs
+
+    @property
+    def prediction_macs(self) -> int:
+        """The part of `head_macs` that is in the MTP layers, and that stages cannot share."""
+        depths, _, like = self.model.prediction
+        projection = 3 * 2 * self.model.hidden_size**2
+        return depths and depths * round(projection + self._macs_by_kind[self.model.layer_kinds[like]])
 
     @property
     def flops_per_token(self) -> int:
@@ -185,7 +186,7 @@ class Workload:
         predicting, is_full = self.model.prediction_layers_of(chunk), stage.recompute.kind == "full"
         layers = self.model.counts_of([*chunk.layers, *predicting])
         recomputed = self.model.counts_of([*chunk.layers[:first_kept], *(predicting if is_full else ())])
-        kept = self.model.counts_of([*chunk.layers[first_kept:], *(() if is_full else predicting)])
+        kept = self.model.counts_of(chunk.layers[first_kept:])
 
         head_tokens = shape.num_tokens * (1 + self.model.prediction.depths)
         head = chunk.head_costs(head_tokens * work.head_weights, self.model.head_gradients)
@@ -197,7 +198,7 @@ class Workload:
         checkpoints = sum(group.stop > self.model.first_trained_layer for group in groups)
         saved = work.saved_bytes(kept, stage.recompute.kind == "selective", checkpoints, passes=1)
         saved += self._carried_width(chunk) * shape.local_tokens * shape.element_bytes
-        saved += _SAVED_BY_DEPTH * len(predicting) * work.activation_bytes
+        saved += work.prediction_bytes(stage.recompute.kind) if predicting else 0
         deferred = round(total(layers, work.gemm_operands)) * shape.element_bytes
         if chunk.head and not chunk.last:  # It keeps its logits until the softmax's statistics come back.
             logits = head_tokens * round(chunk.head.fraction * work.vocab_rows) * shape.element_bytes

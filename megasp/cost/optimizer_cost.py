@@ -44,7 +44,7 @@ def optimizer_cost(config: OptimizerConfig, model: ModelSpec, element_bytes: int
     return OptimizerCost(
         macs=tuple(config.muon_num_ns_steps * sum(stack.macs for stack in stacks) for stacks in by_kind),
         elements=tuple(sum(math.prod(stack.shape) for stack in stacks) for stacks in by_kind),
-        largest=max(math.prod(stack.shape[1:]) for stacks in by_kind for stack in stacks),
+        largest=max(math.prod(stack.shape[1:]) for stacks in by_layer.values() for stack in stacks),
         element_bytes=config.muon_element_bytes(element_bytes),
     )
 

@@ -13,12 +13,15 @@ from megasp.cost.state_memory import KINDS, ParamCount, StateMemory
 from megasp.layout.block_costs import BlockCost, RankShape
 from megasp.layout.ownership import MAX_IN_FLIGHT, default_bucket_size
 from megasp.layout.specs import BlockSpec, BufferKind, LayerCounts, ModelSpec, vocab_sharding
-from megasp.layout.stages import Device, Stage
+from megasp.layout.stages import Device, RecomputeKind, Stage
 
 # The layers' costs of one model, by all that they depend on. A block sees nothing of the other DP replicas.
 CostCache = dict[object, list[BlockCost]]
 _OF_REPLICAS = "dp", "dp_shares", "devices", "sharding", "state_shares", "instances", "offload"
 _of_one_replica = attrgetter(*(own.name for own in fields(Stage) if own.name not in _OF_REPLICAS))
+
+# Activations that an MTP depth keeps beside its layer's: three norms' inputs, the projection's two, and its state.
+_SAVED_BY_DEPTH = 6
 
 
 def head_chunk_tokens(hidden_size: int, on_gpu: bool) -> int:
@@ -116,6 +119,12 @@ class RankWork:
         """
         saved = self._saved_under_selective if selective else self._saved
         return round(total(layers, saved) * self.shape.element_bytes + (checkpoints + passes) * self.activation_bytes)
+
+    def prediction_bytes(self, recompute: RecomputeKind) -> int:
+        """Add up what the MTP layers save in one forward pass."""
+        depths, _, like = self.model.prediction
+        kept = self.model.counts_of([] if recompute == "full" else [like] * depths)
+        return self.saved_bytes(kept, recompute == "selective") + _SAVED_BY_DEPTH * depths * self.activation_bytes
 
     @cached_property
     def state(self) -> StateMemory:

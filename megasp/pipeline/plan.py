@@ -258,7 +258,9 @@ def _fastest_split(
         if balance_head:
             layer_costs = workload.relative_layer_costs
             chunk_costs = [sum(layer_costs[layers.start : layers.stop]) for layers in ranges_of(counts)]
-            shares = rules.balanced_head_shares(chunk_costs, speeds, _head_in_layers(workload))
+            predicting = workload.prediction_macs / workload.layer_macs
+            chunk_costs[-len(shares)] += predicting
+            shares = rules.balanced_head_shares(chunk_costs, speeds, _head_in_layers(workload) - predicting)
         return replace(unsplit, layout=with_layers(unsplit.layout, rules.stages, counts, shares))
 
     def rate(counts: Counts) -> Rating:

@@ -10,8 +10,9 @@ from gpus import outcome
 from matching import assert_matches
 from ranks import run_ranks
 from safetensors.torch import load_file, save_file
-from support import GPT, LLAMA, UNTIED, layout_flags, planned, words
+from support import GPT, LLAMA, UNTIED, layout_flags, planned, stored, train, words
 from test_matching import DELTA_NET, EXPERTS, LATENTS, LORAS, PACKED, ROUTERS, SP
+from test_moves import _move_once
 from torch.testing import assert_close
 
 from megasp import ConfigError, Trainer
@@ -68,21 +69,24 @@ FAMILIES = {
         ),
         pytest.param(
             "[{dp: 2, layers: 1}, {layers: 2}, {tp: 2, cp: 2, layers: 0, recompute: selective}]",
-            f"{LLAMA} {DELTA_NET} --eod-mask-loss --optimizer muon --pipeline-schedule zero-bubble",
+            f"{LLAMA} {DELTA_NET} --eod-mask-loss --pipeline-schedule zero-bubble",
             None,
             marks=_SLOW,
         ),
         pytest.param(
-            "[{tp: 2, dp: 2, sharding: optim_grads_params}]", f"{GPT} {LATENTS[0]} {SP} {EXPERTS}", 2, marks=_SLOW
+            "[{tp: 2, dp: 2, sharding: optim_grads_params}]",
+            f"{GPT} {LATENTS[0]} {SP} {EXPERTS} --pipeline-schedule interleaved",
+            2,
+            marks=_SLOW,
         ),
         pytest.param(
             "[{head_share: 1}, {tp: 2, dp: 2, sharding: optim_grads, head_share: 1}]",
-            f"{LLAMA} {UNTIED} --freeze embedding layers final_norm head --pipeline-schedule interleaved",
+            f"{LLAMA} {UNTIED} --freeze embedding layers final_norm head --optimizer muon",
             None,
             marks=_SLOW,
         ),
     ],
-    ids=["a shared head", "experts, lora and packed rows", "a hybrid and muon", "a tied head and zero-3", "alone"],
+    ids=["a shared head", "experts, lora and packed rows", "a hybrid", "a tied head and zero-3", "alone, by muon"],
 )
 def test_layouts(tmp_path, stages, flags, trees):
     assert_matches(tmp_path, f"{flags} {MTP}", stages, trees=trees)
@@ -199,6 +203,35 @@ def test_new_layers_on_a_family_that_has_no_place_for_them(tmp_path, capsys):
     assert {param.name[:6] for param in later.idle_params} == {"mtp.1."}
     assert _exported(tmp_path / "b", tmp_path / "out").keys() == _exported(tmp_path / "a", tmp_path / "in").keys()
     assert "has 0 of the model's 2 layers for multi-token prediction" in capsys.readouterr().err
+
+
+@_SLOW
+def test_carried_layers_survive_a_move_in_16_bits(tmp_path):
+    argv = words(GPT, "--mock-data --train-iters 2")
+    train(argv + words(MTP, "--save", tmp_path / "start"))
+    argv += words("--bf16 --mtp-num-layers 1 --finetune --load", tmp_path / "start", "--save", tmp_path / "run")
+    run_ranks(2, _move_once, argv)
+    before, after = stored(tmp_path / "start"), stored(tmp_path / "run", "mtp.1.")
+    unchanged = {
+        name for kind, name in after if kind == "weight" and torch.equal(after[kind, name], before[kind, name])
+    }
+    assert unchanged == {name for _, name in before if name.startswith("mtp.1.")}
+
+
+@_SLOW
+def test_generate_and_weights_use_the_model_alone(tmp_path, capsys):
+    _folder_with_prediction(tmp_path / "base", "deepseek_v3")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    with Trainer(_flags(tmp_path / "base", "--mtp-num-layers 1") + words("--save", tmp_path / "run")) as trainer:
+        trainer.step(ITEMS)
+        trainer.save()
+        model.load_state_dict(dict(trainer.weights()))
+        assert "model.layers.2.eh_proj.weight" in dict(trainer.weights(as_in_files=True))
+    expected = model.generate(torch.tensor([[3, 5]]), max_new_tokens=4, do_sample=False, eos_token_id=None)[0, 2:]
+    flags = "--tokenizer-type NullTokenizer --vocab-size 37 --prompt '3 5' --temperature 0 --max-new-tokens 4"
+    capsys.readouterr()
+    assert main("generate", words(flags, "--load", tmp_path / "run")) == 0
+    assert " ".join(map(str, expected.tolist())) in capsys.readouterr().out
 
 
 def test_the_last_stage_pays_for_the_layers():

@@ -10,6 +10,7 @@ from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.checkpoint.hf.modules import hf_modules
 from megasp.checkpoint.hf.tensors import is_expert_bias
 from megasp.checkpoint.streams import type_of
+from megasp.config.prediction import is_for_prediction
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.boxes import Box
 from megasp.layout.finetuning import is_factor
@@ -56,6 +57,7 @@ def merged_in_base_type(checkpoint: Checkpoint) -> Checkpoint:
     modules, source = hf_modules(checkpoint.model, checkpoint.adapter.model_type), result.sources["weight"]
     adapted = [name for lora in modules.loras(checkpoint.adapter.peft).values() for name in lora.weights]
     saved = modules.our_names(modules.saved_tensors(checkpoint.adapter.peft))
+    saved |= set(filter(is_for_prediction, modules.spec.params))
     # A weight that was trained whole has lost its first type, and takes that of one that was not.
     typed_like = {name: adapted[0] for name in saved if not is_expert_bias(name)} | {name: name for name in adapted}
     typed_like |= {table: table for table in modules.token_rows(checkpoint.adapter.peft)}

@@ -146,6 +146,8 @@ class StageCandidate:
                         return math.inf
                     fullest = max(fullest, on_host)
             activations = work.saved_bytes(kept, kind == "selective", checkpoints, passes)
+            if contents.final_norm and work.model.prediction.depths:
+                activations += passes * work.prediction_bytes(kind)
             peak = work.peak_bytes(contents, activations, float(contents.final_norm), recomputed_layers)
             fullest = max(fullest, memory_need(peak, activations, nccl, work.device, work.model.has_experts).fraction)
         return fullest
