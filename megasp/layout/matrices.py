@@ -19,6 +19,8 @@ from megasp.layout.specs import ModelSpec, ParamSpec
 
 ROUND_ELEMENTS = 2**25  # About what a rank takes at a time. It bounds the memory that is on its way.
 _STACK_ELEMENTS = 2**23  # Small experts are dealt in stacks of up to this size, which saves launches.
+# These have two axes in some `transformers` models, but are no linear maps: each head's norm, and Mamba's decay rates.
+_ELEMENTWISE = ("norm.weight", ".A_log")
 
 
 class Stack(NamedTuple):
@@ -46,7 +48,8 @@ def muon_matrices(model: ModelSpec, config: OptimizerConfig) -> list[Stack]:
     for param in model.params.values():
         is_stack = len(param.shape) == 3 and (param.is_expert or "expert" in param.name)  # Not a convolution.
         in_a_layer = model.layer_of(param.name) is not None or is_for_prediction(param.name)
-        is_matrix = param.decays and (len(param.shape) == 2 or is_stack) and in_a_layer
+        is_linear = len(param.shape) == 2 and not param.name.endswith(_ELEMENTWISE)
+        is_matrix = param.decays and (is_linear or is_stack) and in_a_layer
         if is_matrix and not param.frozen and not (param.is_router and config.moe_router_skip_muon):
             groups.setdefault(_matrix_name(param, config), []).append(Piece(param.name, whole(param.shape)))
     return [Stack(tuple(parts)) for parts in groups.values()]

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from chats import chat_model
 from matching import assert_matches
 from nccl_order import finishes, recorded_calls
 from ranks import run_ranks
@@ -105,6 +106,19 @@ def test_each_matrix_is_dealt_once_and_by_speed(monkeypatch):
     assert Counter(stack for round in rounds for own in round.values() for stack in own) == Counter(stacks)
     work = [sum(stack.macs for round in rounds for stack in round[rank]) for rank in range(3)]
     assert [own / sum(work) for own in work] == pytest.approx([4 / 7, 2 / 7, 1 / 7], rel=0.01)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("family", "settings", "name"), [("cohere", {"use_qk_norm": True}, "q_norm.weight"), ("mamba", {}, "A_log")]
+)
+def test_gains_and_rates_with_two_axes_stay_with_adamw(tmp_path, family, settings, name):
+    flags = "--use-checkpoint-args --mock-data --seq-length 8 --micro-batch-size 1 --train-iters 1 --lr 1e-3"
+    job = planned(words(MUON, flags, "--pretrained-checkpoint", chat_model(tmp_path, family, **settings)))
+    assert {len(param.shape) for own, param in job.spec.params.items() if own.endswith(name)} == {2}
+    taken = [part.name for stack in muon_matrices(job.spec, job.options.optimizer) for part in stack.parts]
+    assert taken
+    assert not [own for own in taken if own.endswith(name)]
 
 
 def test_a_run_resumes_on_another_layout_and_keeps_its_optimizer(tmp_path, capsys):
