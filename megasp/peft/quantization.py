@@ -10,7 +10,7 @@ from megasp.config.data import DataConfig
 from megasp.config.finetuning import BaseType
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
-from megasp.data.chat.datasets import cache_folder
+from megasp.data.node_cache import cache_home
 from megasp.errors import ConfigError
 from megasp.layout.finetuning import finetuned, with_storage
 from megasp.layout.specs import ModelSpec
@@ -56,4 +56,4 @@ def quantized_spec(checkpoint: Checkpoint, asked: BaseType | None) -> ModelSpec 
 
 def encodings_folder(config: DataConfig) -> Path:
     """Return the folder that keeps quantized weights between starts: in --data-cache-path, or the user's own cache."""
-    return (config.data_cache_path or cache_folder(config).parent) / "nf4"
+    return (config.data_cache_path or cache_home()) / "nf4"

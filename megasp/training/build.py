@@ -1,10 +1,13 @@
 """Picks from a `Job` what the engine needs."""
 
+from megasp.checkpoint.adapters.quantized_base import with_cached_encodings
 from megasp.checkpoint.resume.start import state_sources
 from megasp.comm.context import ParallelContext
 from megasp.config.options import Options
 from megasp.engine.engine import Engine, Recipe
 from megasp.engine.runner import RunnerConfig
+from megasp.layout.boxes import WeightSource
+from megasp.peft.quantization import encodings_folder
 from megasp.pipeline.distillation import Distillation
 from megasp.pipeline.objective import Objective, cross_entropy
 from megasp.run.job import Job
@@ -13,6 +16,15 @@ from megasp.run.job import Job
 def runner_config(job: Job) -> RunnerConfig:
     options = job.options
     return RunnerConfig(job.model_config, job.pipeline, options.data, options.device, options.run.seed, job.dtype)
+
+
+def starting_state(job: Job) -> dict[str, WeightSource]:
+    """Return the source of each kind of state that the job starts from. A quantized base comes through its cache."""
+    sources = state_sources(job.spec, job.start, job.options.run.seed)
+    if job.adapter and job.adapter.quantization:
+        folder = encodings_folder(job.options.data)
+        sources["weight"] = with_cached_encodings(sources["weight"], job.spec, job.adapter.base, folder)
+    return sources
 
 
 def objective_of(options: Options) -> Objective:
@@ -39,5 +51,4 @@ def recipe(job: Job) -> Recipe:
 
 def build_engine(job: Job, context: ParallelContext) -> Engine:
     """Build this rank's engine, from the job's checkpoint or from initial weights. All ranks must call this."""
-    sources = state_sources(job.spec, job.start, job.options.run.seed)
-    return Engine(runner_config(job), recipe(job), context, sources)
+    return Engine(runner_config(job), recipe(job), context, starting_state(job))

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from megasp.activity import Patience, doing
 from megasp.checkpoint.adapters.peft import with_peft_adapter
@@ -34,9 +35,10 @@ from megasp.engine.logprobs import sample_logprobs
 from megasp.engine.runner import StageRunner
 from megasp.errors import ConfigError
 from megasp.files import write_file
+from megasp.layout.boxes import Box
 from megasp.peft.untrained_tokens import with_first_values
 from megasp.run.job import Job
-from megasp.training.build import runner_config
+from megasp.training.build import runner_config, starting_state
 from megasp.training.evaluation import progress_bar
 from megasp.urls import place
 
@@ -173,11 +175,16 @@ class _Store:
 @contextmanager
 def _reference_runner(job: Job, context: ParallelContext, pairs: int) -> Iterator[StageRunner]:
     """Load the model that the run began from, for forward passes."""
-    start = job.start
+    first = latest = starting_state(job)["weight"]
     if job.progress.iteration:
         with context.control.agree():
-            start = _first_checkpoint(job, pairs)
-    runner = StageRunner(runner_config(job), context, state_sources(job.spec, start, job.options.run.seed)["weight"])
+            first = state_sources(job.spec, _first_checkpoint(job, pairs), job.options.run.seed)["weight"]
+
+    def source(name: str, box: Box) -> Tensor:
+        # Any other name is that of a quantized weight's words, which no step changes and the run may have cached.
+        return (first if name in job.spec.params else latest)(name, box)
+
+    runner = StageRunner(runner_config(job), context, source)
     try:
         yield runner
     finally:

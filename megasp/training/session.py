@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from megasp.activity import Patience, doing
-from megasp.checkpoint.adapters.quantized_base import with_cached_encodings
 from megasp.checkpoint.checkpoint import Checkpoint, Progress
 from megasp.checkpoint.native.saver import Saver
 from megasp.checkpoint.resume.fallback import skip_damaged
@@ -32,10 +31,9 @@ from megasp.errors import DamagedCheckpointError
 from megasp.layout.boxes import Box
 from megasp.metrics.timing import StepTimer
 from megasp.peft.base_record import adapter_to_save
-from megasp.peft.quantization import encodings_folder
 from megasp.run.host_memory import check_host_memory, host_shortage
 from megasp.run.job import Job
-from megasp.training.build import recipe, runner_config
+from megasp.training.build import recipe, runner_config, starting_state
 from megasp.training.evaluation import Evaluator
 from megasp.training.reference import fill_reference
 from megasp.urls import Place, place
@@ -65,10 +63,7 @@ class Session:
         self.engine: Engine | None = None  # A run that only evaluates has the runner alone.
         self.saver: Saver | None = None
         self.saved_bytes = 0  # This rank's part of a save.
-        sources = moved.placeholders if moved else state_sources(job.spec, job.start, job.options.run.seed)
-        if job.adapter and job.adapter.quantization and not moved:
-            cache = encodings_folder(job.options.data)
-            sources["weight"] = with_cached_encodings(sources["weight"], job.spec, job.adapter.base, cache)
+        sources = moved.placeholders if moved else starting_state(job)
         if job.train:
             self.engine = Engine(runner_config(job), recipe(job), context, sources)
             self.runner = self.engine.runner
@@ -170,8 +165,9 @@ def first_session(job: Job, context: ParallelContext, hang_limit: HangLimit, wri
     check_host_memory(job.pipeline.workload, job.options.checkpoint, context)
     while True:
         try:
-            fill_reference(job, replace(context, layout=job.layout))
-            return Session(_with_base_record(job, context), replace(context, layout=job.layout), hang_limit, writers)
+            recorded = _with_base_record(job, context)  # Its checksums name the cached words of a quantized base.
+            fill_reference(recorded, replace(context, layout=job.layout))
+            return Session(recorded, replace(context, layout=job.layout), hang_limit, writers)
         except DamagedCheckpointError as error:
             start, config = job.start, job.options.checkpoint
             assert start is not None

@@ -1,11 +1,14 @@
 """--quantize-base nf4 on megasp's own blocks, with bitsandbytes as the reference."""
 
+import math
 from unittest import mock
 
 import nf4
 import pytest
 import reference
 import torch
+import transformers
+from chats import chat_model
 from matching import assert_matches
 from nf4 import QLORA
 from ranks import run_ranks
@@ -23,22 +26,30 @@ from support import (
     stored,
     words,
 )
+from test_post_training import flags as dpo_flags
+from test_random_objectives import assert_objective_matches
 
 from megasp import Trainer
 from megasp.benchmark.measures import added_bytes
+from megasp.checkpoint.formats import open_checkpoint
 from megasp.cli.main import main
 from megasp.comm.context import connect
+from megasp.generation import Sampler
 from megasp.kernels import nf4 as kernel
 from megasp.layout.boxes import whole, within
 from megasp.layout.specs import ParamSpec
 from megasp.layout.storage import Storage
 from megasp.model import quantized
+from megasp.peft.quantization import quantized_spec
+from megasp.training import session
 from megasp.training.build import build_engine
 
 SP = "--sequence-parallel"
 WIDE = f"{LLAMA} --hidden-size 64 --kv-channels 16 --ffn-hidden-size 192"
 EXPERTS = """--num-experts 5 --moe-ffn-hidden-size 12 --moe-aux-loss-coeff 0.1
 --moe-shared-expert-intermediate-size 9 --moe-shared-expert-gate"""
+HYBRID = """--experimental-attention-variant gdn --linear-attention-freq 2 --attention-output-gate
+--linear-num-key-heads 2 --linear-num-value-heads 4 --linear-key-head-dim 5 --linear-value-head-dim 7"""
 FLAGS = words(LLAMA, UNTIED, "--mock-data --train-iters 2")
 
 
@@ -93,6 +104,41 @@ def test_layouts_match_one_process(tmp_path, flags, stages):
     assert_matches(tmp_path, f"{QLORA} {flags}", stages)
 
 
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("flags", "distils"), [(f"{HYBRID} {EXPERTS} --optimizer muon", None), ("", 0.5)], ids=["hybrid, Muon", "student"]
+)
+def test_other_blocks_optimizers_and_losses_match_one_process(tmp_path, flags, distils):
+    assert_matches(tmp_path, f"{QLORA} {LLAMA} {SP} {flags}", "[{tp: 2}, {}]", distils=distils)
+
+
+@pytest.mark.system
+def test_a_preference_loss_matches_one_process(tmp_path):
+    assert_objective_matches(tmp_path, f"{QLORA} {LLAMA}", "[{tp: 2}]", "ipo")
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+def test_a_hybrid_family_has_the_logits_of_transformers_on_rounded_weights(tmp_path, family):
+    sizes = {"hidden_size": 64, "intermediate_size": 20, "num_hidden_layers": 2, "full_attention_interval": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 37}
+    sizes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 5}
+    sizes |= {"linear_value_head_dim": 7, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    config = transformers.AutoConfig.for_model(
+        family, **sizes, shared_expert_intermediate_size=8, initializer_range=0.2
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").requires_grad_(False)
+    model.save_pretrained(tmp_path)
+    for name, weight in model.named_parameters():
+        if "_proj" in name:  # Not the convolution, the router or the shared expert's gate.
+            weight.copy_(nf4.rounded(weight))
+    checkpoint, ids = open_checkpoint(str(tmp_path)), torch.arange(16)[None]
+    spec = quantized_spec(checkpoint, "nf4")
+    logits = Sampler(checkpoint.model, checkpoint.sources["weight"], CPU, torch.float32, spec).logits(ids.T)
+    torch.testing.assert_close(logits[:, 0], model.eval()(ids).logits[0], rtol=1e-4, atol=1e-4)
+
+
 def _memory(argv):
     """The bytes of the layers' linears, and the peaks of tensor memory while loading and in a step."""
     job, engines = planned(argv), []
@@ -140,6 +186,37 @@ def test_a_resume_keeps_the_flag_and_quantizes_nothing_again(tmp_path, capsys):
     assert run("other", save_base(tmp_path / "another", seed=1)[0], QLORA)[1] == encoded
     resuming = FLAGS + words("--train-iters 5 --use-checkpoint-args --load", tmp_path / "parts")
     assert "was trained with --quantize-base nf4" in refusal(capsys, "train", resuming, "--quantize-base none")
+
+
+def test_dpo_and_its_reference_quantize_each_weight_once_into_a_private_cache(tmp_path):
+    model = chat_model(tmp_path / "model", num_key_value_heads=2)
+
+    def run(name, steps):
+        argv = dpo_flags(tmp_path, model, name, QLORA, "--optimizer muon --train-iters", steps)
+        with mock.patch.object(kernel, "encode", wraps=kernel.encode) as encode:
+            assert main("train", argv) == 0
+        return metrics(tmp_path / f"{name}.jsonl", "loss"), encode.call_count
+
+    losses, encoded = run("whole", 2)
+    assert encoded == len(list((tmp_path / "cache/nf4").iterdir()))
+    assert losses[0] == pytest.approx(math.log(2)) != losses[1]
+    assert run("parts", 1) == (losses[:1], 0)
+    assert run("parts", 2) == (losses, 0)  # Its new pairs need the reference model again.
+    assert not (tmp_path / "cache/nf4").stat().st_mode & 0o077
+
+
+def test_a_base_that_changes_after_its_checksums_is_not_cached(tmp_path, capsys, monkeypatch):
+    record = session._with_base_record
+
+    def record_and_change(job, context):
+        job, read = record(job, context), job.start.sources["weight"]
+        job.start.sources["weight"] = lambda name, box: 2 * read(name, box)
+        return job
+
+    monkeypatch.setattr(session, "_with_base_record", record_and_change)
+    argv = words(QLORA, "--load", save_base(tmp_path / "base")[0], "--save", tmp_path / "run")
+    assert "has changed while" in refusal(capsys, "train", FLAGS, argv, "--data-cache-path", tmp_path / "cache")
+    assert not list((tmp_path / "cache/nf4").iterdir())
 
 
 def test_exports_and_generation_have_the_model_that_was_trained(tmp_path, capsys):

@@ -4,20 +4,25 @@ import hashlib
 import math
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megasp.activity import Patience, doing
 from megasp.checkpoint.adapter import Adapter, Base, Quantization
 from megasp.checkpoint.checkpoint import Checkpoint, assemble
+from megasp.checkpoint.files import checksum
 from megasp.checkpoint.hf.bitsandbytes import quant_states
 from megasp.checkpoint.hf.folder import CONFIG
 from megasp.checkpoint.hf.modules import HFModules
 from megasp.checkpoint.hf.multimodal import is_tower
 from megasp.checkpoint.hf.tensors import folder_tensors, has_weights
+from megasp.checkpoint.streams import slabs
 from megasp.config.finetuning import BaseType
 from megasp.data.cache import cached
 from megasp.errors import ConfigError
@@ -90,17 +95,26 @@ def with_cached_encodings(source: WeightSource, spec: ModelSpec, base: Base | No
     """Wrap `source` so that the words of each quantized weight of `base` are encoded once, and kept in `folder`.
 
     A file is named after the checksums of the weight's values, and holds whole rows. So it serves any layout and any
-    copy of the base, and never another model.
+    copy of the base, and never another model. A new `folder` is open to this user alone.
     """
-    recorded = base.weights if base else {}
+    if base is None:
+        return source
+    recorded = base.weights
     params = {encoded_name(name): param for name, param in spec.params.items() if param.storage and name in recorded}
+    with suppress(OSError):  # `cached` warns of a folder that cannot be written.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def encode(name: str, slab: Box) -> list[NDArray[Any]]:
+        with doing(f"quantizing {params[name].name}", Patience.LONG):
+            words = source(name, slab)
+            _check_unchanged(source, params[name], slab[0], base)
+        return [words.numpy()]
 
     def words_in(name: str, slab: Box) -> Tensor:
         param = params[name]
         identity = _CACHE_VERSION, param.shape, param.storage, recorded[param.name].checksums, slab
         key = hashlib.sha256(repr((name, identity)).encode()).hexdigest()[:32]
-        encode = doing(f"quantizing {param.name}", Patience.LONG)(lambda: [source(name, slab).numpy()])
-        (words,) = cached(folder, key, ["nf4"], encode)
+        (words,) = cached(folder, key, ["nf4"], partial(encode, name, slab))
         return torch.tensor(words)
 
     def read(name: str, box: Box) -> Tensor:
@@ -110,7 +124,19 @@ def with_cached_encodings(source: WeightSource, spec: ModelSpec, base: Base | No
         slab_words = partial(words_in, name)
         return assemble(box, ((common, slab_words(slab)[within(common, slab)]) for slab, common in commons if common))
 
-    return read if params else source
+    return read
+
+
+def _check_unchanged(source: WeightSource, param: ParamSpec, rows: range, base: Base) -> None:
+    """Refuse `rows` of a weight's words whose values have changed since their checksums were taken.
+
+    They would be stored under the name of the earlier values, and so be given to every later run on those.
+    """
+    assert param.storage is not None
+    box = param.storage.oriented((rows, *param.storage.oriented(whole(param.shape))[1:]))
+    for slab, expected in zip(slabs(whole(param.shape)), base.weights[param.name].checksums, strict=True):
+        if intersect(slab, box) and checksum(source(param.name, slab).float()) != expected:
+            raise ConfigError(f"{base.folder} has changed while it was being read. Start again once it is written.")
 
 
 def _file_slabs(param: ParamSpec) -> list[Box]:
