@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import peft
 import pytest
@@ -10,10 +11,11 @@ import transformers
 from gpus import outcome
 from ranks import run_ranks
 from safetensors.torch import load_file, save_file
-from support import CPU, LLAMA, VOCAB, layout_flags, metrics, planned, random_data, train, words
+from support import CPU, LLAMA, VOCAB, layout_flags, metrics, planned, random_data, start_engine, train, words
 from torch.testing import assert_close
 
 from megasp import ConfigError
+from megasp.benchmark.measures import added_bytes
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.checkpoint.vocabulary import with_vocabulary
 from megasp.cli.main import main
@@ -172,3 +174,17 @@ def test_it_is_verified(tmp_path, flags):
     )
     statuses, texts = zip(*run_ranks(3, outcome, argv + layout_flags(tmp_path, "[{}, {tp: 2}]")), strict=True)
     assert set(statuses) == {0}, texts[0]
+
+
+@pytest.mark.parametrize("flags", ["", "--recompute-granularity full"])
+def test_layers_take_the_memory_that_the_planner_says(flags):
+    sizes = """--hidden-size 64 --ffn-hidden-size 64 --kv-channels 16 --per-layer-input-size 64 --norm-placement both
+        --seq-length 256 --max-position-embeddings 256 --micro-batch-size 1 --global-batch-size 1"""
+    peaks = []
+    for layers in (4, 8):
+        argv = words(FLAGS, sizes, flags, "--num-layers", layers, "--num-kv-shared-layers", layers // 2)
+        job, _, engine = start_engine(argv, torch.float32)
+        measured = added_bytes(partial(engine.step_on_batch, job.train, job.progress, 0.0), CPU)
+        peaks.append((measured, job.pipeline.timeline(1).stage_timelines[0].peak_memory))
+    (few, planned_few), (many, planned_many) = peaks
+    assert many - few == pytest.approx(planned_many - planned_few, rel=0.1)

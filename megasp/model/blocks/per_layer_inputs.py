@@ -98,7 +98,9 @@ class PerLayerInputSpec(BlockSpec):
         ]
 
     def cost(self, rank: RankShape) -> BlockCost:
-        return super().cost(rank) + BlockCost(recomputable=rank.local_tokens * self.size)
+        vector = rank.local_tokens * self.size
+        # The product saves both its factors: the activation's result, and the layer's input.
+        return super().cost(rank) + BlockCost(saved=2 * vector, recomputable=vector)
 
     def build(self, context: BuildContext) -> "PerLayerInput":
         return PerLayerInput(self, context)
