@@ -1,18 +1,23 @@
 """Runs the training loop, with the process-wide settings that only a command may change."""
 
+import os
 from collections.abc import Sequence
 from functools import partial
+from itertools import count
+from pathlib import Path
 
 import torch
 
 from megasp.cli.cuda import choose_flash_attention, configure_cuda
 from megasp.cli.launch import is_launched, ranks_to_start, start_ranks
 from megasp.comm.context import launched_world_size
+from megasp.config.options import Options
 from megasp.config.train_flags import parse
 from megasp.errors import ConfigError
 from megasp.metrics.memory import keep_freed_memory
 from megasp.run.downloads import waiting_for_downloads
 from megasp.run.job import prepare_job
+from megasp.run.resolved import RESOLVED
 from megasp.run.summary import summary
 from megasp.training.auto_layout import with_auto_layout
 from megasp.training.loop import TrainingLoop
@@ -24,6 +29,11 @@ def run(argv: Sequence[str]) -> None:
     configure_cuda()
     with broadcast_startup_errors():
         options, model_flags = parse(argv)
+        if folder := _default_save(options):
+            argv = [*argv, "--save", str(folder)]
+            options, model_flags = parse(argv)
+            if os.environ.get("RANK", "0") == "0":
+                print(f"saving to {folder}; to resume the run, give --save {folder}", flush=True)
         ranks = None if is_launched() else ranks_to_start(options)
         if ranks and ranks > 1 and not options.run.dry_run:
             start_ranks(ranks, argv)
@@ -54,3 +64,13 @@ def run(argv: Sequence[str]) -> None:
         with TrainingLoop(job, context) as loop:
             keep_freed_memory(context.device)  # Only now, so that what loading needed goes back to the system.
             loop.train()
+
+
+def _default_save(options: Options) -> Path | None:
+    """Choose a new folder for a run with --model that would otherwise lose what it trains."""
+    run, model = options.run, options.checkpoint.model
+    if not model or options.checkpoint.save or run.skip_train or run.dry_run or options.device.verify:
+        return None
+    folders = (Path("runs", f"{Path(model).name or 'model'}-{number}") for number in count(1))
+    # The run writes that file only once all its ranks have met, so they all choose the same folder.
+    return next(folder for folder in folders if not (folder / RESOLVED).exists())

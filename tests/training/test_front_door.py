@@ -317,8 +317,12 @@ def test_a_newcomers_slips_are_named(model, capsys):
     for flags in ("--sft", ""):
         message = refusal(capsys, "train", "--model", model, "--data-path owner/set", flags)
         assert "hf://datasets/owner/set/" in message
-    with pytest.warns(UserWarning, match="will not be kept"):
-        planned(words("--model", model, "--sft --data-path chats.jsonl"))
+
+
+def test_a_run_that_names_no_folder_saves_in_a_new_one(model):
+    for _ in range(2):
+        run("--model", model, "--sft --data-path chats.jsonl --train-iters 1")
+    assert_same_weights(f"runs/{model.name}-1", f"runs/{model.name}-2")
 
 
 @pytest.mark.system

@@ -43,9 +43,6 @@ class ModelChoices:
         """Choose what is needed to find the checkpoint, and to read the layout."""
         options = self._given
         if self._is_on:
-            run = options.run
-            if self._user is None and not (options.checkpoint.save or run.skip_train or options.device.verify):
-                warnings.warn("The trained weights will not be kept. Give --save FOLDER.", stacklevel=1)
             # A `Trainer` without data has no epochs. The command is refused later, for the lack of data itself.
             has_data = self._user is None or self._user.train is not None or options.data.names_data
             self._made += start_choices(options, has_data)
