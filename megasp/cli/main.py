@@ -1,11 +1,14 @@
 """Runs `megasp COMMAND`, and turns bad input into one line and a status of 1."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache, partial
 from importlib import import_module
+from types import ModuleType
 
 from megasp.comm.launcher import watch_launcher
 from megasp.config.base import did_you_mean
@@ -55,8 +58,8 @@ def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
                 partial(complain, "warning")
             )  # Python forgets what it has shown whenever a filter is added.
             warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
-            # Imported late, because the text tools need no torch.
-            import_module(f"megasp.cli.{command}").run(words)
+            # Imported late, because the text tools need no torch. With `argv`, the process is another program's.
+            (_import_for_good if argv is None else import_module)(f"megasp.cli.{command}").run(words)
     except (MegaspError, OSError) as error:
         complain("error", str(error))
         return 1
@@ -71,4 +74,16 @@ def main(command: str | None = None, argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         release_streams()
+    if argv is None:  # All is written and closed. Python would still walk and free each of the libraries' objects.
+        atexit.register(gc.freeze)
     return 0
+
+
+def _import_for_good(name: str) -> ModuleType:
+    """Import a module, and hide from the garbage collector the objects of its libraries, which live to the end."""
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
