@@ -5,6 +5,7 @@ Most classes apply their own family's rules to the vocabulary, whatever the toke
 """
 
 import warnings
+from typing import Any
 
 from megasp.data.tokenizers.auto import load_auto_tokenizer
 from megasp.data.tokenizers.files import SPECIAL_TOKENS, TOKENIZER_CONFIG, TOKENIZER_JSON, Files, matching
@@ -48,10 +49,13 @@ def _served_ids(files: Files, texts: list[str]) -> list[list[int] | None] | None
         auto = load_auto_tokenizer(files, "the export")
     except ConfigError:
         return None
-    ids: list[list[int] | None] = []
-    for text in texts:
-        try:
-            ids.append(auto.encode(text, verbose=False))
-        except Exception:  # A vocabulary may lack a token for unknown text. The library raises nothing narrower.
-            ids.append(None)
-    return ids
+    return _encoded(auto, texts)
+
+
+def _encoded(auto: Any, texts: list[str]) -> list[list[int] | None]:
+    """Encode `texts` in as few calls as possible. A text that cannot be encoded gives None."""
+    try:
+        return list(auto(texts, return_attention_mask=False, return_token_type_ids=False, verbose=False)["input_ids"])
+    except Exception:  # A vocabulary may lack a token for unknown text. The library raises nothing narrower.
+        half = len(texts) // 2
+        return _encoded(auto, texts[:half]) + _encoded(auto, texts[half:]) if half else [None]
