@@ -9,15 +9,23 @@ from statistics import median
 
 
 def time_side_by_side(
-    ours: Callable[[], object], theirs: Callable[[], object], rounds: int
+    ours: Callable[[], object],
+    theirs: Callable[[], object],
+    rounds: int,
+    clock: Callable[[], float] = time.perf_counter,
+    before: Callable[[], object] = lambda: None,
 ) -> tuple[float, float, float]:
-    """Return the median seconds of each, and our median speed against theirs. They take turns to go first."""
+    """Return the median seconds of each, and our median speed against theirs. They take turns to go first.
+
+    `before` prepares each turn, and is not timed.
+    """
     times: tuple[list[float], list[float]] = [], []
     for turn in range(rounds):
         for side in (turn % 2, 1 - turn % 2):
-            started = time.perf_counter()
+            before()
+            started = clock()
             (ours, theirs)[side]()
-            times[side].append(time.perf_counter() - started)
+            times[side].append(clock() - started)
     speeds = [other / own for own, other in zip(*times, strict=True)]
     return median(times[0]), median(times[1]), median(speeds)
 

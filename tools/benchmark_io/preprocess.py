@@ -24,7 +24,7 @@ _BATCH = 128  # Documents in each call of the bare tokenizer.
 
 def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
     """Time one worker that reads JSON Lines and writes both files. The bare tokenizer gets its texts from memory."""
-    texts = _documents(round(_CHARACTERS * scale))
+    texts = documents(round(_CHARACTERS * scale))
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
     small, large, manual = folder / "small.jsonl", folder / "large.jsonl", folder / "manual.txt"
     for path, content in ((small, lines), (large, lines * 10), (manual, "\n\n".join(topics.values()))):
@@ -57,7 +57,7 @@ def measure(folder: Path, scale: float, rounds: int) -> list[tuple[str, ...]]:
     return rows
 
 
-def _documents(characters: int) -> list[str]:
+def documents(characters: int) -> list[str]:
     """Make runs of lines from Python's manual, of about 2,000 characters, as on the web."""
     lines, generator = "\n".join(topics.values()).splitlines(), random.Random(0)
     texts: list[str] = []
