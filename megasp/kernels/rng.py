@@ -12,6 +12,7 @@ from torch import Tensor
 from megasp.layout.boxes import Box, intersect, shape_of, within
 
 _TILE = 256
+_HASHED_AT_ONCE = 2**24  # Elements of a dropout mask. Unless they are fused, each takes 16 bytes on the way.
 
 
 def stream(seed: int, name: str, *coordinates: int) -> np.random.Generator:
@@ -48,9 +49,15 @@ class DropoutMask(NamedTuple):
 
     def apply(self, x: Tensor) -> Tensor:
         """Apply dropout to `x`, which is [s, b, h]."""
-        a, b = self.tokens.unsqueeze(-1).unbind(-2)
-        keep = (torch.addcmul(b, a, self.columns) & (2**32 - 1)) >= round(self.rate * 2**32)
-        return torch.where(keep, x / (1 - self.rate), 0.0)
+        if torch.compiler.is_compiling() or x.numel() <= _HASHED_AT_ONCE:
+            keep = self._keeps(self.tokens)
+        else:
+            keep = torch.cat([self._keeps(own) for own in self.tokens.chunk(-(-x.numel() // _HASHED_AT_ONCE))])
+        return torch.where(keep, x, 0.0).div_(1 - self.rate)
+
+    def _keeps(self, tokens: Tensor) -> Tensor:
+        a, b = tokens.unsqueeze(-1).unbind(-2)
+        return (torch.addcmul(b, a, self.columns) & (2**32 - 1)) >= round(self.rate * 2**32)
 
 
 def token_keys(seed: int, sample: int, seq_length: int) -> NDArray[np.int64]:

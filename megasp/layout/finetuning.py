@@ -54,13 +54,16 @@ class FinetunedBlock(BlockSpec):
         own_names = {param.name for param in self.block.params()}
         adapted = {self._tensor_of[name] for lora in self.loras for name in lora.weights}
         macs, frozen_macs, inputs, unsaved_inputs = 0, 0, 0, 0
-        factors, decoded = [], []
+        dropped = {lora.a_name for lora in self.loras if lora.dropout}
+        factors, decoded, scratch = [], [], cost.scratch
         for param, shape in self.local_matrices(rank):
             if param == self.token_rows:  # They are looked up.
                 continue
             gemm = gemm_of(param, shape, rank)
             if param.name not in own_names:
                 factors.append(gemm)
+                if param.name in dropped:  # Two terms of the input's gradient, one of them dropped, and their sum.
+                    scratch = max(scratch, 4 * gemm.rows * gemm.inputs)
                 continue
             if param.storage:
                 decoded.append(math.prod(shape))
@@ -78,6 +81,7 @@ class FinetunedBlock(BlockSpec):
             decoded=tuple(decoded),
             saved=cost.saved - unsaved + rank.num_tokens * sum(lora.rank for lora in self.loras),
             unsaved=unsaved,
+            scratch=scratch,
             recomputable=cost.recomputable - unsaved,
         )
         return cost if self.runs_backward else cost.forward_only()

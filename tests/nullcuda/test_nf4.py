@@ -81,6 +81,16 @@ def test_the_dry_run_says_what_is_reserved_within_5_percent():
     assert rank.reserved <= peak <= 1.05 * rank.reserved
 
 
+def test_the_estimate_has_the_tensors_of_unfused_lora_dropout():
+    argv = words(LLAMA3_8B, QLORA, "--lora-dropout 0.1 --no-compile --num-layers 2 --vocab-size 1024")
+    argv += words("--train-iters 2 --micro-batch-size 2 --global-batch-size 2")
+    job, (rank,) = planned(argv), rehearse(*argv)
+    (need,) = job.memory.needs(job.layout.stages[0])
+    print(*(f"{size / 2**30:.2f}" for size in (rank.allocated, need.tensors, rank.reserved, need.reserved)))
+    assert need.tensors == pytest.approx(rank.allocated, rel=0.05)
+    assert rank.reserved <= need.reserved
+
+
 def test_the_estimate_has_the_tensors_of_unlike_stages(tmp_path):
     """Without recomputation, activations fill these ranks, and the margin for their holes is itself over 5%."""
     argv = words(LLAMA3_8B, QLORA, "--global-batch-size 4 --train-iters 2 --num-layers 8 --micro-batch-size 2")
