@@ -95,6 +95,8 @@ def tokenized(data: Any, job: Job) -> Any:
     """Return `data` as items with `input_ids` and `labels` if it is rows of conversations, and else as it is."""
     if kind_of_rows(data) != "chats":
         return data
+    if job.options.objective.on_pairs and "rejected" in data[0]:
+        raise DataError("evaluate() gives the cross-entropy of conversations. Give pairs as valid_data.")
     if not job.tokenizer:
         raise DataError("Conversations need a tokenizer with a chat template. Give --model or --tokenizer-model.")
     config, items = job.options.data, []

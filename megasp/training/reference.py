@@ -8,7 +8,7 @@ import gc
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -18,11 +18,10 @@ from torch import Tensor
 from megasp.activity import Patience, doing
 from megasp.checkpoint.adapters.peft import with_peft_adapter
 from megasp.checkpoint.checkpoint import Checkpoint
-from megasp.checkpoint.formats import open_checkpoint, same_save_in
 from megasp.checkpoint.hf.modules import hf_modules
 from megasp.checkpoint.history import History
 from megasp.checkpoint.native.lock import lock_save_folder
-from megasp.checkpoint.resume.origins import names_adapter, names_checkpoint
+from megasp.checkpoint.resume.origins import find_adapter, reopen_checkpoint
 from megasp.checkpoint.resume.start import state_sources
 from megasp.checkpoint.vocabulary import with_vocabulary
 from megasp.comm.context import ParallelContext
@@ -40,7 +39,6 @@ from megasp.peft.untrained_tokens import with_first_values
 from megasp.run.job import Job
 from megasp.training.build import runner_config, starting_state
 from megasp.training.evaluation import progress_bar
-from megasp.urls import place
 
 _WRITE_SECONDS = 60  # Between two writes of the file during the pass. A killed run loses no more work than that.
 
@@ -198,17 +196,10 @@ def _first_checkpoint(job: Job, pairs: int) -> Checkpoint | None:
     history, config = job.progress.history or History(), job.options
     if not (origin := history.pretrained):
         return None
-    start, lora_base = None, config.finetuning.lora_base
-    for name in filter(None, (origin.folder, config.checkpoint.pretrained_checkpoint, origin.name)):
-        with suppress(ConfigError):
-            if start is None and names_checkpoint(origin, name, None, lora_base):
-                start = open_checkpoint(same_save_in(name, place(origin.folder)), None, origin.impl, lora_base)
+    start = reopen_checkpoint(origin, config.checkpoint.pretrained_checkpoint, config.finetuning.lora_base)
     if start and history.adapter:
-        base, start = start, None
-        for name in filter(None, (history.adapter.folder, config.finetuning.lora_load, history.adapter.name)):
-            with suppress(ConfigError):
-                if start is None and names_adapter(history.adapter, name):
-                    start = with_peft_adapter(base, name)
+        adapter = find_adapter(history.adapter, config.finetuning.lora_load)
+        start = with_peft_adapter(start, adapter) if adapter else None
     if start is None:
         began = origin.name + (f" with the adapter {history.adapter.name}" if history.adapter else "")
         raise ConfigError(

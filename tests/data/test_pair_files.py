@@ -96,6 +96,20 @@ def test_plain_texts_take_no_template(pairs, row):
 
 
 @pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Read ", "chosen": "1 line", "rejected": "the line"},
+        {"chosen": "Read t1 line", "rejected": "Read the line"},
+    ],
+)
+def test_both_sides_are_scored_from_one_token_where_only_one_merges_with_the_prompt(pairs, row):
+    sample = pairs([row])[0]
+    ids, labels = (np.split(array, [sample.pair.rejected_start]) for array in (sample.input_ids, sample.labels))
+    firsts = [np.flatnonzero(own >= 0)[0] for own in labels]
+    assert ids[0][: firsts[0] + 1].tolist() == ids[1][: firsts[1] + 1].tolist()
+
+
+@pytest.mark.parametrize(
     ("row", "message"),
     [
         ({"prompt": PROMPT, "chosen": [GOOD]}, "A pair has `chosen` and `rejected`"),

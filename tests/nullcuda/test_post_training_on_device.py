@@ -19,6 +19,5 @@ def test_the_loss_adds_no_wait_for_the_device_and_the_longest_pairs_fit_the_esti
     data = words("--tokenizer-model", tmp_path / "tokenizer", "--train-data-path", tmp_path / "pairs.jsonl")
     argv = words(MODEL, *data, *layout_flags(tmp_path, "[{}, {cp: 2}]"))
     for rank, peak in zip(rehearse(*argv), promised(argv), strict=True):
-        print(f"allocated {rank.allocated >> 20}, reserved {rank.reserved >> 20}, promised {peak / 2**20:.0f} MiB")
-        assert rank.steps[-1]["syncs"] == 2  # One agrees on the plan, as for any chats, and one reads the results.
+        assert rank.steps[-1]["syncs"] == 1  # It reads the results.
         assert rank.reserved <= peak

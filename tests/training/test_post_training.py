@@ -224,3 +224,23 @@ def test_a_model_that_cannot_pack_never_gets_a_pair_in_one_row(tmp_path, model, 
     argv = flags(tmp_path, model, "run", "--train-iters 1 --train-data-path", write(tmp_path / "one.jsonl", [row]))
     with mock.patch("megasp.engine.batches.place_samples", side_effect=AssertionError):
         assert main("train", argv) == 0
+
+
+def test_a_later_save_of_the_run_that_it_began_from_is_no_reference(tmp_path, model, capsys):
+    earlier = flags(tmp_path, model, "earlier", "--objective simpo")
+    assert main("train", earlier + words("--train-iters 1")) == 0
+    argv = flags(tmp_path, tmp_path / "earlier", "run")
+    assert main("train", argv + words("--train-iters 1")) == 0
+    assert main("train", earlier + words("--train-iters 2")) == 0
+    shutil.rmtree(tmp_path / "earlier" / "iter_0000001")
+    assert "is gone or has changed" in refusal(capsys, "train", argv, "--train-iters 2")
+
+
+def test_a_trainer_takes_rows_of_pairs_but_does_not_evaluate_them_as_chats(tmp_path, model):
+    argv = words(RUN, "--pretrained-checkpoint", model, "--data-cache-path", tmp_path, "--train-iters 1")
+    rows = [row | {"messages": row["prompt"] + row["chosen"]} for row in pairs(0, 3)]  # As in UltraFeedback.
+    rows = [row | {side: row["prompt"] + row[side] for side in ("chosen", "rejected")} for row in rows]
+    with megasp.Trainer(argv, train_data=rows) as trainer:
+        assert trainer.step()["loss"] == pytest.approx(math.log(2))
+        with pytest.raises(megasp.DataError, match="Give pairs as valid_data"):
+            trainer.evaluate(rows)

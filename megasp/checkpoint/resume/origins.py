@@ -67,6 +67,28 @@ def names_adapter(origin: Origin, name: str) -> bool:
     return _is_origin(origin, name, name, _adapter_fingerprint, is_there=place(name).is_dir())
 
 
+def reopen_checkpoint(origin: Origin, given: str | None, lora_base: str | None) -> Checkpoint | None:
+    """Open the very weights of `origin`, at their old place or at `given`. Return None if neither has them any more.
+
+    A name does not prove that: a run's folder may now lead to a later save, and a hub's name to a later revision.
+    """
+    for name in filter(None, (origin.folder, given, origin.name)):
+        with suppress(ConfigError):
+            checkpoint = open_checkpoint(same_save_in(name, place(origin.folder)), None, origin.impl, lora_base)
+            if _fingerprint(checkpoint) == origin.fingerprint:
+                return checkpoint
+    return None
+
+
+def find_adapter(origin: Origin, given: str | None) -> str | None:
+    """Return a name that leads to the very adapter of `origin`, which is its old one or `given`, or else None."""
+    for name in filter(None, (origin.folder, given, origin.name)):
+        with suppress(ConfigError):
+            if _adapter_fingerprint(name) == origin.fingerprint:
+                return name
+    return None
+
+
 def _is_origin(origin: Origin, name: str, where: str, fingerprint: Callable[[str], int], is_there: bool) -> bool:
     """Compare the values at `where`. Under the old name they need not be there, since a resume does not read them."""
     has_old_name = name == origin.name or place(name).resolve() in (place(origin.folder), place(origin.folder).parent)

@@ -8,6 +8,7 @@ from copy import copy
 from functools import cached_property
 from itertools import takewhile
 from operator import itemgetter
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,6 +163,12 @@ class ChatEncoder:
             )
         text = pair.prompt + pair.completion
         tokens = _masked(self._encode_text(text), [(len(pair.prompt), len(text))] if pair.completion else [])
+        if pair.rival is not None:
+            # A token may span the prompt's end on one side alone. As in TRL, both sides are then scored from there on,
+            # since they are compared as continuations of the same tokens.
+            ids = [self._encode_text(pair.prompt + end).ids for end in ("", pair.rival)]
+            shared = len(commonprefix([*ids, ids_of(tokens).tolist()]))  # noqa: RUF071 (These are no paths.)
+            tokens[shared:] = ids_of(tokens[shared:])
         bos = [] if ids_of(tokens[: len(self._bos)]).tolist() == self._bos else self._bos
         eos = [] if tokens[-1:].tolist() == [self._eos] else [self._eos]
         return np.concatenate([~np.array(bos, np.int32), tokens, np.array(eos, np.int32)])

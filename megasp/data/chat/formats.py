@@ -51,6 +51,7 @@ class Completion(NamedTuple):
     prompt: str
     completion: str
     is_scored: bool
+    rival: str | None = None  # In a preference pair, the other side's completion.
 
 
 def parts_of(message: Message) -> list[dict[str, Any]]:

@@ -75,9 +75,10 @@ class SideReader(RowReader):
         self, row: dict[str, Any], others: dict[str, Any], sides: dict[Side, Any], warnings: set[str]
     ) -> Conversation | Completion:
         """Read a pair of plain texts, which take no chat template."""
-        text = sides[self._side]
+        text, rival = sides[self._side], next(own for side, own in sides.items() if side != self._side)
         if prompt := as_text(row.get("prompt", ""), "`prompt`"):
-            return super().read(others | {"prompt": prompt, "completion": text}, warnings)
+            read = super().read(others | {"prompt": prompt, "completion": text}, warnings)
+            return read._replace(rival=rival) if isinstance(read, Completion) else read
         if not all(sides.values()):
             return Completion("", "", is_scored=False)
         # As in TRL, a space before the first difference belongs to the replies, since their first token holds it.
@@ -86,7 +87,7 @@ class SideReader(RowReader):
             raise _no_prompt(row)
         whole = super().read(others | {"prompt": "", "completion": text}, warnings)
         assert isinstance(whole, Completion)
-        return Completion(prompt, text.removeprefix(prompt), whole.is_scored)
+        return Completion(prompt, text.removeprefix(prompt), whole.is_scored, rival.removeprefix(prompt))
 
     def _prompt(self, row: dict[str, Any], key: str | None, replies: dict[Side, list[Any]]) -> tuple[list[Any], int]:
         """Return the messages that go before the sides, and how many of a side's own messages are its prompt."""
