@@ -94,6 +94,12 @@ class Control:
         self.above.all_gather_json(pairs, self.device)
         return [value for _, value in sorted(pairs, key=lambda pair: pair[0])] if self.rank == 0 else []
 
+    def reduce(self, value: Any, join: Callable[[list[Any]], Any]) -> Any:
+        """Return on all ranks the `join` of all JSON values. Each parent joins its own with its children's results."""
+        subtree = join(self.below.all_gather_json(value, self.device))
+        self.above.all_gather_json(subtree, self.device)
+        return self.broadcast(subtree)
+
     def first(self, value: Any) -> Any:
         """Return on all ranks the JSON `value` of the lowest rank that has one other than None."""
         return self.broadcast(next((theirs for theirs in self.gather(value) if theirs is not None), None))

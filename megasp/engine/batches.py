@@ -34,7 +34,7 @@ from megasp.packing.costs import SequenceCosts
 from megasp.packing.grid import Pool, pool_of
 from megasp.packing.placement import place_samples
 from megasp.packing.plan import Load, Rules, StepPlan, plan_step
-from megasp.packing.verdict import Report, Verdict, verdict_on
+from megasp.packing.verdict import Report
 from megasp.pipeline.distillation import with_teacher
 from megasp.pipeline.stage import Batch
 
@@ -63,7 +63,7 @@ class _Prepared(NamedTuple):
     """What can be known of a step before it starts."""
 
     plan: StepPlan | None = None  # None gives each sample a row.
-    checksum: int | None = None  # Of the samples that were read for a plan.
+    checksum: int = 0  # Of the samples that were read, and of their plan.
     shapes: tuple[tuple[int, int], ...] = ()  # This replica's, under the plan.
     load: Load = Load()
     first_batch: "Future[Batch] | None" = None
@@ -91,7 +91,7 @@ class MicroBatches:
         spec, self._size = workload.model, workload.samples
         rates = [model.hidden_dropout, model.embedding_dropout_rate, *(lora.dropout for lora in spec.loras)]
         self._needs_keys = any(rates) or spec.reads_tokens
-        self._has_dropout = any(rates) or bool(model.attention_dropout)
+        self.has_dropout = any(rates) or bool(model.attention_dropout)  # A user's blocks may add their own.
         self._stage, dp_rank, self._cp_rank, _ = context.place
         self._columns = self._stage.samples(self._size)[dp_rank]
         self._for_routers = bool(spec.routers)  # They must know the padding.
@@ -162,7 +162,7 @@ class MicroBatches:
         kinds = [self._row_kind]
         # A shared token has one dropout mask and one position.
         restarts = config.reset_position_ids == config.reset_attention_mask
-        if config.no_prefix_sharing or not restarts or (request.dropout and self._has_dropout):
+        if config.no_prefix_sharing or not restarts or (request.dropout and self.has_dropout):
             kinds.append("packed")
         if request.training and AUX_LOSS in spec.loss_terms:  # It depends on which samples share a micro-batch.
             kinds.append("padded")
@@ -222,7 +222,7 @@ class MicroBatches:
         slots = pool.slots_of(self._columns)
         return _Prepared(
             plan=plan,
-            checksum=_checksum(samples.values()) if self._context.world.size > 1 else 0,
+            checksum=_checksum(samples.values(), plan) if self._context.world.size > 1 else 0,
             shapes=tuple(plan.shape(index, slots) for index in range(plan.micro_batches)) if plan else (),
             load=plan.load(slots) if plan else Load(),
             first_batch=self._reader.submit(self._build, request, plan, 0),
@@ -234,11 +234,18 @@ class MicroBatches:
         slots = pool.slots_of(self._columns)
         time = prepared.load.flops / sum(pool.speeds[slot] for slot in slots)
         speaks = place.stage.first and place.cp_rank == place.tp_rank == 0
+        leads_pool = speaks and slots.start == 0
         own = Report(
-            pool.columns.start, prepared.checksum, len(prepared.shapes), time, prepared.load if speaks else Load()
+            ranks=1,
+            unreadable=prepared.error is not None,
+            discord=prepared.checksum * (1 - pool.ranks if leads_pool else 1),
+            fewest_micro_batches=len(prepared.shapes),
+            micro_batches=len(prepared.shapes),
+            least_time=time,
+            total_time=time,
+            load=prepared.load if speaks else Load(),
         )
-        reports = [Report(*fields) for fields in self._hosts.gather(own)]  # Only rank 0 gets them.
-        verdict = Verdict(*self._hosts.broadcast(verdict_on(reports) if reports else None))
+        verdict = Report(*self._hosts.reduce(own, Report.joined))
 
         if plan and verdict.outcome == "planned":
             filler = [plan.shape(plan.micro_batches, slots)] * (verdict.micro_batches - plan.micro_batches)
@@ -327,9 +334,9 @@ class MicroBatches:
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def _checksum(samples: Iterable[Sample]) -> int:
-    """Hash all that a plan depends on."""
-    checksum = 0
+def _checksum(samples: Iterable[Sample], plan: StepPlan | None) -> int:
+    """Hash the samples, and their plan too, since unlike hosts may round its costs differently."""
+    checksum = zlib.crc32(repr(plan and (plan.grid, len(plan.trees.forest.nodes))).encode())
     for sample in samples:
         for part in (sample.input_ids, sample.labels, (len(sample.labels), *sample.document_starts)):
             checksum = zlib.crc32(np.ascontiguousarray(part, np.int64).data, checksum)

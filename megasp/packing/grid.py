@@ -64,6 +64,7 @@ class Pool:
     lanes: tuple[range, ...]  # Each one's slots, counted from the pool's first.
     speeds: tuple[float, ...]  # For each slot, that of the slowest device that computes it, over that device's slots.
     stages: int
+    ranks: int  # On all stages.
     lengths: Lengths
 
     def slots_of(self, columns: range) -> range:
@@ -99,11 +100,13 @@ def pool_of(layout: Layout, seq_length: int, samples: int, column: int, fp8: boo
         return share * samples / (stage_cuts[replica + 1] - stage_cuts[replica])
 
     firsts = columns[::slot_columns]
+    replicas = [own.index(columns.stop) - own.index(columns.start) for own in cuts]
     return Pool(
         columns=columns,
         slot_columns=slot_columns,
         lanes=tuple(range(*pair) for pair in pairwise((cut - columns.start) // slot_columns for cut in lane_cuts)),
         speeds=tuple(min(speed(*pair, first) for pair in zip(layout.stages, cuts, strict=True)) for first in firsts),
         stages=len(layout.stages),
+        ranks=sum(stage.tp * stage.cp * count for stage, count in zip(layout.stages, replicas, strict=True)),
         lengths=Lengths(layout.stages, seq_length, slot_columns * seq_length, fp8),
     )
