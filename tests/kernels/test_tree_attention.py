@@ -90,7 +90,8 @@ def test_all_trees_are_one_call_of_flash_attention(flash, window, value_size, wi
 
 def test_many_branches_on_a_long_prefix_gather_a_bounded_number_of_keys(flash):
     mask = AttentionMask(starts=(tuple(range(60, 100)),), parents=((-1, *[0] * 40),))
-    compare(as_on_a_gpu, mask, 100)
-    calls = branches((range(100),), (range(100),), mask)
+    with mock.patch("megasp.kernels.attention.flash.spare_keys", return_value=700):
+        compare(as_on_a_gpu, mask, 100)
+    calls = branches((range(100),), (range(100),), mask, 700)
     assert flash.calls == len(calls) == 4
     assert max(len(call.gathered) for call in calls) <= 800

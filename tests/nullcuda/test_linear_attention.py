@@ -35,4 +35,4 @@ def test_packed_rows_on_two_context_ranks_stall_the_host_no_more_than_softmax_la
     (chunked,), (library,) = (rehearse(HYBRID, prepare=prepare) for prepare in (_hide_library, _add_library))
     assert "flash-linear-attention for the delta rule" in library.log
     assert "for the delta rule" not in chunked.log
-    assert chunked.steps[-1]["syncs"] == library.steps[-1]["syncs"] == softmax.steps[-1]["syncs"]
+    assert chunked.steps[-1]["syncs"] == library.steps[-1]["syncs"] == softmax.steps[-1]["syncs"] == 1

@@ -9,6 +9,8 @@ import pytest
 import transformers
 from chats import LINES, assistant, hf_tokenizer, user, write_chats
 from rehearsals import LLAMA, rehearse, totals
+from support import words
+from test_reserved import promised
 from torch._dynamo.utils import counters
 
 from megasp.engine.batches import MicroBatches
@@ -94,6 +96,29 @@ def test_a_layer_on_trees_takes_few_more_launches_than_on_packed_rows(chats, fla
     on_trees, on_packed_rows = layer(""), layer("--no-prefix-sharing")
     print(f"launches of a layer: {on_trees} on trees, {on_packed_rows} on packed rows")
     assert on_trees <= 1.25 * on_packed_rows
+
+
+@pytest.mark.parametrize(
+    "widths",
+    [
+        "--hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 --num-query-groups 8",
+        "--hidden-size 1024 --ffn-hidden-size 3072 --num-attention-heads 16 --num-query-groups 8 --kv-channels 128",
+    ],
+    ids=["Llama 3 8B", "Qwen3 0.6B"],
+)
+def test_short_branches_on_a_long_prefix_fit_the_estimate(tmp_path, widths):
+    rng = random.Random(0)
+    prompt = {"role": "system", "content": " ".join(rng.choices(LINES, k=150))}
+    rows = [[prompt, user(str(number)), assistant(" ".join(rng.choices(LINES, k=12)))] for number in range(150)]
+    hf_tokenizer().save_pretrained(tmp_path)
+    flags = f"""{widths} --tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path} --num-layers 2
+    --train-data-path {write_chats(tmp_path / "chats.jsonl", rows)} --seq-length 32768 --global-batch-size 12
+    --train-iters 1 --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"""
+    (rank,), (peak,) = rehearse(MODEL, flags), promised(words(MODEL, flags))
+    computed, trained = map(int, re.search(r"computed for trained: (\d+) for (\d+)", rank.log).groups())
+    print(f"reserved {rank.reserved >> 20}, promised {peak / 2**20:.0f} MiB; {computed} tokens for {trained}")
+    assert trained > 8 * computed > 8 * 30000
+    assert rank.reserved <= peak
 
 
 @pytest.mark.parametrize(("family", "masks"), [("starcoder2", 0), ("gemma2", 2)], ids=["our attention", "dense masks"])

@@ -17,9 +17,9 @@ from torch import Tensor
 from megasp.kernels.attention.tiles import AttentionMask, Part, Segment, Tile, tiles_between
 from megasp.layout.split import Ranges
 
-# A call gathers at most this many times the keys that there are. Hundreds of short branches on a long prefix would
-# otherwise take more memory than the rest of the layer, so they make several calls.
-_MOST_COPIES = 8
+# A call gathers as many keys as there are, and as many more as fit these bytes: half of the workspace that the memory
+# estimate reserves. Beyond that, trees make several calls, each of which is large enough to hide the next one's launch.
+_SPARE_BYTES = 2**28
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,15 +69,23 @@ def indices_on(device: torch.device, block: Branches) -> BranchIndices:
     return BranchIndices(*on_device.split([len(array) for array in arrays]), *longest)
 
 
+def spare_keys(heads: int, head_size: int) -> int:
+    """Count the gathered keys that fit the spare bytes, for so many query `heads`.
+
+    A key, its value and their gradients have 16 bits. Under GQA, FlashAttention makes those for each query head.
+    """
+    return _SPARE_BYTES // (4 * heads * head_size * 2)
+
+
 @lru_cache(maxsize=64)
-def branches(queries: Ranges, keys: Ranges, mask: AttentionMask) -> Sequence[Branches | Tile]:
+def branches(queries: Ranges, keys: Ranges, mask: AttentionMask, spare: int = 0) -> Sequence[Branches | Tile]:
     """Cover each unmasked pair of a query and a key exactly once, for arguments like those of `tiles`.
 
     `queries` and `keys` are equal or share no position. A call's window counts gathered keys, so in a ring, those
-    that lie at a window's edge beyond another rank's tokens are left as tiles.
+    that lie at a window's edge beyond another rank's tokens are left as tiles. `spare` is from `spare_keys`.
     """
     assert mask.starts is not None
-    most_keys, length = _MOST_COPIES * sum(map(len, keys)), max(run.stop for run in (*queries, *keys))
+    most_keys, length = sum(map(len, keys)) + spare, max(run.stop for run in (*queries, *keys))
     blocks: list[Branches | Tile] = []
     left_over: list[Tile] = []
     for sample in range(len(mask.starts)):

@@ -56,9 +56,9 @@ class CudnnTiles:
     Both return the natural logarithm of the sum of exponentials of the scaled scores, so their tiles merge.
     """
 
-    def __init__(self, dropout: float, head_size: int, backend: AttentionBackend) -> None:
+    def __init__(self, dropout: float, head_size: int, backend: AttentionBackend, heads: int = 1) -> None:
         self._dropout, self._backend = dropout, backend
-        self._flash = CudaFlash(dropout, head_size)
+        self._flash = CudaFlash(dropout, head_size, heads)
         self._taken: dict[tuple[int, int, bool], bool] = {}  # A ring has many tiles, of three shapes.
 
     def blocks(self, mask_tiles: Tiling) -> Iterator[Block]:

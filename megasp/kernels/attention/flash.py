@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
-from megasp.kernels.attention.branches import Branches, branches, indices_on
+from megasp.kernels.attention.branches import Branches, branches, indices_on, spare_keys
 from megasp.kernels.attention.tiles import ALL_SAMPLES, AttentionMask, Tile, Tiling
 
 QKV = tuple[Tensor, Tensor, Tensor]
@@ -141,14 +141,14 @@ class CudaFlash:
     Trees have many tiles anywhere, and run as `Branches`.
     """
 
-    def __init__(self, dropout: float, head_size: int) -> None:
-        self._dropout, self._head_size = dropout, head_size
+    def __init__(self, dropout: float, head_size: int, heads: int = 1) -> None:
+        self._dropout, self._head_size, self._spare_keys = dropout, head_size, spare_keys(heads, head_size)
 
     def blocks(self, mask_tiles: Tiling) -> Iterator[Block]:
         diagonals: list[Diagonal] = []
         work: Sequence[Tile | Branches] = mask_tiles
         if len(mask_tiles) > 1 and mask_tiles.mask.has_branches:
-            work = branches(mask_tiles.queries, mask_tiles.keys, mask_tiles.mask)
+            work = branches(mask_tiles.queries, mask_tiles.keys, mask_tiles.mask, self._spare_keys)
         for tile in work:
             if isinstance(tile, Branches):
                 yield tile

@@ -45,7 +45,7 @@ def tile_kernel(q: Tensor, dropout: float, backend: AttentionBackend) -> TileKer
         return _UnfusedAttention(dropout) if dropout or backend in UNFUSED_BACKENDS else _CpuFlash()
     if backend not in UNFUSED_BACKENDS:
         if not (obstacle := flash_unsupported_reason(q, dropout)):
-            return CudnnTiles(dropout, q.shape[-1], backend)
+            return CudnnTiles(dropout, q.shape[-1], backend, heads=q.shape[2])
         if len(q) > 1:  # When decoding one token, unfused attention is as fast.
             warnings.warn(
                 f"Attention falls back to unfused GEMMs, several times slower than FlashAttention: {obstacle}.",
