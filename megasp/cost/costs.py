@@ -1,5 +1,6 @@
 """Estimates what a chunk of the model costs the busiest rank of a stage, for one micro-batch. Links count as free."""
 
+import math
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
@@ -51,6 +52,18 @@ class Workload:
     cost_cache: CostCache | None = field(default=None, compare=False, repr=False)  # The planner's workloads share one.
     training: bool = True  # Without it, ranks hold no gradients or optimizer state. Only memory follows this.
     optimizer: OptimizerCost = ADAMW
+    has_long_rows: bool = False  # Each sample's row may have twice `seq_length` tokens.
+
+    def on(self, layout: Layout) -> "Workload":
+        """Return the workload on `layout`, where a preference pair may need rows of twice the length.
+
+        A pair stays in one row. Where the stages cut a micro-batch into single samples, no two rows can be joined for
+        it, so all rows of that micro-batch are as long as the pair.
+        """
+        if not self.model.head.scores_pairs:
+            return self
+        is_long = math.gcd(*(len(own) for stage in layout.stages for own in stage.samples(self.samples))) == 1
+        return self if is_long == self.has_long_rows else replace(self, has_long_rows=is_long)
 
     @cached_property
     def layer_macs(self) -> float:
@@ -93,8 +106,11 @@ class Workload:
         key = _work_key(stage)
         if (ranks := self._work.get(key)) is None:  # A key may have a thousand devices to hash.
             bare = replace(stage, **_NOT_OF_WORK)
-            # A pair stays in one micro-batch, so a replica needs room for two sequences.
-            samples = max(self.samples, 2 * stage.dp) if self.model.head.scores_pairs else self.samples
+            samples = self.samples
+            if self.model.head.scores_pairs:
+                counts = [len(own) for own in stage.samples(samples)]
+                if self.has_long_rows or math.gcd(*counts) == 1:  # The planner rates stages without their layout.
+                    samples, bare = 2 * samples, replace(bare, dp_shares=tuple(counts) if len({*counts}) > 1 else ())
             ranks = distinct_work(self.model, bare, self.seq_length, samples, self.element_bytes, self.cost_cache)
             if not self.training or self.optimizer != ADAMW:
                 ranks = [replace(work, training=self.training, optimizer=self.optimizer) for work in ranks]

@@ -71,6 +71,9 @@ class Pipeline:
     # The user named no schedule. Full recomputation then shows that a stage is short of memory, and it defers nothing.
     default_schedule: bool = False
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "workload", self.workload.on(self.layout))
+
     def timeline(self, micro_batches: int) -> Timeline:
         """Simulate the step, in the order that the engine runs."""
         if micro_batches not in self._timelines:

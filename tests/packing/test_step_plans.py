@@ -8,12 +8,13 @@ import pytest
 from ragged_samples import RandomTrees
 from support import GPT, planned, words
 
-from megasp.cost.costs import ONE_RANK
+from megasp.cost.costs import ONE_RANK, Workload
 from megasp.data.dataset import EMPTY, UNSCORED, Pair, Sample
 from megasp.layout.stages import Device, Layout
 from megasp.packing.costs import SequenceCosts
 from megasp.packing.grid import Lengths, pool_of
 from megasp.packing.plan import Rules, plan_step
+from megasp.pipeline.plan import Pipeline
 
 LLAMA_8B = """--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 --kv-channels 128
     --group-query-attention --num-query-groups 8 --swiglu --position-embedding-type rope --vocab-size 128256
@@ -128,6 +129,29 @@ def test_a_pair_stays_together_although_it_exceeds_a_row(row_kind):
     assert sorted(held) == [(number, True) for number in range(5)]
 
 
+@pytest.mark.parametrize(
+    ("columns", "stages"),
+    [
+        (1, [{}]),
+        (2, [{}]),
+        (2, [{}, {"dp": 2}]),
+        (3, [{"dp": 2}]),
+        (4, [{"dp": 2, "dp_shares": (3, 1)}]),
+        (6, [{"dp": 2}, {"dp": 3}]),
+        (8, [{"dp": 2}, {"dp": 4}]),
+    ],
+)
+def test_the_estimate_counts_the_rows_of_the_longest_pairs(columns, stages):
+    pair = sample_of([1] * 65, [2] * 65)._replace(pair=Pair(64, (0, 0)))
+    plan, layout = plan_of([pair] * columns, 64, columns, stages, row_kind="packed"), layout_of(*stages)
+    workload = Pipeline(
+        layout, "1f1b", Workload(planned(words(GPT, "--mock-data")).spec.for_pairs(True), 64, columns)
+    ).workload
+    for stage in layout.stages:
+        held = {math.prod(plan.shape(0, plan.pool.slots_of(own))) for own in stage.samples(columns)}
+        assert held == {work.shape.num_tokens for work in workload.work(stage)}
+
+
 def test_lengths_are_few_and_pad_little():
     lengths = Lengths(layout_of({"tp": 2, "cp": 2}).stages, 4096, 8192)
     fitted = {tokens: lengths.fit(tokens) for tokens in range(1, 8193, 7)}
@@ -140,6 +164,7 @@ def test_a_pool_has_at_most_eight_replicas_of_any_cluster():
     layout = layout_of({"dp": 500}, {"dp": 250})
     pools = {pool_of(layout, 64, 1000, column).columns for column in (0, 31, 32, 999)}
     assert sorted(pools, key=lambda own: own.start) == [range(32), range(32, 64), range(972, 1000)]
+    assert [pool_of(layout, 64, 1000, column).ranks for column in (0, 999)] == [24, 21]
 
 
 def test_a_slow_device_gets_less_work_although_its_share_of_the_samples_is_equal():
