@@ -65,15 +65,15 @@ def collate(
         np.add.at(counts, places[scored], 1.0)  # A sample's own documents may share a place.
         np.add.at(weights, places[scored], 1.0 if sample.weights is None else sample.weights[scored])
 
-    own_labels, is_scored = cut(labels), labels >= 0
+    is_scored = labels >= 0
     batch = Batch(
         ids=cut(ids),
-        labels=own_labels,
+        labels=cut(labels),
         positions=cut(positions) if ragged or config.reset_position_ids else torch.from_numpy(own[:, None]),
         seq_length=length,
         dropout_keys=None if keys is None else cut(keys),
         starts=placement.starts,
-        head_tokens=head_tokens(own_labels.numpy() >= 0),
+        head_tokens=head_tokens(is_scored.reshape(length, rows)[own]),
         parents=placement.parents,
         label_counts=None if np.array_equal(counts, is_scored) else cut(counts),
         label_weights=None if np.array_equal(weights, is_scored) else cut(weights),

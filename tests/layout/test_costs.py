@@ -194,6 +194,10 @@ def test_frozen_weights_cost_no_traffic(tmp_path):
 def _host_reads(argv):
     job, _, engine = start_engine(argv, torch.bfloat16)
     reads = dict.fromkeys(["item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__"], mock.DEFAULT)
+    # The hosts first agree on the plan, in tensors that no device has.
+    batches = engine.runner.batches
+    micro_batches = batches.start(job.train, range(job.global_batch_size), training=True, dropout=True)
+    batches.start = lambda *_: micro_batches
     with Operators() as operators, mock.patch.multiple(torch.Tensor, **reads) as spies:
         engine.step_on_batch(job.train, job.progress, 1e-3)
     assert operators.counts["aten::_fused_adamw_"]

@@ -79,13 +79,18 @@ def test_packing_and_windows(tmp_path, model, flags, stages):
 
 
 def _losses_by_position(argv):
-    job, context, engine = start_engine(argv)
-    engine.runner.batches.start(job.train, range(2), training=False, dropout=False)
-    batch = engine.runner.batches.take()
-    runs = context.place.stage.positions(batch.seq_length)[context.cp.rank]
-    x = engine.runner.module(job.layout.chunks[0], None, batch).activation.detach()
-    losses = engine.runner.module.output_layer_shard(len(batch.labels)).loss_and_backward(x, batch.targets, None).losses
-    return dict(zip((position for run in runs for position in run), losses, strict=True))
+    job, _, engine = start_engine(argv)
+    found, runner = {}, engine.runner
+    for _ in range(runner.batches.start(job.train, range(2), training=False, dropout=False)):
+        batch = runner.batches.take()
+        x = runner.module(job.layout.chunks[0], None, batch).activation.detach()
+        losses = runner.module.output_layer_shard(len(batch.labels)).loss_and_backward(x, batch.targets, None).losses
+        for placed in batch.samples:
+            tokens, places = batch.scored_tokens(placed)
+            found |= {
+                (placed.number, token): loss for token, loss in zip(tokens, losses.flatten()[places], strict=True)
+            }
+    return found
 
 
 @pytest.mark.parametrize("mode", ["a2a", "p2p"])
@@ -98,7 +103,7 @@ def test_each_positions_loss_is_the_references_and_other_documents_leave_it_alon
         weights = reference.random_weights(job.model_config)
         argv += words("--finetune --load", save_weights(tmp_path / f"{name}-start", job.model_config, weights))
         found = {key: loss for rank in run_ranks(3, _losses_by_position, argv) for key, loss in rank.items()}
-        got = torch.stack([found[position] for position in range(11)], dim=1)
+        got = torch.tensor([[found.get((sample, position), 0.0) for position in range(11)] for sample in range(2)])
         ids, labels = (
             torch.tensor(np.stack(column)) for column in zip(job.train[0][:2], job.train[1][:2], strict=True)
         )
