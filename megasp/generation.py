@@ -1,7 +1,8 @@
 """Samples tokens from a whole model in one process."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from pydantic import Field
@@ -18,6 +19,9 @@ from megasp.model.one_process import build_whole_model
 from megasp.pipeline.stage import Batch
 from megasp.registry import model_spec
 
+_BATCH_TOKENS = 16_384  # Bounds the KV cache and the activations of a batch.
+_BATCHES_SORTED_TOGETHER = 8  # More would save padding, and hold back the output.
+
 
 class SamplingConfig(Section):
     """Sampling"""
@@ -27,6 +31,22 @@ class SamplingConfig(Section):
     top_k: int = Field(default=0, ge=0, description="sample among this many tokens; 0 for all")
     top_p: float = Field(default=1.0, gt=0, le=1, description="sample among this much probability")
     seed: int = Field(default=1234, ge=0, lt=2**32, description="for the sampling")
+    batch_size: int = Field(default=32, gt=0, description="most prompts to take at a time; fewer need less memory")
+
+
+class Prompt(NamedTuple):
+    """The ids to continue, of which there is at least one, and the ids that end the text."""
+
+    ids: Sequence[int]
+    end_ids: Collection[int] = ()
+
+
+@dataclass
+class Completion:
+    """The ids that a model has added to a prompt, without the one that ended them."""
+
+    ids: list[int] = field(default_factory=list)
+    has_ended: bool = False
 
 
 class Sampler:
@@ -49,7 +69,10 @@ class Sampler:
         With a `cache`, the ids follow those in it, and only the last is scored.
         """
         first = cache.length if cache else 0
-        positions = torch.arange(first, first + len(ids), device=ids.device).unsqueeze(1)
+        if cache and (is_text := cache.text_mask(len(ids))) is not None:
+            positions = (is_text.cumsum(1).T[first:] - 1).clamp(min=0)
+        else:
+            positions = torch.arange(first, first + len(ids), device=ids.device).unsqueeze(1)
         batch = Batch(ids, ids, positions, len(ids))
         (chunk,) = self.module.context.stage.chunks
         with torch.no_grad():
@@ -58,37 +81,86 @@ class Sampler:
             cache.length += len(ids)
         return self.module.output_layer_shard(len(ids)).logits(x[-1:] if cache else x)
 
-    def generate(self, prompt: Sequence[int], sampling: SamplingConfig, vocab_size: int) -> Iterator[int]:
-        """Yield ids below `vocab_size`, until there are enough or the model has no more positions."""
-        generator = torch.Generator().manual_seed(sampling.seed)
-        capacity = min(len(prompt) + sampling.max_new_tokens - 1, self._config.max_position_embeddings)
-        next_logits, ids = self._incremental(capacity), list(prompt)
-        while len(ids) <= capacity:
-            ids.append(_sample(next_logits(ids)[:vocab_size].double().cpu(), sampling, generator))
-            yield ids[-1]
+    def generate(self, prompts: Sequence[Prompt], sampling: SamplingConfig, vocab_size: int) -> Iterator[Completion]:
+        """Yield each prompt's completion in order, with ids below `vocab_size`.
 
-    def _incremental(self, capacity: int) -> Callable[[list[int]], Tensor]:
-        """Return a function from a text that grows to the logits of its next token."""
-        config, cache = self._config, KVCache(capacity)
+        Prompt n is sampled with the seed plus n, so its text does not depend on the prompts that share its batch.
+        """
+        window = sampling.batch_size * _BATCHES_SORTED_TOGETHER
+        for first in range(0, len(prompts), window):
+            numbers = range(first, min(first + window, len(prompts)))
+            done: dict[int, Completion] = {}
+            for batch in self._batches({number: len(prompts[number].ids) for number in numbers}, sampling):
+                generators = [torch.Generator().manual_seed(sampling.seed + number) for number in batch]
+                completions = self._complete([prompts[number] for number in batch], generators, sampling, vocab_size)
+                done.update(zip(batch, completions, strict=True))
+                while first in done:
+                    yield done.pop(first)
+                    first += 1
 
-        def next_logits(ids: list[int]) -> Tensor:
-            nonlocal cache
-            outgrown = config.rope_scaling == "longrope" and len(ids) == config.rope_original_context + 1
+    def _batches(self, lengths: dict[int, int], sampling: SamplingConfig) -> list[list[int]]:
+        """Group the numbers of prompts of like `lengths`. The batches are in the order of their first prompts."""
+        batches: list[list[int]] = [[]]
+        for number in sorted(lengths, key=lengths.__getitem__):
+            rows, capacity = len(batches[-1]) + 1, lengths[number] + sampling.max_new_tokens - 1
+            if rows > 1 and not (
+                rows <= sampling.batch_size and rows * capacity <= _BATCH_TOKENS and self._can_pad(capacity)
+            ):
+                batches.append([])
+            batches[-1].append(number)
+        return sorted(batches, key=min)
+
+    def _can_pad(self, capacity: int) -> bool:
+        """Tell whether padding to so many positions leaves each row's logits as they are."""
+        config = self._config
+        changes_factors = config.rope_scaling == "longrope" and capacity > config.rope_original_context
+        if config.spec or changes_factors or capacity > config.max_position_embeddings:
+            return False
+        # A model that keeps packed documents apart follows the positions and the mask that it is given.
+        return self.module.context.model.row_kind(capacity) in ("packed", "trees")
+
+    def _complete(
+        self, prompts: list[Prompt], generators: list[torch.Generator], sampling: SamplingConfig, vocab_size: int
+    ) -> list[Completion]:
+        """Extend a batch until each text has ended, or there are enough tokens, or the model has no more positions."""
+        config, device = self._config, self.module.context.device
+        longest = max(len(prompt.ids) for prompt in prompts)
+        cache = KVCache(min(longest + sampling.max_new_tokens - 1, config.max_position_embeddings))
+        padding = [longest - len(prompt.ids) for prompt in prompts]
+        if any(padding):
+            cache.starts = tuple((count,) if count else () for count in padding)
+            cache.is_text = torch.arange(cache.capacity, device=device) >= torch.tensor(padding, device=device)[:, None]
+        rows = [[0] * count + list(prompt.ids) for count, prompt in zip(padding, prompts, strict=True)]
+        completions = [Completion() for _ in prompts]
+        for length in range(longest, cache.capacity + 1):
+            outgrown = config.rope_scaling == "longrope" and length == config.rope_original_context + 1
             # The cached keys were rotated by the short factors. And a user's block may mix tokens with no cache.
             if outgrown or config.spec or not cache.layers:  # A `transformers` model may leave it empty.
                 cache = replace(cache, length=0, layers={})
-            fresh = torch.tensor(ids[cache.length :], device=self.module.context.device)
-            return self.logits(fresh.unsqueeze(1), cache)[-1, 0]
+            fresh = torch.tensor([row[cache.length :] for row in rows], device=device).T.contiguous()
+            tokens = _sample(self.logits(fresh, cache)[-1, :, :vocab_size], sampling, generators)
+            for token, row, prompt, completion in zip(tokens, rows, prompts, completions, strict=True):
+                row.append(token)  # A row that has ended runs on with the others.
+                completion.has_ended |= token in prompt.end_ids
+                if not completion.has_ended:
+                    completion.ids.append(token)
+            if all(completion.has_ended for completion in completions):
+                break
+        return completions
 
-        return next_logits
 
-
-def _sample(logits: Tensor, config: SamplingConfig, generator: torch.Generator) -> int:
+def _sample(logits: Tensor, config: SamplingConfig, generators: list[torch.Generator]) -> list[int]:
+    """Choose a token for each row of `logits`, with that row's generator."""
     if not logits.isfinite().all():
         raise ConfigError("The model's logits are not finite, so its training has diverged. Load an earlier save.")
     if not config.temperature:
-        return int(logits.argmax())
-    best, ids = logits.topk(min(config.top_k or len(logits), len(logits)))
-    probabilities = (best / config.temperature).softmax(0)
-    probabilities[probabilities.cumsum(0) - probabilities >= config.top_p] = 0
-    return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
+        return logits.argmax(1).tolist()
+    logits, ids = logits.double(), None
+    if config.top_k or config.top_p < 1:  # Sorting a large vocabulary can take longer than the model.
+        logits, ids = logits.topk(min(config.top_k or logits.shape[1], logits.shape[1]))
+    probabilities = (logits / config.temperature).softmax(1)
+    if config.top_p < 1:
+        probabilities.masked_fill_(probabilities.cumsum(1) - probabilities >= config.top_p, 0)
+    rows = zip(probabilities.cpu(), generators, strict=True)
+    drawn = torch.stack([torch.multinomial(row, 1, generator=generator) for row, generator in rows])
+    return (drawn if ids is None else ids.gather(1, drawn.to(ids.device))).flatten().tolist()

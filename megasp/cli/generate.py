@@ -39,7 +39,7 @@ from megasp.data.tokenizers.build import build_tokenizer, differing_tokens
 from megasp.data.tokenizers.files import NO_SPECIAL_TOKENS
 from megasp.data.tokenizers.kinds import Tokenizer
 from megasp.errors import ConfigError
-from megasp.generation import Sampler, SamplingConfig
+from megasp.generation import Prompt, Sampler, SamplingConfig
 from megasp.peft.quantization import quantized_spec
 
 _LIMIT = 2**31
@@ -88,25 +88,20 @@ def run(argv: Sequence[str]) -> None:
     prompts = [encoder.encode(where, row) for where, row in rows]  # A bad row shows before any work is done.
     dtype = torch.bfloat16 if request.bf16 else torch.float32
     sampler = Sampler(model, checkpoint.sources["weight"], device, dtype, quantized)
-
-    def sample(prompt: _Prompt, number: int) -> tuple[list[int], bool]:
-        """Return the new ids for the row `number`, and whether the model has ended its text."""
-        ids: list[int] = []
-        own = sampling.model_copy(update={"seed": sampling.seed + number})  # Equal prompts get other samples.
-        for token in sampler.generate(prompt.ids or [tokenizer.eod("An empty prompt")], own, tokenizer.vocab_size):
-            if token in prompt.end_ids:
-                return ids, True
-            ids.append(token)
-        if len(ids) < sampling.max_new_tokens:
+    starts = [Prompt(prompt.ids or [tokenizer.eod("An empty prompt")], prompt.end_ids) for prompt in prompts]
+    completions = sampler.generate(starts, sampling, tokenizer.vocab_size)
+    quiet = not request.prompts
+    bar = tqdm(
+        completions, "generating", len(starts), file=ERRORS, disable=quiet, unit=" prompts", delay=_QUIET_SECONDS
+    )
+    for number, completion in enumerate(bar):
+        if not completion.has_ended and len(completion.ids) < sampling.max_new_tokens:
             warnings.warn(f"The text stops at the model's {model.max_position_embeddings} positions.", stacklevel=1)
-        return ids, False
-
-    if not request.prompts:
-        print("".join(_texts(prompts[0], sample(prompts[0], 0)[0], tokenizer)))
-        return
-    for number, prompt in enumerate(tqdm(prompts, "generating", unit=" prompts", file=ERRORS, delay=_QUIET_SECONDS)):
-        ids, has_ended = sample(prompt, number)
-        result = {"generation": _texts(prompt, ids, tokenizer)[1], "finish_reason": "stop" if has_ended else "length"}
+        shown, text = _texts(prompts[number], completion.ids, tokenizer)
+        if not request.prompts:
+            print(shown + text)
+            return
+        result = {"generation": text, "finish_reason": "stop" if completion.has_ended else "length"}
         line = json.dumps(rows[number][1] | result, ensure_ascii=False, default=str)
         sys.stdout.buffer.write(f"{line}\n".encode(errors="backslashreplace"))  # JSON is UTF-8 in any locale.
         sys.stdout.buffer.flush()

@@ -199,6 +199,13 @@ class KVCache:
     capacity: int
     length: int = 0
     layers: dict[nn.Module, Any] = field(default_factory=dict)  # A `transformers` model keeps its own cache here.
+    # Rows whose prompts differ in length are padded on the left. These are None if no row is.
+    starts: tuple[tuple[int, ...], ...] | None = None  # As in `Batch`: a row's padding is a segment of its own.
+    is_text: Tensor | None = None  # [b, capacity], false on padding.
+
+    def text_mask(self, fresh: int) -> Tensor | None:
+        """Return `is_text` for the positions so far and the `fresh` ones that follow them."""
+        return None if self.is_text is None else self.is_text[:, : self.length + fresh]
 
     def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self.layers:

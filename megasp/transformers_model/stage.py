@@ -101,6 +101,7 @@ class TransformersStage(StageBase):
     def forward(self, chunk: Chunk, x: Tensor | None, batch: Batch, cache: KVCache | None = None) -> ChunkOutput:
         if x is not None and not chunk.layers and not chunk.has_final_norm:
             return ChunkOutput(x, {}, {})
+        is_text = cache.text_mask(len(batch.ids)) if cache else None
         if cache and not (cache.capacity <= self._longest_cached and cache_works(self._structure)):
             cache = None  # It stays empty, so the caller sends the whole text again.
         ids = batch.ids.T.contiguous()
@@ -108,6 +109,8 @@ class TransformersStage(StageBase):
         masks = RowMasks(self._masking, batch, self.context.kernels.attention)
         self._choose_attention(masks)
         inputs = {"input_ids": ids, "use_cache": cache is not None, **masks.model_inputs()}
+        if is_text is not None:
+            inputs |= {"attention_mask": is_text.long(), "position_ids": batch.positions.T.contiguous()}
         if cache:
             inputs |= cache.layers.get(self, {})
         if x is None:

@@ -17,7 +17,7 @@ from megasp.checkpoint.formats import open_checkpoint
 from megasp.checkpoint.hf import folder as hf
 from megasp.cli.main import main
 from megasp.data.tokenizers.build import build_tokenizer
-from megasp.generation import Sampler, SamplingConfig
+from megasp.generation import Prompt, Sampler, SamplingConfig
 
 IDS = torch.randint(VOCAB, (2, 16), generator=torch.Generator().manual_seed(0))
 SIGMOID = "--moe-router-score-function sigmoid"
@@ -281,7 +281,8 @@ def test_sampling_follows_temperature_top_k_and_top_p(tmp_path):
     logits, sampler = their_model(tmp_path, "llama")(torch.tensor([[5]])).logits[0, 0], our_model(tmp_path)
 
     def shares(**options):
-        draws = [next(sampler.generate([5], SamplingConfig(seed=seed, **options), VOCAB)) for seed in range(400)]
+        sampling = SamplingConfig(seed=0, max_new_tokens=1, **options)
+        draws = [own.ids[0] for own in sampler.generate([Prompt([5])] * 400, sampling, VOCAB)]
         return torch.tensor(draws).bincount(minlength=VOCAB) / 400
 
     best = logits.softmax(0).topk(3)

@@ -128,7 +128,7 @@ def test_a_worker_gets_the_same_tokenizer(tmp_path, name):
 def prompt_ids(monkeypatch):
     """Run `megasp generate`, and return the ids that it gives to the model."""
     prompts = []
-    monkeypatch.setattr(generate.Sampler, "generate", lambda _, prompt, *__: prompts.append(prompt) or [])
+    monkeypatch.setattr(generate.Sampler, "generate", lambda _, given, *__: prompts.append(given[0].ids) or [])
 
     def run(folder, text, *flags):
         assert main("generate", [*words("--device cpu --load", folder, *flags), "--prompt", text]) == 0

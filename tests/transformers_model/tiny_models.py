@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from megasp import Trainer
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.cli.main import main
-from megasp.generation import Sampler, SamplingConfig
+from megasp.generation import Prompt, Sampler, SamplingConfig
 from megasp.transformers_model.config import with_layer_count
 from megasp.transformers_model.library import for_training, parse_config, settings_of
 from megasp.transformers_model.miniature import miniature
@@ -138,12 +138,14 @@ def assert_matches(folder, start, flags=(), ranks=1):
 
 def assert_generates(start):
     """Each token that megasp picks is the likeliest by the model's own forward pass over the whole text."""
-    checkpoint, prompt = open_checkpoint(str(start), impl="transformers"), samples()[0, :6].tolist()
+    checkpoint, model = open_checkpoint(str(start), impl="transformers"), load(start)
     sampler = Sampler(checkpoint.model, checkpoint.sources["weight"], torch.device("cpu"), torch.float32)
-    tokens = list(sampler.generate(prompt, SamplingConfig(max_new_tokens=8, temperature=0), 200))
-    with torch.no_grad():
-        logits = load(start)(input_ids=torch.tensor([prompt + tokens]), use_cache=False).logits[0, 5:-1, :200]
-    torch.testing.assert_close(logits[range(8), tokens], logits.max(1).values)
+    prompts = [samples()[0, :6].tolist(), samples()[1, :2].tolist()]
+    completions = sampler.generate([*map(Prompt, prompts)], SamplingConfig(max_new_tokens=8, temperature=0), 200)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        with torch.no_grad():
+            logits = model(input_ids=torch.tensor([prompt + completion.ids]), use_cache=False).logits[0, -9:-1, :200]
+        torch.testing.assert_close(logits[range(8), completion.ids], logits.max(1).values)
 
 
 def _stored_shapes(folder):

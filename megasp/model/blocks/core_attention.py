@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from megasp.config.attention import SoftmaxType
 from megasp.errors import ConfigError
+from megasp.kernels.attention.decoding import attend_from_last
 from megasp.kernels.attention.tiles import AttentionMask, mean_keys_seen
 from megasp.layout.block_costs import BlockCost, RankShape, Traffic
 from megasp.layout.resolve import check_shares
@@ -133,10 +134,13 @@ class CoreAttention(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: ForwardContext) -> Tensor:
         """Attend over the whole sequence, and return this CP rank's tokens as [s, b, heads * value size]."""
-        if context.cache is not None:
-            k, v = context.cache.extend(self, k, v)
         stage, group, seq_length = self._stage, self._cp_group, context.batch.seq_length
         mask = attention_mask(context.batch, self.spec.window)
+        if (cache := context.cache) is not None:
+            k, v = cache.extend(self, k, v)
+            if len(q) == 1 and self.sinks is None:
+                return attend_from_last(q, k, v, cache.text_mask(1), self.spec.window).flatten(2)
+            mask = mask._replace(starts=cache.starts)
         dropout = self.spec.dropout if self.training else 0.0
         if stage.cp > 1 and stage.cp_mode == "ring":
             ring = Ring(group, stage.positions(seq_length), self._kv_head_of, mask, self._kernels.backend)

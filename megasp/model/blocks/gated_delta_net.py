@@ -159,6 +159,8 @@ class GatedDeltaNet(nn.Module):
     def _run_after_cache(self, qkv: Tensor, g: Tensor, b: Tensor, cache: KVCache) -> Tensor:
         """Go on from the convolution's history and the state in `cache`, and leave the new ones there."""
         behind = self.spec.conv_width - 1
+        if (is_text := cache.text_mask(len(qkv))) is not None:  # Zeros leave the history and the state empty.
+            qkv = qkv.where(is_text.T[cache.length :, :, None], 0)
         history, state = cache.layers.get(self) or (qkv.new_zeros(behind, *qkv.shape[1:]), None)
         out, state = self._kernels.delta_rule(self._rule_inputs(qkv, g, b, history, None), None, state)
         cache.layers[self] = _last_tokens(torch.cat([history, qkv]), behind).clone(), state
