@@ -226,7 +226,11 @@ def _convolved_heads(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Convolve the projections, and return the queries, keys and values as the delta rule takes them."""
     key_channels = (qkv.shape[-1] - value_channels) // 2
-    q, k, v = fusible_ops.convolve(qkv, history, taps, reach).split([key_channels, key_channels, value_channels], -1)
+    widths = [key_channels, key_channels, value_channels]
+    histories = [None] * 3 if history is None else history.split(widths, -1)
+    # The split comes first, since the compiled backward pass is much slower on a CPU if it joins the gradients early.
+    parts = zip(qkv.split(widths, -1), histories, taps.split(widths, -1), strict=True)
+    q, k, v = (fusible_ops.convolve(own, before, own_taps, reach) for own, before, own_taps in parts)
     q, k = fusible_ops.unit_heads(q, key_size, key_size**-0.5), fusible_ops.unit_heads(k, key_size, 1.0)
     return q, k, v.unflatten(-1, (-1, value_size))
 
