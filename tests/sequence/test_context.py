@@ -98,6 +98,7 @@ def test_each_positions_loss_is_the_references_and_other_documents_leave_it_alon
     def losses(middle, name):
         documents = [[1, 2, 3, VOCAB - 1, *middle, VOCAB - 1, 7, 8, 9]] * 3
         flags = f"{PACKED} --context-parallel-size 3 --cp-comm-type {mode} --train-iters 1 --global-batch-size 2"
+        flags += " --no-prefix-sharing"  # Trees are sorted by their tokens, and the order changes the rounding.
         argv = words(LLAMA, flags, "--split 1 --data-path", write_documents(tmp_path / name, documents))
         job = planned(argv)
         weights = reference.random_weights(job.model_config)
