@@ -104,6 +104,8 @@ class StageRunner:
         )
         with context.control.agree():
             self.module = build_stage(build).train()
+        if config.model.spec:  # A user's block may have a dropout that no flag shows, on any stage.
+            self.batches.has_dropout |= bool(context.control.first(any(build.dropout_rates) or None))
         self._routers_train = True
         self._executor = Executor(self.module, units, context, config.pipeline.workload, config.dtype)
 

@@ -47,6 +47,7 @@ class BuildContext:
     enter: Callable[[Part, Any], Any] = lambda _, x: x
     prefix: str = ""  # Of the names of the block that is being built.
     adapted_weights: set[str] = field(default_factory=set)  # Those whose LoRA update a linear has taken so far.
+    dropout_rates: set[float] = field(default_factory=set)  # Of the dropouts that have been built so far.
 
     def under(self, prefix: str) -> "BuildContext":
         """Return the context for a block whose parameters' names start with `prefix`."""
@@ -170,6 +171,7 @@ class BuildContext:
 
     def dropout(self, name: str, rate: float) -> "Dropout":
         """Build a hidden dropout, whose masks do not depend on the layout."""
+        self.dropout_rates.add(rate)
         return Dropout(column_keys(self.seed, self.prefix + name, self.model.hidden_size).to(self.device), rate)
 
     def _linear_arguments(self, name: str, axis: int) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Ragged samples that share prefixes, on any layout, against one process on one whole sample at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -152,3 +152,43 @@ def test_a_users_block_that_mixes_tokens_sees_one_sequence_in_a_row():
     items = [{"input_ids": [1, 2, 3, 4, *[5 + index] * 3]} for index in range(4)]
     ((together, alone),) = run_ranks(1, _scores_with_a_users_block, items)
     assert together == pytest.approx(np.mean(alone), rel=1e-6)
+
+
+class _Dropping(torch.nn.Module):
+    def __init__(self, context):
+        super().__init__()
+        self.dropout = context.dropout("own", 0.5)
+
+    def forward(self, x, context):
+        return self.dropout(x, context)
+
+
+@dataclass(frozen=True)
+class _DroppingSpec(BlockSpec):
+    row_kind = "trees"
+
+    def params(self):
+        return []
+
+    def build(self, context):
+        return _Dropping(context)
+
+
+def _with_dropout_in_the_last_layer(config):
+    model = gpt_spec(config)
+    return replace(model, layers=(*model.layers[:-1], model.layers[-1].with_block("mlp", _DroppingSpec())))
+
+
+def _losses_with_a_users_dropout(items):
+    losses = []
+    for sharing in ("", "--no-prefix-sharing"):
+        flags = words(LLAMA, "--seq-length 16 --global-batch-size 4 --pipeline-model-parallel-size 2", sharing)
+        with megasp.Trainer(flags, train_data=items, spec=_with_dropout_in_the_last_layer) as trainer:
+            losses.append(trainer.step()["loss"])
+    return losses
+
+
+def test_a_users_dropout_on_one_stage_gives_each_sequence_its_own_mask():
+    items = [{"input_ids": [*range(10), *[10 + index] * 3]} for index in range(4)]
+    (default, apart), _ = run_ranks(2, _losses_with_a_users_dropout, items)
+    assert default == apart
