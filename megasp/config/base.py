@@ -167,6 +167,9 @@ def validate(section: type[S], values: Any, name: Callable[[Location], str] | No
         where = name(error["loc"]) if name else " ".join(flag(str(part)) for part in error["loc"][:1])
         if error["type"] == "value_error":
             message = f"{where}: {error['ctx']['error']}" if where else str(error["ctx"]["error"])
+        elif error["type"] == "missing" and not name:
+            missing = [str(own["loc"][0]) for own in errors.errors() if own["type"] == "missing"]
+            message = " ".join(_required(section, field) for field in missing)
         elif error["type"] == "missing":
             message = f"{where} is required."
         else:
@@ -175,6 +178,11 @@ def validate(section: type[S], values: Any, name: Callable[[Location], str] | No
             if error["type"] == "int_type" and str(error["input"]).isdecimal():
                 message += " Remove the quotes."
         raise ConfigError(message) from None
+
+
+def _required(section: type[Section], name: str) -> str:
+    meaning = section.model_fields[name].description
+    return f"{flag(name)} is required: {meaning}." if meaning else f"{flag(name)} is required."
 
 
 def read_json(path: Place) -> dict[str, Any]:

@@ -11,33 +11,13 @@ from typing import Any
 from megasp.config.base import did_you_mean
 from megasp.config.files.run_file import Bare, Entry
 from megasp.config.flags import Parser
+from megasp.config.synonyms import FOREIGN_NAMES
 from megasp.errors import ConfigError
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOT_KEYS = ("--help", "--config", "--local-rank")
 _COMMA_LISTS = ("split", "window_size")  # These take one word, which a list may stand for.
 _LAYER_PATTERNS = ("no_rope_freq", "window_attn_skip_freq", "moe_layer_freq")
-# Names from TRL and Axolotl that no spelling rule would lead to ours. They are suggested, and not accepted.
-_FOREIGN_KEYS = {
-    **dict.fromkeys(("base_model", "model_name", "model_name_or_path"), "model"),
-    **dict.fromkeys(("data", "dataset", "datasets", "dataset_name", "train_file"), "data_path"),
-    **dict.fromkeys(("epochs", "num_epochs", "num_train_epochs"), "train_epochs"),
-    **dict.fromkeys(("max_length", "max_seq_length", "sequence_len"), "seq_length"),
-    **dict.fromkeys(("batch_size", "gradient_accumulation_steps"), "global_batch_size"),
-    "per_device_train_batch_size": "micro_batch_size",
-    "output_dir": "save",
-    "learning_rate": "lr",
-    "lr_scheduler_type": "lr_decay_style",
-    "warmup_steps": "lr_warmup_iters",
-    "warmup_ratio": "lr_warmup_fraction",
-    "max_steps": "train_iters",
-    "max_grad_norm": "clip_grad",
-    "save_steps": "save_interval",
-    "eval_steps": "eval_interval",
-    "logging_steps": "log_interval",
-    "lora_r": "lora_rank",
-    "gradient_checkpointing": "recompute_granularity",
-}
 
 
 def values_of(parser: Parser, entries: Iterable[Entry]) -> dict[str, tuple[Any, Entry]]:
@@ -61,8 +41,8 @@ def values_of(parser: Parser, entries: Iterable[Entry]) -> dict[str, tuple[Any, 
 
 def _advice(parser: Parser, entry: Entry) -> str:
     name = entry.flag.removeprefix("--").replace("-", "_").lower()
-    if name in _FOREIGN_KEYS:
-        return f" Did you mean {_FOREIGN_KEYS[name]}?"
+    if name in FOREIGN_NAMES:
+        return f" Did you mean {FOREIGN_NAMES[name]}?"
     if feature := parser.lacking_feature(entry.flag):
         return f" megasp lacks {feature}."
     keys = [flag[2:].replace("-", "_") for flag in parser.flags if flag not in _NOT_KEYS]

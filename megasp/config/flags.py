@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origi
 from pydantic.fields import FieldInfo
 
 from megasp.config.base import PathOrName, S, Section, did_you_mean, flag, validate
-from megasp.config.synonyms import SIZE, SPELLINGS, SYNONYMS, translate
+from megasp.config.synonyms import FOREIGN_NAMES, SIZE, SPELLINGS, SYNONYMS, translate
 from megasp.errors import ConfigError
 from megasp.version import __version__
 
@@ -83,6 +83,8 @@ class Parser(argparse.ArgumentParser):
         # A hint must not turn a flag into its opposite.
         alike = [name for name in self._option_string_actions if name.startswith("--no-") == word.startswith("--no-")]
         hint = did_you_mean(word.replace("_", "-"), alike, cutoff=0.75)
+        if (ours := FOREIGN_NAMES.get(word.lstrip("-").replace("-", "_"))) and flag(ours) in alike:
+            hint = f" Did you mean {flag(ours)}?"
         return hint if alone else hint.replace("?", f" for {word}?")
 
     def error(self, message: str) -> NoReturn:
@@ -109,7 +111,7 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
     text = (field.description or "").replace("%", "%%")
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction if field.default is None else "store_true", "help": text}
-    if isinstance(field.default, int | float | str):
+    if isinstance(field.default, int | float | str) and field.default != "":
         text += f" (default: {field.default})"
     if get_origin(kind) is Literal:
         return {"choices": get_args(kind), "help": text}

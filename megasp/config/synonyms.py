@@ -66,6 +66,27 @@ SPELLINGS = {
     "--layernorm-epsilon": "--norm-epsilon",
     "--persistent-save-interval": "--save-interval",
 }
+# Names from TRL and Axolotl that no spelling rule would lead to ours. They are suggested, and not accepted.
+FOREIGN_NAMES = {
+    **dict.fromkeys(("base_model", "model_name", "model_name_or_path"), "model"),
+    **dict.fromkeys(("data", "dataset", "datasets", "dataset_name", "train_file"), "data_path"),
+    **dict.fromkeys(("epochs", "num_epochs", "num_train_epochs"), "train_epochs"),
+    **dict.fromkeys(("max_length", "max_seq_length", "sequence_len"), "seq_length"),
+    **dict.fromkeys(("batch_size", "gradient_accumulation_steps"), "global_batch_size"),
+    "per_device_train_batch_size": "micro_batch_size",
+    "output_dir": "save",
+    "learning_rate": "lr",
+    "lr_scheduler_type": "lr_decay_style",
+    "warmup_steps": "lr_warmup_iters",
+    "warmup_ratio": "lr_warmup_fraction",
+    "max_steps": "train_iters",
+    "max_grad_norm": "clip_grad",
+    "save_steps": "save_interval",
+    "eval_steps": "eval_interval",
+    "logging_steps": "log_interval",
+    "lora_r": "lora_rank",
+    "gradient_checkpointing": "recompute_granularity",
+}
 
 
 def translate(given: dict[str, Any]) -> dict[str, Any]:

@@ -55,6 +55,9 @@ def summary(job: Job) -> str:
         )
         uses_nccl |= need.nccl > 0
     room = "; NCCL's buffers come on top of the peak" if uses_nccl else ""
+    samples = f"{job.global_batch_size} sample" + "s" * (job.global_batch_size != 1)
+    assumes_gpus = job.memory.on_gpus and job.options.run.dry_run and not job.options.device.device
+    where = ", taken to be a GPU unless --device or the layout says cpu" if assumes_gpus else ""
     stages = job.layout.stages
     unused = {"sharding": all(describe_sharding(stage) == "optim" for stage in stages)}
     unused["on the host"] = job.options.run.skip_train or not any(stage.offload for stage in stages)
@@ -64,9 +67,9 @@ def summary(job: Job) -> str:
             *([job.spec.origin] if job.spec.origin else []),
             f"{parameters:,} parameters in {job.options.device.dtype_name}{_trained(job, parameters)}, "
             f"starting at iteration {job.progress.iteration} from {origin}",
-            f"each step takes {job.global_batch_size} samples of {job.options.data.seq_length} tokens, "
+            f"each step takes {samples} of {job.options.data.seq_length} tokens, "
             f"{job.micro_batch_samples} at a time (micro-batches: {micro_batches}), by {job.pipeline.schedule}",
-            f"memory is for each rank; activations, peak and idle time are simulated{room}",
+            f"memory is for each rank{where}; activations, peak and idle time are simulated{room}",
             table(without_columns([_COLUMNS, *rows], unused)),
         ]
     )

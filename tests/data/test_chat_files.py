@@ -198,7 +198,7 @@ def test_conversations_that_do_not_fit_are_cut_dropped_or_refused(tmp_path, file
         with pytest.warns(UserWarning) as caught:
             dataset = files(path, seq_length=length, sft_overlong=choice).one_epoch()
         assert sequences_in(dataset) == expected_sequences(kept)
-        assert dataset.describe().startswith(f"{len(kept)} of 4 conversations in 1 samples")
+        assert dataset.describe().startswith(f"{len(kept)} of 4 conversations in 1 sample,")
         assert [str(warning.message).split(". ")[0] for warning in caught] == [
             f"2 of 4 training conversations are longer than --seq-length {length}, the first at {path}, line 3",
             f"{unscored} of 4 training conversations are without a token to score, the first at {path}, line 2",

@@ -229,6 +229,12 @@ def test_an_idle_flag_is_named(capsys, flags):
     assert flags.split()[0] in capsys.readouterr().err
 
 
+def test_all_missing_sizes_are_named_at_once(capsys):
+    message = refusal(capsys, "train", re.sub(r"--(num-layers|max-position-embeddings) \S+", "", GPT), "--mock-data")
+    assert "--num-layers is required" in message
+    assert "--max-position-embeddings is required: the longest sequence." in message
+
+
 def test_a_dry_run_needs_none_of_the_ranks(capsys):
     flags = "--mock-data --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --dry-run --world-size 64"
     assert main("train", words(LLAMA, flags)) == 0
@@ -256,6 +262,7 @@ def test_megatrons_defaults():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        ("--max-steps 5 --learning_rate=1", "--train-iters for --max-steps? Did you mean --lr for --learning_rate?"),
         ("--sequence-paralel", "Did you mean --sequence-parallel?"),
         ("--mtp-standalone", "not support --mtp-standalone. megasp lacks other forms of multi-token prediction."),
         ("--mtp-detach-heads --swiglo", "of multi-token prediction. Did you mean --swiglu for --swiglo?"),

@@ -109,11 +109,13 @@ class ChatDataset:
         """Count the conversations and samples, for the log."""
         rows = sum(len(part.rows) for part in self._parts)
         used = sum(len(np.unique(part.file.sequences["row"][part.kept])) for part in self._parts)
-        text = f"{used:,} conversations" if used == rows else f"{used:,} of {rows:,} conversations"
+        text = f"{used:,}" if used == rows else f"{used:,} of {rows:,}"
+        text += " conversation" if rows == 1 else " conversations"
         if len(self._sizes) > used:
             text += f" ({len(self._sizes):,} sequences, since the chat template rewrites earlier replies)"
         filled = self._sizes.sum() / (len(self) * self._config.seq_length)
-        return f"{text} in {len(self):,} samples, which are {filled:.1%} full"
+        samples = "1 sample, which is" if len(self) == 1 else f"{len(self):,} samples, which are"
+        return f"{text} in {samples} {filled:.1%} full"
 
     def preview(self, encoder: ChatEncoder) -> str:
         """Show the first conversation, with the scored tokens marked."""
