@@ -19,10 +19,10 @@ FLAGS = f"""--num-layers 4 --hidden-size 128 --ffn-hidden-size 352 --num-attenti
 --train-iters {STEPS} --lr-warmup-iters 20 --lr-decay-style constant --weight-decay 0.1 --adam-beta2 0.95
 --disable-bias-linear --log-interval {STEPS}"""
 OPTIMIZERS = {
-    "AdamW": ("--optimizer adam", (1e-3, 3e-3, 9e-3)),
+    "AdamW": ("--optimizer adam", (7e-4, 1.4e-3, 2.8e-3)),
     "Muon": (
         "--optimizer muon --muon-momentum 0.95 --muon-nesterov --muon-extra-scale-factor 0.2",
-        (3e-3, 9e-3, 27e-3),
+        (2.5e-3, 5e-3, 1e-2),
     ),
 }
 

@@ -8,6 +8,7 @@ import glob
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
@@ -22,9 +23,13 @@ _LOGGED_BYTES = 2**26  # A smaller download is over before anyone wonders.
 
 
 def cache_home() -> Path:
-    """Return the folder of megasp's caches on this node."""
+    """Return the folder of megasp's caches on this node. They hold the user's data, so only the user may enter it."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111  # `Path`'s may raise.
-    return Path(home, "megasp")
+    folder = Path(home, "megasp")
+    with suppress(OSError):  # Whoever needs to write there reports that.
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    return folder
 
 
 def local_file(source: Place) -> Path:
