@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import Field
@@ -11,6 +11,8 @@ from torch import Tensor
 from megasp.config.base import Section
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
+from megasp.kernels import onednn
+from megasp.kernels.provider import Kernels
 from megasp.layout.boxes import WeightSource
 from megasp.layout.specs import ModelSpec
 from megasp.model.context import KVCache
@@ -61,7 +63,11 @@ class Sampler:
         spec: ModelSpec | None = None,
     ) -> None:
         self._config = config
-        self.module: StageBase = build_whole_model(spec or model_spec(config), source, device, dtype).eval()
+        settings: dict[str, Any] = {}
+        if onednn.is_faster(device, dtype):
+            settings["kernels"] = Kernels()
+            onednn.install(settings["kernels"])
+        self.module: StageBase = build_whole_model(spec or model_spec(config), source, device, dtype, **settings).eval()
 
     def logits(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         """Return the logits [s, b, vocabulary] of `ids`.
