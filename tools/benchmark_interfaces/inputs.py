@@ -32,7 +32,7 @@ class Size(NamedTuple):
 
 SIZES = {
     "small": Size(128, 2, 1024, 128, items=8, prompts=8, new_tokens=16, characters=100_000, cluster="h100_a100_16"),
-    "large": Size(512, 4, 4096, 256, items=12, prompts=32, new_tokens=32, characters=3_000_000, cluster="h100_1024"),
+    "large": Size(512, 4, 4096, 256, items=12, prompts=32, new_tokens=32, characters=3_000_000, cluster="h100_a100"),
 }
 
 

@@ -1,5 +1,6 @@
 """Pairs each interface with its peer. Each public function is a case, and yields races that must run in turn."""
 
+import gc
 import io
 import json
 import resource
@@ -48,20 +49,30 @@ class Race:
 
     def run(self, rounds: int) -> str:
         """Check that the sides agree, and return megasp's speed against the peer and its own seconds."""
+        try:
+            return self._run(rounds)
+        finally:
+            gc.unfreeze()
+
+    def _run(self, rounds: int) -> str:
         results, seconds = [], []
-        for side in filter(None, (self.ours, self.theirs)):
-            self.before()
+        for side in (self.ours, self.theirs or self.ours):  # With no peer, the first run only warms up.
+            self._prepare()
             started = _cpu_seconds()
             result = side()
             seconds.append(_cpu_seconds() - started)
             results.append(self.read(result))
         if self.theirs is None:
-            return f"no peer ({seconds[0]:.3f})"
+            return f"no peer ({seconds[1]:.3f})"
         self._check(*results)
         own, speed = seconds[0], seconds[1] / seconds[0]
         if not self.is_cold:
-            own, _, speed = time_side_by_side(self.ours, self.theirs, rounds, _cpu_seconds, self.before)
+            own, _, speed = time_side_by_side(self.ours, self.theirs, rounds, _cpu_seconds, self._prepare)
         return f"{speed:.2f} ({own:.3f})"
+
+    def _prepare(self) -> None:
+        self.before()
+        gc.freeze()  # Or a collection of all the libraries' objects would fall on one side by chance.
 
     def _check(self, ours: Any, theirs: Any) -> None:
         try:
