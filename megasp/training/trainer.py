@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megasp.checkpoint.native.folder import iteration_folder
@@ -27,6 +28,18 @@ from megasp.urls import Place
 _MOST_UNSCORED_STEPS = 100
 
 
+@contextmanager
+def _in_default_modes() -> Iterator[None]:
+    """Leave the script's `no_grad`, `inference_mode` and `autocast`, which would change what the engine computes."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield
+
+
 class Trainer:
     """A training run, driven from Python. `docs/reference/python.md` is its manual.
 
@@ -45,6 +58,7 @@ class Trainer:
         spec: A function from a `ModelConfig` to a `ModelSpec`, in place of --spec.
     """
 
+    @_in_default_modes()
     def __init__(
         self,
         flags: Flags,
@@ -80,6 +94,7 @@ class Trainer:
         """Whether the run is at its end, or has been asked to stop."""
         return self._loop.finished
 
+    @_in_default_modes()
     def step(self, items: Any = None, loss: UserLoss | None = None) -> dict[str, Any]:
         """Take one step, with the save and the validation that are due after it. Returns its row of metrics.
 
@@ -106,6 +121,7 @@ class Trainer:
         finally:
             self._has_own_loss = False
 
+    @_in_default_modes()
     def logprobs(self, items: Any) -> list[Tensor]:
         """Return for each item a CPU tensor that is aligned with its `input_ids[1:]`, with 0 where none is scored."""
         self._check_open()
@@ -125,6 +141,7 @@ class Trainer:
             if self.iteration != iteration:
                 raise ConfigError("A step has changed the weights while they were being read. Call weights() again.")
 
+    @_in_default_modes()
     def train(self) -> None:
         """Train to the run's end, then save, validate and test. With --skip-train, only validate and test."""
         self._check_open()
@@ -132,6 +149,7 @@ class Trainer:
             self._check_has_data()
         self._loop.train()
 
+    @_in_default_modes()
     def evaluate(self, data: Any) -> dict[str, Any]:
         """Score all of `data`, which is like `train_data`. Returns its mean `loss`, and the `tokens` that count."""
         self._check_open()

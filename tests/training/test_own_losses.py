@@ -164,3 +164,15 @@ def test_mistakes_are_named_and_leave_the_trainer_usable(model):
             with pytest.raises(megasp.ConfigError, match=message):
                 trainer.step(*arguments)
         assert trainer.step([ids])["iteration"] == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_scripts_modes_do_not_change_a_step(model, mode):
+    def figures():
+        with megasp.Trainer(flags(model)) as trainer:
+            rows = trainer.step(ITEMS, loss=coupled), trainer.step(WEIGHTED)
+            return [(row["loss"], row["grad_norm"]) for row in rows]
+
+    with mode():
+        inside = figures()
+    assert inside == figures()
