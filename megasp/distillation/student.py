@@ -1,6 +1,9 @@
 """Gives a student's samples the teacher's logits, once it is known that they are of those samples."""
 
+import warnings
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from megasp.config.distillation import DistillationConfig
 from megasp.config.model import ModelConfig
@@ -16,6 +19,7 @@ from megasp.urls import Place
 # The files whose samples are compared before the first step, where the fingerprints are the same and where they are
 # not. A corpus may be too large to read twice, so the other samples are compared as they are read.
 _FILES_TO_CONFIRM, _FILES_TO_SEARCH = 2, 256
+_TEACHER_KEY = "teacher_key"  # Among the settings of a student's saves.
 
 
 def stored_order(train: Dataset, samples: range) -> tuple[Dataset, range]:
@@ -100,6 +104,22 @@ def student_data(
             "--global-batch-size. It goes on where it stopped."
         )
     return StudentData(train, folder, model.vocab_size)
+
+
+def recorded_teacher(train: Dataset | None) -> dict[str, str]:
+    """Return the setting by which a student's saves know their teacher, since a folder may be written anew."""
+    return {_TEACHER_KEY: train.folder.header.teacher.key} if isinstance(train, StudentData) else {}
+
+
+def warn_of_other_teacher(saved: Mapping[str, Any], folder: LogitsFolder) -> bool:
+    """Warn if a run with the `saved` settings has learned from another teacher, and return whether that is so."""
+    teacher = folder.header.teacher
+    if is_other := saved.get(_TEACHER_KEY, teacher.key) != teacher.key:
+        warnings.warn(
+            f"{folder.path} has the logits of {teacher.name}, and so far the run has learned from other weights.",
+            stacklevel=1,
+        )
+    return is_other
 
 
 def describe_student(options: Options, header: Header) -> str:

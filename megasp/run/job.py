@@ -30,6 +30,7 @@ from megasp.data.dataset import Dataset
 from megasp.data.tokenizers.build import Tokenizer, build_tokenizer
 from megasp.data.tokenizers.run_tokenizer import settle
 from megasp.distillation.costs import with_top_k
+from megasp.distillation.student import recorded_teacher
 from megasp.errors import ConfigError
 from megasp.layout.request import Request, requested_layout
 from megasp.layout.resolve import resolve_batch
@@ -212,7 +213,7 @@ def prepare_job(
     if order:
         check_repeated_command(options, found, model, order.has_other_data)
         choices.check_same_data(order.has_other_data)
-        settings = settings_of(options) | recorded_choices(options)
+        settings = settings_of(options) | recorded_choices(options) | recorded_teacher(data.train)
         progress = order.progress.model_copy(update={"settings": settings, "history": history})
         flags = options.learning_rate.model_dump(exclude_defaults=True)
         asked = LRSchedule(flags=flags, global_batch_size=batch_sizes.last, run_samples=length.samples)

@@ -309,3 +309,15 @@ def test_model_chooses_the_same_samples_for_both_and_the_folder_may_be_a_url(tmp
     assert main("train", [*student, "--exit-interval", "2"]) == 0
     assert main("train", student) == 0
     assert len(metrics(tmp_path / "metrics", "kd_loss")) == len(metrics(tmp_path / "metrics", "loss")) > 2
+
+
+def test_a_resume_notices_another_teacher_in_the_same_folder(taught, capsys):
+    run = taught.folder / "run"
+    first = taught.student("--exit-interval 1 --pretrained-checkpoint", taught.checkpoint, "--save", run)
+    assert main("train", first) == 0
+    shutil.rmtree(taught.logits)
+    other = save_weights(taught.folder / "other", taught.model, {name: -own for name, own in taught.weights.items()})
+    assert main("train", taught.teacher("--load", other)) == 0
+    with pytest.warns(UserWarning, match="learned from other weights"):
+        planned(taught.student("--save", run, "--load", run))
+    assert "differs from this one in the training data" in refusal(capsys, "train", first)

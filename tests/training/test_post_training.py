@@ -78,7 +78,7 @@ def test_validation_has_the_rewards_that_transformers_gives_for_the_export(tmp_p
         "logps/chosen": logprobs[:, 0],
         "logps/rejected": logprobs[:, 1],
     }
-    evaluation = words("--use-checkpoint-args --objective dpo --preference-beta 0.3 --skip-train --seq-length 80")
+    evaluation = words("--use-checkpoint-args --objective dpo --skip-train --seq-length 80")
     evaluation += words("--micro-batch-size 2 --load", tmp_path / "run", "--metrics-file", tmp_path / "run.jsonl")
     assert main("train", evaluation + valid) == 0
     for name, values in expected.items():

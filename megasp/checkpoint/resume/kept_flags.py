@@ -7,6 +7,7 @@ from megasp.checkpoint.checkpoint import Checkpoint, LRSchedule
 from megasp.config.base import flag, validate
 from megasp.config.kept import settings_of, with_settings
 from megasp.config.model import RECIPE_FIELDS, ModelConfig
+from megasp.config.objective import ObjectiveConfig
 from megasp.config.optimizer import LRConfig
 from megasp.config.options import CheckpointConfig, Options
 from megasp.config.settings import spelled
@@ -22,7 +23,10 @@ _SCHEDULE_CHOICE = (
 
 def with_kept_flags(options: Options, start: Checkpoint | None) -> tuple[Options, list[str]]:
     """Return the options of a run that starts from `start`, and lines for the log on how they came about."""
-    saved = start.progress.settings if start and start.progress and not options.run.skip_train else {}
+    saved = start.progress.settings if start and start.progress else {}
+    if options.run.skip_train:  # An evaluation continues no run, but the run's objective must give the run's figures.
+        has_objective = saved.get("objective") == options.objective.objective
+        saved = {name: v for name, v in saved.items() if has_objective and name in ObjectiveConfig.model_fields}
     given = settings_of(options)
     if not options.checkpoint.no_load_args:
         # Thawed weights have no moments, so only a start with a new optimizer may thaw them.
