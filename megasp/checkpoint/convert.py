@@ -26,10 +26,11 @@ from megasp.comm.group import Group
 from megasp.config.base import PathOrName, PathOrUrl, flag, needs
 from megasp.config.finetuning import AdapterFiles
 from megasp.config.model import ModelImpl
+from megasp.config.prediction import is_for_prediction
 from megasp.data.tokenizers.build import build_tokenizer
 from megasp.errors import ConfigError
 from megasp.files import atomic_folder, check_free, uploaded_folder
-from megasp.layout.boxes import Box, Piece, whole
+from megasp.layout.boxes import Box, Piece, numel, whole
 from megasp.urls import Url
 
 _DEFINING_FILES = (CONFIG, ADAPTER_CONFIG, INDEX, TRACKER_FILE)  # Without these, a folder is no checkpoint.
@@ -76,15 +77,18 @@ class _Reader:
         self.bar: tqdm[Any] | None = None
 
     def __call__(self, name: str, box: Box) -> Tensor:
-        if self.bar is None:
-            self.bar = tqdm(total=sum(self._unread.values()), desc="converting", unit=" weights", unit_scale=True)
+        # An export first looks at single values for their types. The warnings that follow must not land in the bar.
+        if self.bar is None and numel(box) > 1:
+            total = sum(self._unread.values())  # The first reads are too small to estimate the time from.
+            self.bar = tqdm(total=total, miniters=total // 100, desc="converting", unit=" weights", unit_scale=True)
         stored = self._source(name, box)
         tensor = stored.to(dtype=torch.float32 if self._dtype and is_expert_bias(name) else self._dtype)
         if self._dtype == torch.float16 and not torch.equal(tensor.isinf(), stored.isinf()):
             raise ConfigError(f"{name} has values too large for fp16. Use --dtype bf16 or fp32.")
-        count = min(tensor.numel(), self._unread[name])  # Some weights are written more than once.
-        self._unread[name] -= count
-        self.bar.update(count)
+        if self.bar is not None:
+            count = min(tensor.numel(), self._unread[name])  # Some weights are written more than once.
+            self._unread[name] -= count
+            self.bar.update(count)
         return tensor
 
     def close(self) -> None:
@@ -118,6 +122,14 @@ def open_source(name: str, config: ExportConfig) -> Checkpoint:
     return checkpoint
 
 
+def _has_own_depths(checkpoint: Checkpoint) -> bool:
+    """Tell whether a LoRA save has MTP layers that its base lacks. An earlier run may have trained them."""
+    base = checkpoint.adapter.base if checkpoint.adapter else None
+    if base is None:
+        return checkpoint.model.mtp_num_layers > 0
+    return any(is_for_prediction(name) and name not in base.weights for name in checkpoint.shapes)
+
+
 def export(checkpoint: Checkpoint, config: ExportConfig, megatron: MegatronTarget) -> Checkpoint:
     """Write `checkpoint` to --save-dir, and return it as it was written."""
     target = config.save_dir.resolve()
@@ -132,7 +144,7 @@ def export(checkpoint: Checkpoint, config: ExportConfig, megatron: MegatronTarge
         if config.saver == "hf":
             save_hf(temporary, model, source, tokenizer, not config.no_check_tokenizer)
         elif config.saver == "peft":
-            if model.mtp_num_layers:
+            if _has_own_depths(checkpoint):
                 warn_of_lost_depths(model, 0, "--saver peft")
             save_peft(temporary, checkpoint, source, tokenizer)
         elif config.saver == "megatron":

@@ -8,7 +8,7 @@ from dataclasses import replace
 from megasp.checkpoint.checkpoint import Checkpoint, Choice
 from megasp.checkpoint.hf.folder import dtype_name
 from megasp.checkpoint.hf.metadata import export_metadata
-from megasp.checkpoint.hf.multimodal import text_tensors
+from megasp.checkpoint.hf.multimodal import is_tower, text_tensors, warn_of_text_part
 from megasp.checkpoint.hf.prediction import warn_of_lost_depths, with_depths
 from megasp.checkpoint.hf.stacks import NamedTensors
 from megasp.checkpoint.hf.tensors import under_our_names, under_their_names, with_zeros
@@ -56,6 +56,8 @@ def _to_native(checkpoint: Checkpoint, source: WeightSource) -> tuple[ModelConfi
     family, model = native_family(config, folder), import_config(config, folder)
     tensors = NamedTensors(checkpoint.shapes, source)
     if family.multimodal and config["model_type"] != family.model_type:
+        if any(map(is_tower, tensors.shapes)):
+            warn_of_text_part(folder, family.model_type)
         tensors = text_tensors(tensors, folder)
     return under_our_names(model, family, tensors, folder)
 

@@ -1,6 +1,7 @@
 """Gemma 4 as users meet it: folders, adapters, packing, generation, earlier saves, estimates and refusals."""
 
 import json
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -86,6 +87,18 @@ def test_a_multimodal_folder_comes_back_as_a_text_model(tmp_path, text):
     written = export_config(open_checkpoint(str(back)).model)
     (back / "config.json").write_text(json.dumps(written))
     assert_close(transformers.AutoModelForCausalLM.from_pretrained(back, **EAGER)(IDS).logits, expected)
+
+
+def test_a_whole_models_save_exports_its_text_model_from_our_blocks(tmp_path, capsys):
+    expected = their_model(tmp_path / "base", LARGE, multimodal=True)(IDS).logits
+    save = convert(tmp_path / "base", tmp_path / "save", "--saver megasp --model-impl transformers")
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        back = convert(save, tmp_path / "back", "--saver hf --model-impl native")
+    assert "Only the text model" in capsys.readouterr().err
+    model, found = transformers.AutoModelForCausalLM.from_pretrained(back, output_loading_info=True, **EAGER)
+    assert not any(found.values())
+    assert_close(model(IDS).logits, expected)
 
 
 def test_packed_documents_cached_tokens_and_a_larger_vocabulary_get_the_logits_of_transformers(tmp_path):

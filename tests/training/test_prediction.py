@@ -188,6 +188,55 @@ def test_the_loss_is_that_of_transformers(tmp_path, family):
             trainer.step(ITEMS, loss=lambda _, logprobs: logprobs[0].sum())
 
 
+@_SLOW
+def test_carried_layers_need_a_new_optimizer_and_our_blocks_to_train(tmp_path):
+    _folder_with_prediction(tmp_path / "base", "qwen3_5_text")
+    flags = _flags(tmp_path / "base", "--mock-data --tokenizer-type NullTokenizer --vocab-size 37 --eval-iters 0")
+    with Trainer(flags + words("--save", tmp_path / "run")) as trainer:
+        trainer.step()
+        trainer.save()
+    resume = flags + words("--mtp-num-layers 1 --load", tmp_path / "run")
+    with pytest.raises(ConfigError, match="has --mtp-num-layers 0"):
+        planned(resume)
+    assert planned([*resume, "--no-load-optim"]).spec.prediction.depths == 1
+    with pytest.warns(UserWarning, match="not imported"), pytest.raises(ConfigError, match="Drop --mtp-num-layers"):
+        planned(flags + words("--mtp-num-layers 1 --model-impl transformers"))
+
+
+@_SLOW
+def test_an_adapters_export_says_when_it_loses_layers(tmp_path, capsys):
+    base, trained, later, old = (tmp_path / name for name in ("base", "trained", "later", "old"))
+    tensors = _folder_with_prediction(base, "glm4_moe")
+
+    def run(*flags):
+        with Trainer(_flags(base, "--lora-rank 2") + words(*flags)) as trainer:
+            trainer.step(ITEMS)
+            trainer.save()
+
+    run("--mtp-num-layers 1 --save", trained)
+    run("--finetune --load", trained, "--save", later)
+    assert main("convert", words("--saver peft --load-dir", later, "--save-dir", tmp_path / "adapter")) == 0
+    assert "has 0 of the model's 1 layers" in capsys.readouterr().err
+
+    # Earlier releases did not import the layers, so their adapters' saves are as of a base without them.
+    save_file({key: x for key, x in tensors.items() if "layers.2." not in key}, base / "model.safetensors")
+    run("--save", old)
+    save_file(tensors, base / "model.safetensors")
+    _exported(old, tmp_path / "merged")
+    assert "was saved without the layers" in capsys.readouterr().err
+
+
+def test_stacked_experts_in_the_model_and_separate_ones_in_its_mtp_layer(tmp_path):
+    """Qwen3.5's published files are so."""
+    tensors = _folder_with_prediction(tmp_path / "base", "qwen3_5_moe_text")
+    expected = _exported(tmp_path / "base", tmp_path / "expected")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    mixed = model.state_dict() | {key: x for key, x in tensors.items() if key.startswith("mtp.")}
+    assert {"model.layers.0.mlp.experts.down_proj", "mtp.layers.0.mlp.experts.0.down_proj.weight"} <= mixed.keys()
+    save_file(mixed, tmp_path / "base/model.safetensors")
+    assert_close(_exported(tmp_path / "base", tmp_path / "out"), expected, rtol=0, atol=0)
+
+
 def test_new_layers_on_a_family_that_has_no_place_for_them(tmp_path, capsys):
     flags = words(LLAMA, "--mock-data --device cpu --train-iters 2 --eval-iters 1")
     with Trainer(flags + words("--save", tmp_path / "a")) as trainer:
@@ -202,7 +251,8 @@ def test_new_layers_on_a_family_that_has_no_place_for_them(tmp_path, capsys):
     assert later.prediction[:2] == (1, 0.1)
     assert {param.name[:6] for param in later.idle_params} == {"mtp.1."}
     assert _exported(tmp_path / "b", tmp_path / "out").keys() == _exported(tmp_path / "a", tmp_path / "in").keys()
-    assert "has 0 of the model's 2 layers for multi-token prediction" in capsys.readouterr().err
+    warning = "megasp: warning: The export has 0 of the model's 2 layers for multi-token prediction"
+    assert any(line.startswith(warning) for line in capsys.readouterr().err.splitlines())  # Not in the progress bar.
 
 
 @_SLOW

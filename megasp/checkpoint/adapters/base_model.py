@@ -1,6 +1,7 @@
 """Reads the frozen weights of a LoRA save from its base, the checkpoint that its run began from."""
 
 import re
+import warnings
 from dataclasses import replace
 
 from torch import Tensor
@@ -43,6 +44,12 @@ def with_base(save: Checkpoint, base: Checkpoint) -> Checkpoint:
     for name, weight in weights.items():
         if shapes.get(name) != weight.shape:
             raise changed(f"it has no {name} of shape {list(weight.shape)}")
+    if save.model.prediction_layers < base.model.prediction_layers:
+        warnings.warn(
+            f"{save.folder} was saved without the layers for multi-token prediction that {base.folder} has. For a "
+            "merged model with them, export it with --saver peft, and convert the base with that as --lora-load.",
+            stacklevel=1,
+        )
     unchecked = {
         name: dict(zip(slabs(whole(weight.shape)), weight.checksums, strict=False)) for name, weight in weights.items()
     }

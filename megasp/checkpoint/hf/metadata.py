@@ -4,6 +4,7 @@ import json
 import warnings
 from typing import Any, NamedTuple
 
+from megasp.checkpoint.hf.multimodal import text_model_config
 from megasp.checkpoint.hf.prediction import with_depths
 from megasp.config.model import ModelConfig
 from megasp.data.tokenizers.files import (
@@ -22,6 +23,7 @@ from megasp.errors import ConfigError
 from megasp.families.config_files import amend_config, as_exported, export_config
 from megasp.families.registry import family_of
 from megasp.transformers_model.library import class_name, map_settings
+from megasp.urls import place
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5 writes the first, and 4 the second.
@@ -54,6 +56,9 @@ def export_metadata(model: ModelConfig, tokenizer: Tokenizer | None, dtype: str)
         if not amended.get("architectures"):  # The text part of a multimodal config names none.
             amended["architectures"] = [class_name(amended)]
     else:
+        # A run that began on the layers of `transformers` has the whole model's config, but our blocks have no towers.
+        if origin and (text := text_model_config(origin.config, place(CONFIG), native=True)):
+            origin = origin.model_copy(update={"config": text})
         amended = amend_config(origin.config, model) if origin else None
     if origin and not amended:
         warnings.warn("The imported config.json cannot describe this model any more, so it is replaced.", stacklevel=1)

@@ -130,6 +130,11 @@ def _check_transformers_flags(given: dict[str, Any], start: Checkpoint) -> None:
     known = start.model.model_dump(include=set(_READ_FROM_TRANSFORMERS))
     with suppress(ConfigError):  # Only of a native family is more known.
         known = import_config(start.model.transformers_config, start.folder).model_dump()
+    if given.get("mtp_num_layers"):
+        raise ConfigError(
+            f"{start.folder} runs on the layers of transformers, which have no multi-token prediction. Drop "
+            "--mtp-num-layers, or use --model-impl native if megasp has the family."
+        )
     for name, value in given.items():
         if name in _BALANCE_FIELDS and getattr(validate(ExpertFields, {name: value}), name) not in (0, [0]):
             raise ConfigError(
@@ -139,6 +144,7 @@ def _check_transformers_flags(given: dict[str, Any], start: Checkpoint) -> None:
         is_open = name in (
             *_OPEN_IN_TRANSFORMERS,
             *_BALANCE_FIELDS,
+            *PREDICTION_RECIPE_FIELDS,
             "moe_router_load_balancing_type",
             "moe_input_jitter_eps",
         )
@@ -161,6 +167,11 @@ def _check_fit(model: ModelConfig, start: Checkpoint, given: dict[str, Any], inh
         raise ConfigError(
             f"--mtp-num-layers {model.mtp_num_layers} adds layers to the run of {start.folder}. Give --finetune to "
             "start a new run from its weights, or drop the flag."
+        )
+    if len(start.sources) > 1 and model.mtp_num_layers > start.model.mtp_num_layers:
+        raise ConfigError(
+            f"The run of {start.folder} has --mtp-num-layers {start.model.mtp_num_layers}, and so no optimizer state "
+            "for more. Give --no-load-optim or --finetune to train them, or drop the flag."
         )
     changes = dropped or not all(map(is_for_prediction, added))
     fits = not reshaped and model.kv_channels == start.model.kv_channels and (may_add or not changes)
