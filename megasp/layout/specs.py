@@ -546,6 +546,16 @@ class ModelSpec:
         """Return the same for the output of `chunk`."""
         return {} if chunk.head else self.carried[chunk.layers.stop]
 
+    def width_out_of(self, chunk: Chunk, training: bool = True) -> int:
+        """Count each token's features in the output of `chunk`.
+
+        Before the final norm, those are the activation and the carried vectors. After it, they are the states for the
+        head: the model's own and, in training, that of each MTP layer.
+        """
+        if chunk.head:
+            return self.hidden_size * (1 + self.prediction.depths if training else 1)
+        return self.hidden_size + sum(self.carried_out_of(chunk).values())
+
     def runs_backward(self, chunk: Chunk) -> bool:
         """Whether there is a trained weight in `chunk` or before it."""
         return chunk.layers.stop > self.first_trained_layer or chunk.head is not None

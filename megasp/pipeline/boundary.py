@@ -41,10 +41,8 @@ class Boundary:
     A micro-batch's `shape` is the length of its rows over all CP ranks, and the number of this replica's rows.
     """
 
-    def __init__(
-        self, context: ParallelContext, other: Stage, samples: int, hidden_size: int, dtype: torch.dtype
-    ) -> None:
-        self._context, self._other, self._hidden_size, self._dtype = context, other, hidden_size, dtype
+    def __init__(self, context: ParallelContext, other: Stage, samples: int, dtype: torch.dtype) -> None:
+        self._context, self._other, self._dtype = context, other, dtype
         stage, dp_rank, _, _ = context.place
         self._columns = own = stage.samples(samples)[dp_rank]
         # The replicas of the other stage that have some of the same samples, and all of their samples.
@@ -64,13 +62,13 @@ class Boundary:
             sends.append(world.exchange(self._messages(route, tensors.softmax_stats, replicated=True), []))
         return Pending(sends, lambda: None)
 
-    def receive(self, shape: tuple[int, int], num_softmax_stats: int, carried: int = 0) -> Pending[StageTensors]:
+    def receive(self, shape: tuple[int, int], width: int, num_softmax_stats: int) -> Pending[StageTensors]:
         """Post the receives for a result of the other stage.
 
-        Each token has so many statistics of the softmax, and `carried` more features than the hidden size.
+        Each token has `width` features, and so many statistics of the softmax.
         """
         route = self.route(shape)
-        receives = [self._receive(route, self._hidden_size + carried, self._dtype, self._replicated)]
+        receives = [self._receive(route, width, self._dtype, self._replicated)]
         if num_softmax_stats:
             receives.append(self._receive(route, num_softmax_stats, accumulation_dtype(self._dtype), replicated=True))
         return Pending([], lambda: StageTensors(*(pending.wait() for pending in receives)))

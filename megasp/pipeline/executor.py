@@ -53,15 +53,14 @@ class Executor:
         self.chunks = context.layout.chunks
         self.first_trained_chunk = first_trained_chunk(workload.model, context.layout)
         self.loss_terms = workload.model.loss_terms
-        self.depths, self._hidden_size = workload.model.prediction.depths, workload.model.hidden_size
-        self._carried_out_of = [sum(workload.model.carried_out_of(chunk).values()) for chunk in self.chunks]
+        self.depths, self._model = workload.model.prediction.depths, workload.model
         self.sum_shapes: dict[str, tuple[int, ...]] = {"loss": (), "count": (), "loss_terms": (len(self.loss_terms),)}
         self.sum_shapes |= {name: (size,) for name, size in workload.model.routers.items()}
         stage = context.place.stage
         adjacent_chunks = {own.number + offset for own in stage.chunks for offset in (-1, 1)}
         neighbours = {chunk.stage for chunk in self.chunks if chunk.number in adjacent_chunks}
         self.boundaries = {
-            other: Boundary(context, context.layout.stages[other], workload.samples, workload.model.hidden_size, dtype)
+            other: Boundary(context, context.layout.stages[other], workload.samples, dtype)
             for other in neighbours - {stage.index}
         }
 
@@ -87,10 +86,9 @@ class Executor:
                 case Receive(result_of, stage):
                     num_stats = num_softmax_stats(objective) if self.carries_softmax_stats(result_of) else 0
                     shape = batches.shapes[result_of.micro_batch]
-                    carried = self._carried_out_of[_earlier_chunk(result_of)]
-                    if num_stats:  # Each depth of multi-token prediction has a state and statistics of its own.
-                        num_stats, carried = num_stats * (1 + step.depths), step.depths * self._hidden_size
-                    step.results[result_of] = self.boundaries[stage].receive(shape, num_stats, carried)
+                    num_stats *= 1 + step.depths  # Each depth of multi-token prediction has its own.
+                    width = self._model.width_out_of(self.chunks[_earlier_chunk(result_of)], grads is not None)
+                    step.results[result_of] = self.boundaries[stage].receive(shape, width, num_stats)
                 case Send(result_of, stage):
                     with record_function(f"send to stage {stage}"):
                         result = step.results.pop(result_of).wait()

@@ -97,3 +97,14 @@ def test_a_search_leaves_the_garbage_collector_as_it_was(tmp_path):
             assert gc.isenabled() == (switch is gc.enable)
     finally:
         (gc.enable if was_enabled else gc.disable)()
+
+
+def test_muon_takes_as_long_on_a_layer_for_multi_token_prediction_as_on_another(predict):
+    def added(flags):
+        with_muon, without = (seconds(predict("[{tp: 8}]", f"{flags} {own}")) for own in ("--optimizer muon", ""))
+        return with_muon - without
+
+    batch = "--global-batch-size 1 --seq-length 128"
+    assert added(f"{batch} --num-layers 2 --mtp-num-layers 2") == pytest.approx(
+        added(f"{batch} --num-layers 4"), rel=0.15
+    )

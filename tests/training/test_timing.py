@@ -211,7 +211,7 @@ def _one_of_1024(argv):
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=777, world_size=1024)
     context = connect(job.layout, CPU)
-    boundaries = [Boundary(context, job.layout.stages[other], 16, 8192, torch.bfloat16) for other in (5, 7)]
+    boundaries = [Boundary(context, job.layout.stages[other], 16, torch.bfloat16) for other in (5, 7)]
     plan_ownership(job.spec, job.layout, 777)
     shape = 8192, len(context.place.stage.samples(16)[context.place.dp_rank])
     peers = [sorted({transfer.peer for transfer in boundary.route(shape).transfers}) for boundary in boundaries]

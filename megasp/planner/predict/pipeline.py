@@ -85,10 +85,9 @@ def _costs_in_ticks(pipeline: Pipeline, times: Sequence[StageTimes]) -> list[Cos
     costs = []
     for chunk, cost in zip(chunks, pipeline.workload.costs(layout), strict=True):
         own = times[chunk.stage]
-        sides = {chunk.number - 1: model.carried_into(chunk), chunk.number + 1: model.carried_out_of(chunk)}
         neighbours = {
-            (chunks[number].stage, model.hidden_size + sum(carried.values()))
-            for number, carried in sides.items()
+            (chunks[number].stage, model.width_out_of(chunks[min(number, chunk.number)]))
+            for number in (chunk.number - 1, chunk.number + 1)
             if 0 <= number < len(chunks) and chunks[number].stage != chunk.stage
         }
         delay = max((_boundary_seconds(own, times[stage], width) for stage, width in neighbours), default=0.0)

@@ -67,11 +67,14 @@ class StateTimes:
         if not cost.largest:
             return 0.0
         flops = sum(self._cluster[str(stage.device_of(rank).type)].rates.product_flops for rank in stage.ranks)
-        iterations = 2 * total(contents.layers, cost.macs) / flops
+        depths, _, like = work.model.prediction
+        predicting = work.model.counts_of([like] * depths if contents.final_norm else [])
+        macs, elements = (total(contents.layers, own) + total(predicting, own) for own in (cost.macs, cost.elements))
+        iterations = 2 * macs / flops
         if len(stage.ranks) == 1:
             return iterations
         # Each expert mostly stays on its owner, but the estimate sends every matrix both ways.
-        size = 2 * total(contents.layers, cost.elements) * cost.element_bytes / len(stage.ranks)
+        size = 2 * elements * cost.element_bytes / len(stage.ranks)
         return max(iterations, self._links.slowest(len(stage.ranks)).seconds(size))
 
     def _within_instance(self, size: float, own: ElementCosts) -> float:
