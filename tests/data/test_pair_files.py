@@ -119,6 +119,8 @@ def test_both_sides_are_scored_from_one_token_where_only_one_merges_with_the_pro
         ({"chosen": [user("A"), GOOD], "rejected": [user("B"), BAD]}, "first differ in message 1"),
         (WHOLE | {"prompt": "Something else"}, "`prompt` holds another"),
         (EXPLICIT | {"prompt": PROMPT[:3]}, "ends with a reply"),
+        ({key: repr(value) for key, value in WHOLE.items()}, "`chosen` holds messages as Python prints them"),
+        (TEXTS | {"prompt": repr(PROMPT)}, "`prompt` holds messages as Python prints them"),
         (EXPLICIT | {"images": ["a.png"]}, "text alone"),
     ],
 )

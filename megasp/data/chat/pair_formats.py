@@ -1,5 +1,6 @@
 """Turns a row that holds a preference pair, as TRL or LLaMA-Factory write it, into one conversation for each reply."""
 
+import re
 from collections.abc import Collection
 from os.path import commonprefix
 from typing import Any, Literal
@@ -28,6 +29,7 @@ PAIR_ADVICE = (
 )
 PROMPT_FIELDS = ("prompt", "conversations", "messages", "instruction")
 _OTHER_PROMPTS = ("question", "query", "input", "context", "problem", "history")  # Which no format reads by itself.
+_PRINTED_MESSAGES = re.compile(r"\[?\{'(role|content|from|value)': ['\"]")
 
 
 class SideReader(RowReader):
@@ -50,6 +52,7 @@ class SideReader(RowReader):
         row = self._text_fields(row, "The row")
         if not all(key in row for key in SIDES):
             raise ConfigError(f"The fields are {list(row)!r:.200}. {PAIR_ADVICE}")
+        _check_is_not_printed(row)
         sides = {key: _reply(row[key], key) for key in SIDES}
         is_alpaca = "instruction" in row  # Its whole question may be in `input`.
         row = {key: value for key, value in present(row).items() if key not in SIDES}
@@ -125,6 +128,16 @@ class SideReader(RowReader):
             f"`chosen` and `rejected` hold a prompt of their own, and `{key}` holds another. Keep one, or give "
             f"--sft-ignore-fields {key}."
         )
+
+
+def _check_is_not_printed(row: dict[str, Any]) -> None:
+    """Refuse messages that `to_csv` of pandas or `datasets` has written with `repr`, which would pass for text."""
+    for keys in (SIDES, ("prompt",)):
+        if all(isinstance(row.get(key), str) and _PRINTED_MESSAGES.match(row[key]) for key in keys):
+            raise ConfigError(
+                f"`{keys[0]}` holds messages as Python prints them, which is not JSON. Save the table with to_json or "
+                "to_parquet."
+            )
 
 
 def _reply(value: Any, key: str) -> str | list[Any]:
