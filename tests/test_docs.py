@@ -25,7 +25,7 @@ from support import ROOT, metrics, planned, words
 from megasp.cli import benchmark
 from megasp.cli.launch import ranks_to_start
 from megasp.cli.main import COMMANDS, main
-from megasp.config.train_flags import make_parser, parse
+from megasp.config.parsing.train_flags import make_parser, parse
 from tools.benchmark_io.__main__ import run as benchmark_io
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

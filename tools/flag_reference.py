@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from megasp.config.flags import Parser
-from megasp.config.train_flags import make_parser, topics_of
-from megasp.config.train_help import reference_page
+from megasp.config.parsing.flags import Parser
+from megasp.config.parsing.train_flags import make_parser, topics_of
+from megasp.config.parsing.train_help import reference_page
 
 if __name__ == "__main__":
     Parser("flag reference", __doc__).given(sys.argv[1:])

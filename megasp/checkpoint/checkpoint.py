@@ -9,9 +9,9 @@ from torch import Tensor
 
 from megasp.checkpoint.adapter import Adapter
 from megasp.checkpoint.history import History
+from megasp.config.architecture.prediction import is_for_prediction
 from megasp.config.base import Section, flag
 from megasp.config.model import ModelConfig, ModelImpl
-from megasp.config.prediction import is_for_prediction
 from megasp.data.epochs import EpochPlace
 from megasp.data.tokenizers.files import SavedTokenizer
 from megasp.data.tokens.continued import BlendPlace

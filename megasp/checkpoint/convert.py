@@ -23,10 +23,10 @@ from megasp.checkpoint.native.folder import INDEX, TRACKER_FILE, write_save
 from megasp.checkpoint.streams import slabs
 from megasp.comm.control import Control
 from megasp.comm.group import Group
+from megasp.config.architecture.prediction import is_for_prediction
 from megasp.config.base import PathOrName, PathOrUrl, flag, needs
 from megasp.config.finetuning import AdapterFiles
 from megasp.config.model import ModelImpl
-from megasp.config.prediction import is_for_prediction
 from megasp.data.tokenizers.build import build_tokenizer
 from megasp.errors import ConfigError
 from megasp.files import atomic_folder, check_free, uploaded_folder

@@ -10,7 +10,7 @@ from megasp.checkpoint.megatron.writer import MegatronTarget
 from megasp.checkpoint.native.folder import latest_iteration, saves
 from megasp.cli.signals import unwinding_on_termination
 from megasp.config.base import PathOrName, Section
-from megasp.config.flags import Parser, build
+from megasp.config.parsing.flags import Parser, build
 from megasp.errors import ConfigError
 from megasp.urls import place
 

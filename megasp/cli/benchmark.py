@@ -16,8 +16,8 @@ from megasp.benchmark.race import race
 from megasp.cli.cuda import configure_cuda
 from megasp.comm.context import choose_device, connect, launched_world_size
 from megasp.config.base import Section
-from megasp.config.flags import Parser, build
-from megasp.config.train_flags import parse
+from megasp.config.parsing.flags import Parser, build
+from megasp.config.parsing.train_flags import parse
 from megasp.errors import ConfigError
 from megasp.run.job import Job, prepare_job
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from megasp.checkpoint.convert import ConvertConfig, convert
 from megasp.checkpoint.megatron.writer import FLAGS_FILE, MegatronTarget
 from megasp.cli.signals import unwinding_on_termination
-from megasp.config.flags import Parser, build
+from megasp.config.parsing.flags import Parser, build
 
 
 def run(argv: Sequence[str]) -> None:

@@ -10,9 +10,9 @@ from megasp.checkpoint.formats import open_checkpoint
 from megasp.cli import train
 from megasp.config.base import PathOrName, flag
 from megasp.config.finetuning import AdapterFiles
-from megasp.config.flags import Parser, build
 from megasp.config.model import ModelImpl
-from megasp.config.train_flags import parse
+from megasp.config.parsing.flags import Parser, build
+from megasp.config.parsing.train_flags import parse
 from megasp.data.tokenizers.build import build_tokenizer
 from megasp.data.tokens.sources import parse_blend
 from megasp.errors import ConfigError

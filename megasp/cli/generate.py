@@ -20,8 +20,8 @@ from megasp.comm.context import choose_device
 from megasp.config.base import PathOrName, PathOrUrl, flag, needs
 from megasp.config.data import ChatTemplateConfig, TokenizerConfig
 from megasp.config.finetuning import AdapterFiles
-from megasp.config.flags import Parser, build
 from megasp.config.model import ModelConfig, ModelImpl
+from megasp.config.parsing.flags import Parser, build
 from megasp.console import ERRORS
 from megasp.data.chat.encoder import ChatEncoder
 from megasp.data.chat.prompts import (

@@ -12,7 +12,7 @@ from types import ModuleType
 
 from megasp.comm.launcher import watch_launcher
 from megasp.config.base import did_you_mean
-from megasp.config.flags import LOCAL_RANK_FLAGS, VERSION
+from megasp.config.parsing.flags import LOCAL_RANK_FLAGS, VERSION
 from megasp.console import complain, error_was_shown, release_streams
 from megasp.errors import ConfigError, MegaspError
 

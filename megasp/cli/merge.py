@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from megasp.cli.signals import unwinding_on_termination
-from megasp.config.flags import Parser, build
+from megasp.config.parsing.flags import Parser, build
 from megasp.data.tokens.merge import MergeConfig, merge
 
 

@@ -9,7 +9,7 @@ from megasp.checkpoint.formats import holds_checkpoint, open_checkpoint
 from megasp.checkpoint.resume.model_flags import resolve_model
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
-from megasp.config.train_flags import parse
+from megasp.config.parsing.train_flags import parse
 from megasp.data.tokenizers.build import build_tokenizer
 from megasp.distillation.costs import with_top_k
 from megasp.layout.specs import ModelSpec

@@ -12,10 +12,10 @@ from pydantic import Field
 
 from megasp.cli.pasted_flags import parse_training_flags
 from megasp.config.base import Section, flag
-from megasp.config.flags import Parser, build
 from megasp.config.model import ModelConfig
 from megasp.config.options import RunConfig
 from megasp.config.parallel import ParallelConfig
+from megasp.config.parsing.flags import Parser, build
 from megasp.cost.optimizer_cost import optimizer_cost
 from megasp.distillation.costs import as_planned
 from megasp.errors import ConfigError

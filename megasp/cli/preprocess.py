@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from megasp.cli.signals import unwinding_on_termination
 from megasp.config.data import TokenizerConfig
-from megasp.config.flags import Parser, build
+from megasp.config.parsing.flags import Parser, build
 from megasp.data.text.corpus import CorpusConfig
 from megasp.data.tokens.preprocess import PreprocessConfig, preprocess
 

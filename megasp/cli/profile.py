@@ -12,7 +12,7 @@ from pydantic import Field
 from megasp.cli.pasted_flags import parse_training_flags
 from megasp.comm.context import choose_device
 from megasp.config.base import Section
-from megasp.config.flags import Parser, build
+from megasp.config.parsing.flags import Parser, build
 from megasp.files import write_file
 from megasp.metrics.memory import keep_freed_memory
 from megasp.profiler.measure import measure_profile

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from megasp.config.flags import Parser, build
+from megasp.config.parsing.flags import Parser, build
 from megasp.data.text.corpus import CorpusConfig
 from megasp.data.tokenizers.train import TokenizerTrainingConfig, train_tokenizer
 

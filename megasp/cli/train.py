@@ -12,7 +12,7 @@ from megasp.cli.cuda import choose_flash_attention, configure_cuda
 from megasp.cli.launch import is_launched, ranks_to_start, start_ranks
 from megasp.comm.context import launched_world_size
 from megasp.config.options import Options
-from megasp.config.train_flags import parse
+from megasp.config.parsing.train_flags import parse
 from megasp.errors import ConfigError
 from megasp.metrics.memory import keep_freed_memory
 from megasp.run.downloads import waiting_for_downloads

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
-from megasp.config.attention import AttentionFields
+from megasp.config.architecture.attention import AttentionFields
+from megasp.config.architecture.experts import EXPERT_RECIPE_FIELDS, ExpertFields
+from megasp.config.architecture.layer_patterns import LayerPattern, marked_layers
+from megasp.config.architecture.layers import LayerFields
+from megasp.config.architecture.prediction import PREDICTION_RECIPE_FIELDS, PREDICTION_STORAGE_FIELDS, PredictionFields
 from megasp.config.base import WIDEST, first_changed, flag, needs
 from megasp.config.data import MOST_IDS, MOST_POSITIONS
-from megasp.config.experts import EXPERT_RECIPE_FIELDS, ExpertFields
-from megasp.config.layer_patterns import LayerPattern, marked_layers
-from megasp.config.layers import LayerFields
-from megasp.config.prediction import PREDICTION_RECIPE_FIELDS, PREDICTION_STORAGE_FIELDS, PredictionFields
 
 MOST_LAYERS = 10_000
 _MOST_HEADS = 2**16

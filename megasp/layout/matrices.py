@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megasp.config.architecture.prediction import is_for_prediction
 from megasp.config.optimizer import OptimizerConfig
-from megasp.config.prediction import is_for_prediction
 from megasp.layout.boxes import Piece, intersect, numel, whole
 from megasp.layout.finetuning import is_factor
 from megasp.layout.specs import ModelSpec, ParamSpec

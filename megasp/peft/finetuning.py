@@ -12,12 +12,12 @@ from megasp.checkpoint.adapters.peft import with_peft_adapter
 from megasp.checkpoint.adapters.quantized_base import quantized_under, with_base_type
 from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.checkpoint.hf.modules import HFModules, hf_model_type, hf_modules
+from megasp.config.architecture.prediction import is_for_prediction
 from megasp.config.base import did_you_mean, first_changed, flag, needs
 from megasp.config.files.peft import ALL_LINEAR, PeftConfig, ends_with
 from megasp.config.finetuning import FinetuningConfig
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
-from megasp.config.prediction import is_for_prediction
 from megasp.errors import ConfigError
 from megasp.layout.finetuning import finetuned, with_storage
 from megasp.layout.specs import ModelSpec, token_rows_name

@@ -23,7 +23,7 @@ from megasp.config.model import ModelConfig
 from megasp.config.optimizer import LRConfig
 from megasp.config.options import Options
 from megasp.config.parallel import ParallelConfig
-from megasp.config.train_flags import parse
+from megasp.config.parsing.train_flags import parse
 from megasp.cost.costs import Workload
 from megasp.cost.optimizer_cost import optimizer_cost
 from megasp.data.dataset import Dataset

@@ -13,8 +13,8 @@ from megasp.config.base import changed_flags
 from megasp.config.data import WHOLE_DATA
 from megasp.config.files.run_file import run_file_of
 from megasp.config.options import Options
+from megasp.config.parsing.train_flags import parse
 from megasp.config.settings import is_given, with_values
-from megasp.config.train_flags import parse
 from megasp.data.chat.carried import carried_date
 from megasp.data.chat.datasets import cache_folder
 from megasp.data.chat.encoder import ChatEncoder, ids_of

@@ -103,6 +103,8 @@ def test_every_family_and_every_set_of_files_comes_back(tmp_path, name, family):
     settings = {"sliding_window": None} if family in FAMILIES_OF_SETS else {"pad_token_id": 1}
     if family in ("glm4_moe", "deepseek_v3"):  # Their default config claims a layer that `save_pretrained` lacks.
         settings["num_mtp_layers"] = 0
+    if family == "gemma4_text":  # As in the published models, both tables have a row for each token.
+        settings["vocab_size_per_layer_input"] = ROWS
     source = write_files(save_model(tmp_path / "source", family, own_key={"a": [1]}, **settings), files)
     write_files(source, {"generation_config.json": {"eos_token_id": [3, 0, 9], "do_sample": True, "top_p": 0.5}})
     export = convert(convert(source, "megasp"), "hf")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import GPT, words
 
-from megasp.config.train_flags import parse
+from megasp.config.parsing.train_flags import parse
 from megasp.errors import ConfigError
 
 

@@ -12,8 +12,8 @@ from tokenizers import ByteLevelBPETokenizer
 from torch.testing import assert_close
 
 from megasp.cli.main import main
-from megasp.config.megatron_flags import ALWAYS, LACKING, NOTED, OFF
-from megasp.config.train_flags import make_parser, parse
+from megasp.config.parsing.megatron_flags import ALWAYS, LACKING, NOTED, OFF
+from megasp.config.parsing.train_flags import make_parser, parse
 from megasp.run.batch_sizes import BatchSizes
 
 PAGE = (ROOT / "docs/reference/megatron.md").read_text()

@@ -8,8 +8,8 @@ from support import GPT, refusal, words
 
 from megasp.cli.main import main
 from megasp.config.files.run_file import run_file_of
-from megasp.config.train_flags import make_parser, parse, topics_of
-from megasp.config.train_help import reference_page
+from megasp.config.parsing.train_flags import make_parser, parse, topics_of
+from megasp.config.parsing.train_help import reference_page
 from megasp.errors import ConfigError
 from megasp.layout.request import requested_layout
 

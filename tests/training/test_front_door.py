@@ -20,7 +20,7 @@ import megasp
 from megasp.cli import launch as launching
 from megasp.cli.main import main
 from megasp.config.data import DataConfig
-from megasp.config.train_flags import parse
+from megasp.config.parsing.train_flags import parse
 from megasp.data.tokenizers.kinds import NullTokenizer
 from megasp.data.tokens.sources import open_sources
 from megasp.data.user_rows import row_text

@@ -28,7 +28,7 @@ from torch.testing import assert_close
 
 from megasp.checkpoint.formats import open_checkpoint
 from megasp.cli.main import main
-from megasp.config.train_flags import make_parser
+from megasp.config.parsing.train_flags import make_parser
 from megasp.optim.buffers import GradBuffer
 
 

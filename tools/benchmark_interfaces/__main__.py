@@ -13,7 +13,7 @@ from pydantic import Field
 
 from megasp.cli.signals import unwinding_on_termination
 from megasp.config.base import Section
-from megasp.config.flags import Parser, build
+from megasp.config.parsing.flags import Parser, build
 from megasp.errors import MegaspError
 from megasp.layout.display import table
 

@@ -10,7 +10,7 @@ from megasp.checkpoint.checkpoint import Checkpoint
 from megasp.checkpoint.hf.modules import hf_modules
 from megasp.checkpoint.hf.tensors import is_expert_bias
 from megasp.checkpoint.streams import type_of
-from megasp.config.prediction import is_for_prediction
+from megasp.config.architecture.prediction import is_for_prediction
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.boxes import Box
 from megasp.layout.finetuning import is_factor

@@ -11,8 +11,8 @@ from megasp.checkpoint.files import TensorFiles
 from megasp.checkpoint.hf.experts import ExpertMatrix, expert_matrices, name_in_files, read_stack
 from megasp.checkpoint.hf.stacks import NamedTensors, Stack, stacked, unstacked
 from megasp.checkpoint.streams import embedding_type, head_is_embedding
+from megasp.config.architecture.prediction import is_for_prediction
 from megasp.config.model import ModelConfig
-from megasp.config.prediction import is_for_prediction
 from megasp.data.hub import SINGLE_FILE, weight_files
 from megasp.errors import ConfigError
 from megasp.families.family import Family

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from megasp.checkpoint.checkpoint import Choice
+from megasp.config.architecture.layers import LayerFields
 from megasp.config.base import flag, validate
-from megasp.config.layers import LayerFields
 from megasp.config.model import ModelConfig
 from megasp.errors import ConfigError
 

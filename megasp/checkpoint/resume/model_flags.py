@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from megasp.checkpoint.checkpoint import Checkpoint
+from megasp.config.architecture.experts import ExpertFields
+from megasp.config.architecture.prediction import PREDICTION_RECIPE_FIELDS, PREDICTION_STORAGE_FIELDS, is_for_prediction
 from megasp.config.base import flag, no_effect, validate
-from megasp.config.experts import ExpertFields
 from megasp.config.model import RECIPE_FIELDS, ModelConfig
-from megasp.config.prediction import PREDICTION_RECIPE_FIELDS, PREDICTION_STORAGE_FIELDS, is_for_prediction
 from megasp.errors import ConfigError
 from megasp.families.config_files import import_config
 from megasp.layout.finetuning import is_factor

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megasp.config.experts import MOST_EXPERTS
+from megasp.config.architecture.experts import MOST_EXPERTS
 from megasp.config.model import MOST_LAYERS
 from megasp.errors import ConfigError
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from megasp.config.attention import DELTA_NET_SIZES
+from megasp.config.architecture.attention import DELTA_NET_SIZES
 from megasp.config.model import ModelConfig
 from megasp.families.dense.llama import LlamaLike
 from megasp.families.family import Fields, HFConfig, Multimodal, PredictionFiles, positive, require

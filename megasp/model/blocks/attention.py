@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megasp.config.attention import SoftmaxType
+from megasp.config.architecture.attention import SoftmaxType
 from megasp.kernels.fusible_ops import Rotation, rotate
 from megasp.kernels.gemm import accumulation_dtype
 from megasp.layout.block_costs import BlockCost, RankShape

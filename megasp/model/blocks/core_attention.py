@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from megasp.config.attention import SoftmaxType
+from megasp.config.architecture.attention import SoftmaxType
 from megasp.errors import ConfigError
 from megasp.kernels.attention.decoding import attend_from_last
 from megasp.kernels.attention.tiles import AttentionMask, mean_keys_seen

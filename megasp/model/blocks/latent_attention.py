@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from megasp.comm.group import Group
-from megasp.config.attention import SoftmaxType
+from megasp.config.architecture.attention import SoftmaxType
 from megasp.kernels.fusible_ops import Rotation, rotate
 from megasp.layout.block_costs import BlockCost, RankShape, Traffic
 from megasp.layout.specs import BlockSpec, ParamSpec

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from megasp.config.architecture.prediction import PREDICTION_PREFIX
 from megasp.config.model import ModelConfig
-from megasp.config.prediction import PREDICTION_PREFIX
 from megasp.errors import ConfigError
 from megasp.layout.carried import Carried
 from megasp.layout.specs import ROW_KINDS, BlockSpec, ModelSpec, ParamSpec, Prediction, RowKind

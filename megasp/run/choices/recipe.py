@@ -201,9 +201,7 @@ class RecipeChooser:
             reason = f"up to {_MOST_BATCH_TOKENS:,} tokens in a step"
         if sizes and (samples := sizes.samples(length)) // _LEAST_STEPS < most:
             most = max(samples // _LEAST_STEPS, 1)
-            reason = (
-                f"the data fills about {samples:,} samples, so a larger one leaves under {_LEAST_STEPS} steps"
-            )
+            reason = f"the data fills about {samples:,} samples, so a larger one leaves under {_LEAST_STEPS} steps"
         return Choice({"global_batch_size": 1 << (most.bit_length() - 1)}, reason)  # A power of two divides evenly.
 
     def _rate(self) -> Choice:

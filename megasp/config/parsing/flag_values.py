@@ -10,8 +10,8 @@ from typing import Any
 
 from megasp.config.base import did_you_mean
 from megasp.config.files.run_file import Bare, Entry
-from megasp.config.flags import Parser
-from megasp.config.synonyms import FOREIGN_NAMES
+from megasp.config.parsing.flags import Parser
+from megasp.config.parsing.synonyms import FOREIGN_NAMES
 from megasp.errors import ConfigError
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
+from megasp.config.architecture.layer_patterns import LayerPattern
 from megasp.config.base import WIDEST, Section
-from megasp.config.layer_patterns import LayerPattern
 
 SoftmaxType = Literal["vanilla", "off-by-one", "learnable"]
 

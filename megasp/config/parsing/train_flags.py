@@ -9,13 +9,13 @@ from typing import Any
 from megasp.config.base import expand_home, flag, no_effect
 from megasp.config.data import SPLIT_PATHS, WHOLE_DATA
 from megasp.config.files.run_file import SUFFIXES, RunFile, read_run_file
-from megasp.config.flag_values import values_of
-from megasp.config.flags import Parser, build, fields_of
-from megasp.config.megatron_flags import ALWAYS, LACKING, NOTED, OFF
 from megasp.config.model import ModelConfig
 from megasp.config.options import Options
-from megasp.config.synonyms import translate
-from megasp.config.train_help import Topics, help_text
+from megasp.config.parsing.flag_values import values_of
+from megasp.config.parsing.flags import Parser, build, fields_of
+from megasp.config.parsing.megatron_flags import ALWAYS, LACKING, NOTED, OFF
+from megasp.config.parsing.synonyms import translate
+from megasp.config.parsing.train_help import Topics, help_text
 from megasp.errors import ConfigError
 from megasp.urls import place
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origi
 from pydantic.fields import FieldInfo
 
 from megasp.config.base import PathOrName, S, Section, did_you_mean, flag, validate
-from megasp.config.synonyms import FOREIGN_NAMES, SIZE, SPELLINGS, SYNONYMS, translate
+from megasp.config.parsing.synonyms import FOREIGN_NAMES, SIZE, SPELLINGS, SYNONYMS, translate
 from megasp.errors import ConfigError
 from megasp.version import __version__
 
