@@ -68,7 +68,7 @@ def assert_same(our_splits, their_splits, limit=None):
         if mine is not None:
             assert len(mine) == len(theirs)
             for index in range(limit or len(mine)):
-                (ids, labels, _), sample = mine[index], theirs[index]
+                (ids, labels, *_), sample = mine[index], theirs[index]
                 assert np.where(ids == mine.pad, 0, ids).tolist() == sample["tokens"].tolist()  # Megatron feeds 0.
                 assert labels.tolist() == sample["labels"].where(sample["loss_mask"] > 0, -100).tolist()
 
@@ -145,7 +145,7 @@ def test_masks(tmp_path, pad):
 
 def test_a_pad_id_in_the_text_stays_itself(tmp_path):
     prefix = write_documents(tmp_path / "data", [[5, 3, 6, 3, 7]])
-    ids, labels, _ = ours([1, 0, 0], pad=3, seq_length=4, data_path=[str(prefix)], split="1")[0][0]
+    ids, labels, *_ = ours([1, 0, 0], pad=3, seq_length=4, data_path=[str(prefix)], split="1")[0][0]
     assert (ids.tolist(), labels.tolist()) == ([5, 3, 6, 3], [-100, 6, -100, 7])
 
 
