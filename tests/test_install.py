@@ -93,7 +93,7 @@ def test_the_wheel_is_whole_and_declares_what_it_imports(prefix):
         module = ast.parse((packages / path).read_bytes())
         # An extra may be imported only on demand. So may a benchmark's peer, which developers have.
         on_demand = set(map(canonical, requirements)) if "benchmark" in path.parts else optional
-        with_torch = COME_WITH_TORCH if path.name == "triton_gemms.py" else ()
+        with_torch = COME_WITH_TORCH if "triton" in path.name else ()
         for node in ast.walk(module):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
