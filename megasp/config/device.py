@@ -11,6 +11,7 @@ AttentionBackend = Literal["flash", "fused", "unfused", "local", "auto"]
 
 _DELAYED_SCALING_OPTIONS = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")
 _DYNAMIC_LOSS_SCALE_OPTIONS = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
+_LONGEST_TIMEOUT_MINUTES = 10**6
 
 
 class DeviceConfig(Section):
@@ -83,6 +84,10 @@ class DeviceConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> "DeviceConfig":
         at_most_one(self, "bf16", "fp16")
+        if self.distributed_timeout_minutes > _LONGEST_TIMEOUT_MINUTES:
+            raise ValueError(
+                f"--distributed-timeout-minutes is above {_LONGEST_TIMEOUT_MINUTES:,}, the limit. Lower it."
+            )
         needs(self, self.fp16, "--fp16", "loss_scale", *_DYNAMIC_LOSS_SCALE_OPTIONS)
         if self.min_loss_scale > self.initial_loss_scale:
             raise ValueError(f"--min-loss-scale is above --initial-loss-scale {self.initial_loss_scale:g}. Lower it.")

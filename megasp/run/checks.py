@@ -19,7 +19,6 @@ from megasp.layout.specs import ModelSpec
 from megasp.run.save_folder import check_save_folder
 from megasp.urls import Place
 
-_LONGEST_TIMEOUT_MINUTES = 10**6
 _MOST_MICRO_BATCHES = 2**17  # In a step. Start-up simulates each.
 
 
@@ -47,8 +46,6 @@ def check_flags(options: Options) -> None:
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
     if options.device.compile and on_cpu and not run.dry_run and not any(map(shutil.which, compilers)):
         raise ConfigError(f"--compile on a CPU needs a C++ compiler, but there is no {compilers[0]}. Drop the flag.")
-    if options.device.distributed_timeout_minutes > _LONGEST_TIMEOUT_MINUTES:
-        raise ConfigError(f"--distributed-timeout-minutes is above {_LONGEST_TIMEOUT_MINUTES:,}, the limit. Lower it.")
     if options.parallel.auto_layout and run.dry_run:
         raise ConfigError("--auto-layout needs the job's devices, so it has no --dry-run. Use `megasp plan` for that.")
     _warn_of_idle_flags(options)
