@@ -122,8 +122,10 @@ class Sampler:
         changes_factors = config.rope_scaling == "longrope" and capacity > config.rope_original_context
         if config.spec or changes_factors or capacity > config.max_position_embeddings:
             return False
-        # A model that keeps packed documents apart follows the positions and the mask that it is given.
-        return self.module.context.model.row_kind(capacity) in ("packed", "trees")
+        # A model that keeps packed documents apart follows the positions and the mask that it is given. One with
+        # attention of its own may not once it has a cache, as GIT does not.
+        model = self.module.context.model
+        return model.row_kind(capacity) in ("packed", "trees") and not model.dense_attention
 
     def _complete(
         self, prompts: list[Prompt], generators: list[torch.Generator], sampling: SamplingConfig, vocab_size: int
